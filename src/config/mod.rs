@@ -1,0 +1,164 @@
+//! Settings: flags override the config file, which overrides what is found on the node.
+
+mod discover;
+mod file;
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::model::{Mode, Policy};
+use file::ConfigFile;
+
+pub const DEFAULT_CONFIG: &str = "/etc/cri-janitor/config.toml";
+
+/// The flags that every command on a node takes.
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct NodeArgs {
+    /// The socket that the kubelet connects to [default: unix:///run/cri-janitor/cri.sock; in front of CRI-O,
+    /// unix:///run/cri-janitor/run/crio/crio.sock]
+    #[arg(long, value_name = "ENDPOINT", value_parser = socket_path)]
+    pub listen: Option<PathBuf>,
+    /// The runtime's socket [default: that of containerd, CRI-O, cri-dockerd or dockershim, whichever is there]
+    #[arg(long, value_name = "ENDPOINT", value_parser = socket_path)]
+    pub runtime_endpoint: Option<PathBuf>,
+    /// The kubelet's kubeconfig [default: /etc/kubernetes/kubelet.conf]
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// This node's name in the cluster [default: kubeadm's --hostname-override, or the host name]
+    #[arg(long, value_name = "NAME")]
+    pub node_name: Option<String>,
+    /// The kubelet's --root-dir [default: /var/lib/kubelet]
+    #[arg(long, value_name = "DIR")]
+    pub kubelet_root: Option<PathBuf>,
+    /// Where the action log and saved metadata are kept [default: /var/lib/cri-janitor]
+    #[arg(long, value_name = "DIR")]
+    pub state_dir: Option<PathBuf>,
+    /// How much may be changed [default: repair]
+    #[arg(long)]
+    pub mode: Option<Mode>,
+    /// How long a CSI driver or a hung process gets before the janitor steps in [default: 30s]
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    pub patience: Option<Duration>,
+    /// How long a status call may take before the proxy answers for the runtime [default: 3s]
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    pub status_timeout: Option<Duration>,
+    /// Where metrics and health are served; a bare :PORT is on loopback [default: 127.0.0.1:9464]
+    #[arg(long, value_name = "HOST:PORT", value_parser = socket_address)]
+    pub metrics_address: Option<SocketAddr>,
+    /// A TOML file of settings, which flags override [default: /etc/cri-janitor/config.toml, if it exists]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub listen: PathBuf,
+    pub runtime_socket: PathBuf,
+    pub kubeconfig: PathBuf,
+    pub node_name: String,
+    pub kubelet_root: PathBuf,
+    pub state_dir: PathBuf,
+    pub status_timeout: Duration,
+    pub metrics_address: SocketAddr,
+    pub policy: Policy,
+    args: NodeArgs,
+}
+
+impl Settings {
+    pub fn resolve(args: &NodeArgs) -> Result<Self> {
+        Ok(Self::merge(args, ConfigFile::load(args.config.as_deref())?))
+    }
+
+    /// The settings from flags and discovery alone, for when the config file is broken.
+    pub fn without_file(args: &NodeArgs) -> Self {
+        Self::merge(args, ConfigFile::default())
+    }
+
+    /// Reads the config file again, for the settings that apply without a restart.
+    pub fn current_policy(&self) -> Result<Policy> {
+        Ok(policy(&self.args, &ConfigFile::load(self.args.config.as_deref())?))
+    }
+
+    fn merge(args: &NodeArgs, file: ConfigFile) -> Self {
+        let flags = args.clone();
+        let policy = policy(args, &file);
+        let runtime_socket = flags.runtime_endpoint.or(file.runtime_endpoint).unwrap_or_else(discover::runtime_socket);
+        Self {
+            listen: flags.listen.or(file.listen).unwrap_or_else(|| default_listen(&runtime_socket)),
+            runtime_socket,
+            kubeconfig: flags.kubeconfig.or(file.kubeconfig).unwrap_or_else(|| "/etc/kubernetes/kubelet.conf".into()),
+            node_name: flags.node_name.or(file.node_name).unwrap_or_else(discover::node_name),
+            kubelet_root: flags.kubelet_root.or(file.kubelet_root).unwrap_or_else(discover::kubelet_root),
+            state_dir: flags.state_dir.or(file.state_dir).unwrap_or_else(|| "/var/lib/cri-janitor".into()),
+            status_timeout: flags.status_timeout.or(file.status_timeout).unwrap_or(Duration::from_secs(3)),
+            metrics_address: (flags.metrics_address.or(file.metrics_address))
+                .unwrap_or_else(|| ([127, 0, 0, 1], 9464).into()),
+            policy,
+            args: args.clone(),
+        }
+    }
+}
+
+fn policy(args: &NodeArgs, file: &ConfigFile) -> Policy {
+    let default = Policy::default();
+    Policy {
+        mode: args.mode.or(file.mode).unwrap_or(default.mode),
+        patience: args.patience.or(file.patience).unwrap_or(default.patience),
+        disabled: file.repairs.iter().filter(|(_, on)| !**on).map(|(kind, _)| *kind).collect(),
+        max_repairs_per_minute: file.max_repairs_per_minute.map_or(default.max_repairs_per_minute, Into::into),
+    }
+}
+
+/// The kubelet picks its source of statistics by whether the endpoint ends in `run/crio/crio.sock`.
+fn default_listen(runtime_socket: &Path) -> PathBuf {
+    let name = if runtime_socket.ends_with("crio.sock") { "run/crio/crio.sock" } else { "cri.sock" };
+    Path::new("/run/cri-janitor").join(name)
+}
+
+fn socket_path(endpoint: &str) -> Result<PathBuf, String> {
+    let path = endpoint.strip_prefix("unix://").unwrap_or(endpoint);
+    if path.starts_with('/') {
+        Ok(path.into())
+    } else {
+        Err(format!("{endpoint:?} is no Unix socket endpoint: write unix:///absolute/path"))
+    }
+}
+
+fn socket_address(address: &str) -> Result<SocketAddr, String> {
+    let numeric = match address.rsplit_once(':') {
+        Some(("" | "localhost", port)) => format!("127.0.0.1:{port}"),
+        _ => address.to_owned(),
+    };
+    numeric.parse().map_err(|_| format!("{address:?} is no address: write IP:PORT, or :PORT for loopback"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Repair;
+
+    #[test]
+    fn flags_override_the_file() {
+        let file = ConfigFile::parse(b"mode = 'force'\npatience = '1m'\n[repairs]\nthaw = false\nshm = true").unwrap();
+        let policy = Settings::merge(&NodeArgs { mode: Some(Mode::Observe), ..NodeArgs::default() }, file).policy;
+        assert_eq!((policy.mode, policy.patience), (Mode::Observe, Duration::from_secs(60)));
+        assert_eq!(policy.disabled, [Repair::Thaw].into());
+    }
+
+    #[test]
+    fn the_socket_in_front_of_crio_keeps_its_name() {
+        assert!(default_listen(Path::new("/var/run/crio/crio.sock")).ends_with("run/crio/crio.sock"));
+        assert_eq!(default_listen(Path::new("/run/cri-dockerd.sock")), Path::new("/run/cri-janitor/cri.sock"));
+    }
+
+    #[test]
+    fn endpoints_and_addresses_are_checked() {
+        assert_eq!(socket_path("unix:///run/a.sock"), Ok("/run/a.sock".into()));
+        assert!(socket_path("tcp://localhost:1").unwrap_err().contains("unix:///absolute/path"));
+        assert_eq!(socket_address(":80"), Ok(([127, 0, 0, 1], 80).into()));
+        assert!(socket_address("80").is_err());
+    }
+}

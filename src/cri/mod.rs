@@ -1,0 +1,1 @@
+//! CRI messages and the runtime client.

@@ -1,0 +1,1 @@
+//! Putting the proxy on a node and on a node pool.

@@ -1,0 +1,10 @@
+//! A CRI proxy that finishes the teardown that the kubelet and the runtime cannot.
+//!
+//! The library exists for the binary and its tests; it is no stable API. `docs/architecture.md` has the map.
+
+pub mod cli;
+pub mod config;
+pub mod cri;
+pub mod deploy;
+pub mod model;
+pub mod proxy;

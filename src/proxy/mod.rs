@@ -1,0 +1,1 @@
+//! The call path between the kubelet and the runtime.
