@@ -1,1 +1,18 @@
 //! CRI messages and the runtime client.
+
+mod client;
+mod failure;
+mod method;
+
+pub use client::Client;
+pub use failure::Failure;
+pub use method::Method;
+pub use tonic::{Code, Status};
+
+/// The subset of CRI in `proto/cri.proto`.
+pub mod api {
+    include!(concat!(env!("OUT_DIR"), "/cri.rs"));
+}
+
+/// The largest message that the proxy decodes. CRI-O sends up to 80 MiB; the relay itself has no limit.
+pub const MAX_MESSAGE: usize = 80 << 20;

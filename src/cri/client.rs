@@ -1,0 +1,173 @@
+//! The proxy's own calls to the runtime.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use http::uri::PathAndQuery;
+use hyper_util::rt::TokioIo;
+use prost::Message;
+use tokio::net::UnixStream;
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Code, Request, Status};
+
+use super::api::*;
+use super::{MAX_MESSAGE, Method};
+
+const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
+/// The kubelet's own deadline for a stop.
+const STOP_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// A client that connects at its first call, reconnects by itself, and speaks v1 or v1alpha2. Clones share it.
+#[derive(Clone, Debug)]
+pub struct Client(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    socket: PathBuf,
+    channel: OnceLock<Channel>,
+    speaks_v1alpha2: AtomicBool,
+}
+
+impl Client {
+    pub fn new(socket: &Path) -> Self {
+        Self(Arc::new(Shared { socket: socket.into(), channel: OnceLock::new(), speaks_v1alpha2: false.into() }))
+    }
+
+    pub async fn version(&self) -> Result<VersionResponse, Status> {
+        self.call(Method::Version, VersionRequest { version: "0.1.0".into() }, QUERY_TIMEOUT).await
+    }
+
+    /// With `verbose`, containerd adds its configuration to `info`.
+    pub async fn status(&self, verbose: bool) -> Result<StatusResponse, Status> {
+        self.call(Method::Status, StatusRequest { verbose }, QUERY_TIMEOUT).await
+    }
+
+    pub async fn sandboxes(&self) -> Result<Vec<PodSandbox>, Status> {
+        self.list_sandboxes(None).await
+    }
+
+    pub async fn containers(&self) -> Result<Vec<Container>, Status> {
+        self.list_containers(None).await
+    }
+
+    /// The list entry with exactly this ID.
+    pub async fn sandbox(&self, id: &str) -> Result<Option<PodSandbox>, Status> {
+        Ok(self.list_sandboxes(Some(PodSandboxFilter { id: id.into() })).await?.into_iter().find(|item| item.id == id))
+    }
+
+    /// The list entry with exactly this ID.
+    pub async fn container(&self, id: &str) -> Result<Option<Container>, Status> {
+        let filter = ContainerFilter { id: id.into(), ..Default::default() };
+        Ok(self.list_containers(Some(filter)).await?.into_iter().find(|item| item.id == id))
+    }
+
+    pub async fn containers_of(&self, sandbox_id: &str) -> Result<Vec<Container>, Status> {
+        self.list_containers(Some(ContainerFilter { pod_sandbox_id: sandbox_id.into(), ..Default::default() })).await
+    }
+
+    pub async fn sandbox_status(
+        &self,
+        id: &str,
+        verbose: bool,
+        timeout: Duration,
+    ) -> Result<PodSandboxStatusResponse, Status> {
+        let request = PodSandboxStatusRequest { pod_sandbox_id: id.into(), verbose };
+        self.call(Method::PodSandboxStatus, request, timeout).await
+    }
+
+    pub async fn container_status(
+        &self,
+        id: &str,
+        verbose: bool,
+        timeout: Duration,
+    ) -> Result<ContainerStatusResponse, Status> {
+        self.call(Method::ContainerStatus, ContainerStatusRequest { container_id: id.into(), verbose }, timeout).await
+    }
+
+    pub async fn stop_sandbox(&self, id: &str) -> Result<(), Status> {
+        self.call(Method::StopPodSandbox, StopPodSandboxRequest { pod_sandbox_id: id.into() }, STOP_TIMEOUT).await
+    }
+
+    pub async fn remove_sandbox(&self, id: &str) -> Result<(), Status> {
+        self.call(Method::RemovePodSandbox, RemovePodSandboxRequest { pod_sandbox_id: id.into() }, STOP_TIMEOUT).await
+    }
+
+    /// The process that listens on the socket: systemd if it is socket-activated, and 0 if it is in a PID
+    /// namespace that this process cannot see.
+    pub async fn runtime_pid(&self) -> io::Result<i32> {
+        Ok(UnixStream::connect(&self.0.socket).await?.peer_cred()?.pid().unwrap_or(0))
+    }
+
+    async fn list_sandboxes(&self, filter: Option<PodSandboxFilter>) -> Result<Vec<PodSandbox>, Status> {
+        let reply = self.call(Method::ListPodSandbox, ListPodSandboxRequest { filter }, QUERY_TIMEOUT).await;
+        reply.map(|reply: ListPodSandboxResponse| reply.items)
+    }
+
+    async fn list_containers(&self, filter: Option<ContainerFilter>) -> Result<Vec<Container>, Status> {
+        let reply = self.call(Method::ListContainers, ListContainersRequest { filter }, QUERY_TIMEOUT).await;
+        reply.map(|reply: ListContainersResponse| reply.containers)
+    }
+
+    /// Any unary call of the RuntimeService. Running out of time is always DeadlineExceeded.
+    pub async fn call<Q, R>(&self, method: Method, request: Q, timeout: Duration) -> Result<R, Status>
+    where
+        Q: Message + Clone + 'static,
+        R: Message + Default + 'static,
+    {
+        let either_package = async {
+            let v1alpha2 = self.0.speaks_v1alpha2.load(Relaxed);
+            match self.send(v1alpha2, method, request.clone(), timeout).await {
+                // Both ways, since the runtime may be upgraded under the proxy.
+                Err(status) if status.code() == Code::Unimplemented => {
+                    let reply = self.send(!v1alpha2, method, request, timeout).await?;
+                    self.0.speaks_v1alpha2.store(!v1alpha2, Relaxed);
+                    Ok(reply)
+                }
+                reply => reply,
+            }
+        };
+        let deadline = tokio::time::Instant::now() + timeout;
+        match tokio::time::timeout_at(deadline, either_package).await {
+            Ok(Ok(reply)) => Ok(reply),
+            // tonic and grpc-go each keep the same deadline, and may be the first to end the call, as Cancelled.
+            Ok(Err(status)) if status.code() != Code::Cancelled || tokio::time::Instant::now() < deadline => {
+                Err(status)
+            }
+            _ => Err(Status::deadline_exceeded(format!("the runtime did not answer {} in {timeout:?}", method.name()))),
+        }
+    }
+
+    async fn send<Q, R>(&self, v1alpha2: bool, method: Method, message: Q, timeout: Duration) -> Result<R, Status>
+    where
+        Q: Message + 'static,
+        R: Message + Default + 'static,
+    {
+        let package = if v1alpha2 { "v1alpha2" } else { "v1" };
+        let path = PathAndQuery::try_from(format!("/runtime.{package}.RuntimeService/{}", method.name()))
+            .map_err(|error| Status::internal(error.to_string()))?;
+        let mut request = Request::new(message);
+        request.set_timeout(timeout);
+        let mut grpc = tonic::client::Grpc::new(self.channel()).max_decoding_message_size(MAX_MESSAGE);
+        grpc.ready().await.map_err(|error| Status::unavailable(error.to_string()))?;
+        Ok(grpc.unary(request, path, tonic_prost::ProstCodec::default()).await?.into_inner())
+    }
+
+    /// Made at first use, because making one needs a tokio runtime.
+    fn channel(&self) -> Channel {
+        let connect = || {
+            let socket = self.0.socket.clone();
+            Endpoint::from_static("http://localhost").connect_with_connector_lazy(tower::service_fn(move |_| {
+                let socket = socket.clone();
+                async move {
+                    UnixStream::connect(&socket).await.map(TokioIo::new).map_err(|error| {
+                        io::Error::new(error.kind(), format!("cannot connect to {}: {error}", socket.display()))
+                    })
+                }
+            }))
+        };
+        self.0.channel.get_or_init(connect).clone()
+    }
+}

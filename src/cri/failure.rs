@@ -1,0 +1,139 @@
+//! The one table of the runtimes' error texts. From here on an error is an enum.
+
+use tonic::{Code, Status};
+
+/// Why a runtime failed a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Failure {
+    /// The code is NotFound.
+    NotFound,
+    /// Docker does not know the ID, under a code that the kubelet does not take for NotFound.
+    NoSuchContainer,
+    /// The file that pins the network namespace is busy, stale or no namespace.
+    NetnsFile,
+    /// Docker's shim could not read the pod's address with `nsenter`.
+    Nsenter,
+    /// libcni cannot parse its cached result, so every CNI DEL fails.
+    CniCache,
+    /// CNI DEL failed for another reason.
+    CniDel,
+    /// The sandbox's shm cannot be unmounted.
+    Shm,
+    /// A rootfs or another of the runtime's mounts is busy.
+    BusyMount,
+    /// The runtime lost its connection to the shim.
+    LostShim,
+    /// An earlier removal is still at work: do not retry in parallel.
+    RemovalInProgress,
+    /// A container did not end in time. On containerd a busy rootfs looks like this too.
+    StopTimeout,
+    /// The runtime is down or still starting.
+    Unavailable,
+    Other,
+}
+
+/// A row matches if the message holds all of its texts, in lower case. The first match wins, so a cause stands
+/// above the texts that wrap it.
+const TEXTS: &[(Failure, &[&str])] = &[
+    // libcni, in every runtime
+    (Failure::CniCache, &["cached result"]),
+    (Failure::CniCache, &["cached network"]),
+    (Failure::CniCache, &["decoding version from network config"]),
+    // The CNI plugins, on a file that is no longer a mount
+    (Failure::NetnsFile, &["unknown fs magic"]),
+    // containerd
+    (Failure::NetnsFile, &["check network namespace closed"]),
+    (Failure::NetnsFile, &["failed to remove network namespace"]),
+    (Failure::NetnsFile, &["failed to check sandbox network namespace"]),
+    (Failure::NetnsFile, &["network namespace", "is not fully closed"]),
+    // CRI-O
+    (Failure::NetnsFile, &["unable to remove managed namespaces"]),
+    (Failure::NetnsFile, &["failed to remove netns path"]),
+    (Failure::NetnsFile, &["stat netns path"]),
+    // containerd; CRI-O twice; dockershim and cri-dockerd
+    (Failure::CniDel, &["failed to destroy network for"]),
+    (Failure::CniDel, &["network teardown failed for"]),
+    (Failure::CniDel, &["stop pod network"]),
+    (Failure::CniDel, &["failed to teardown pod"]),
+    // dockershim and cri-dockerd
+    (Failure::Nsenter, &["nsenter"]),
+    (Failure::Nsenter, &["failed on the status hook"]),
+    (Failure::Nsenter, &["invalid network status for"]),
+    (Failure::Nsenter, &["device \"eth0\" does not exist"]),
+    (Failure::NoSuchContainer, &["no such container"]),
+    // containerd; then any runtime
+    (Failure::Shm, &["failed to cleanup sandbox files"]),
+    (Failure::Shm, &["unmount shm"]),
+    (Failure::Shm, &["unmount", "/shm"]),
+    (Failure::BusyMount, &["device or resource busy"]),
+    (Failure::BusyMount, &["failed rootfs umount"]),
+    // containerd, then Docker
+    (Failure::LostShim, &["ttrpc: closed"]),
+    (Failure::RemovalInProgress, &["already in removing state"]),
+    (Failure::RemovalInProgress, &["removal of container", "already in progress"]),
+    (Failure::StopTimeout, &["an error occurs during waiting for container"]),
+    (Failure::StopTimeout, &["wait sandbox container"]),
+    (Failure::StopTimeout, &["did not receive an exit event"]),
+    (Failure::StopTimeout, &["operation timeout"]),
+    (Failure::StopTimeout, &["context deadline exceeded"]),
+];
+
+impl Failure {
+    pub fn classify(code: Code, message: &str) -> Self {
+        let message = message.to_ascii_lowercase();
+        let by_text = TEXTS.iter().find(|(_, texts)| texts.iter().all(|text| message.contains(text)));
+        match (code, by_text.map(|(failure, _)| *failure)) {
+            (Code::NotFound, None | Some(Self::NoSuchContainer)) => Self::NotFound,
+            (Code::Unknown, Some(Self::NoSuchContainer)) => Self::NoSuchContainer,
+            (_, Some(failure)) if failure != Self::NoSuchContainer => failure,
+            (Code::DeadlineExceeded, _) => Self::StopTimeout,
+            (Code::Unavailable, _) => Self::Unavailable,
+            _ => Self::Other,
+        }
+    }
+
+    pub fn of(status: &Status) -> Self {
+        Self::classify(status.code(), status.message())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Failure::*;
+    use super::*;
+
+    #[test]
+    fn the_cause_wins_over_what_wraps_it() {
+        let cases = [
+            ("Error: No such container: 3f2a", NoSuchContainer),
+            ("Error response from daemon: No such container: 3f2a", NoSuchContainer),
+            (
+                "failed to get sandbox ip: check network namespace closed: remove netns: unlinkat \
+                 /var/run/netns/cni-1: device or resource busy",
+                NetnsFile,
+            ),
+            ("failed to destroy network for sandbox \"a\": failed (delete): unknown FS magic on \"/x\": 1", NetnsFile),
+            ("failed to destroy network for sandbox \"a\": failed to get network \"n\" cached result: EOF", CniCache),
+            ("failed to destroy network for sandbox \"a\": context deadline exceeded", CniDel),
+            ("network teardown failed for pod sandbox k8s_a(b): error removing pod from CNI network", CniDel),
+            ("networkPlugin cni failed to teardown pod \"a_b\" network: no such container", CniDel),
+            ("unexpected command output nsenter: cannot open : No such file or directory", Nsenter),
+            ("unable to unmount /run/containers/storage/overlay-containers/a/userdata/shm: busy", Shm),
+            ("failed to delete container a in pod sandbox b: unlinkat /merged: device or resource busy", BusyMount),
+            ("failed to stop container \"a\": failed to kill container \"a\": ttrpc: closed", LostShim),
+            ("removal of container a is already in progress", RemovalInProgress),
+            ("failed to get checkpoint for sandbox \"a\": checkpoint is not found", Other),
+        ];
+        for (message, failure) in cases {
+            assert_eq!(Failure::classify(Code::Unknown, message), failure, "{message}");
+        }
+    }
+
+    #[test]
+    fn the_code_decides_where_no_text_does() {
+        assert_eq!(Failure::classify(Code::NotFound, "No such container: a"), NotFound);
+        assert_eq!(Failure::classify(Code::Internal, "No such container: a"), Other);
+        assert_eq!(Failure::classify(Code::DeadlineExceeded, ""), StopTimeout);
+        assert_eq!(Failure::classify(Code::Unavailable, "server is not initialized yet"), Unavailable);
+    }
+}
