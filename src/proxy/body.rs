@@ -1,0 +1,183 @@
+//! The bytes of a request or a response, in either direction.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use h2::{Reason, RecvStream, SendStream};
+use http::HeaderMap;
+
+use super::grpc;
+use crate::cri::{Code, Status};
+
+/// This much is queued without asking for room, so that a small message leaves in one write with its headers.
+const UNPACED: usize = 64 << 10;
+
+/// Sees a response pass. It is dropped without an `end` if the caller gives up first.
+pub trait Watcher: Send + Sync + 'static {
+    fn data(&mut self, _chunk: &Bytes) {}
+    fn end(&mut self, code: Code);
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum End {
+    Plain,
+    Trailers(HeaderMap),
+    Reset(Reason),
+    /// The connection was lost, for this reason.
+    Broken(String),
+}
+
+impl From<h2::Error> for End {
+    fn from(error: h2::Error) -> Self {
+        match error.reason() {
+            Some(reason) if error.is_reset() && error.is_remote() => Self::Reset(reason),
+            _ => Self::Broken(error.to_string()),
+        }
+    }
+}
+
+impl End {
+    /// What a gRPC client makes of a response that ends so.
+    pub(super) fn status(&self) -> Status {
+        match self {
+            Self::Trailers(trailers) => grpc::status(trailers).unwrap_or_else(|| Self::Plain.status()),
+            Self::Plain => Status::internal("the runtime ended the call without a status"),
+            Self::Reset(Reason::CANCEL) => Status::cancelled("the runtime cancelled the call"),
+            Self::Reset(Reason::REFUSED_STREAM) => Status::unavailable("the runtime refused the call"),
+            Self::Reset(reason) => Status::internal(format!("the runtime reset the call: {reason}")),
+            Self::Broken(why) => Status::unavailable(format!("cri-janitor lost its connection to the runtime: {why}")),
+        }
+    }
+}
+
+enum Rest {
+    Arriving(RecvStream),
+    Ended(End),
+}
+
+/// What has been read ahead, and what is still to come.
+pub struct Body {
+    held: VecDeque<Bytes>,
+    rest: Rest,
+    watchers: Vec<Box<dyn Watcher>>,
+}
+
+impl From<RecvStream> for Body {
+    fn from(stream: RecvStream) -> Self {
+        Self { held: VecDeque::new(), rest: Rest::Arriving(stream), watchers: Vec::new() }
+    }
+}
+
+impl Body {
+    pub fn empty() -> Self {
+        Self::whole(Bytes::new(), End::Plain)
+    }
+
+    pub(super) fn whole(bytes: Bytes, end: End) -> Self {
+        let held = if bytes.is_empty() { VecDeque::new() } else { [bytes].into() };
+        Self { held, rest: Rest::Ended(end), watchers: Vec::new() }
+    }
+
+    pub(super) fn watch(&mut self, watcher: Box<dyn Watcher>) {
+        self.watchers.push(watcher);
+    }
+
+    /// The end, if it has arrived and no bytes stand before it.
+    pub(super) fn bare_end(&self) -> Option<&End> {
+        match &self.rest {
+            _ if !self.held.is_empty() => None,
+            Rest::Arriving(stream) => stream.is_end_stream().then_some(&End::Plain),
+            Rest::Ended(end) => Some(end),
+        }
+    }
+
+    /// Reads to the end, unless that is more than `limit` bytes away. Either way the body can still be relayed.
+    pub(super) async fn read_ahead(&mut self, limit: usize) -> Option<(Bytes, &End)> {
+        let mut size: usize = self.held.iter().map(Bytes::len).sum();
+        while let Some(chunk) = poll_fn(|cx| self.poll_arrival(cx)).await {
+            size += chunk.len();
+            self.held.push_back(chunk);
+            if size > limit {
+                return None;
+            }
+        }
+        if self.held.len() > 1 {
+            self.held = [self.held.make_contiguous().concat().into()].into();
+        }
+        let Rest::Ended(end) = &self.rest else { return None };
+        Some((self.held.front().cloned().unwrap_or_default(), end))
+    }
+
+    /// Relays the body at the reader's pace. Returns an end that was not sent, because it is no regular one.
+    pub(super) async fn copy_to(mut self, to: &mut SendStream<Bytes>) -> Option<End> {
+        let mut sent = 0;
+        loop {
+            let next = poll_fn(|cx| match self.poll_chunk(cx) {
+                Poll::Pending => to.poll_reset(cx).map(|_| None),
+                chunk => chunk.map(Some),
+            });
+            let Some(chunk) = next.await? else { break };
+            if sent >= UNPACED {
+                to.reserve_capacity(1);
+                while to.capacity() == 0 {
+                    poll_fn(|cx| to.poll_capacity(cx)).await?.ok()?;
+                }
+            }
+            sent = chunk.len().saturating_add(sent);
+            let last = matches!(self.bare_end(), Some(End::Plain));
+            to.send_data(chunk, last).ok()?;
+            if last {
+                self.finish();
+                return None;
+            }
+        }
+        // A failure to send means that the reader is gone, and there is nobody to tell.
+        match self.finish() {
+            End::Plain => to.send_data(Bytes::new(), true).ok().and(None),
+            End::Trailers(trailers) => to.send_trailers(trailers).ok().and(None),
+            end => Some(end),
+        }
+    }
+
+    /// Takes the end of a body that has no bytes left, and tells the watchers.
+    pub(super) fn finish(self) -> End {
+        let end = if let Rest::Ended(end) = self.rest { end } else { End::Plain };
+        for mut watcher in self.watchers {
+            let code = if let End::Trailers(trailers) = &end { grpc::code(trailers) } else { None };
+            watcher.end(code.unwrap_or_else(|| end.status().code()));
+        }
+        end
+    }
+
+    pub(super) fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
+        let chunk = match self.held.pop_front() {
+            None => ready!(self.poll_arrival(cx)),
+            held => held,
+        };
+        if let Some(chunk) = &chunk {
+            self.watchers.iter_mut().for_each(|watcher| watcher.data(chunk));
+        }
+        Poll::Ready(chunk)
+    }
+
+    fn poll_arrival(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
+        while let Rest::Arriving(stream) = &mut self.rest {
+            self.rest = Rest::Ended(match ready!(stream.poll_data(cx)) {
+                Some(Ok(chunk)) if chunk.is_empty() => continue,
+                Some(Ok(chunk)) => {
+                    // This fails only for a stream that is closed and needs no more room.
+                    let _ = stream.flow_control().release_capacity(chunk.len());
+                    return Poll::Ready(Some(chunk));
+                }
+                Some(Err(error)) => error.into(),
+                None => match ready!(stream.poll_trailers(cx)) {
+                    Ok(trailers) => trailers.map_or(End::Plain, End::Trailers),
+                    Err(error) => error.into(),
+                },
+            });
+        }
+        Poll::Ready(None)
+    }
+}

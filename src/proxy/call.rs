@@ -1,0 +1,93 @@
+//! What the layers pass to each other.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::future::{BoxFuture, FutureExt, Map};
+use tokio::time::Instant;
+
+use super::{Body, Watcher, grpc};
+use crate::cri::{Method, Status};
+
+/// What is known of a call before its body is read.
+#[derive(Clone, Copy, Debug)]
+pub struct Call {
+    pub method: Method,
+    /// `None` if the caller is in a PID namespace that the proxy cannot see.
+    pub peer_pid: Option<i32>,
+    pub first_of_connection: bool,
+    pub received: Instant,
+}
+
+pub struct Request {
+    pub call: Call,
+    pub head: http::request::Parts,
+    pub body: Body,
+}
+
+pub struct Response {
+    pub head: http::response::Parts,
+    pub body: Body,
+    /// How long the runtime took over this answer; zero for one that the proxy made.
+    pub runtime_time: Duration,
+}
+
+impl Response {
+    pub fn error(status: Status) -> Self {
+        Self { head: status.into_http::<()>().into_parts().0, body: Body::empty(), runtime_time: Duration::ZERO }
+    }
+
+    /// Shows `watcher` the body as it is relayed, without holding any of it back.
+    pub fn watch(&mut self, mut watcher: impl Watcher) {
+        match grpc::code(&self.head.headers) {
+            Some(code) => watcher.end(code),
+            None => self.body.watch(Box::new(watcher)),
+        }
+    }
+}
+
+/// The rest of the stack. It cannot fail: an error is a response with a gRPC status. Clones are cheap.
+#[derive(Clone)]
+pub struct Next(Arc<dyn Fn(Request) -> BoxFuture<'static, Response> + Send + Sync>);
+
+impl Next {
+    pub fn new<F>(handle: impl Fn(Request) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Response> + Send + 'static,
+    {
+        Self(Arc::new(move |request| handle(request).boxed()))
+    }
+
+    /// Dropping the future, or the response before its end, cancels the call in the runtime.
+    pub fn run(&self, request: Request) -> BoxFuture<'static, Response> {
+        (self.0)(request)
+    }
+}
+
+impl tower::Service<Request> for Next {
+    type Response = Response;
+    type Error = Infallible;
+    type Future = Map<BoxFuture<'static, Response>, fn(Response) -> Result<Response, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request) -> Self::Future {
+        self.run(request).map(Ok)
+    }
+}
+
+/// Makes a layer of an async function, which is dropped wherever it waits if the caller gives up.
+pub fn layer<H, F>(handle: H) -> impl tower::Layer<Next, Service = Next>
+where
+    H: Fn(Request, Next) -> F + Clone + Send + Sync + 'static,
+    F: Future<Output = Response> + Send + 'static,
+{
+    tower::layer::layer_fn(move |next: Next| {
+        let handle = handle.clone();
+        Next::new(move |request| handle(request, next.clone()))
+    })
+}

@@ -1,0 +1,77 @@
+//! The few parts of gRPC's wire format that the proxy reads: message framing, deadlines and status.
+
+use std::time::Duration;
+
+use bytes::{BufMut, Bytes};
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+use crate::cri::{Code, Status};
+
+pub const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
+pub const STATUS: HeaderName = HeaderName::from_static("grpc-status");
+const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
+
+/// A flag for compression, then the length.
+pub const PREFIX: usize = 5;
+
+pub fn frame(message: &[u8]) -> Bytes {
+    let mut framed = Vec::with_capacity(PREFIX + message.len());
+    framed.put_u8(0);
+    framed.put_u32(message.len() as u32);
+    framed.put_slice(message);
+    framed.into()
+}
+
+/// The length of the message behind this prefix, unless it is compressed.
+pub fn plain_length(prefix: [u8; PREFIX]) -> Option<usize> {
+    let [compressed, length @ ..] = prefix;
+    (compressed == 0).then_some(u32::from_be_bytes(length) as usize)
+}
+
+/// The message of a body that is exactly one uncompressed message.
+pub fn only_message(body: &Bytes) -> Option<Bytes> {
+    let (prefix, message) = body.split_first_chunk()?;
+    (plain_length(*prefix)? == message.len()).then(|| body.slice(PREFIX..))
+}
+
+const UNITS: [(char, Duration); 6] = [
+    ('n', Duration::from_nanos(1)),
+    ('u', Duration::from_micros(1)),
+    ('m', Duration::from_millis(1)),
+    ('S', Duration::from_secs(1)),
+    ('M', Duration::from_secs(60)),
+    ('H', Duration::from_secs(3600)),
+];
+/// A timeout has at most eight digits.
+const MAX_COUNT: u32 = 99_999_999;
+
+pub fn timeout(headers: &HeaderMap) -> Option<Duration> {
+    let text = headers.get(TIMEOUT)?.to_str().ok()?;
+    let (count, unit) = UNITS.iter().find_map(|(letter, unit)| Some((text.strip_suffix(*letter)?, unit)))?;
+    unit.checked_mul(count.parse().ok().filter(|count| *count <= MAX_COUNT)?)
+}
+
+/// Rounds up, so that the runtime's deadline never comes before the caller's.
+pub fn timeout_value(timeout: Duration) -> HeaderValue {
+    let mut counts = UNITS.iter().map(|(letter, unit)| (timeout.as_nanos().div_ceil(unit.as_nanos()).max(1), *letter));
+    let (count, letter) = counts.find(|(count, _)| *count <= MAX_COUNT.into()).unwrap_or((MAX_COUNT.into(), 'H'));
+    HeaderValue::try_from(format!("{count}{letter}")).expect("digits and a letter are a header value")
+}
+
+pub fn code(headers: &HeaderMap) -> Option<Code> {
+    headers.get(STATUS).map(|value| Code::from_bytes(value.as_bytes()))
+}
+
+/// The code and the message alone: the details are not needed, and may not decode.
+pub fn status(headers: &HeaderMap) -> Option<Status> {
+    let field = |name| headers.get(&name).map(|value| (name, value.clone()));
+    Status::from_header_map(&[field(STATUS), field(MESSAGE)].into_iter().flatten().collect())
+}
+
+pub fn trailers(status: &Status) -> HeaderMap {
+    let mut trailers = HeaderMap::new();
+    if status.add_header(&mut trailers).is_err() {
+        trailers.insert(STATUS, (status.code() as i32).into());
+    }
+    trailers
+}

@@ -1,0 +1,129 @@
+//! Whole requests and replies, for the layers that look inside a call or make it twice.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::CONTENT_TYPE;
+use http::{HeaderValue, Uri};
+use prost::Message;
+use tokio::time::Instant;
+
+use super::body::End;
+use super::{Body, Call, Next, Request, Response, grpc};
+use crate::cri::{Code, Method, Status};
+
+/// The most that is held of one request or reply, which is also the kubelet's limit. More passes unread.
+const MAX_HELD: usize = (16 << 20) + grpc::PREFIX;
+
+/// A request that has arrived whole, and can be sent any number of times.
+#[derive(Clone)]
+pub struct Unary {
+    pub call: Call,
+    head: http::request::Parts,
+    body: Bytes,
+    deadline: Option<Instant>,
+}
+
+impl Unary {
+    /// Gives the request back, fit to relay, if it is too large or did not end as a unary request does.
+    pub async fn read(mut request: Request) -> Result<Self, Request> {
+        let Some((body, End::Plain)) = request.body.read_ahead(MAX_HELD).await else { return Err(request) };
+        let Request { call, head, .. } = request;
+        let deadline = grpc::timeout(&head.headers).and_then(|timeout| call.received.checked_add(timeout));
+        Ok(Self { call, head, body, deadline })
+    }
+
+    /// A copy of the message; `None` if it is compressed or does not decode.
+    pub fn decode<M: Message + Default>(&self) -> Option<M> {
+        M::decode(grpc::only_message(&self.body)?).ok()
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
+    /// The time until the caller gives up, if it has said so.
+    pub fn remaining(&self) -> Option<Duration> {
+        self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
+    }
+
+    /// The same request with a deadline of the proxy's own.
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { deadline: Some(Instant::now() + timeout), ..self }
+    }
+
+    /// A call of another method, with this one's service, CRI version, metadata and deadline.
+    pub fn sibling(&self, method: Method, message: &impl Message) -> Self {
+        let mut head = self.head.clone();
+        let (service, _) = head.uri.path().rsplit_once('/').unwrap_or_default();
+        head.uri = Uri::try_from(format!("http://localhost{service}/{}", method.name())).unwrap_or_default();
+        head.headers.remove(http::header::CONTENT_LENGTH);
+        let call = Call { method, first_of_connection: false, ..self.call };
+        Self { call, head, body: grpc::frame(&message.encode_to_vec()), deadline: self.deadline }
+    }
+
+    /// The request as it came, with what is left of its deadline.
+    pub fn request(&self) -> Request {
+        let mut head = self.head.clone();
+        if let Some(remaining) = self.remaining() {
+            head.headers.insert(grpc::TIMEOUT, grpc::timeout_value(remaining));
+        }
+        Request { call: self.call, head, body: Body::whole(self.body.clone(), End::Plain) }
+    }
+
+    /// The future borrows nothing, so it can be spawned to outlive the caller.
+    pub fn send(&self, next: &Next) -> impl Future<Output = Reply> + Send + use<> {
+        let response = next.run(self.request());
+        async { Reply::read(response.await).await }
+    }
+}
+
+/// A response that has been read to its end, and can still be relayed as it came.
+pub struct Reply {
+    response: Response,
+    outcome: Result<Option<Bytes>, Status>,
+}
+
+impl Reply {
+    pub async fn read(mut response: Response) -> Self {
+        let started = Instant::now();
+        let (message, status) = match response.body.read_ahead(MAX_HELD).await {
+            Some((body, end)) => {
+                (grpc::only_message(&body), grpc::status(&response.head.headers).unwrap_or_else(|| end.status()))
+            }
+            None => (None, Status::resource_exhausted("the reply is too large to inspect")),
+        };
+        response.runtime_time += started.elapsed();
+        Self { response, outcome: if status.code() == Code::Ok { Ok(message) } else { Err(status) } }
+    }
+
+    /// A success with this encoded message. That of a stop or a removal is empty.
+    pub fn ok(message: impl Into<Bytes>) -> Self {
+        let message = message.into();
+        let (mut head, ()) = http::Response::new(()).into_parts();
+        head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+        let body = Body::whole(grpc::frame(&message), End::Trailers(grpc::trailers(&Status::ok(""))));
+        Self { response: Response { head, body, runtime_time: Duration::ZERO }, outcome: Ok(Some(message)) }
+    }
+
+    pub fn error(status: Status) -> Self {
+        Self { response: Response::error(status.clone()), outcome: Err(status) }
+    }
+
+    pub fn status(&self) -> Result<(), &Status> {
+        self.outcome.as_ref().map(drop)
+    }
+
+    /// The encoded message of a success, unless it is compressed.
+    pub fn message(&self) -> Option<&Bytes> {
+        self.outcome.as_ref().ok()?.as_ref()
+    }
+
+    pub fn decode<M: Message + Default>(&self) -> Option<M> {
+        M::decode(self.message()?.clone()).ok()
+    }
+
+    pub fn into_response(self) -> Response {
+        self.response
+    }
+}

@@ -1,0 +1,134 @@
+//! The bottom of the stack: one HTTP/2 connection to the runtime, made again whenever a call finds it gone.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use bytes::Bytes;
+use h2::client::{ResponseFuture, SendRequest};
+use h2::{Reason, SendStream};
+use http::Uri;
+use tokio::net::UnixStream;
+use tokio::sync::Mutex;
+use tokio::time::{Instant, timeout};
+
+use super::body::End;
+use super::listener::same_file;
+use super::{Body, CONNECTION_WINDOW, Next, Request, Response, STREAM_WINDOW};
+use crate::cri::Status;
+
+/// How long a runtime that listens may take to say anything. The kubelet allows the same.
+const GREETING: Duration = Duration::from_secs(5);
+
+struct Upstream {
+    socket: PathBuf,
+    own_socket: PathBuf,
+    link: Mutex<Link>,
+}
+
+#[derive(Default)]
+struct Link {
+    sender: Option<SendRequest<Bytes>>,
+    /// So that an outage is logged once, not at every call.
+    down: bool,
+}
+
+pub fn upstream(socket: &Path, own_socket: &Path) -> Next {
+    let upstream = Arc::new(Upstream { socket: socket.into(), own_socket: own_socket.into(), link: Mutex::default() });
+    Next::new(move |request| {
+        let upstream = upstream.clone();
+        async move { upstream.forward(request).await }
+    })
+}
+
+impl Upstream {
+    async fn forward(&self, Request { mut head, body, .. }: Request) -> Response {
+        if head.uri.authority().is_none() {
+            head.uri = Uri::try_from(format!("http://localhost{}", head.uri)).unwrap_or(head.uri);
+        }
+        let started = Instant::now();
+        let bodiless = matches!(body.bare_end(), Some(End::Plain));
+        let (response, stream) = match self.open(http::Request::from_parts(head, ()), bodiless).await {
+            Ok(opened) => opened,
+            Err(error) => {
+                // Never DeadlineExceeded: the kubelet would count that as a failed probe.
+                let text = format!("cri-janitor cannot reach the runtime at {}: {error}", self.socket.display());
+                return Response::error(Status::unavailable(text));
+            }
+        };
+        if !bodiless {
+            send_body(body, stream);
+        }
+        let (head, body) = match response.await.map_err(End::from) {
+            Ok(response) => response.map(Body::from),
+            Err(reset @ End::Reset(_)) => http::Response::new(Body::whole(Bytes::new(), reset)),
+            Err(broken) => broken.status().into_http::<()>().map(|()| Body::empty()),
+        }
+        .into_parts();
+        Response { head, body, runtime_time: started.elapsed() }
+    }
+
+    async fn open(&self, request: http::Request<()>, bodiless: bool) -> Result<(ResponseFuture, SendStream<Bytes>)> {
+        let mut link = self.link.lock().await;
+        let mut sender = match link.sender.clone().take_if(takes_calls) {
+            Some(sender) => sender,
+            None => self.reconnect(&mut link).await?,
+        };
+        Ok(sender.send_request(request, bodiless)?)
+    }
+
+    async fn reconnect(&self, link: &mut Link) -> Result<SendRequest<Bytes>> {
+        let connected = self.connect().await;
+        match &connected {
+            Ok(_) if link.down => tracing::info!(socket = %self.socket.display(), "the runtime is back"),
+            Err(error) if !link.down => {
+                tracing::warn!(socket = %self.socket.display(), %error, "cannot reach the runtime");
+            }
+            _ => {}
+        }
+        *link = Link { sender: connected.as_ref().ok().cloned(), down: connected.is_err() };
+        connected
+    }
+
+    async fn connect(&self) -> Result<SendRequest<Bytes>> {
+        ensure!(!same_file(&self.socket, &self.own_socket), "that is the proxy's own socket");
+        let stream = UnixStream::connect(&self.socket).await?;
+        let (sender, mut connection) = h2::client::Builder::new()
+            .initial_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_local_error_reset_streams(None)
+            .enable_push(false)
+            // Calls wait in the proxy until the runtime's settings arrive, so one that fails here was never made.
+            .initial_max_send_streams(0)
+            .handshake(stream)
+            .await?;
+        tokio::spawn(async move {
+            let ended = match timeout(GREETING, &mut connection).await {
+                Ok(ended) => ended,
+                Err(_) if connection.max_concurrent_send_streams() > 0 => connection.await,
+                Err(_) => return tracing::warn!("the runtime listens, but has not answered in {GREETING:?}"),
+            };
+            tracing::debug!(?ended, "the connection to the runtime is closed");
+        });
+        Ok(sender)
+    }
+}
+
+/// A fresh clone never has to wait, so no waker is needed.
+fn takes_calls(sender: &mut SendRequest<Bytes>) -> bool {
+    matches!(sender.poll_ready(&mut Context::from_waker(Waker::noop())), Poll::Ready(Ok(())))
+}
+
+/// Nearly every body is already here, and needs no task. A stream's goes on beside its response.
+fn send_body(body: Body, mut stream: SendStream<Bytes>) {
+    let mut sending = Box::pin(async move {
+        if body.copy_to(&mut stream).await.is_some() {
+            stream.send_reset(Reason::CANCEL);
+        }
+    });
+    if sending.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
+        tokio::spawn(sending);
+    }
+}
