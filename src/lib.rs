@@ -8,3 +8,4 @@ pub mod cri;
 pub mod deploy;
 pub mod model;
 pub mod proxy;
+pub mod report;

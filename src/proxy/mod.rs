@@ -8,6 +8,7 @@ mod body;
 mod call;
 pub mod grpc;
 mod listener;
+pub mod metered;
 mod server;
 mod stack;
 mod unary;

@@ -1,0 +1,96 @@
+//! `/metrics`, `/healthz` and `/readyz` over HTTP/1.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use http::header::CONTENT_TYPE;
+use http::{HeaderValue, Method, Response, StatusCode};
+use hyper::server::conn::http1;
+use hyper_util::rt::TokioIo;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::Metrics;
+use crate::cri::Client;
+
+/// One more connection closes the oldest, so idle ones can neither use up descriptors nor shut out a probe.
+const MAX_CONNECTIONS: usize = 32;
+const CONNECTION_LIFE: Duration = Duration::from_secs(10);
+const READY_WITHIN: Duration = Duration::from_secs(3);
+const RETRY: Duration = Duration::from_millis(500);
+
+const PLAIN: &str = "text/plain; charset=utf-8";
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+/// Serves until it is dropped. `/readyz` passes while `probe` gets an answer to Status, so a client of the proxy's
+/// own socket proves the whole path.
+pub async fn serve(metrics: Metrics, address: SocketAddr, probe: Client) -> Infallible {
+    let listener = listen(address).await;
+    let mut connections: VecDeque<AbortOnDropHandle<()>> = VecDeque::new();
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            sleep(RETRY).await;
+            continue;
+        };
+        connections.retain(|connection| !connection.is_finished());
+        if connections.len() == MAX_CONNECTIONS {
+            connections.pop_front();
+        }
+        connections.push_back(AbortOnDropHandle::new(tokio::spawn(connection(stream, metrics.clone(), probe.clone()))));
+    }
+}
+
+/// A predecessor holds the port for a moment, and another program may for good. Neither must stop the relay.
+async fn listen(address: SocketAddr) -> TcpListener {
+    let mut failures = 0_u64;
+    loop {
+        match TcpListener::bind(address).await {
+            Ok(listener) => {
+                tracing::info!(address = %listener.local_addr().unwrap_or(address), "serving metrics");
+                return listener;
+            }
+            Err(error) if failures == 2 => {
+                tracing::warn!(%address, %error, "cannot serve metrics, still trying; --metrics-address moves them");
+            }
+            Err(_) => {}
+        }
+        failures += 1;
+        sleep(RETRY).await;
+    }
+}
+
+async fn connection(stream: TcpStream, metrics: Metrics, probe: Client) {
+    let service = hyper::service::service_fn(|request: http::Request<_>| {
+        let (head, metrics, probe) = (request.into_parts().0, &metrics, &probe);
+        async move {
+            let (status, kind, text) = answer(&head.method, head.uri.path(), metrics, probe).await;
+            let mut response = Response::new(text);
+            *response.status_mut() = status;
+            response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+            Ok::<_, Infallible>(response)
+        }
+    });
+    let mut http = http1::Builder::new();
+    http.keep_alive(false).max_buf_size(16 << 10);
+    // A client that is slow or speaks no HTTP harms only itself.
+    let _ = timeout(CONNECTION_LIFE, http.serve_connection(TokioIo::new(stream), service)).await;
+}
+
+async fn answer(method: &Method, path: &str, metrics: &Metrics, probe: &Client) -> (StatusCode, &'static str, String) {
+    let plain = |status, text: &str| (status, PLAIN, format!("{text}\n"));
+    match path {
+        _ if method != Method::GET && method != Method::HEAD => plain(StatusCode::METHOD_NOT_ALLOWED, "use GET"),
+        "/metrics" => (StatusCode::OK, OPEN_METRICS, metrics.render()),
+        // This runs on the relay's thread, so an answer shows that its loop turns.
+        "/healthz" => plain(StatusCode::OK, "ok"),
+        "/readyz" => match timeout(READY_WITHIN, probe.status(false)).await {
+            Ok(Ok(_)) => plain(StatusCode::OK, "ok"),
+            Ok(Err(status)) => plain(StatusCode::SERVICE_UNAVAILABLE, status.message()),
+            Err(_) => plain(StatusCode::SERVICE_UNAVAILABLE, "the runtime does not answer Status"),
+        },
+        _ => plain(StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz"),
+    }
+}

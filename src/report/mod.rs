@@ -1,0 +1,3 @@
+//! Events, metrics and text.
+
+pub mod metrics;
