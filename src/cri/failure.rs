@@ -60,7 +60,6 @@ const TEXTS: &[(Failure, &[&str])] = &[
     (Failure::Nsenter, &["failed on the status hook"]),
     (Failure::Nsenter, &["invalid network status for"]),
     (Failure::Nsenter, &["device \"eth0\" does not exist"]),
-    (Failure::NoSuchContainer, &["no such container"]),
     // containerd; then any runtime
     (Failure::Shm, &["failed to cleanup sandbox files"]),
     (Failure::Shm, &["unmount shm"]),
@@ -76,6 +75,8 @@ const TEXTS: &[(Failure, &[&str])] = &[
     (Failure::StopTimeout, &["did not receive an exit event"]),
     (Failure::StopTimeout, &["operation timeout"]),
     (Failure::StopTimeout, &["context deadline exceeded"]),
+    // Docker. It stands last because it is answered with success, and may be joined to another error.
+    (Failure::NoSuchContainer, &["no such container"]),
 ];
 
 impl Failure {

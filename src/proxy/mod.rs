@@ -11,6 +11,7 @@ mod listener;
 pub mod metered;
 mod server;
 mod stack;
+pub mod status;
 mod unary;
 mod upstream;
 

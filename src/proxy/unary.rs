@@ -35,7 +35,12 @@ impl Unary {
 
     /// A copy of the message; `None` if it is compressed or does not decode.
     pub fn decode<M: Message + Default>(&self) -> Option<M> {
-        M::decode(grpc::only_message(&self.body)?).ok()
+        M::decode(self.message()?).ok()
+    }
+
+    /// The encoded message, unless it is compressed.
+    pub fn message(&self) -> Option<Bytes> {
+        grpc::only_message(&self.body)
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -69,6 +74,11 @@ impl Unary {
             head.headers.insert(grpc::TIMEOUT, grpc::timeout_value(remaining));
         }
         Request { call: self.call, head, body: Body::whole(self.body.clone(), End::Plain) }
+    }
+
+    /// The request exactly as it came, for a layer that has not held it up.
+    pub fn into_request(self) -> Request {
+        Request { call: self.call, head: self.head, body: Body::whole(self.body, End::Plain) }
     }
 
     /// The future borrows nothing, so it can be spawned to outlive the caller.

@@ -1,0 +1,195 @@
+//! Decides what the caller gets.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use super::memory::Kind;
+use super::question::Question;
+use super::{StatusLayer, addresses, replay};
+use crate::cri::api::PodSandboxStatusResponse;
+use crate::cri::{Code, Failure, Method, Status};
+use crate::model::Mode;
+use crate::proxy::Reply;
+
+/// Why the caller does not get the runtime's own answer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reason {
+    NoSuchContainer,
+    Netns,
+    LostAddress,
+    Stopped,
+    Hung,
+    HungUnanswered,
+}
+
+impl Reason {
+    /// The metric's label, and the log's words.
+    fn describe(self) -> (&'static str, &'static str) {
+        match self {
+            Self::NoSuchContainer => ("no_such_container", "the runtime has no such container, under another code"),
+            Self::Netns => ("netns", "the status fails on the network namespace"),
+            Self::LostAddress => ("lost_address", "Docker's shim could not read an address that the pod still has"),
+            Self::Stopped => ("stopped", "the sandbox is stopped, so Docker's shim is not asked again"),
+            Self::Hung => ("hung", "the status hangs, and the runtime's list agrees with its last answer"),
+            Self::HungUnanswered => ("hung_unanswered", "the status hangs, and no earlier answer is known to hold"),
+        }
+    }
+}
+
+impl StatusLayer {
+    pub(super) async fn answer(self: Arc<Self>, question: Arc<Question>) -> Reply {
+        if self.policy.borrow().mode == Mode::Observe {
+            return self.observe(&question).await;
+        }
+        let reply = if question.asks_status() {
+            match self.status(&question).await {
+                Ok(reply) => reply,
+                Err(in_its_place) => return in_its_place,
+            }
+        } else {
+            question.send().await
+        };
+        let amendment = match reply.status().err().map(|status| (Failure::of(status), status)) {
+            Some((Failure::NoSuchContainer, status)) if question.fresh_list().await.not_running() => {
+                self.memory.forget(&question.subject);
+                let not_found = || Reply::error(Status::not_found(status.message()));
+                Some((Reason::NoSuchContainer, if question.asks_status() { not_found() } else { Reply::ok("") }))
+            }
+            Some((Failure::NetnsFile | Failure::Nsenter, _)) if question.asks_status() => {
+                self.despite_netns(&question).await.map(|message| (Reason::Netns, Reply::ok(message)))
+            }
+            _ => None,
+        };
+        amendment.map_or(reply, |(reason, amended)| self.report(&question, reason, amended))
+    }
+
+    /// The runtime's reply, or else what the caller gets in its place.
+    async fn status(self: &Arc<Self>, question: &Arc<Question>) -> Result<Reply, Reply> {
+        if let Some(message) = self.of_stopped_docker_sandbox(question).await {
+            return Err(self.report(question, Reason::Stopped, Reply::ok(message)));
+        }
+        let netns_failed = Arc::new(AtomicBool::new(false));
+        let probe = self.clone().probe(question.clone(), netns_failed.clone());
+        if question.verbose {
+            return Ok(probe.await);
+        }
+        if let Some(reply) = self.probes.run(&question.subject, question.unary.deadline(), probe).await {
+            return Ok(reply);
+        }
+        let (reason, message) = if netns_failed.load(Relaxed) {
+            (Reason::Netns, self.despite_netns(question).await)
+        } else {
+            (Reason::Hung, self.despite_hang(question).await)
+        };
+        Err(match message {
+            Some(message) => self.report(question, reason, Reply::ok(message)),
+            None => {
+                let text = format!("cri-janitor: the runtime does not answer for {}", question.subject);
+                self.report(question, Reason::HungUnanswered, Reply::error(Status::unavailable(text)))
+            }
+        })
+    }
+
+    /// Asks the runtime, once more after a repair, and remembers its answer. This may outlive the caller.
+    async fn probe(self: Arc<Self>, question: Arc<Question>, netns_failed: Arc<AtomicBool>) -> Reply {
+        let asked = self.memory.now();
+        let mut reply = question.send().await;
+        if let Some(Failure::NetnsFile | Failure::Nsenter) = reply.status().err().map(Failure::of) {
+            netns_failed.store(true, Relaxed);
+            if question.subject.kind == Kind::Sandbox {
+                // A task of its own, so that it ends whole if the caller gives up, and may panic.
+                let _ = tokio::spawn((self.repair_netns)(question.subject.id.to_string())).await;
+            }
+            reply = question.send().await;
+        }
+        if let Some(message) = self.with_lost_address(&question, &reply).await {
+            return self.report(&question, Reason::LostAddress, Reply::ok(message));
+        }
+        self.remember(&question, asked, &reply);
+        reply
+    }
+
+    /// Keeps the memory ready for a change of mode, and logs the calls that another mode would look into.
+    async fn observe(&self, question: &Question) -> Reply {
+        let (asked, started) = (self.memory.now(), Instant::now());
+        let reply = question.send().await;
+        let is_status = question.asks_status();
+        let failure = reply.status().err().map(Failure::of);
+        let trouble = match failure {
+            Some(Failure::NoSuchContainer) => Some(Reason::NoSuchContainer),
+            Some(Failure::NetnsFile | Failure::Nsenter) if is_status => Some(Reason::Netns),
+            _ => (is_status && !question.verbose && started.elapsed() > self.timeout).then_some(Reason::Hung),
+        };
+        if is_status {
+            self.remember(question, asked, &reply);
+        }
+        if trouble.is_some_and(|reason| self.memory.is_news(&question.subject, reason)) {
+            let (method, id, took) = (question.method().name(), &question.subject.id, started.elapsed());
+            tracing::warn!(method, ?id, ?failure, ?took, "in repair mode the proxy would try to answer this call");
+        }
+        reply
+    }
+
+    fn remember(&self, question: &Question, asked: u64, reply: &Reply) {
+        match reply.status() {
+            Ok(()) => self.memory.store(&question.subject, asked, reply.message().and_then(replay::lasting_part)),
+            Err(status) if status.code() == Code::NotFound => self.memory.forget(&question.subject),
+            Err(_) => {}
+        }
+    }
+
+    async fn despite_hang(&self, question: &Question) -> Option<Bytes> {
+        self.memory.reply(&question.subject)?;
+        let listed = question.fresh_list().await;
+        replay::if_list_agrees(&question.subject.id, self.memory.reply(&question.subject)?, &listed)
+    }
+
+    async fn despite_netns(&self, question: &Question) -> Option<Bytes> {
+        let listed = question.fresh_list().await;
+        replay::with_listed_state(&question.subject.id, self.memory.reply(&question.subject), &listed)
+    }
+
+    async fn of_stopped_docker_sandbox(&self, question: &Question) -> Option<Bytes> {
+        if question.method() != Method::PodSandboxStatus || self.is_docker.get() == Some(&false) {
+            return None;
+        }
+        let stopped = self.memory.reply(&question.subject).is_some_and(|earlier| replay::says_stopped(&earlier));
+        if stopped && self.asks_docker(question).await { self.despite_hang(question).await } else { None }
+    }
+
+    /// Docker's shim reports no address when `nsenter` fails, and the kubelet would recreate a healthy sandbox.
+    async fn with_lost_address(&self, question: &Question, reply: &Reply) -> Option<Bytes> {
+        if question.method() != Method::PodSandboxStatus || self.is_docker.get() == Some(&false) {
+            return None;
+        }
+        let status = reply.decode::<PodSandboxStatusResponse>()?.status.filter(replay::lacks_address)?;
+        let earlier = replay::network_of(&status.id, &self.memory.reply(&question.subject)?)?;
+        if !self.asks_docker(question).await {
+            return None;
+        }
+        let procfs = self.procfs.clone();
+        let present = tokio::task::spawn_blocking(move || addresses::of_sandbox(&procfs, &status.id)).await.ok()??;
+        replay::with_network(reply.message()?, earlier, &present)
+    }
+
+    async fn asks_docker(&self, question: &Question) -> bool {
+        match self.is_docker.get() {
+            Some(known) => *known,
+            None => question.runtime_name().await.is_some_and(|name| *self.is_docker.get_or_init(|| name == "docker")),
+        }
+    }
+
+    fn report(&self, question: &Question, reason: Reason, reply: Reply) -> Reply {
+        let ((label, why), method) = (reason.describe(), question.method());
+        self.metrics.status_amended(method, label);
+        // Every healthy pod on Docker ends as a stopped sandbox.
+        if reason != Reason::Stopped && self.memory.is_news(&question.subject, reason) {
+            let code = reply.status().err().map_or(Code::Ok, Status::code);
+            tracing::warn!(method = method.name(), id = ?question.subject.id, ?code, "answered for the runtime: {why}");
+        }
+        reply
+    }
+}

@@ -1,0 +1,154 @@
+//! The last real status of each sandbox and container, for as long as the runtime lists it.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use bytes::Bytes;
+
+use super::answer::Reason;
+
+/// Runtimes use 64 characters. A call about a longer ID than this is only relayed.
+pub const MAX_ID: usize = 128;
+/// Room for several thousand statuses of the usual size. Past it the oldest go.
+pub const BUDGET: usize = 16 << 20;
+const MAX_REPLY: usize = 1 << 20;
+/// An entry's cost beside its reply: its ID, and its share of the table.
+const OVERHEAD: usize = 384;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    Sandbox,
+    Container,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Subject {
+    pub kind: Kind,
+    pub id: Arc<str>,
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {:?}", if self.kind == Kind::Sandbox { "sandbox" } else { "container" }, self.id)
+    }
+}
+
+#[derive(Default)]
+pub struct Memory(Mutex<Tables>);
+
+#[derive(Default)]
+struct Tables {
+    /// By `Kind`.
+    entries: [HashMap<Arc<str>, Entry>; 2],
+    size: usize,
+    clock: u64,
+}
+
+#[derive(Default)]
+struct Entry {
+    reply: Option<Bytes>,
+    /// When the reply was asked for.
+    asked: u64,
+    /// When the subject was last known to exist.
+    seen: u64,
+    logged: Option<Reason>,
+}
+
+impl Entry {
+    fn size(&self) -> usize {
+        OVERHEAD + self.reply.as_ref().map_or(0, Bytes::len)
+    }
+}
+
+impl Memory {
+    /// A count that orders questions and lists.
+    pub fn now(&self) -> u64 {
+        self.tables().tick()
+    }
+
+    pub fn reply(&self, subject: &Subject) -> Option<Bytes> {
+        self.tables().entries[subject.kind as usize].get(&subject.id)?.reply.clone()
+    }
+
+    /// A reply that cannot be kept still ends the one before it. One that was overtaken is ignored.
+    pub fn store(&self, subject: &Subject, asked: u64, reply: Option<Bytes>) {
+        self.tables().update(subject, |entry| {
+            if asked > entry.asked {
+                (entry.asked, entry.reply) = (asked, reply.filter(|reply| reply.len() <= MAX_REPLY));
+            }
+        });
+    }
+
+    pub fn forget(&self, subject: &Subject) {
+        let mut tables = self.tables();
+        let reply = tables.entries[subject.kind as usize].get_mut(&subject.id).and_then(|entry| entry.reply.take());
+        tables.size -= reply.map_or(0, |reply| reply.len());
+    }
+
+    /// Whether this differs from what was last logged of the subject. The kubelet may ask every second.
+    pub fn is_news(&self, subject: &Subject, reason: Reason) -> bool {
+        self.tables().update(subject, |entry| entry.logged.replace(reason) != Some(reason))
+    }
+
+    /// The list that began at `began` has this ID.
+    pub fn listed(&self, kind: Kind, id: &str, began: u64) {
+        if let Some(entry) = self.tables().entries[kind as usize].get_mut(id) {
+            entry.seen = entry.seen.max(began);
+        }
+    }
+
+    /// That list was whole: drops what it lacked, unless that was seen since.
+    pub fn list_ended(&self, kind: Kind, began: u64) {
+        self.tables().retain(kind, |entry| entry.seen >= began);
+    }
+
+    #[cfg(test)]
+    pub fn size(&self) -> usize {
+        let tables = self.tables();
+        assert_eq!(tables.size, tables.entries.iter().flat_map(HashMap::values).map(Entry::size).sum::<usize>());
+        tables.size
+    }
+
+    fn tables(&self) -> MutexGuard<'_, Tables> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Tables {
+    fn tick(&mut self) -> u64 {
+        self.clock += 1;
+        self.clock
+    }
+
+    fn update<T>(&mut self, subject: &Subject, change: impl FnOnce(&mut Entry) -> T) -> T {
+        let now = self.tick();
+        let entry = self.entries[subject.kind as usize].entry(subject.id.clone()).or_insert_with(|| {
+            self.size += OVERHEAD;
+            Entry::default()
+        });
+        self.size -= entry.size();
+        entry.seen = now;
+        let result = change(entry);
+        self.size += entry.size();
+        while self.size > BUDGET {
+            self.drop_oldest();
+        }
+        result
+    }
+
+    /// An eighth at a time, so that a full memory does not cost a scan for each reply.
+    fn drop_oldest(&mut self) {
+        let mut ages: Vec<_> = self.entries.iter().flat_map(HashMap::values).map(|entry| entry.asked).collect();
+        let eighth = ages.len() / 8;
+        let cut = *ages.select_nth_unstable(eighth).1;
+        for kind in [Kind::Sandbox, Kind::Container] {
+            self.retain(kind, |entry| entry.asked > cut);
+        }
+    }
+
+    fn retain(&mut self, kind: Kind, keep: impl Fn(&Entry) -> bool) {
+        let dropped = self.entries[kind as usize].extract_if(|_, entry| !keep(entry));
+        self.size -= dropped.map(|(_, entry)| entry.size()).sum::<usize>();
+    }
+}

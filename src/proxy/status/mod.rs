@@ -1,0 +1,104 @@
+//! Answers a status call that the runtime fails or hangs on, but only with what the runtime itself has said.
+//!
+//! One failing status keeps a pod from ever being stopped, and a hanging one stalls every pod. `docs/status.md` has
+//! the table that `answer` follows.
+
+mod addresses;
+mod answer;
+mod listing;
+mod memory;
+mod probes;
+mod question;
+mod replay;
+#[cfg(test)]
+mod tests;
+
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio::sync::watch;
+
+use super::{Next, Request, Response, Unary};
+use crate::cri::Method;
+use crate::model::Policy;
+use crate::report::metrics::Metrics;
+use listing::ListWatcher;
+use memory::{Kind, Memory};
+use probes::Probes;
+use question::Question;
+
+type RepairNetns = Box<dyn Fn(String) -> BoxFuture<'static, ()> + Send + Sync>;
+
+struct StatusLayer {
+    timeout: Duration,
+    policy: watch::Receiver<Policy>,
+    metrics: Metrics,
+    repair_netns: RepairNetns,
+    memory: Arc<Memory>,
+    probes: Arc<Probes>,
+    is_docker: OnceLock<bool>,
+    procfs: PathBuf,
+}
+
+/// `repair_netns` gets the ID of a sandbox whose status failed on its network namespace, before the retry.
+pub fn layer<F: Future + Send + 'static>(
+    timeout: Duration,
+    policy: watch::Receiver<Policy>,
+    metrics: Metrics,
+    repair_netns: impl Fn(String) -> F + Send + Sync + 'static,
+) -> impl tower::Layer<Next, Service = Next> {
+    let repair_netns = Box::new(move |id| repair_netns(id).map(drop).boxed());
+    let layer = Arc::new(StatusLayer::new(timeout, policy, metrics, repair_netns));
+    super::layer(move |request, next| layer.clone().handle(request, next))
+}
+
+impl StatusLayer {
+    fn new(timeout: Duration, policy: watch::Receiver<Policy>, metrics: Metrics, repair_netns: RepairNetns) -> Self {
+        let probes = Arc::new(Probes::new(timeout, metrics.clone()));
+        let (memory, is_docker, procfs) = (Arc::default(), OnceLock::new(), "/proc".into());
+        Self { timeout, policy, metrics, repair_netns, memory, probes, is_docker, procfs }
+    }
+
+    fn handle(self: Arc<Self>, request: Request, next: Next) -> BoxFuture<'static, Response> {
+        use Method::*;
+        match request.call.method {
+            ListPodSandbox | StreamPodSandboxes => self.follow_list(Kind::Sandbox, request, next).boxed(),
+            ListContainers | StreamContainers => self.follow_list(Kind::Container, request, next).boxed(),
+            PodSandboxStatus | StopPodSandbox | RemovePodSandbox => self.ask(Kind::Sandbox, request, next).boxed(),
+            ContainerStatus | StopContainer | RemoveContainer => self.ask(Kind::Container, request, next).boxed(),
+            _ => next.run(request),
+        }
+    }
+
+    async fn ask(self: Arc<Self>, kind: Kind, request: Request, next: Next) -> Response {
+        let unary = match Unary::read(request).await {
+            Ok(unary) => unary,
+            Err(request) => return next.run(request).await,
+        };
+        match Question::parse(kind, &unary) {
+            None => next.run(unary.into_request()).await,
+            Some((subject, verbose)) => {
+                let question = Question { subject, verbose, unary, next, timeout: self.timeout };
+                self.answer(Arc::new(question)).await.into_response()
+            }
+        }
+    }
+
+    async fn follow_list(self: Arc<Self>, kind: Kind, request: Request, next: Next) -> Response {
+        let unary = match Unary::read(request).await {
+            Ok(unary) => unary,
+            Err(request) => return next.run(request).await,
+        };
+        // Told from the bytes, since a filter may have fields that this version does not know.
+        let unfiltered = matches!(unary.message().as_deref(), Some([] | [0x0a, 0]));
+        let watcher = unfiltered.then(|| ListWatcher::new(self.memory.clone(), kind));
+        let mut response = next.run(unary.into_request()).await;
+        if let Some(watcher) = watcher {
+            response.watch(watcher);
+        }
+        response
+    }
+}
