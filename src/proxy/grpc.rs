@@ -75,3 +75,50 @@ pub fn trailers(status: &Status) -> HeaderMap {
     }
     trailers
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn parse(value: HeaderValue) -> Option<Duration> {
+        timeout(&[(TIMEOUT, value)].into_iter().collect())
+    }
+
+    #[test]
+    fn a_malformed_timeout_is_none() {
+        for text in ["", "S", "5", "5s", "-5S", "123456789S", "1.5S"] {
+            assert_eq!(parse(HeaderValue::from_static(text)), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_status_is_read_whatever_its_details() {
+        let mut headers = trailers(&Status::not_found("100% \"gone\"\n"));
+        headers.insert("grpc-status-details-bin", HeaderValue::from_static("not base64!"));
+        let status = status(&headers).unwrap();
+        assert_eq!((status.code(), status.message()), (Code::NotFound, "100% \"gone\"\n"));
+    }
+
+    proptest! {
+        #![proptest_config(crate::proxy::seeded(256))]
+
+        #[test]
+        fn only_one_whole_plain_message_is_read(message in vec(any::<u8>(), 0..300), cut: prop::sample::Index) {
+            let framed = frame(&message);
+            prop_assert_eq!(only_message(&framed), Some(message.into()));
+            prop_assert_eq!(only_message(&framed.slice(..cut.index(framed.len()))), None);
+            prop_assert_eq!(only_message(&framed.repeat(2).into()), None);
+            prop_assert_eq!(only_message(&[&[1], &framed[1..]].concat().into()), None);
+        }
+
+        #[test]
+        fn a_timeout_is_never_shortened_and_barely_lengthened(nanos: u64, shift in 0..64_u32) {
+            let exact = Duration::from_nanos((nanos >> shift).max(1));
+            let sent = parse(timeout_value(exact)).unwrap();
+            prop_assert!(sent >= exact && sent - exact <= exact / 50_000, "{sent:?} for {exact:?}");
+        }
+    }
+}

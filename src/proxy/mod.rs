@@ -29,3 +29,9 @@ pub const MAX_HEADER_LIST: u32 = 256 << 10;
 const STREAM_WINDOW: u32 = 1 << 20;
 /// The most that HTTP/2 allows, so that calls that nobody reads cannot stall the others.
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
+
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+}

@@ -3,6 +3,8 @@
 //! `h2` resets such a call below any middleware, so the header is rewritten in the bytes that `h2` reads.
 
 mod rewrite;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 use std::pin::Pin;
