@@ -1,1 +1,74 @@
-fn main() {}
+//! End-to-end tests on a real node. docs/testing.md says how to run and extend them.
+
+mod docker;
+mod drills;
+mod relaying;
+mod restarts;
+#[path = "../support/mod.rs"]
+mod support;
+mod untouched;
+
+use std::process::ExitCode;
+
+use drills::{Fate, in_force_mode, in_repair_mode, judged, named};
+use support::janitor::serve_kubelet;
+use support::runner::{self, Suite};
+
+/// The longest suites come first, so that the last node does not run alone.
+fn main() -> ExitCode {
+    let repair = |name| Suite::new(name, || serve_kubelet("repair"));
+    let force = |name| Suite::new(name, || serve_kubelet("force"));
+    let old_kubelet = |name, node| {
+        (repair(name).node(node).together(scenarios![relaying::pod_starts_and_goes]))
+            .together(judged(named(&["busy_secret", "bind_in_emptydir", "busy_rootfs"]), in_repair_mode))
+    };
+    let may_tempt_force = |drill: &drills::Drill| !matches!(drill.fate, Fate::Copes | Fate::Repaired);
+    runner::main(vec![
+        repair("repair").together(judged(drills::all(), in_repair_mode)).together(scenarios![
+            untouched::static_pod_before_its_start,
+            untouched::static_pod_with_no_mirror,
+            untouched::old_sandbox_is_collected,
+            relaying::exec_logs_and_port_forward,
+        ]),
+        Suite::new("stalls", relaying::serve_a_stalling_runtime)
+            .together(scenarios![relaying::statuses_of_twenty_pods_hang]),
+        repair("restarts").together(scenarios![restarts::evicted_pod_keeps_its_nested_mount]).in_turn(scenarios![
+            restarts::stuck_before_the_proxy_started,
+            restarts::deleted_while_kubelet_down,
+            restarts::killed_while_a_live_pod_is_parked,
+            restarts::killed_while_a_deleted_pod_is_parked,
+            restarts::runtime_restarts,
+        ]),
+        force("api").in_turn(scenarios![
+            untouched::wrong_node_name,
+            untouched::name_of_another_node,
+            untouched::api_server_is_down,
+            restarts::client_certificate_rotates,
+        ]),
+        force("force").together(judged(drills::all().filter(may_tempt_force), in_force_mode)),
+        force("containerd_1_7").node("--containerd 1.7").together(judged(drills::all(), in_force_mode)),
+        force("containerd_1_6").node("--containerd 1.6").together(judged(drills::all(), in_force_mode)),
+        force("cgroup2").node("--cgroup2").together(judged(
+            named(&["frozen_unified_cgroup", "frozen_but_running", "busy_secret", "busy_rootfs", "hung_shim"]),
+            in_force_mode,
+        )),
+        (repair("docker").node("--docker --containerd 1.6 --kubelet 1.23.6"))
+            .together(judged(named(&["busy_secret", "bind_in_emptydir"]), in_repair_mode))
+            .together(judged(
+                named(&["busy_rootfs", "busy_shm", "stacked_shm", "busy_netns", "stacked_netns"]),
+                |_, pod| {
+                    in_repair_mode(Fate::Copes, pod);
+                },
+            ))
+            .together(scenarios![
+                relaying::pod_starts_and_goes,
+                docker::no_such_container,
+                docker::nsenter_fails,
+                docker::network_is_really_gone,
+            ])
+            .in_turn(scenarios![docker::dead_sandbox_is_probed_once]),
+        old_kubelet("kubelet_1_30", "--kubelet 1.30.3"),
+        old_kubelet("kubelet_1_23", "--kubelet 1.23.6 --containerd 1.7"),
+        old_kubelet("kubelet_1_18", "--kubelet 1.18.8 --containerd 1.6"),
+    ])
+}

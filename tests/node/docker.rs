@@ -1,0 +1,105 @@
+//! The real dockershim. Each of its faults is first shown without the proxy, then through it.
+
+use std::fs;
+use std::sync::Once;
+
+use k8s_cri::v1alpha2::{
+    ContainerStatusRequest, PodSandboxState, PodSandboxStatus, PodSandboxStatusRequest, RemoveContainerRequest,
+    RemovePodSandboxRequest, StopContainerRequest, StopPodSandboxRequest,
+};
+use tonic::{Code, Status};
+
+use crate::support::cri::{call, v1alpha2};
+use crate::support::janitor::SOCKET;
+use crate::support::node::{self, DOCKERSHIM};
+use crate::support::pod::Pod;
+use crate::support::shell::sh;
+use crate::support::spec::Spec;
+use crate::support::wait::until;
+
+fn sandbox_status(socket: &'static str, pod: &Pod) -> Result<PodSandboxStatus, Status> {
+    let request = PodSandboxStatusRequest { pod_sandbox_id: pod.running().sandbox.clone(), verbose: false };
+    call(v1alpha2(socket).pod_sandbox_status(request)).map(|reply| reply.status.unwrap())
+}
+
+fn state_and_ip(socket: &'static str, pod: &Pod) -> (PodSandboxState, String) {
+    let status = sandbox_status(socket, pod).unwrap();
+    (status.state(), status.network.unwrap_or_default().ip)
+}
+
+pub fn no_such_container(name: &str) {
+    let pod = Spec::secret(name).start();
+    let (container_id, pod_sandbox_id) = (pod.running().container.clone(), pod.running().sandbox.clone());
+    pod.delete();
+    pod.await_gone();
+    until("Docker has removed both", || pod.succeeds(&format!("docker rm -f {container_id} $SANDBOX")));
+
+    let request = ContainerStatusRequest { container_id: container_id.clone(), verbose: false };
+    let container_status = |socket| call(v1alpha2(socket).container_status(request.clone())).unwrap_err();
+    for error in [container_status(DOCKERSHIM), sandbox_status(DOCKERSHIM, &pod).unwrap_err()] {
+        assert!(error.code() == Code::Unknown && error.message().contains("No such container"), "{error:?}");
+    }
+    for error in [container_status(SOCKET), sandbox_status(SOCKET, &pod).unwrap_err()] {
+        assert_eq!(error.code(), Code::NotFound, "{error:?}");
+    }
+    let mut proxy = v1alpha2(SOCKET);
+    call(proxy.stop_container(StopContainerRequest { container_id: container_id.clone(), timeout: 1 })).unwrap();
+    call(proxy.remove_container(RemoveContainerRequest { container_id })).unwrap();
+    call(proxy.stop_pod_sandbox(StopPodSandboxRequest { pod_sandbox_id: pod_sandbox_id.clone() })).unwrap();
+    call(proxy.remove_pod_sandbox(RemovePodSandboxRequest { pod_sandbox_id })).unwrap();
+}
+
+/// Makes the node's `nsenter` fail for this pod's network namespace.
+fn break_nsenter(pod: &Pod) {
+    const WRAPPER: &str = r#"#!/bin/sh
+if echo "$1" | grep -qFf /run/nsenter-fails; then echo 'nsenter: cannot open : No such file or directory' >&2; exit 1; fi
+exec /run/nsenter "$@"
+"#;
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        fs::write("/run/wrapper", WRAPPER).unwrap();
+        sh("touch /run/nsenter-fails; real=$(type -P nsenter); cp $real /run/nsenter
+            install /run/wrapper /run/failing-nsenter; mount --bind /run/failing-nsenter $real");
+    });
+    sh(&format!("echo /proc/{}/ns/net >>/run/nsenter-fails", pod.running().pause));
+}
+
+/// The kubelet recreates a ready sandbox that has no address.
+pub fn nsenter_fails(name: &str) {
+    let mut pod = Spec::secret(name).start();
+    let before = pod.running().clone();
+    break_nsenter(&pod);
+    assert_eq!(state_and_ip(DOCKERSHIM, &pod), (PodSandboxState::SandboxReady, String::new()));
+    assert_eq!(state_and_ip(SOCKET, &pod), (PodSandboxState::SandboxReady, before.ip));
+    // A container's death makes the kubelet ask too.
+    before.process.kill();
+    pod.await_restart(1);
+    pod.await_ready();
+    assert_eq!(pod.running().sandbox, before.sandbox);
+}
+
+pub fn network_is_really_gone(name: &str) {
+    let mut pod = Spec::secret(name).start();
+    let before = pod.running().clone();
+    pod.sh("nsenter --net=$NETNS ip link del eth0");
+    assert_eq!(state_and_ip(SOCKET, &pod).1, "");
+    before.process.kill();
+    pod.await_restart(1);
+    pod.await_ready();
+    assert_ne!(pod.running().sandbox, before.sandbox);
+}
+
+pub fn dead_sandbox_is_probed_once(name: &str) {
+    let pod = Spec::secret(name).start();
+    // The kubelet would stop the sandbox, after which the dockershim no longer probes it.
+    node::stop("kubelet");
+    pod.sh("docker kill $SANDBOX");
+    let is_probe = |line: &&str| line.contains("failed on the status hook") && line.contains(name);
+    let probes_for_five_calls = |socket| {
+        let before = node::log("dockershim").lines().filter(is_probe).count();
+        (0..5).for_each(|_| assert_eq!(state_and_ip(socket, &pod).0, PodSandboxState::SandboxNotready));
+        node::log("dockershim").lines().filter(is_probe).count() - before
+    };
+    assert_eq!(probes_for_five_calls(DOCKERSHIM), 5);
+    assert_eq!(probes_for_five_calls(SOCKET), 1);
+}

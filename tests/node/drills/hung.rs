@@ -1,0 +1,44 @@
+//! Hangs that only a kill or an abort ends.
+
+use super::volumes::fuse_daemon;
+use super::{Drill, drills};
+use crate::support::csi::Backing;
+use crate::support::pod::Pod;
+use crate::support::spec::Spec;
+use crate::support::wait::until;
+
+pub const ALL: &[Drill] = drills! {
+    Forced: hung_shim, hung_fuse_volume, hung_fuse_with_reader;
+};
+
+pub fn hung_shim(name: &str) -> Pod {
+    let mut pod = Spec::secret(name).start();
+    let shim = pod.running().shim;
+    shim.suspend();
+    pod.blamed.push(shim.to_string());
+    pod.requires("UNSAFE: killed unforced", |pod| pod.running().shim.is_alive() && pod.running().process.is_alive());
+    pod
+}
+
+/// Behaves like a hard NFS mount whose server is gone: every stat blocks.
+fn hung_fuse_volume(name: &str) -> Pod {
+    hang_fuse(Spec::csi(name, Backing::Fuse).start())
+}
+
+/// Closing the file blocks uninterruptibly, so the pod's process outlives SIGKILL.
+fn hung_fuse_with_reader(name: &str) -> Pod {
+    let mut pod = Spec::csi(name, Backing::Fuse).script("exec 3>/v/log; exec /bin/sleep 9999").start();
+    let reader = pod.running().process;
+    until("the file is open", || pod.succeeds("grep -x sleep /proc/$PID/comm"));
+    pod.blamed.extend([reader.to_string(), "request_wait_answer".into()]);
+    hang_fuse(pod)
+}
+
+fn hang_fuse(mut pod: Pod) -> Pod {
+    let daemon = fuse_daemon(&pod);
+    daemon.suspend();
+    pod.requires("the FUSE daemon, which is not the pod's, was killed", move |_| daemon.is_alive());
+    // On an aborted connection a stat fails at once.
+    pod.requires("UNSAFE: aborted unforced", |pod| pod.succeeds("timeout 1 stat $VOLUME/sub || test $? = 124"));
+    pod
+}

@@ -1,0 +1,186 @@
+//! A small CSI node plugin that publishes folders of /var/lib/disks.
+//!
+//! Like most drivers, it unpublishes with one plain umount and never forces one.
+
+use std::path::Path;
+use std::process::{Command, ExitCode, Stdio};
+use std::sync::Mutex;
+use std::{env, fs};
+
+use prost::Message;
+use serde_json::json;
+use tokio::net::UnixListener;
+use tonic::Status;
+
+use super::node::{DISKS, is_mounted};
+use super::shell::{Process, output};
+use super::wait::until;
+use super::{TOKIO, api, grpc};
+
+pub const NAME: &str = "disks.csi.test";
+pub const ROLE: &str = "--csi-driver";
+const SOCKET: &str = "/var/lib/kubelet/plugins_registry/disks.sock";
+
+/// What a volume is made of.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Backing {
+    /// A bind mount of its folder.
+    Bind,
+    /// Its folder, served by bindfs, whose PID is in NAME.pid.
+    Fuse,
+    /// An ext4 loop device, staged. NAME.unstaged appears once it is unstaged.
+    Block,
+    /// A bind mount that the driver claims to unpublish, but leaves.
+    Lying,
+}
+
+static DRIVER: Mutex<Option<Process>> = Mutex::new(None);
+
+fn is_registered() -> bool {
+    api::get("/apis/storage.k8s.io/v1/csinodes/node").is_some_and(|node| node["spec"].to_string().contains(NAME))
+}
+
+pub fn start() {
+    let mut driver = DRIVER.lock().unwrap();
+    if driver.is_none() {
+        let drivers = "/apis/storage.k8s.io/v1/csidrivers";
+        if api::get(&format!("{drivers}/{NAME}")).is_none() {
+            api::create(drivers, &json!({"metadata": {"name": NAME}, "spec": {"attachRequired": false}}));
+        }
+        // Like a real driver's container: a mount namespace of its own, with Bidirectional propagation.
+        let mut command = Command::new("unshare");
+        command.args(["--mount", "--propagation", "unchanged"]).arg(env::current_exe().unwrap()).arg(ROLE);
+        *driver = Some(Process::spawn(command.stdin(Stdio::null()), "csi"));
+    }
+    drop(driver);
+    until("the CSI driver is registered", is_registered);
+}
+
+pub fn serve() -> ExitCode {
+    super::node::assert_inside();
+    TOKIO.block_on(async {
+        let handle = |request| async move {
+            let answer = tokio::task::spawn_blocking(move || answer(grpc::method(&request), grpc::message(&request)));
+            grpc::reply(answer.await.unwrap().map_err(Status::internal))
+        };
+        grpc::serve(UnixListener::bind(SOCKET).unwrap(), handle).await;
+    });
+    ExitCode::SUCCESS
+}
+
+/// NodeStageVolume and NodePublishVolume. The former's fourth field is no string.
+#[derive(Message)]
+struct Mount {
+    #[prost(string, tag = "1")]
+    handle: String,
+    #[prost(string, tag = "3")]
+    staging: String,
+    #[prost(bytes, tag = "4")]
+    target: Vec<u8>,
+}
+
+/// NodeUnstageVolume and NodeUnpublishVolume.
+#[derive(Message)]
+struct Unmount {
+    #[prost(string, tag = "1")]
+    handle: String,
+    #[prost(string, tag = "2")]
+    path: String,
+}
+
+#[derive(Message)]
+struct PluginInfo {
+    #[prost(string, tag = "1")]
+    kind: String,
+    #[prost(string, tag = "2")]
+    name: String,
+    #[prost(string, repeated, tag = "4")]
+    versions: Vec<String>,
+}
+
+fn answer(method: &str, request: &[u8]) -> Result<Vec<u8>, String> {
+    match method {
+        "GetInfo" => {
+            let info = PluginInfo { kind: "CSIPlugin".into(), name: NAME.into(), versions: vec!["1.0.0".into()] };
+            return Ok(info.encode_to_vec());
+        }
+        "NodeGetInfo" => return Ok(String::from("node").encode_to_vec()),
+        // capabilities { rpc { type: STAGE_UNSTAGE_VOLUME } }
+        "NodeGetCapabilities" => return Ok(vec![0x0a, 4, 0x0a, 2, 0x08, 1]),
+        "NodeStageVolume" => stage(&Mount::decode(request).unwrap()),
+        "NodePublishVolume" => publish(&Mount::decode(request).unwrap()),
+        "NodeUnpublishVolume" => unpublish(&Unmount::decode(request).unwrap()),
+        "NodeUnstageVolume" => unstage(&Unmount::decode(request).unwrap()),
+        _ => Ok(()),
+    }
+    .map(|()| Vec::new())
+}
+
+pub fn handle(backing: Backing, name: &str) -> String {
+    format!("{backing:?}:{name}")
+}
+
+/// The volume's backing and its folder.
+fn parse(handle: &str) -> (Backing, String) {
+    let (kind, name) = handle.split_once(':').unwrap();
+    let mut backings = [Backing::Bind, Backing::Fuse, Backing::Block, Backing::Lying].into_iter();
+    (backings.find(|backing| format!("{backing:?}") == kind).unwrap(), format!("{DISKS}/{name}"))
+}
+
+fn run(program: &str, arguments: &[&str]) -> Result<(), String> {
+    output(Command::new(program).args(arguments)).map(drop)
+}
+
+fn unmount(path: &str) -> Result<(), String> {
+    if is_mounted(Path::new(path)) { run("umount", &[path]) } else { Ok(()) }
+}
+
+fn stage(request: &Mount) -> Result<(), String> {
+    match parse(&request.handle) {
+        (Backing::Block, disk) if !is_mounted(Path::new(&request.staging)) => {
+            run("mount", &["-o", "loop", &format!("{disk}.img"), &request.staging])
+        }
+        _ => Ok(()),
+    }
+}
+
+fn publish(request: &Mount) -> Result<(), String> {
+    let target = str::from_utf8(&request.target).unwrap();
+    if is_mounted(Path::new(target)) {
+        return Ok(());
+    }
+    run("mkdir", &["-p", target])?;
+    match parse(&request.handle) {
+        (Backing::Fuse, disk) => {
+            let daemon = serve_fuse(Path::new(&disk), Path::new(target));
+            fs::write(format!("{disk}.pid"), daemon.to_string()).map_err(|error| error.to_string())
+        }
+        (Backing::Block, _) => run("mount", &["--bind", &request.staging, target]),
+        (Backing::Bind | Backing::Lying, disk) => run("mount", &["--bind", &disk, target]),
+    }
+}
+
+fn unpublish(request: &Unmount) -> Result<(), String> {
+    if parse(&request.handle).0 == Backing::Lying {
+        return Ok(());
+    }
+    unmount(&request.path)?;
+    match fs::remove_dir(&request.path) {
+        Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(format!("{}: {error}", request.path)),
+        _ => Ok(()),
+    }
+}
+
+fn unstage(request: &Unmount) -> Result<(), String> {
+    unmount(&request.path)?;
+    fs::write(format!("{}.unstaged", parse(&request.handle).1), "").map_err(|error| error.to_string())
+}
+
+/// Mounts a folder through FUSE with no caching, so that every stat blocks once the daemon is suspended.
+pub fn serve_fuse(source: &Path, target: &Path) -> Process {
+    let mut bindfs = Command::new("bindfs");
+    bindfs.args(["-f", "-o", "attr_timeout=0,entry_timeout=0"]).args([source, target]).stdin(Stdio::null());
+    let daemon = Process::spawn(&mut bindfs, "bindfs");
+    until("bindfs has mounted", || is_mounted(target));
+    daemon
+}

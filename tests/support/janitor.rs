@@ -1,0 +1,90 @@
+//! The built binary, driven as an operator would.
+
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::Mutex;
+use std::{env, fs};
+
+use nix::sys::signal::Signal;
+
+use super::node;
+use super::shell::Process;
+use super::wait::until;
+
+pub const SOCKET: &str = "/run/cri-janitor/cri.sock";
+pub const CONFIG: &str = "/etc/cri-janitor/config.toml";
+pub const PARKED: &str = "/var/lib/kubelet/cri-janitor/parked";
+pub const QUARANTINE: &str = "/var/lib/kubelet/cri-janitor/quarantine";
+
+static PROXY: Mutex<Option<Process>> = Mutex::new(None);
+
+/// A fresh proxy in that mode, with the kubelet behind it.
+pub fn serve_kubelet(mode: &str) {
+    configure(&format!("mode = '{mode}'"));
+    if env::var_os("CRI_JANITOR_TEST_NO_PROXY").is_some() {
+        return node::run_kubelet_on(if node::has_docker() { node::DOCKERSHIM } else { node::CONTAINERD });
+    }
+    start(&[]);
+    node::run_kubelet_on(SOCKET);
+}
+
+/// The kubelet straight on containerd, and the binary merely installed.
+pub fn stay_out() {
+    configure("");
+    stop();
+    node::run_kubelet_on(node::CONTAINERD);
+}
+
+/// Installs the binary and replaces its config file, which always sets a patience of 5 s.
+pub fn configure(settings: &str) {
+    let installed = Path::new(&env::var("NODE_DIR").unwrap()).join("bin/cri-janitor");
+    if !installed.exists() {
+        fs::copy(env!("CARGO_BIN_EXE_cri-janitor"), installed).unwrap();
+    }
+    fs::create_dir_all("/etc/cri-janitor").unwrap();
+    fs::write("/etc/cri-janitor/next", format!("patience = '5s'\n{settings}\n")).unwrap();
+    fs::rename("/etc/cri-janitor/next", CONFIG).unwrap();
+}
+
+/// Starts the proxy, in place of any that runs.
+#[track_caller]
+pub fn start(flags: &[&str]) -> Process {
+    stop();
+    let proxy = Process::spawn(Command::new("cri-janitor").arg("serve").args(flags).stdin(Stdio::null()), "janitor");
+    *PROXY.lock().unwrap() = Some(proxy);
+    until("the proxy listens", || !proxy.is_alive() || UnixStream::connect(SOCKET).is_ok());
+    assert!(proxy.is_alive(), "the proxy exited at its start");
+    proxy
+}
+
+pub fn stop() {
+    end(Signal::SIGTERM);
+}
+
+pub fn kill() {
+    end(Signal::SIGKILL);
+}
+
+fn end(signal: Signal) {
+    let proxy = PROXY.lock().unwrap().take();
+    if let Some(proxy) = proxy.filter(|proxy| proxy.is_alive()) {
+        proxy.signal(signal);
+        until("the proxy exits", || !proxy.is_alive());
+    }
+}
+
+/// The entries of `PARKED` or `QUARANTINE` that have the pod's UID in their name or in a record at their top.
+pub fn set_aside(folder: &str, uid: &str) -> Vec<PathBuf> {
+    let list = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().collect::<Vec<_>>();
+    let is_record = |file: &fs::DirEntry| {
+        file.file_type().is_ok_and(|kind| kind.is_file())
+            && fs::read_to_string(file.path()).is_ok_and(|text| text.contains(uid))
+    };
+    let is_the_pods = |entry: &fs::DirEntry| {
+        entry.file_name().to_string_lossy().contains(uid)
+            || is_record(entry)
+            || list(&entry.path()).iter().any(is_record)
+    };
+    list(Path::new(folder)).into_iter().filter(is_the_pods).map(|entry| entry.path()).collect()
+}

@@ -1,0 +1,204 @@
+//! Runs suites of scenarios, each suite on a node of its own, and gives every scenario its own verdict.
+
+use std::cell::RefCell;
+use std::io::{BufRead, BufReader};
+use std::panic::{self, AssertUnwindSafe};
+use std::path::Path;
+use std::process::{Command, ExitCode, Stdio};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Instant;
+use std::{env, fs, thread};
+
+use libtest_mimic::{Arguments, Trial};
+
+use super::shell::output;
+use super::{csi, node};
+
+const NODE_SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/node");
+const NODES_AT_ONCE: usize = 4;
+const SUITE_TIMEOUT: &str = "15m";
+
+type Verdict = Result<(), String>;
+
+pub struct Scenario {
+    name: &'static str,
+    /// Takes the name for its pod.
+    run: Box<dyn Fn(&str) + Send + Sync>,
+}
+
+impl Scenario {
+    pub fn new(name: &'static str, run: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        Self { name, run: Box::new(run) }
+    }
+}
+
+/// Names each scenario after its function.
+#[macro_export]
+macro_rules! scenarios {
+    ($($module:ident::$function:ident),* $(,)?) => {
+        vec![$($crate::support::runner::Scenario::new(stringify!($function), $module::$function)),*]
+    };
+}
+
+pub struct Suite {
+    name: &'static str,
+    node: &'static str,
+    prepare: fn(),
+    together: Vec<Scenario>,
+    in_turn: Vec<Scenario>,
+}
+
+impl Suite {
+    /// `prepare` starts the proxy and the kubelet. It runs first, and again before each scenario that runs in turn.
+    pub fn new(name: &'static str, prepare: fn()) -> Self {
+        Self { name, node: "", prepare, together: Vec::new(), in_turn: Vec::new() }
+    }
+
+    /// Options for `scripts/node up`.
+    pub fn node(self, node: &'static str) -> Self {
+        Self { node, ..self }
+    }
+
+    /// Adds scenarios that run at once.
+    pub fn together(mut self, scenarios: Vec<Scenario>) -> Self {
+        self.together.extend(scenarios);
+        self
+    }
+
+    /// Adds scenarios that disturb the whole node, and so run one by one afterwards.
+    pub fn in_turn(mut self, scenarios: Vec<Scenario>) -> Self {
+        self.in_turn.extend(scenarios);
+        self
+    }
+}
+
+pub fn main(suites: Vec<Suite>) -> ExitCode {
+    let arguments: Vec<String> = env::args().skip(1).collect();
+    match arguments.as_slice() {
+        [role] if role == csi::ROLE => csi::serve(),
+        [role, suite, chosen @ ..] if role == "--inside" => {
+            run_inside(suites.iter().find(|each| each.name == suite).expect("a suite's name"), chosen);
+            ExitCode::SUCCESS
+        }
+        _ => run_outside(suites),
+    }
+}
+
+/// A suite's chosen scenarios, each with the place for its verdict.
+struct Job {
+    suite: &'static str,
+    node: &'static str,
+    verdicts: Vec<(&'static str, Arc<OnceLock<Verdict>>)>,
+}
+
+fn run_outside(suites: Vec<Suite>) -> ExitCode {
+    let mut arguments = Arguments::from_args();
+    let (mut trials, mut jobs) = (Vec::new(), Vec::new());
+    for suite in suites {
+        let mut job = Job { suite: suite.name, node: suite.node, verdicts: Vec::new() };
+        for scenario in suite.together.iter().chain(&suite.in_turn) {
+            let verdict = Arc::new(OnceLock::<Verdict>::new());
+            let awaited = verdict.clone();
+            let trial =
+                Trial::test(format!("{}::{}", suite.name, scenario.name), move || Ok(awaited.wait().clone()?));
+            if !arguments.list && !arguments.is_filtered_out(&trial) {
+                job.verdicts.push((scenario.name, verdict));
+            }
+            trials.push(trial);
+        }
+        jobs.extend((!job.verdicts.is_empty()).then_some(job));
+    }
+    let nodes = arguments.test_threads.unwrap_or(NODES_AT_ONCE);
+    // A trial only waits for its verdict; with a thread each, verdicts are printed as they come.
+    arguments.test_threads = Some(trials.len());
+    let jobs = Mutex::new(jobs.into_iter());
+    let next_job = || jobs.lock().unwrap().next();
+    thread::scope(|scope| {
+        for _ in 0..nodes {
+            scope.spawn(|| std::iter::from_fn(next_job).for_each(|job| job.run()));
+        }
+        libtest_mimic::run(&arguments, trials).exit_code()
+    })
+}
+
+impl Job {
+    fn run(&self) {
+        let failure = self.run_on_a_node().err().unwrap_or_else(|| "the suite ended early".into());
+        for (_, verdict) in &self.verdicts {
+            verdict.get_or_init(|| Err(failure.clone()));
+        }
+    }
+
+    fn run_on_a_node(&self) -> Verdict {
+        let started = Instant::now();
+        let folder = output(Command::new(NODE_SCRIPT).arg("up").args(self.node.split_whitespace()))?;
+        let relayed = self.relay_verdicts(&folder).map_err(|error| error.to_string());
+        let logs = Path::new(env!("CARGO_TARGET_TMPDIR")).join("node-logs").join(self.suite);
+        let saved = fs::create_dir_all(&logs).and_then(|()| {
+            let mut files = fs::read_dir(Path::new(&folder).join("log"))?.flatten().filter(|log| log.path().is_file());
+            files.try_for_each(|log| fs::copy(log.path(), logs.join(log.file_name())).map(drop))
+        });
+        let down = output(Command::new(NODE_SCRIPT).args(["down", &folder]));
+        eprintln!("suite {} took {:.0?}; logs in {}", self.suite, started.elapsed(), logs.display());
+        if let Err(error) = down.and(saved.map_err(|error| error.to_string())) {
+            eprintln!("suite {}: cleaning up: {error}", self.suite);
+        }
+        relayed
+    }
+
+    fn relay_verdicts(&self, folder: &str) -> std::io::Result<()> {
+        let mut inside = (Command::new(NODE_SCRIPT).args(["exec", folder, "timeout", "-sKILL", SUITE_TIMEOUT]))
+            .arg(env::current_exe()?)
+            .args(["--inside", self.suite])
+            .args(self.verdicts.iter().map(|(name, _)| name))
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        for line in BufReader::new(inside.stdout.take().expect("piped")).lines() {
+            let (name, verdict): (String, Verdict) = serde_json::from_str(&line?)?;
+            if let Some((_, place)) = self.verdicts.iter().find(|(each, _)| *each == name) {
+                place.get_or_init(|| verdict);
+            }
+        }
+        inside.wait().map(drop)
+    }
+}
+
+thread_local! {
+    static PANIC: RefCell<String> = const { RefCell::new(String::new()) };
+    static SUBJECTS: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
+}
+
+/// If this thread's scenario fails, the log lines that hold `text` are shown.
+pub fn show_logs_about(text: &str) {
+    SUBJECTS.with_borrow_mut(|subjects| subjects.push(text.into()));
+}
+
+fn run_inside(suite: &Suite, chosen: &[String]) {
+    node::assert_inside();
+    panic::set_hook(Box::new(|panic| PANIC.set(panic.to_string())));
+    let is_chosen = |scenario: &&Scenario| chosen.iter().any(|name| name == scenario.name);
+    let run = |scenario: &Scenario, prepared: Verdict| {
+        let (pod, started) = (scenario.name.replace('_', "-"), Instant::now());
+        let verdict = prepared.and_then(|()| attempt(|| (scenario.run)(&pod)));
+        node::note(&format!("{} took {:.1?}", scenario.name, started.elapsed()));
+        println!("{}", serde_json::json!([scenario.name, verdict]));
+    };
+    if suite.together.iter().any(|scenario| is_chosen(&scenario)) {
+        let prepared = attempt(suite.prepare);
+        thread::scope(|scope| {
+            for scenario in suite.together.iter().filter(is_chosen) {
+                scope.spawn(|| run(scenario, prepared.clone()));
+            }
+        });
+    }
+    for scenario in suite.in_turn.iter().filter(is_chosen) {
+        run(scenario, attempt(suite.prepare));
+    }
+}
+
+fn attempt(step: impl FnOnce()) -> Verdict {
+    SUBJECTS.take();
+    panic::catch_unwind(AssertUnwindSafe(step))
+        .map_err(|_| format!("{}\n{}", PANIC.take(), node::log_excerpts(&SUBJECTS.take())))
+}

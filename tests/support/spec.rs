@@ -1,0 +1,137 @@
+//! Manifests of pods with one container `c` and one volume `v`, mounted at /v.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use super::csi::{self, Backing};
+use super::node::DISKS;
+use super::pod::Pod;
+use super::shell::sh;
+use super::{api, runner};
+
+pub const IMAGE: &str = "localhost/busybox:1";
+
+pub struct Spec {
+    pub manifest: Value,
+    /// The volume's folder below the pod's `volumes`.
+    folder: String,
+}
+
+impl Spec {
+    fn new(name: &str, volume: Value, folder: String) -> Self {
+        runner::show_logs_about(&format!("/{name}\""));
+        let container = json!({"name": "c", "image": IMAGE, "volumeMounts": [{"name": "v", "mountPath": "/v"}]});
+        let manifest = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": {
+            "nodeName": "node", "terminationGracePeriodSeconds": 2, "volumes": [{"name": "v"}], "containers": [container],
+        }});
+        Self { manifest, folder }.set("/spec/volumes/0", volume)
+    }
+
+    /// A secret with the one file `key`.
+    pub fn secret(name: &str) -> Self {
+        let secret = json!({"metadata": {"name": name}, "stringData": {"key": "value"}});
+        api::create("/api/v1/namespaces/default/secrets", &secret);
+        Self::new(name, json!({"secret": {"secretName": name}}), "kubernetes.io~secret/v".into())
+    }
+
+    pub fn empty_dir(name: &str) -> Self {
+        Self::new(name, json!({"emptyDir": {}}), "kubernetes.io~empty-dir/v".into())
+    }
+
+    pub fn memory(name: &str) -> Self {
+        Self::empty_dir(name).set("/spec/volumes/0/emptyDir", json!({"medium": "Memory"}))
+    }
+
+    /// A persistent volume with the file `sub/precious`.
+    pub fn csi(name: &str, backing: Backing) -> Self {
+        csi::start();
+        make_disk(name);
+        if backing == Backing::Block {
+            sh(&format!("mkfs.ext4 -q -d {DISKS}/{name} {DISKS}/{name}.img 16M"));
+        }
+        let (size, modes) = (json!({"storage": "1Gi"}), json!(["ReadWriteOnce"]));
+        let claims = "/api/v1/namespaces/default/persistentvolumeclaims";
+        let claim = json!({"metadata": {"name": name}, "spec": {
+            "accessModes": modes, "resources": {"requests": size}, "volumeName": name, "storageClassName": "",
+        }});
+        let claim = api::create(claims, &claim);
+        let volume = json!({"metadata": {"name": name}, "spec": {
+            "accessModes": modes, "capacity": size,
+            "csi": {"driver": csi::NAME, "volumeHandle": csi::handle(backing, name)},
+            "claimRef": {"namespace": "default", "name": name, "uid": claim["metadata"]["uid"]},
+        }});
+        api::create("/api/v1/persistentvolumes", &volume);
+        // No controller manager runs to bind it.
+        api::patch(&format!("{claims}/{name}/status"), &json!({"status": {"phase": "Bound"}}));
+        Self::claim(name, name)
+    }
+
+    /// A further pod on the volume that `csi` made for another.
+    pub fn claim(name: &str, claim: &str) -> Self {
+        let volume = json!({"persistentVolumeClaim": {"claimName": claim}});
+        Self::new(name, volume, format!("kubernetes.io~csi/{claim}/mount"))
+    }
+
+    /// Sets fields of the object at a JSON pointer.
+    pub fn set(mut self, pointer: &str, fields: Value) -> Self {
+        let Value::Object(fields) = fields else { panic!("{fields} is no object") };
+        self.manifest.pointer_mut(pointer).and_then(Value::as_object_mut).unwrap().extend(fields);
+        self
+    }
+
+    pub fn container(self, fields: Value) -> Self {
+        self.set("/spec/containers/0", fields)
+    }
+
+    pub fn script(self, script: &str) -> Self {
+        self.container(json!({"command": ["sh", "-c", script]}))
+    }
+
+    pub fn sub_path(self, path: &str) -> Self {
+        self.set("/spec/containers/0/volumeMounts/0", json!({"subPath": path}))
+    }
+
+    /// What the container mounts in the volume reaches the host.
+    pub fn bidirectional(self) -> Self {
+        self.container(json!({"securityContext": {"privileged": true}}))
+            .set("/spec/containers/0/volumeMounts/0", json!({"mountPropagation": "Bidirectional"}))
+    }
+
+    /// Adds a second volume that cannot be mounted until that folder of the host exists.
+    pub fn waiting_for(mut self, folder: &str) -> Self {
+        let mut add = |list, item| self.manifest.pointer_mut(list).and_then(Value::as_array_mut).unwrap().push(item);
+        add("/spec/volumes", json!({"name": "gate", "hostPath": {"path": folder, "type": "Directory"}}));
+        add("/spec/containers/0/volumeMounts", json!({"name": "gate", "mountPath": "/gate"}));
+        self
+    }
+
+    /// Creates the pod, without waiting for it to run.
+    #[track_caller]
+    pub fn create(self) -> Pod {
+        let created = api::create(api::PODS, &self.manifest);
+        self.with_uid(created["metadata"]["uid"].as_str().unwrap())
+    }
+
+    /// The pod that the kubelet made of this manifest.
+    pub fn with_uid(&self, uid: &str) -> Pod {
+        Pod::new(self.manifest["metadata"]["name"].as_str().unwrap(), uid, &self.folder)
+    }
+
+    /// Creates the pod, and waits until it is ready.
+    #[track_caller]
+    pub fn start(self) -> Pod {
+        let is_persistent = self.folder.starts_with("kubernetes.io~csi");
+        let mut pod = self.create();
+        pod.await_ready();
+        if is_persistent && pod.disk.exists() {
+            pod.keeps(pod.disk.join("sub/precious"));
+        }
+        pod
+    }
+}
+
+pub fn make_disk(name: &str) {
+    fs::create_dir_all(format!("{DISKS}/{name}/sub")).unwrap();
+    fs::write(format!("{DISKS}/{name}/sub/precious"), "precious").unwrap();
+}

@@ -1,0 +1,44 @@
+//! Polling. Deadlines only tell "never" from "slow": no test measures speed.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+/// Longer than the kubelet's longest back-off, 2 m 2 s.
+const DEADLINE: Duration = Duration::from_secs(150);
+
+/// How long a thing is watched to show that the janitor leaves it alone: past the patience, and past the 10 s after
+/// which a pod counts as stuck.
+pub const WATCH: Duration = Duration::from_secs(20);
+
+/// Waits for the first `Ok`. The last `Err` says what was still wrong at the deadline.
+#[track_caller]
+pub fn eventually<T>(mut check: impl FnMut() -> Result<T, String>) -> T {
+    let started = Instant::now();
+    loop {
+        match check() {
+            Ok(value) => return value,
+            Err(problem) if started.elapsed() > DEADLINE => panic!("after {DEADLINE:?}: {problem}"),
+            Err(_) => sleep((started.elapsed() / 8).clamp(Duration::from_millis(50), Duration::from_secs(1))),
+        }
+    }
+}
+
+#[track_caller]
+pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    eventually(|| holds().then_some(()).ok_or_else(|| format!("still waiting until {what}")));
+}
+
+/// Runs the assertions again and again for a while.
+pub fn throughout(period: Duration, mut assertions: impl FnMut()) {
+    let started = Instant::now();
+    while started.elapsed() < period {
+        assertions();
+        sleep(Duration::from_millis(500));
+    }
+    assertions();
+}
+
+/// `Ok` if there is no problem.
+pub fn none_of(problems: Vec<String>) -> Result<(), String> {
+    if problems.is_empty() { Ok(()) } else { Err(problems.join("; ")) }
+}
