@@ -33,3 +33,7 @@ install_missing() {
   DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 install -y --no-install-recommends \
     "${missing[@]}" >/dev/null
 }
+
+need_cargo() {
+  type -P cargo >/dev/null || die "cargo is not on the PATH. Install Rust; under sudo, run: sudo -E env \"PATH=\$PATH\" $0"
+}
