@@ -258,7 +258,8 @@ impl Pod {
         ];
         (own.into_iter().chain(self.running.iter().flat_map(Running::leftovers)))
             .chain(self.leftovers.iter().map(|(what, is_there)| (*what, is_there(self))))
-            .filter_map(|(what, is_there)| is_there.then(|| format!("left {what}")))
+            .filter(|(_, is_there)| *is_there)
+            .map(|(what, _)| format!("left {what}"))
             .collect()
     }
 
