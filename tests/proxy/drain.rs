@@ -1,0 +1,100 @@
+//! Stopping without failing a call.
+
+use std::time::Duration;
+
+use cri_janitor::proxy::Drain;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tokio::net::UnixStream;
+use tonic::Code;
+
+use crate::support::*;
+
+#[tokio::test]
+async fn a_drain_ends_event_streams_and_waits_for_other_calls() {
+    let mut proxy = Proxy::start();
+    let (_runtime, mut calls) = manual_runtime(&proxy.runtime_socket);
+    let caller = Caller::connect(&proxy.socket).await;
+    let mut call = async |path: &str| (caller.send(path, frame(b"")), soon(calls.recv()).await.unwrap());
+    let (pulled, pull) = call("/runtime.v1.ImageService/PullImage").await;
+    let (quiet, _quiet) = call(&format!("{RUNTIME}/GetContainerEvents")).await;
+    let (busy, mut events) = call(&format!("{RUNTIME}/GetContainerEvents")).await;
+    let _events = events.begin();
+    let busy = soon(busy).await.unwrap();
+    let _idle = Caller::connect(&proxy.socket).await;
+
+    proxy.drain(Drain::Fully);
+    assert_eq!(Answer::read(quiet).await.status().code(), Code::Unavailable);
+    assert_eq!(Answer::finish(busy).await.status().code(), Code::Unavailable);
+    assert!(UnixStream::connect(&proxy.socket).await.is_err());
+
+    // Longer than any wait of the drain's own.
+    tokio::time::pause();
+    tokio::time::sleep(Duration::from_secs(3600)).await;
+    tokio::time::resume();
+    assert!(!proxy.serving.is_finished());
+    pull.ok(());
+    assert_eq!(Answer::read(pulled).await.status().code(), Code::Ok);
+    soon(&mut proxy.serving).await.unwrap().unwrap();
+}
+
+#[tokio::test]
+async fn neither_a_mute_client_nor_an_unknown_endless_stream_holds_a_drain() {
+    let mut proxy = Proxy::start();
+    let (_runtime, mut calls) = manual_runtime(&proxy.runtime_socket);
+    let _mute = UnixStream::connect(&proxy.socket).await.unwrap();
+    let _stream =
+        Caller::connect(&proxy.socket).await.send("/containerd.services.events.v1.Events/Subscribe", frame(b""));
+    let _subscription = soon(calls.recv()).await;
+    proxy.drain(Drain::Fully);
+    tokio::time::pause();
+    soon(&mut proxy.serving).await.unwrap().unwrap();
+}
+
+#[tokio::test]
+async fn a_bounded_drain_gives_up_on_a_hung_call() {
+    let mut proxy = Proxy::start();
+    let (_runtime, mut calls) = manual_runtime(&proxy.runtime_socket);
+    let response = Caller::connect(&proxy.socket).await.send(&format!("{RUNTIME}/ExecSync"), frame(b""));
+    let call = soon(calls.recv()).await.unwrap();
+    proxy.drain(Drain::Within(Duration::from_millis(50)));
+    soon(&mut proxy.serving).await.unwrap().unwrap();
+    assert!(soon(response).await.is_err());
+    assert_eq!(soon(call.hang()).await, Some(h2::Reason::CANCEL));
+}
+
+#[tokio::test]
+async fn sigterm_lets_a_call_finish_even_with_the_metrics_port_taken() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name| folder.path().join(name);
+    let (sender, mut pulls) = tokio::sync::mpsc::unbounded_channel();
+    let _runtime = Runtime::start(&path("runtime.sock"), move |call| {
+        let sender = sender.clone();
+        async move { if call.method() == "PullImage" { sender.send(call).unwrap() } else { call.ok(()) } }
+    });
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    std::fs::write(path("config.toml"), "").unwrap();
+    let mut command = tokio::process::Command::new(env!("CARGO_BIN_EXE_cri-janitor"));
+    command.args(["serve", "--mode", "observe", "--metrics-address", &taken.local_addr().unwrap().to_string()]);
+    let paths = [
+        ("--listen", "proxy.sock"),
+        ("--runtime-endpoint", "runtime.sock"),
+        ("--config", "config.toml"),
+        ("--state-dir", "state"),
+        ("--kubelet-root", "kubelet"),
+        ("--kubeconfig", "kubeconfig"),
+    ];
+    for (flag, name) in paths {
+        command.arg(flag).arg(path(name));
+    }
+    let mut serve = command.env_clear().stderr(std::process::Stdio::null()).kill_on_drop(true).spawn().unwrap();
+    until(async || UnixStream::connect(path("proxy.sock")).await.is_ok()).await;
+
+    let response = Caller::connect(&path("proxy.sock")).await.send("/runtime.v1.ImageService/PullImage", frame(b""));
+    let pull = soon(pulls.recv()).await.unwrap();
+    kill(Pid::from_raw(serve.id().unwrap() as i32), Signal::SIGTERM).unwrap();
+    until(async || UnixStream::connect(path("proxy.sock")).await.is_err()).await;
+    pull.ok(());
+    assert_eq!(Answer::read(response).await.status().code(), Code::Ok);
+    assert!(soon(serve.wait()).await.unwrap().success());
+}

@@ -1,0 +1,11 @@
+//! The call path over real sockets, against a scripted runtime. None of this needs root.
+
+mod client;
+mod drain;
+mod listener;
+mod metrics;
+mod old_kubelets;
+mod relay;
+mod status;
+mod subset;
+mod support;
