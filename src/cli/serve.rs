@@ -1,56 +1,177 @@
 //! The `serve` command.
 
-use std::io::IsTerminal;
+use std::future::pending;
+use std::os::fd::{AsFd, OwnedFd};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use tokio::signal::unix::{SignalKind, signal};
-use tracing_subscriber::EnvFilter;
-use tracing_subscriber::filter::LevelFilter;
+use sd_notify::NotifyState;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use tower::ServiceBuilder;
 
 use crate::config::{NodeArgs, Settings};
-use crate::proxy::{self, Drain, Listener};
+use crate::cri;
+use crate::deploy::service::handover::{self, Role};
+use crate::deploy::service::{self, Record, logging};
+use crate::proxy::{self, Drain, Listener, Next};
+use crate::report::metrics::{self, Metrics};
 
 /// A successor starts only once this process has gone, and after 30 s without a runtime the node is NotReady.
 const DRAIN_LIMIT: Duration = Duration::from_secs(20);
+/// Within the unit's TimeoutStopSec.
+const SUPERVISED_DRAIN_LIMIT: Duration = Duration::from_secs(8);
 
 pub fn run(args: &NodeArgs) -> Result<ExitCode> {
-    start_logging();
-    let settings = Settings::resolve(args)?;
+    let role = Role::of_this_process();
+    // This comes before any thread, because `listenfd` edits the environment.
+    let inherited = match role {
+        Role::GoBetween => return handover::detach_successor().map(|()| ExitCode::SUCCESS),
+        Role::Successor => Some(handover::inherited_listener()?),
+        Role::First => listenfd::ListenFd::from_env().take_unix_listener(0)?.map(OwnedFd::from),
+    };
+    logging::start();
     let runtime = super::runtime()?;
-    let served = runtime.block_on(serve(&settings));
+    let served = runtime.block_on(async {
+        let server = Server::start(args, inherited, role);
+        if role == Role::Successor {
+            handover::answer_predecessor(server.as_ref().map(drop))?;
+        }
+        server?.run().await
+    });
     // A thread may be blocked on a hung mount, and must not hold up the exit.
     runtime.shutdown_background();
     served.map(|()| ExitCode::SUCCESS)
 }
 
-async fn serve(settings: &Settings) -> Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let listener = Listener::bind(&settings.listen, &settings.runtime_socket)?;
-    tracing::info!(
-        listen = %settings.listen.display(),
-        runtime = %settings.runtime_socket.display(),
-        mode = %settings.policy.mode,
-        version = env!("CARGO_PKG_VERSION"),
-        "relaying"
-    );
-    let shutdown = async {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-        tracing::info!("draining");
-        Drain::Within(DRAIN_LIMIT)
-    };
-    Ok(proxy::serve(listener, proxy::stack(settings), shutdown).await?)
+struct Server {
+    settings: Settings,
+    listener: Listener,
+    stack: Next,
+    metrics: Metrics,
+    /// Cancelled when the drain begins.
+    shutdown: CancellationToken,
+    stops: Stops,
+    /// Only under systemd.
+    record: Option<Record>,
 }
 
-fn start_logging() {
-    tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy())
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_target(false)
-        .init();
+impl Server {
+    fn start(args: &NodeArgs, inherited: Option<OwnedFd>, role: Role) -> Result<Self> {
+        let mut record = service::is_supervised().then(|| match role {
+            Role::Successor => Record::fresh(),
+            _ => Record::after_start(),
+        });
+        let stops = Stops::listen(record.is_some())?;
+        let settings = match (Settings::resolve(args), &mut record) {
+            // A reload may fail, since the predecessor then goes on. A start may not.
+            (Err(error), Some(record)) if role == Role::First => {
+                record.relay_only = Some(format!("of an error in the {error:#}"));
+                service::salvaged_settings(args)
+            }
+            (settings, _) => settings?,
+        };
+        let listener = match inherited {
+            Some(socket) => Listener::adopt(socket, &settings.runtime_socket)?,
+            None => Listener::bind(&settings.listen, &settings.runtime_socket)?,
+        };
+        record.iter().for_each(Record::save);
+
+        let (metrics, shutdown) = (Metrics::default(), CancellationToken::new());
+        let (stack, status) = match record.as_ref().and_then(|record| record.relay_only.as_ref()) {
+            None => (proxy::stack(&settings), "Relaying".to_owned()),
+            Some(reason) => {
+                let status = format!("Relaying only, with no repairs, because {reason}");
+                tracing::error!("{status}. Remove the cause, then run `systemctl reload cri-janitor`");
+                metrics.set_relay_only(true);
+                let metered = ServiceBuilder::new().layer(proxy::metered::layer(metrics.clone()));
+                (metered.service(proxy::relay_only(&settings)), status)
+            }
+        };
+        tracing::info!(
+            listen = %settings.listen.display(),
+            runtime = %settings.runtime_socket.display(),
+            mode = %settings.policy.mode,
+            version = env!("CARGO_PKG_VERSION"),
+            "relaying"
+        );
+        service::notify(&[NotifyState::Status(&status.replace('\n', " "))]);
+        if role == Role::First {
+            service::notify(&[NotifyState::Ready]);
+        }
+        Ok(Self { settings, listener, stack, metrics, shutdown, stops, record })
+    }
+
+    async fn run(self) -> Result<()> {
+        let Self { settings, listener, stack, metrics, shutdown, mut stops, record } = self;
+        let for_successor = listener.as_fd().try_clone_to_owned()?;
+        // All of this is polled by the accept loop, and ends when the drain begins.
+        let until_drain = async move {
+            let drain = tokio::select! {
+                drain = stops.await_drain(&for_successor, record.as_ref()) => drain,
+                never = service::feed_watchdog() => match never {},
+                never = metrics::serve(metrics, settings.metrics_address, cri::Client::new(&settings.listen)) => match never {},
+            };
+            shutdown.cancel();
+            drain
+        };
+        let mut terminate = signal(SignalKind::terminate())?;
+        tokio::select! {
+            served = proxy::serve(listener, stack, until_drain) => Ok(served?),
+            // The drain after a reload has no limit of its own.
+            () = async { terminate.recv().await; tokio::time::sleep(DRAIN_LIMIT + Duration::from_secs(1)).await } => Ok(()),
+        }
+    }
+}
+
+/// The signals that end this process's turn.
+struct Stops {
+    terminate: Signal,
+    interrupt: Signal,
+    /// In a terminal SIGHUP keeps its usual meaning.
+    reload: Option<Signal>,
+}
+
+impl Stops {
+    fn listen(supervised: bool) -> Result<Self> {
+        Ok(Self {
+            terminate: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+            reload: supervised.then(|| signal(SignalKind::hangup())).transpose()?,
+        })
+    }
+
+    async fn await_drain(&mut self, listener: &OwnedFd, record: Option<&Record>) -> Drain {
+        loop {
+            let reload = async {
+                match &mut self.reload {
+                    Some(reload) => reload.recv().await,
+                    None => pending().await,
+                }
+            };
+            tokio::select! {
+                _ = self.terminate.recv() => break,
+                _ = self.interrupt.recv() => break,
+                _ = reload => {}
+            }
+            match handover::hand_over(listener).await {
+                Ok(successor) => {
+                    tracing::info!(successor, "handed over; finishing the calls in flight");
+                    return Drain::Fully;
+                }
+                Err(error) => {
+                    tracing::error!("the reload failed, so this process goes on serving: {error:#}");
+                    record.into_iter().for_each(Record::save);
+                }
+            }
+        }
+        tracing::info!("draining");
+        if record.is_none() {
+            return Drain::Within(DRAIN_LIMIT);
+        }
+        Record::clear();
+        service::notify(&[NotifyState::Stopping]);
+        Drain::Within(SUPERVISED_DRAIN_LIMIT)
+    }
 }

@@ -1,1 +1,9 @@
-//! Putting the proxy on a node and on a node pool.
+//! Putting the proxy on nodes, keeping it alive there, and taking it off again.
+
+mod files;
+pub mod service;
+
+pub async fn kube_client(kubeconfig: &std::path::Path) -> anyhow::Result<kube::Client> {
+    let config = kube::config::Kubeconfig::read_from(kubeconfig)?;
+    Ok(kube::Config::from_custom_kubeconfig(config, &Default::default()).await?.try_into()?)
+}
