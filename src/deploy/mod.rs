@@ -1,7 +1,11 @@
 //! Putting the proxy on nodes, keeping it alive there, and taking it off again.
 
+pub mod doctor;
 mod files;
+mod health;
+mod kubelet;
 pub mod service;
+mod systemctl;
 
 pub async fn kube_client(kubeconfig: &std::path::Path) -> anyhow::Result<kube::Client> {
     let config = kube::config::Kubeconfig::read_from(kubeconfig)?;

@@ -1,0 +1,165 @@
+//! The kubelet that runs on this node, and where it gets its runtime endpoint from.
+
+pub mod endpoint;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::files;
+
+pub const ENDPOINT_FLAG: &str = "--container-runtime-endpoint";
+pub const ENDPOINT_KEY: &str = "containerRuntimeEndpoint";
+const DEFAULT_ENDPOINT: &str = "unix:///run/containerd/containerd.sock";
+
+#[derive(Debug)]
+pub struct Kubelet {
+    pub pid: u32,
+    args: Vec<String>,
+}
+
+/// What decides the kubelet's endpoint. A flag beats a drop-in, which beats the config file.
+#[derive(Debug, PartialEq)]
+pub enum Source {
+    Flag,
+    File(PathBuf),
+    Default,
+}
+
+impl Kubelet {
+    /// Any process can call itself kubelet. Only root's counts, and none of a pod or a nested cluster.
+    pub fn find() -> Option<Self> {
+        let pids = fs::read_dir("/proc").ok()?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        let pid = pids
+            .filter(|pid: &u32| fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name == b"kubelet\n"))
+            .filter(|pid| is_roots_on_the_host(*pid))
+            .max_by_key(|pid| age(*pid))?;
+        let command = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
+        Some(Self { pid, args: String::from_utf8_lossy(&command).split('\0').map(Into::into).collect() })
+    }
+
+    pub fn age(&self) -> Option<Duration> {
+        age(self.pid)
+    }
+
+    /// Every value that the command line gives the flag. The last one counts.
+    pub fn flag_values(&self, name: &str) -> Vec<&str> {
+        let value = |(index, arg): (usize, &'_ String)| match arg.strip_prefix(name)? {
+            "" => self.args.get(index + 1).map(String::as_str),
+            _ => self.args[index][name.len()..].strip_prefix('='),
+        };
+        self.args.iter().enumerate().filter_map(value).collect()
+    }
+
+    pub fn flag(&self, name: &str) -> Option<&str> {
+        self.flag_values(name).pop()
+    }
+
+    /// The socket that its flags and files name, and which of them does.
+    pub fn endpoint(&self) -> Result<(PathBuf, Source)> {
+        if let Some(endpoint) = self.flag(ENDPOINT_FLAG) {
+            return Ok((socket_of(endpoint), Source::Flag));
+        }
+        for file in self.config_files().into_iter().rev() {
+            let text = files::read_text(self.own_view(&file))?.unwrap_or_default();
+            if let Some(endpoint) = endpoint_in(&text).with_context(|| format!("cannot parse {}", file.display()))? {
+                return Ok((socket_of(&endpoint), Source::File(file)));
+            }
+        }
+        Ok((socket_of(DEFAULT_ENDPOINT), Source::Default))
+    }
+
+    /// In the order in which they are merged.
+    fn config_files(&self) -> Vec<PathBuf> {
+        let mut drop_ins = Vec::new();
+        if let Some(folder) = self.flag("--config-dir").map(Path::new) {
+            let entries = fs::read_dir(self.own_view(folder)).into_iter().flatten().flatten();
+            drop_ins.extend(entries.map(|entry| folder.join(entry.file_name())));
+        }
+        drop_ins.retain(|file| file.extension().is_some_and(|extension| extension == "conf"));
+        drop_ins.sort();
+        self.flag("--config").map(PathBuf::from).into_iter().chain(drop_ins).collect()
+    }
+
+    /// The path as the kubelet sees it, since it may run in a container.
+    fn own_view(&self, path: &Path) -> PathBuf {
+        match path.strip_prefix("/") {
+            Ok(relative) => Path::new(&format!("/proc/{}/root", self.pid)).join(relative),
+            Err(_) => Path::new(&format!("/proc/{}/cwd", self.pid)).join(path),
+        }
+    }
+}
+
+fn is_roots_on_the_host(pid: u32) -> bool {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default().split_whitespace();
+    let cgroups = fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
+    let network = |process: &str| fs::read_link(format!("/proc/{process}/ns/net")).ok();
+    field("Uid:").eq(["0"; 4]) && !cgroups.contains("kubepods") && network(&pid.to_string()) == network("self")
+}
+
+fn age(pid: u32) -> Option<Duration> {
+    const MILLIS_PER_TICK: u64 = 10;
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    let started: u64 = stat.rsplit_once(") ")?.1.split(' ').nth(19)?.parse().ok()?;
+    let now = nix::time::clock_gettime(nix::time::ClockId::CLOCK_BOOTTIME).ok()?;
+    Some(Duration::from(now).saturating_sub(Duration::from_millis(started * MILLIS_PER_TICK)))
+}
+
+/// The endpoint in a KubeletConfiguration, which is YAML or JSON.
+fn endpoint_in(config: &str) -> Result<Option<String>> {
+    let config: serde_json::Value = serde_saphyr::from_str(config)?;
+    Ok(config[ENDPOINT_KEY].as_str().filter(|endpoint| !endpoint.is_empty()).map(Into::into))
+}
+
+fn socket_of(endpoint: &str) -> PathBuf {
+    endpoint.trim_start_matches("unix://").into()
+}
+
+pub fn endpoint_of(socket: &Path) -> String {
+    format!("unix://{}", socket.display())
+}
+
+/// Whether two paths name one socket, which need not exist. /var/run is a link to /run.
+pub fn same_socket(one: &Path, other: &Path) -> bool {
+    let resolved = |path: &Path| {
+        let short = path.strip_prefix("/var/run").map_or_else(|_| path.into(), |rest| Path::new("/run").join(rest));
+        short.canonicalize().unwrap_or(short)
+    };
+    resolved(one) == resolved(other)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn kubelet(command: &str) -> Kubelet {
+        Kubelet { pid: std::process::id(), args: command.split(' ').map(Into::into).collect() }
+    }
+
+    #[test]
+    fn a_flag_beats_a_drop_in_which_beats_the_config_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let (config, drop_in) = (folder.path().join("config.yaml"), folder.path().join("10.conf"));
+        fs::write(&config, "containerRuntimeEndpoint: unix:///config").unwrap();
+        fs::write(&drop_in, r#"{"containerRuntimeEndpoint": "unix:///drop-in"}"#).unwrap();
+        fs::write(folder.path().join("20.conf"), "maxPods: 5").unwrap();
+
+        let mut command = "kubelet".to_owned();
+        assert_eq!(kubelet(&command).endpoint().unwrap().1, Source::Default);
+        command += &format!(" --config {}", config.display());
+        assert_eq!(kubelet(&command).endpoint().unwrap(), ("/config".into(), Source::File(config)));
+        command += &format!(" --config-dir={}", folder.path().display());
+        assert_eq!(kubelet(&command).endpoint().unwrap(), ("/drop-in".into(), Source::File(drop_in)));
+        command += " --container-runtime-endpoint=/first --container-runtime-endpoint unix:///last";
+        assert_eq!(kubelet(&command).endpoint().unwrap(), ("/last".into(), Source::Flag));
+    }
+
+    #[test]
+    fn var_run_is_run() {
+        assert!(same_socket(Path::new("/var/run/none/a.sock"), Path::new("/run/none/a.sock")));
+        assert!(!same_socket(Path::new("/run/none/a.sock"), Path::new("/run/none/b.sock")));
+    }
+}

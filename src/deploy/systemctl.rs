@@ -1,0 +1,29 @@
+//! Orders to the host's systemd.
+
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+pub const SERVICE: &str = "cri-janitor.service";
+pub const SOCKET: &str = "cri-janitor.socket";
+pub const KUBELET: &str = "kubelet.service";
+
+/// Runs `systemctl`, and returns what it prints.
+pub fn run(args: &[&str]) -> Result<String> {
+    let output = Command::new("systemctl").args(args).stdin(Stdio::null()).output().context("cannot run systemctl")?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "systemctl {} failed: {}", args.join(" "), complaint.trim());
+    Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+}
+
+pub fn is_active(unit: &str) -> bool {
+    run(&["is-active", unit]).is_ok()
+}
+
+pub fn is_enabled(unit: &str) -> bool {
+    run(&["is-enabled", unit]).is_ok()
+}
+
+pub fn is_known(unit: &str) -> bool {
+    run(&["cat", unit]).is_ok()
+}
