@@ -3,6 +3,7 @@
 pub mod doctor;
 mod files;
 mod health;
+pub mod install;
 mod kubelet;
 pub mod service;
 mod systemctl;
