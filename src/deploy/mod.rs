@@ -5,6 +5,7 @@ mod files;
 mod health;
 pub mod install;
 mod kubelet;
+pub mod rollout;
 pub mod service;
 mod systemctl;
 

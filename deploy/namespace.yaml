@@ -1,0 +1,7 @@
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: cri-janitor
+  labels:
+    # The installer works on the host.
+    pod-security.kubernetes.io/enforce: privileged

@@ -1,0 +1,69 @@
+# What `cri-janitor rollout` needs, and no more. The installer's pods get no token at all.
+# Whoever may create pods in this namespace is root on every node, so guard it as you guard kube-system.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: rollout
+  namespace: cri-janitor
+automountServiceAccountToken: false
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: cri-janitor-rollout
+rules:
+  # Labels carry the orders.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, patch]
+  # The kubelet's count of CRI errors.
+  - apiGroups: [""]
+    resources: [nodes/proxy]
+    verbs: [get]
+  # Container restarts and stuck pods.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [namespaces]
+    resourceNames: [cri-janitor]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: cri-janitor-rollout
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: cri-janitor-rollout}
+subjects:
+  - {kind: ServiceAccount, name: rollout, namespace: cri-janitor}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: rollout
+  namespace: cri-janitor
+rules:
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    verbs: [create, list, delete]
+  # The test pods.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [create, get, delete]
+  # The rollout's state. RBAC cannot limit `create` to a name.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [rollout]
+    verbs: [get, update, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: rollout
+  namespace: cri-janitor
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: rollout}
+subjects:
+  - {kind: ServiceAccount, name: rollout, namespace: cri-janitor}

@@ -1,0 +1,171 @@
+//! The commands that put the proxy on nodes.
+
+mod doctor;
+mod progress;
+mod rollout;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::config::NodeArgs;
+use crate::deploy::install::{self, Options};
+use crate::deploy::rollout::installer::{self, Installer};
+use crate::deploy::service::handover;
+
+const PROBLEMS_FOUND: u8 = 3;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Check this node's set-up, and say how to fix what is wrong
+    ///
+    /// Exits with 3 if a check fails. Warnings do not count.
+    Doctor {
+        #[arg(short, long, default_value = "text")]
+        output: Output,
+        #[command(flatten)]
+        node: NodeArgs,
+    },
+    /// Start the proxy as a service and point this node's kubelet at it
+    ///
+    /// The node flags are written to /etc/cri-janitor/config.toml. The mode is `observe` unless a flag or that file
+    /// names another. If the node is not healthy in time, a timer on the host reverts everything.
+    Install {
+        #[command(flatten)]
+        install: InstallArgs,
+        /// Leave the kubelet alone, for a node that kubeadm did not set up
+        #[arg(long)]
+        service_only: bool,
+        /// Say what would be done, and change nothing
+        #[arg(long)]
+        dry_run: bool,
+        #[command(flatten)]
+        node: NodeArgs,
+    },
+    /// Point this node's kubelet back at its runtime, and put back parked volumes
+    Uninstall {
+        /// Say what would be done, and change nothing
+        #[arg(long)]
+        dry_run: bool,
+        #[command(flatten)]
+        node: NodeArgs,
+    },
+    /// Install on a node pool in steps, and roll back on a regression
+    Rollout(rollout::Args),
+
+    /// What `systemctl reload cri-janitor` runs
+    #[command(hide = true)]
+    Reload {
+        #[arg(long)]
+        binary: PathBuf,
+    },
+    /// The revert timer's check
+    #[command(hide = true)]
+    AwaitHealthy {
+        #[arg(long, value_parser = humantime::parse_duration)]
+        timeout: Duration,
+    },
+    /// The revert timer's last call to this binary
+    #[command(hide = true)]
+    RestoreParked,
+    /// What a rollout's pods run
+    #[command(hide = true, subcommand)]
+    Installer(InstallerCommand),
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Output {
+    Text,
+    Json,
+}
+
+#[derive(clap::Args)]
+pub struct InstallArgs {
+    /// How long the node may be unhealthy before the host reverts
+    #[arg(long, value_name = "DURATION", default_value = "90s", value_parser = seconds)]
+    timeout: Duration,
+    /// The binary to install [default: this one]
+    #[arg(long, value_name = "FILE")]
+    binary: Option<PathBuf>,
+    /// Where the binary is copied, unless it is the package's
+    #[arg(long, value_name = "DIR", default_value = "/usr/local/bin")]
+    bin_dir: PathBuf,
+}
+
+impl InstallArgs {
+    fn options(self, service_only: bool, dry_run: bool) -> Result<Options> {
+        let binary = self.binary.map_or_else(std::env::current_exe, std::path::absolute)?;
+        Ok(Options { binary, bin_dir: self.bin_dir, timeout: self.timeout, service_only, dry_run, trial: false })
+    }
+}
+
+#[derive(clap::Subcommand)]
+pub enum InstallerCommand {
+    /// Carry out the orders in this node's labels
+    Run {
+        /// The value of the node's cri-janitor/installer label that this pod obeys
+        #[arg(long)]
+        name: String,
+        #[arg(long)]
+        node_name: String,
+        #[command(flatten)]
+        install: InstallArgs,
+    },
+    /// The readiness probe
+    Ready,
+    /// Wait to be stopped, as a test pod
+    Idle,
+}
+
+/// A duration that can be stored as whole seconds, and added to any time.
+fn seconds(text: &str) -> Result<Duration, String> {
+    let duration = humantime::parse_duration(text).map_err(|error| format!("{error}; write it like 90s or 10m"))?;
+    let allowed = Duration::from_secs(1)..=Duration::from_secs(365 * 24 * 3600);
+    if allowed.contains(&duration) { Ok(duration) } else { Err("it must be between a second and a year".into()) }
+}
+
+pub fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Doctor { output, node } => return doctor::run(&node, output),
+        Command::Rollout(args) => return rollout::run(args),
+        Command::Install { install, service_only, dry_run, node } => {
+            block_on(install::install(&node, &install.options(service_only, dry_run)?))?;
+        }
+        Command::Uninstall { dry_run, node } => block_on(install::uninstall(&node, dry_run))?,
+        Command::Reload { binary } => println!("Process {} has taken over", handover::request(&binary)?),
+        Command::AwaitHealthy { timeout } => block_on(install::await_healthy(timeout))?,
+        Command::RestoreParked => block_on(install::restore_parked())?,
+        Command::Installer(InstallerCommand::Run { name, node_name, install }) => {
+            let installer = Installer::enter(name, node_name, install.options(false, false)?)?;
+            block_on(until_terminated(installer.run()))?;
+        }
+        Command::Installer(InstallerCommand::Ready) => block_on(installer::readiness()?)?,
+        Command::Installer(InstallerCommand::Idle) => block_on(until_terminated(std::future::pending::<()>()))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = super::runtime()?;
+    let outcome = runtime.block_on(work);
+    // A thread may be blocked on a hung mount or a name server.
+    runtime.shutdown_background();
+    outcome
+}
+
+/// A container's first process ignores SIGTERM unless it asks for it.
+async fn until_terminated(work: impl Future) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    tokio::select! {
+        _ = terminate.recv() => Ok(()),
+        _ = work => Ok(()),
+    }
+}
+
+/// Text from a node or a pod, with nothing left in it that a terminal would obey.
+fn printable(text: &str) -> String {
+    text.chars().map(|each| if each.is_control() { ' ' } else { each }).collect()
+}

@@ -1,0 +1,105 @@
+//! A rollout as text. A closed terminal must not stop it, so failures to write are ignored.
+
+use std::cell::RefCell;
+use std::io::Write;
+use std::time::Duration;
+
+use anstyle::Style;
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::printable;
+use crate::deploy::rollout::{Comparison, NodeStatus, Phase, Side, State, Update};
+
+pub fn print(text: &str) {
+    let _ = writeln!(anstream::stdout(), "{text}");
+}
+
+#[derive(Default)]
+pub struct Progress(RefCell<Option<ProgressBar>>);
+
+impl Progress {
+    pub fn show(&self, update: Update) {
+        let mut bar = self.0.borrow_mut();
+        let text = match update {
+            Update::Soaking { elapsed, of, comparison } => {
+                let bar = bar.get_or_insert_with(|| soak_bar(of));
+                bar.set_position(elapsed.as_secs());
+                return bar.set_message(comparison_table(comparison));
+            }
+            Update::Stage { number, of, mode, nodes, pool } => {
+                let bold = Style::new().bold();
+                format!("{bold}Step {number} of {of}: {mode} on {nodes} of {pool} nodes{bold:#}")
+            }
+            Update::Node(node, news) => format!("  {node}: {news}"),
+            Update::Compared(comparison) => comparison_table(comparison),
+            Update::Note(note) => printable(note),
+        };
+        if let Some(bar) = bar.take() {
+            bar.finish_and_clear();
+        }
+        print(&text);
+    }
+}
+
+fn soak_bar(soak: Duration) -> ProgressBar {
+    let style = ProgressStyle::with_template("  soaking {bar:30} {pos}/{len} s\n{msg}");
+    ProgressBar::new(soak.as_secs()).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+}
+
+fn comparison_table(comparison: &Comparison) -> String {
+    let row = |name: &str, side: &Side| {
+        let ready = format!("{}/{}", side.nodes - side.not_ready, side.nodes);
+        let errors = format!("{}/{}", side.errors, side.calls);
+        vec![name.into(), ready, side.sampled.to_string(), errors, side.restarts.to_string(), side.stuck.to_string()]
+    };
+    let rows = [row("canaries", &comparison.canaries), row("others", &comparison.others)];
+    table("  ", &["", "READY", "SAMPLED", "CRI ERRORS", "RESTARTS", "STUCK PODS"], &rows)
+}
+
+fn table(indent: &str, head: &[&str], rows: &[Vec<String>]) -> String {
+    let head: Vec<_> = head.iter().map(ToString::to_string).collect();
+    let rows = || std::iter::once(&head).chain(rows);
+    let widths: Vec<_> = (0..head.len()).map(|column| rows().map(|row| row[column].len()).max().unwrap_or(0)).collect();
+    let line = |row: &Vec<String>| {
+        let cells: Vec<_> =
+            row.iter().zip(&widths).map(|(cell, width)| format!("{:width$}", printable(cell))).collect();
+        format!("{indent}{}", cells.join("  ").trim_end())
+    };
+    rows().map(line).collect::<Vec<_>>().join("\n")
+}
+
+pub fn summary(state: &State) -> String {
+    let (image, steps) = (&state.spec.image, state.spec.stages().len());
+    let (step, reason) = ((state.stage + 1).min(steps), state.reason.as_deref().unwrap_or_default());
+    printable(&match state.phase {
+        Phase::Running => format!("The rollout of {image} is at step {step} of {steps}; `resume` takes it over"),
+        Phase::Paused => format!("The rollout of {image} is paused at step {step} of {steps}"),
+        Phase::Confirming => format!("The rollout of {image} has passed every step, and is being confirmed"),
+        Phase::Done => format!("The rollout of {image} is done"),
+        Phase::RollingBack => format!("The rollout of {image} is being rolled back: {reason}"),
+        Phase::RolledBack => format!("The rollout of {image} was rolled back: {reason}"),
+    })
+}
+
+pub fn status(state: Option<&State>, nodes: &[NodeStatus]) -> String {
+    let mut parts = vec![state.map_or_else(|| "There is no rollout".into(), summary)];
+    parts.extend(state.and_then(|state| state.comparison.as_ref()).map(comparison_table));
+    let row = |node: &NodeStatus| {
+        let or_dash = |text: Option<&str>| text.unwrap_or("-").to_owned();
+        let yes_no = |holds| if holds { "yes" } else { "no" }.to_owned();
+        vec![
+            node.name.clone(),
+            yes_no(node.ready),
+            or_dash(node.installer.as_deref()),
+            or_dash(node.mode.as_deref()),
+            yes_no(node.trial),
+            or_dash(node.progress),
+            node.message.clone().unwrap_or_default(),
+        ]
+    };
+    if !nodes.is_empty() {
+        let rows: Vec<_> = nodes.iter().map(row).collect();
+        parts.push(table("", &["NODE", "READY", "INSTALLER", "MODE", "TRIAL", "PROGRESS", "MESSAGE"], &rows));
+    }
+    parts.join("\n\n")
+}
