@@ -1,0 +1,294 @@
+//! Drives the `cluster` script beside this file.
+
+use std::io::{BufRead, BufReader, Lines};
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::{Condvar, LazyLock, Mutex};
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+pub const REPO: &str = env!("CARGO_MANIFEST_DIR");
+pub const BINARY: &str = env!("CARGO_BIN_EXE_cri-janitor");
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/deploy/cluster");
+const PATIENCE: Duration = Duration::from_secs(120);
+/// More would starve each other on a small machine.
+const CLUSTERS_AT_ONCE: usize = 3;
+static CLUSTERS: (Mutex<usize>, Condvar) = (Mutex::new(0), Condvar::new());
+
+/// The file of the packaged test build whose name ends so.
+pub fn package(ending: &str) -> String {
+    static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+        let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("dist");
+        // Under nextest each test is a process, and they must not build over each other.
+        let newer = format!(
+            "[ {0}/SHA256SUMS -nt {BINARY} ] && [ -z \"$(find {REPO}/packaging {REPO}/scripts/package -newer {0}/SHA256SUMS)\" ]",
+            folder.display()
+        );
+        let build = format!("rm -rf {0} && {REPO}/scripts/package --binary {BINARY} --out {0}", folder.display());
+        here(&format!("exec 9>{}.lock && flock 9 && {{ {newer} || {{ {build}; }}; }}", folder.display()));
+        folder
+    });
+    here(&format!("ls {}/*{ending}", FOLDER.display()))
+}
+
+/// Runs a script on this machine.
+pub fn here(script: &str) -> String {
+    Outcome::of(Command::new("bash").args(["-euo", "pipefail", "-c", script])).success()
+}
+
+#[derive(Debug)]
+pub struct Outcome {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Outcome {
+    fn of(command: &mut Command) -> Self {
+        let output = command.stdin(Stdio::null()).output().unwrap();
+        let text = |bytes| String::from_utf8_lossy(bytes).trim_end().to_owned();
+        Self { code: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+    }
+
+    #[track_caller]
+    pub fn success(self) -> String {
+        assert_eq!(self.code, Some(0), "{}\n{}", self.stdout, self.stderr);
+        self.stdout
+    }
+
+    #[track_caller]
+    pub fn assert_fails(&self, code: i32, words: &str) {
+        let text = format!("{}\n{}", self.stdout, self.stderr);
+        assert!(
+            self.code == Some(code) && text.contains(words),
+            "wanted {code} and {words:?}, got {:?}:\n{text}",
+            self.code
+        );
+    }
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, words: &str) {
+    assert!(text.contains(words), "{words:?} is not in:\n{text}");
+}
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !holds() {
+        assert!(Instant::now() < deadline, "timed out waiting until {what}");
+        std::thread::sleep(Duration::from_millis(400));
+    }
+}
+
+pub struct Cluster {
+    keeper: Child,
+    dir: PathBuf,
+    nodes: usize,
+}
+
+impl Cluster {
+    pub fn boot(nodes: usize) -> Self {
+        *CLUSTERS.1.wait_while(CLUSTERS.0.lock().unwrap(), |up| *up >= CLUSTERS_AT_ONCE).unwrap() += 1;
+        let dir = tempfile::Builder::new().prefix("cri-janitor-cluster-").tempdir().unwrap().keep();
+        let mut script = Command::new(SCRIPT);
+        script.arg("run").arg(&dir).arg(nodes.to_string()).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut cluster = Self { keeper: script.spawn().unwrap(), dir, nodes };
+        let word = BufReader::new(cluster.keeper.stdout.take().unwrap()).lines().next();
+        assert_eq!(word.transpose().unwrap().as_deref(), Some("ready"), "the cluster did not boot");
+        cluster
+    }
+
+    pub fn control(&self) -> Host<'_> {
+        self.node("control")
+    }
+
+    pub fn node(&self, name: &'static str) -> Host<'_> {
+        Host { cluster: self, name }
+    }
+
+    /// Starts a busybox pod, and returns its UID. `spec` is laid over the pod's, and `container` over its container.
+    pub fn start_pod(&self, name: &str, node: &str, spec: Value, container: Value) -> String {
+        let merged = |mut base: Value, extra: Value| {
+            base.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
+            base
+        };
+        let container = merged(json!({"name": "c", "image": "localhost/busybox:1"}), container);
+        let spec =
+            merged(json!({"nodeName": node, "containers": [container], "terminationGracePeriodSeconds": 1}), spec);
+        let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec});
+        self.control().sh(&format!("kubectl create -f - <<'POD'\n{pod}\nPOD"));
+        self.control().sh(&format!("kubectl wait --for=condition=Ready pod/{name} --timeout=150s"));
+        self.pod_field(name, "metadata.uid")
+    }
+
+    pub fn pod_field(&self, name: &str, path: &str) -> String {
+        self.control().sh(&format!("kubectl get pod {name} -o 'jsonpath={{.{path}}}'"))
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!(
+                "{}",
+                self.control().attempt("kubectl get nodes,pods -A --show-labels --request-timeout 10s").stdout
+            );
+            for name in ["n1", "n2", "n3"].into_iter().take(self.nodes) {
+                let log = "journalctl -n 40 -u cri-janitor -u cri-janitor-revert; journalctl -n 10 -u kubelet
+                           tail -n 20 /var/log/pods/cri-janitor_*/*/*.log";
+                eprintln!("--- {name}\n{}", self.node(name).attempt(&format!("({log}) | cut -c-260")).stdout);
+            }
+        }
+        drop(self.keeper.stdin.take());
+        let _ = self.keeper.wait();
+        let _ = std::fs::remove_dir(&self.dir);
+        *CLUSTERS.0.lock().unwrap() -= 1;
+        CLUSTERS.1.notify_one();
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Host<'a> {
+    cluster: &'a Cluster,
+    pub name: &'static str,
+}
+
+impl Host<'_> {
+    fn verb(&self, verb: &str) -> Command {
+        let mut command = Command::new(SCRIPT);
+        command.arg(verb).arg(&self.cluster.dir).arg(self.name);
+        command
+    }
+
+    pub fn attempt(&self, script: &str) -> Outcome {
+        Outcome::of(self.verb("exec").args(["timeout", "400", "bash", "-euo", "pipefail", "-c", script]))
+    }
+
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        self.attempt(script).success()
+    }
+
+    pub fn holds(&self, script: &str) -> bool {
+        self.attempt(script).code == Some(0)
+    }
+
+    #[track_caller]
+    pub fn wait_for(&self, script: &str) {
+        eventually(&format!("on {}: {script}", self.name), || self.holds(script));
+    }
+
+    /// Starts a command whose output is read as it comes.
+    pub fn start(&self, command: &str) -> Running<'_> {
+        let mut shell = self.verb("exec");
+        shell
+            .args(["bash", "-c", &format!("echo $$; exec {command} 2>&1")])
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped());
+        let mut child = shell.spawn().unwrap();
+        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+        Running { host: *self, pid: lines.next().unwrap().unwrap(), child, lines, seen: String::new() }
+    }
+
+    /// The node's path, as this process can reach it.
+    pub fn path(&self, path: &str) -> PathBuf {
+        (Outcome::of(&mut self.verb("root")).success() + path).into()
+    }
+
+    pub fn reboot(&self) {
+        Outcome::of(&mut self.verb("reboot")).success();
+    }
+
+    pub fn main_pid(&self, unit: &str) -> String {
+        self.sh(&format!("systemctl show --property MainPID --value {unit}"))
+    }
+
+    pub fn import_image(&self, archive: &str) {
+        self.sh(&format!("ctr -n k8s.io images import {archive}"));
+    }
+
+    /// The bytes, mode and owner of each file that can name the kubelet's endpoint.
+    pub fn kubelet_files(&self) -> String {
+        self.sh("cd /var/lib/kubelet; sha256sum *.yaml *.env; stat -c '%n %a %U' *.yaml *.env")
+    }
+
+    /// The files and links that an installation can leave.
+    pub fn traces(&self) -> String {
+        self.sh("find /etc/systemd/system /usr/local/bin /var/lib/cri-janitor/install /etc/cri-janitor \
+                 -path '*cri-janitor*' ! -type d ! -name reverted 2>/dev/null || true")
+    }
+
+    /// Asks the kernel, not the files, whether the kubelet is connected to the proxy.
+    pub fn kubelet_uses_proxy(&self) -> bool {
+        self.holds(
+            "peers=$(ss -xH src /run/cri-janitor/cri.sock | awk '{print $8}')
+                    ss -xpH | awk '/\"kubelet\"/ {print $6}' | grep -Fx \"$peers\"",
+        )
+    }
+
+    /// The Ready condition's status and the time of its last change.
+    pub fn readiness(&self) -> String {
+        let ready = r#"range .status.conditions[?(@.type=="Ready")]}{.status} {.lastTransitionTime}{end"#;
+        self.cluster.control().sh(&format!("kubectl get node {} -o 'jsonpath={{{ready}}}'", self.name))
+    }
+
+    /// Shows that the node works, by starting a pod on it and deleting it.
+    #[track_caller]
+    pub fn assert_runs_pods(&self) {
+        self.cluster.start_pod("proof", self.name, json!({}), json!({}));
+        self.cluster.control().sh("kubectl delete pod proof --timeout=150s");
+        assert!(self.readiness().starts_with("True"));
+    }
+
+    /// Starts a pod that nothing may disturb, and returns the check of that.
+    pub fn start_bystander(&self) -> impl Fn() {
+        let name = format!("bystander-{}", self.name);
+        self.cluster.start_pod(&name, self.name, json!({}), json!({}));
+        let id = self.cluster.pod_field(&name, "status.containerStatuses[0].containerID").replace("containerd://", "");
+        let task =
+            move |node: &Self| node.sh(&format!("ctr -n k8s.io tasks list | grep '^{id} .*RUNNING' | tr -s ' '"));
+        let (node, before) = (*self, task(self));
+        move || {
+            assert_eq!(task(&node), before);
+            assert_eq!(node.cluster.pod_field(&name, "status.containerStatuses[0].restartCount"), "0");
+        }
+    }
+}
+
+pub struct Running<'a> {
+    host: Host<'a>,
+    pub pid: String,
+    child: Child,
+    lines: Lines<BufReader<ChildStdout>>,
+    seen: String,
+}
+
+impl Running<'_> {
+    #[track_caller]
+    pub fn wait_for(&mut self, words: &str) {
+        for line in self.lines.by_ref().map(Result::unwrap) {
+            println!("{line}");
+            self.seen += &format!("{line}\n");
+            if line.contains(words) {
+                return;
+            }
+        }
+        panic!("it ended without saying {words:?}");
+    }
+
+    pub fn finish(mut self) -> Outcome {
+        for line in self.lines.by_ref().map(Result::unwrap) {
+            println!("{line}");
+            self.seen += &format!("{line}\n");
+        }
+        Outcome { code: self.child.wait().unwrap().code(), stdout: self.seen, stderr: String::new() }
+    }
+
+    pub fn kill(self) -> Outcome {
+        self.host.sh(&format!("kill -KILL {}", self.pid));
+        self.finish()
+    }
+}

@@ -1,0 +1,5 @@
+//! Packages, the service, installation and rollouts, on nodes that run systemd as PID 1. Needs root.
+
+mod doctor;
+mod harness;
+mod service;
