@@ -13,6 +13,7 @@ use crate::model::{Mode, Policy};
 use file::ConfigFile;
 
 pub const DEFAULT_CONFIG: &str = "/etc/cri-janitor/config.toml";
+const DEFAULT_STATE_DIR: &str = "/var/lib/cri-janitor";
 
 /// The flags that every command on a node takes.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -77,6 +78,15 @@ impl Settings {
         Self::merge(args, ConfigFile::default())
     }
 
+    /// Where locks and notes are kept. They describe this boot, so the usual place is not on disk.
+    pub fn run_dir(&self) -> PathBuf {
+        if self.state_dir == Path::new(DEFAULT_STATE_DIR) {
+            "/run/cri-janitor".into()
+        } else {
+            self.state_dir.join("run")
+        }
+    }
+
     /// Reads the config file again, for the settings that apply without a restart.
     pub fn current_policy(&self) -> Result<Policy> {
         Ok(policy(&self.args, &ConfigFile::load(self.args.config.as_deref())?))
@@ -92,7 +102,7 @@ impl Settings {
             kubeconfig: flags.kubeconfig.or(file.kubeconfig).unwrap_or_else(|| "/etc/kubernetes/kubelet.conf".into()),
             node_name: flags.node_name.or(file.node_name).unwrap_or_else(discover::node_name),
             kubelet_root: flags.kubelet_root.or(file.kubelet_root).unwrap_or_else(discover::kubelet_root),
-            state_dir: flags.state_dir.or(file.state_dir).unwrap_or_else(|| "/var/lib/cri-janitor".into()),
+            state_dir: flags.state_dir.or(file.state_dir).unwrap_or_else(|| DEFAULT_STATE_DIR.into()),
             status_timeout: flags.status_timeout.or(file.status_timeout).unwrap_or(Duration::from_secs(3)),
             metrics_address: (flags.metrics_address.or(file.metrics_address))
                 .unwrap_or_else(|| ([127, 0, 0, 1], 9464).into()),

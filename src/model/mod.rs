@@ -1,5 +1,30 @@
 //! What is known about the node and what may be done to it. No I/O.
 
+mod action;
+pub mod evidence;
+mod exposure;
+mod finding;
+pub mod layout;
+mod mount;
+mod pod;
 mod policy;
+mod snapshot;
+mod text;
+pub mod timing;
 
+pub use action::{Action, LeakProof, Manner, NetnsProof, ParkProof, Step, Target, Unmounting, Visit};
+pub use exposure::{Exposure, exposures};
+pub use finding::{Cause, Finding, FindingKey, Outcome, Remedy, Verdict};
+pub use layout::{Layout, Parked, Place};
+pub use mount::{Device, Mount, MountId, MountTable};
+pub use pod::*;
 pub use policy::{Mode, Policy, Repair};
+pub use snapshot::*;
+pub use text::{NodePath, printable};
+
+/// The same cases on every run.
+#[cfg(test)]
+pub fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+}

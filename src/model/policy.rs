@@ -89,7 +89,7 @@ impl Default for Policy {
             mode: Mode::default(),
             patience: Duration::from_secs(30),
             disabled: BTreeSet::new(),
-            max_repairs_per_minute: 300,
+            max_repairs_per_minute: 600,
         }
     }
 }

@@ -1,0 +1,190 @@
+//! Everything that the janitor can do to a node.
+
+use serde::{Deserialize, Serialize};
+
+use super::evidence::{Abandoned, Dead, Doomed, Finished, Gone, Released, Stopping};
+use super::{Device, Mode, Mount, MountId, Namespace, NodePath, Parked, Process, Repair};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Action {
+    /// Renames a folder below the pod's `volumes` out of the kubelet's reach.
+    Park(ParkProof, NodePath),
+    /// Needs no proof: it only undoes `Park`.
+    PutBack(Parked),
+    UnmountVolume(Finished, Unmounting),
+    UnmountRootfs(Dead, Unmounting),
+    UnmountShm(Dead, Unmounting),
+    UnmountLeaked(LeakProof, Unmounting),
+    /// Takes off what is stacked on a netns mount, and removes the file if it pins no namespace.
+    CollapseNetns(Stopping, NodePath),
+    RemoveNetns(NetnsProof, NodePath),
+    MoveCniCache(Stopping, NodePath),
+    /// Moves a mount point's own files aside.
+    Quarantine(Finished, NodePath),
+    ClearFlags(Finished),
+    /// Moves scratch without mounts to where the kubelet deletes it.
+    HandBack(Finished, NodePath),
+    Release(Finished, Parked),
+    RestoreVolData(Finished, NodePath, String),
+    /// Removes empty folders and known metadata files.
+    Prune(Finished, Gone),
+    Thaw(Doomed, Vec<NodePath>),
+    /// Kills every process in the cgroups and, once they are empty, the shims.
+    Kill(Doomed, Vec<NodePath>, Vec<Process>),
+    Abort(Doomed, Option<Visit>, Target),
+    ReleaseLease(Abandoned, NodePath, String),
+    KillStrayShim(Abandoned, Process),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ParkProof {
+    /// StopPodSandbox succeeded and no other sandbox is ready. Only the guard on the call path knows that.
+    Stopped,
+    Finished(Finished),
+    Gone(Gone),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum LeakProof {
+    Finished(Finished),
+    Dead(Dead),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum NetnsProof {
+    Released(Released),
+    Abandoned(Abandoned),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Unmounting {
+    pub namespace: Option<Visit>,
+    pub steps: Vec<Step>,
+}
+
+/// The way into another mount namespace.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Visit {
+    pub pid: i32,
+    pub inode: u64,
+}
+
+impl From<&Namespace> for Visit {
+    fn from(namespace: &Namespace) -> Self {
+        Self { pid: namespace.process.pid, inode: namespace.inode }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    pub target: Target,
+    /// The mount to make private first, so that the unmount reaches nobody else.
+    pub cut: Option<Target>,
+    pub manner: Manner,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Manner {
+    Plain,
+    /// Plain, and detached if it is busy.
+    Lazy,
+    /// Detached with all below it, which no path reaches through a dead filesystem.
+    WholeTree,
+}
+
+/// A mount as it was seen. The worker acts only on the same one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Target {
+    pub id: MountId,
+    pub device: Device,
+    pub point: NodePath,
+}
+
+impl From<&Mount> for Target {
+    fn from(mount: &Mount) -> Self {
+        Self { id: mount.id, device: mount.device, point: mount.point.clone() }
+    }
+}
+
+impl Action {
+    pub fn repair(&self) -> Repair {
+        match self {
+            Self::Park(..) | Self::PutBack(_) => Repair::Park,
+            Self::UnmountVolume(..) => Repair::Unmount,
+            Self::UnmountRootfs(..) => Repair::Rootfs,
+            Self::UnmountShm(..) => Repair::Shm,
+            Self::UnmountLeaked(..) => Repair::LeakedMounts,
+            Self::CollapseNetns(..) | Self::RemoveNetns(..) => Repair::Netns,
+            Self::MoveCniCache(..) => Repair::CniCache,
+            Self::Quarantine(..) => Repair::Quarantine,
+            Self::ClearFlags(..) => Repair::Flags,
+            Self::HandBack(..) | Self::Release(..) | Self::Prune(..) => Repair::Folders,
+            Self::RestoreVolData(..) => Repair::Metadata,
+            Self::Thaw(..) => Repair::Thaw,
+            Self::Kill(..) => Repair::Kill,
+            Self::Abort(..) => Repair::Abort,
+            Self::ReleaseLease(..) => Repair::Leases,
+            Self::KillStrayShim(..) => Repair::Shims,
+        }
+    }
+
+    pub fn least_mode(&self) -> Mode {
+        match self {
+            Self::Kill(..) | Self::Abort(..) => Mode::Force,
+            _ => Mode::Repair,
+        }
+    }
+
+    /// It keeps data safe, so no opt-out, rate limit or full disk holds it back.
+    pub fn is_guard(&self) -> bool {
+        self.repair() == Repair::Park
+    }
+
+    /// It stays on the node's own filesystem, so many can share a worker.
+    pub fn cannot_block(&self) -> bool {
+        matches!(self.repair(), Repair::Quarantine | Repair::Folders | Repair::Metadata | Repair::Flags)
+    }
+
+    /// The pod's last worker may be blocked, lock and all, on the very mount that this aborts.
+    pub fn frees_a_worker(&self) -> bool {
+        self.repair() == Repair::Abort
+    }
+
+    /// What it does, as an order.
+    pub fn summary(&self) -> String {
+        match self {
+            Self::Park(..) => "park the volume out of the kubelet's reach".into(),
+            Self::PutBack(_) => "put the parked volume back".into(),
+            Self::UnmountVolume(_, plan)
+            | Self::UnmountRootfs(_, plan)
+            | Self::UnmountShm(_, plan)
+            | Self::UnmountLeaked(_, plan) => plan.summary(),
+            Self::CollapseNetns(..) => "clear the netns file of all but the namespace itself".into(),
+            Self::RemoveNetns(..) => "unmount and remove the netns file".into(),
+            Self::MoveCniCache(..) => "move the cache file into quarantine".into(),
+            Self::Quarantine(..) => "move the files into quarantine (see `cri-janitor quarantine list`)".into(),
+            Self::ClearFlags(..) => "clear the flags".into(),
+            Self::HandBack(..) | Self::Release(..) => "hand the scratch folder to the kubelet to delete".into(),
+            Self::RestoreVolData(..) => "put the saved copy back".into(),
+            Self::Prune(..) => "remove its empty folders and metadata files".into(),
+            Self::Thaw(..) => "thaw it".into(),
+            Self::Kill(..) => "kill the pod's processes, then the shim".into(),
+            Self::Abort(..) => "abort the connection".into(),
+            Self::ReleaseLease(..) => "release the address".into(),
+            Self::KillStrayShim(..) => "kill the shim".into(),
+        }
+    }
+}
+
+impl Unmounting {
+    fn summary(&self) -> String {
+        let what = match &self.steps[..] {
+            [only] => only.target.point.to_string(),
+            all => format!("{} mounts", all.len()),
+        };
+        let lazily = if self.steps.iter().all(|step| step.manner == Manner::Plain) { "" } else { ", lazily if busy" };
+        let cut = if self.steps.iter().any(|step| step.cut.is_some()) { ", after cutting propagation" } else { "" };
+        let place = self.namespace.as_ref().map(|visit| format!(" in the namespace of PID {}", visit.pid));
+        format!("unmount {what}{}{lazily}{cut}", place.unwrap_or_default())
+    }
+}

@@ -1,0 +1,135 @@
+//! Proof that something may be touched. Only the checks here make these types, and every action takes one.
+//! They are deserialized only by the worker, from the job that the planner sent it.
+
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Init, Origin, Pod, Snapshot, Standing, Stray, Task, TaskState};
+
+/// The kubelet's deadline for RunPodSandbox, and a margin.
+const LONGEST_START: Duration = Duration::from_secs(5 * 60);
+
+/// A container or sandbox whose process is gone and whose cgroup is empty.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Dead(());
+
+impl Dead {
+    pub fn check(pod: &Pod, task: &Task) -> Option<Self> {
+        let cgroups = pod.cgroups.as_ref()?;
+        let own = |name: &std::ffi::OsStr| name.to_str().is_some_and(|name| name.contains(&task.id));
+        let populated = cgroups.all.iter().any(|cgroup| cgroup.populated && cgroup.path.iter().any(own));
+        let gone = match (task.state, task.init) {
+            // Its rootfs is mounted before its process starts.
+            (TaskState::Created, _) | (_, Init::Present(_)) => false,
+            (_, Init::Gone) | (TaskState::Ended, Init::Invisible) => true,
+            (_, Init::Invisible) => false,
+        };
+        (gone && !populated).then_some(Self(()))
+    }
+}
+
+/// A sandbox that is to be stopped, or whose network files the runtime has failed on. It allows only what leaves
+/// the network namespace itself in place.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stopping(());
+
+impl Stopping {
+    pub fn check(snapshot: &Snapshot, pod: &Pod, sandbox: &Task) -> Option<Self> {
+        let stop = &sandbox.stop;
+        let asked = stop.asked.is_some() || stop.succeeded || stop.error.is_some();
+        (sandbox.is_sandbox() && (asked || Doomed::check(snapshot, pod).is_some())).then_some(Self(()))
+    }
+}
+
+/// A dead sandbox whose stop succeeded, so that CNI DEL is behind it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Released(());
+
+impl Released {
+    pub fn check(pod: &Pod, sandbox: &Task) -> Option<Self> {
+        let stopped = sandbox.is_sandbox() && sandbox.stop.succeeded && sandbox.state == TaskState::Ended;
+        Dead::check(pod, sandbox).filter(|_| stopped).map(|_| Self(()))
+    }
+}
+
+/// A deleted pod whose grace period is over.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Doomed {
+    since: SystemTime,
+}
+
+impl Doomed {
+    pub fn check(snapshot: &Snapshot, pod: &Pod) -> Option<Self> {
+        Self::time(pod).filter(|since| *since <= snapshot.now).map(|since| Self { since })
+    }
+
+    /// When the pod was, or will be, doomed.
+    pub fn time(pod: &Pod) -> Option<SystemTime> {
+        match pod.standing {
+            Standing::Absent { since, grace } if pod.is_gone() => since.checked_add(grace),
+            _ => pod.deadline(),
+        }
+    }
+
+    pub fn since(&self) -> SystemTime {
+        self.since
+    }
+}
+
+/// A pod that the API server no longer has, or a static one without its manifest. A restarted kubelet empties its
+/// volumes without a stop.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Gone(());
+
+impl Gone {
+    pub fn check(pod: &Pod) -> Option<Self> {
+        let dropped = pod.origin == Origin::Static { manifest_gone: true } && pod.standing != Standing::Unknown;
+        (pod.is_gone() || dropped).then_some(Self(()))
+    }
+}
+
+/// A pod that will never run again, and of which nothing runs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Finished {
+    since: SystemTime,
+}
+
+impl Finished {
+    pub fn check(snapshot: &Snapshot, pod: &Pod) -> Option<Self> {
+        let over = match (&pod.standing, pod.origin) {
+            (Standing::Unknown, _) => false,
+            (_, Origin::Api) => pod.is_leaving(),
+            (_, Origin::Static { .. }) => pod.teardown_begun || pod.is_leaving(),
+        };
+        let ended = |task: &Task| match (task.state, task.init) {
+            (_, Init::Present(_)) => false,
+            (TaskState::Ended | TaskState::Created, _) => true,
+            _ => Dead::check(pod, task).is_some(),
+        };
+        let empty = pod.cgroups.as_ref().is_some_and(|cgroups| cgroups.all.iter().all(|cgroup| !cgroup.populated));
+        (over && empty && !pod.starting && !pod.has_ready_sandbox() && pod.tasks.iter().all(ended))
+            .then(|| Self { since: pod.finished_since.unwrap_or(snapshot.now) })
+    }
+
+    pub fn since(&self) -> SystemTime {
+        self.since
+    }
+}
+
+/// Something that the runtime made, no longer lists, and cannot be in the middle of creating.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Abandoned(());
+
+impl Abandoned {
+    pub fn check(snapshot: &Snapshot, stray: &Stray) -> Option<Self> {
+        (stray.runtimes_own && stray.in_use.is_none() && Self::is_settled(snapshot, stray)).then_some(Self(()))
+    }
+
+    /// A sandbox is listed only once it is complete, and the kubelet makes a pod's folder before it asks for one.
+    pub fn is_settled(snapshot: &Snapshot, stray: &Stray) -> bool {
+        let may_be_starting = |pod: &Pod| pod.starting || !(pod.has_ready_sandbox() || pod.is_leaving());
+        let wait = if snapshot.pods.iter().any(may_be_starting) { LONGEST_START } else { Duration::ZERO };
+        snapshot.api_error.is_none() && stray.since + wait.max(snapshot.policy.patience) <= snapshot.now
+    }
+}

@@ -1,0 +1,341 @@
+//! One pod, as the API server, the runtime and the kernel each see it.
+
+use std::ffi::OsStr;
+use std::fmt;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::evidence::Doomed;
+use super::timing::STUCK_AFTER;
+use super::{NodePath, Parked, printable};
+
+pub const OPT_OUT: &str = "cri-janitor/skip";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct PodRef {
+    pub uid: String,
+    /// Both are empty for a folder that nothing else remembers.
+    pub namespace: String,
+    pub name: String,
+}
+
+impl fmt::Display for PodRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let text = if self.name.is_empty() { self.uid.clone() } else { format!("{}/{}", self.namespace, self.name) };
+        f.pad(&printable(text))
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Pod {
+    pub id: PodRef,
+    pub standing: Standing,
+    pub origin: Origin,
+    pub opted_out: bool,
+    /// A RunPodSandbox is in flight.
+    pub starting: bool,
+    pub tasks: Vec<Task>,
+    pub parked: Vec<Parked>,
+    /// Read only for a pod that is on its way out or has no ready sandbox.
+    pub folder: Option<Folder>,
+    /// Likewise. Without it nothing is proven about the pod's processes.
+    pub cgroups: Option<Cgroups>,
+    /// The kubelet took a scratch volume's `ready` marker away, which is its first step of teardown.
+    pub teardown_begun: bool,
+    /// When the janitor first found it finished.
+    pub finished_since: Option<SystemTime>,
+}
+
+impl Pod {
+    pub fn sandboxes(&self) -> impl Iterator<Item = &Task> {
+        self.tasks.iter().filter(|task| task.is_sandbox())
+    }
+
+    pub fn has_ready_sandbox(&self) -> bool {
+        self.sandboxes().any(|sandbox| sandbox.state == TaskState::Running)
+    }
+
+    /// The API server has it, or once had it, on its way out.
+    pub fn is_leaving(&self) -> bool {
+        match &self.standing {
+            Standing::Listed(pod) => pod.deadline.is_some() || pod.terminal,
+            Standing::Absent { .. } => matches!(self.origin, Origin::Api | Origin::Static { manifest_gone: true }),
+            Standing::Unknown | Standing::Mirrored => false,
+        }
+    }
+
+    /// No longer in the API, and not because it is static.
+    pub fn is_gone(&self) -> bool {
+        self.origin == Origin::Api && matches!(self.standing, Standing::Absent { .. })
+    }
+
+    pub fn processes(&self) -> &[Process] {
+        self.cgroups.as_ref().map_or(&[], |cgroups| &cgroups.processes)
+    }
+
+    pub fn volumes(&self) -> &[Volume] {
+        self.folder.as_ref().map_or(&[], |folder| &folder.volumes)
+    }
+
+    /// From when it counts as stuck, if it still has work pending by then.
+    pub fn stuck_from(&self) -> Option<SystemTime> {
+        let stops = self.tasks.iter().filter_map(|task| task.stop.asked?.checked_add(task.stop.grace));
+        let due = self.deadline().or_else(|| stops.chain(self.finished_since).chain(Doomed::time(self)).min());
+        due?.checked_add(STUCK_AFTER)
+    }
+
+    /// Deleted, and still in the API well past its grace period.
+    pub fn is_stuck(&self, now: SystemTime) -> bool {
+        self.overdue(now).is_some_and(|overdue| overdue >= STUCK_AFTER)
+    }
+
+    pub fn overdue(&self, now: SystemTime) -> Option<Duration> {
+        now.duration_since(self.deadline()?).ok()
+    }
+
+    /// The end of its grace period, while it is still in the API.
+    pub fn deadline(&self) -> Option<SystemTime> {
+        match &self.standing {
+            Standing::Listed(pod) => pod.deadline,
+            _ => None,
+        }
+    }
+}
+
+/// What the API server says.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Standing {
+    /// It cannot be reached, or has not been asked since the pod was seen here.
+    #[default]
+    Unknown,
+    Listed(ApiPod),
+    /// A mirror pod names this UID.
+    Mirrored,
+    /// Seen deleted, or missing from a consistent list made after the pod was seen here.
+    Absent {
+        since: SystemTime,
+        grace: Duration,
+    },
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ApiPod {
+    /// The end of the grace period of a deleted pod.
+    pub deadline: Option<SystemTime>,
+    pub terminal: bool,
+    pub finalizers: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Api,
+    /// It is, or may be, a static pod, whose UID the API server never lists.
+    Static {
+        manifest_gone: bool,
+    },
+}
+
+impl Default for Origin {
+    fn default() -> Self {
+        Self::Static { manifest_gone: false }
+    }
+}
+
+/// A sandbox or a container.
+#[derive(Clone, Debug, Default)]
+pub struct Task {
+    pub id: String,
+    /// Its own ID, for a sandbox.
+    pub sandbox: String,
+    pub name: String,
+    pub state: TaskState,
+    pub init: Init,
+    /// When its process was first found gone.
+    pub dead_since: Option<SystemTime>,
+    pub rootfs: Option<NodePath>,
+    pub shm: Option<NodePath>,
+    pub netns: Option<Netns>,
+    pub corrupt_cni_cache: Vec<NodePath>,
+    pub stop: StopRecord,
+    pub shim: Option<Shim>,
+}
+
+impl Task {
+    pub fn is_sandbox(&self) -> bool {
+        self.id == self.sandbox
+    }
+
+    /// Whether `path` is at or below its rootfs, shm or netns, under whatever name their folders have there.
+    pub fn owns(&self, path: &Path) -> bool {
+        path.iter().any(|part| self.names().any(|name| name == part))
+    }
+
+    /// The parts of those paths that only this task has. Docker and CRI-O name a rootfs by its layer.
+    pub fn names(&self) -> impl Iterator<Item = &OsStr> {
+        let layer =
+            self.rootfs.as_ref().and_then(|rootfs| rootfs.parent()?.file_name()).filter(|name| name.len() >= 32);
+        let netns = self.netns.as_ref().and_then(|netns| netns.path.file_name());
+        [Some(self.id.as_ref()), layer, netns].into_iter().flatten()
+    }
+
+    pub fn failed_on(&self, trouble: Trouble) -> Option<&str> {
+        self.stop.error.as_ref().filter(|error| error.about == trouble).map(|error| error.text.as_str())
+    }
+}
+
+impl fmt::Display for Task {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let id = printable(self.id.get(..13).unwrap_or(&self.id));
+        if self.is_sandbox() {
+            write!(f, "sandbox {id}")
+        } else {
+            write!(f, "container {} ({id})", printable(&self.name))
+        }
+    }
+}
+
+/// What the runtime says.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum TaskState {
+    Created,
+    /// Or a ready sandbox.
+    #[default]
+    Running,
+    Ended,
+    Unknown,
+}
+
+/// What the host shows of a task's first process.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Init {
+    /// It runs in a VM, or the runtime keeps no PID file that the janitor knows.
+    #[default]
+    Invisible,
+    /// It may be a zombie that its shim has not reaped.
+    Present(i32),
+    Gone,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Netns {
+    pub path: NodePath,
+    pub exists: bool,
+}
+
+/// What the proxy saw of the calls that stop or remove a task.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StopRecord {
+    /// The first call that has not succeeded since.
+    pub asked: Option<SystemTime>,
+    /// The grace period that the call gave.
+    pub grace: Duration,
+    /// A StopPodSandbox succeeded, so CNI DEL has run.
+    pub succeeded: bool,
+    pub error: Option<RuntimeError>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RuntimeError {
+    pub about: Trouble,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Trouble {
+    NetnsFile,
+    CniCache,
+    Cni,
+    BusyMount,
+    Other,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Shim {
+    pub process: Process,
+    pub hung: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: i32,
+    /// In clock ticks since boot: with the PID, it names one process for good.
+    pub started: u64,
+    pub command: String,
+    pub state: char,
+    /// Where in the kernel it sleeps.
+    pub wait_channel: String,
+    /// It was killed or is exiting, and yet is still there.
+    pub dying: bool,
+}
+
+impl fmt::Display for Process {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "PID {} ({})", self.pid, self.command)
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Cgroups {
+    pub all: Vec<Cgroup>,
+    pub processes: Vec<Process>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Cgroup {
+    pub path: NodePath,
+    pub populated: bool,
+    /// By its own setting, not by an ancestor's.
+    pub frozen: bool,
+}
+
+/// The pod's folder, seen without entering any mount.
+#[derive(Clone, Debug, Default)]
+pub struct Folder {
+    pub volumes: Vec<Volume>,
+    /// Unmounted mount points that are not empty, relative to the folder.
+    pub littered: Vec<NodePath>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Volume {
+    /// `volumes/PLUGIN/NAME`
+    pub relative: NodePath,
+    pub kind: VolumeKind,
+}
+
+#[derive(Clone, Debug, Default)]
+pub enum VolumeKind {
+    Scratch {
+        /// When the kubelet began to tear it down, at the latest.
+        marker_gone: Option<SystemTime>,
+    },
+    Csi(CsiVolume),
+    #[default]
+    Other,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct CsiVolume {
+    pub data: Option<VolData>,
+    /// A copy of `vol_data.json`, looked for only when the file is lost.
+    pub saved: Option<String>,
+    pub has_mount_point: bool,
+    /// Its disk is still mounted for the node.
+    pub staged: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct VolData {
+    pub driver_name: String,
+    pub volume_handle: String,
+}
+
+/// Whether a value of [`OPT_OUT`] asks to be left alone. Any value does, but for a plain no.
+pub fn opts_out(value: &str) -> bool {
+    !["false", "no", "0", "off"].iter().any(|no| value.trim().eq_ignore_ascii_case(no))
+}
