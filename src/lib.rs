@@ -6,6 +6,8 @@ pub mod cli;
 pub mod config;
 pub mod cri;
 pub mod deploy;
+pub mod kernel;
 pub mod model;
 pub mod proxy;
 pub mod report;
+pub mod store;

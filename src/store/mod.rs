@@ -1,0 +1,64 @@
+//! What the janitor keeps on the node. Every record carries its format version; `docs/architecture.md` lists them.
+
+pub mod journal;
+pub mod lock;
+pub mod notes;
+pub mod parked;
+pub mod quarantine;
+pub mod serving;
+pub mod vol_data;
+
+use std::fs::DirBuilder;
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::kernel::{Dir, Doing};
+
+const FORMAT: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    #[serde(flatten)]
+    record: T,
+}
+
+pub fn encode<T: Serialize>(record: &T) -> io::Result<Vec<u8>> {
+    Ok(serde_json::to_vec(&Versioned { format: FORMAT, record })?)
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
+    #[derive(Deserialize)]
+    struct Version {
+        format: u32,
+    }
+    match serde_json::from_slice::<Version>(bytes)?.format {
+        FORMAT => Ok(serde_json::from_slice(bytes)?),
+        other => Err(io::Error::other(format!("format {other} is not known to this version of cri-janitor"))),
+    }
+}
+
+/// Opens a folder of the janitor's own, making it for root alone if it is missing.
+fn private_dir(path: &Path) -> io::Result<Dir> {
+    if let Some(parent) = path.parent() {
+        // The socket may share the parent, and must stay reachable for its group.
+        std::fs::create_dir_all(parent).doing("create", parent.display())?;
+    }
+    DirBuilder::new().recursive(true).mode(0o700).create(path).doing("create", path.display())?;
+    Dir::trusted(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_later_format_is_refused_by_name() {
+        let error = decode::<notes::Note>(br#"{"format": 2}"#).unwrap_err();
+        assert!(error.to_string().contains("format 2"));
+    }
+}

@@ -1,0 +1,84 @@
+//! Files that were moved aside, each in a folder with the record of its origin. Nothing here is ever deleted.
+
+use std::ffi::OsStr;
+use std::io::{self, ErrorKind};
+
+use serde::{Deserialize, Serialize};
+
+use crate::kernel::{Dir, if_present, walk};
+use crate::model::{Layout, NodePath, PodRef};
+
+pub const DATA: &str = "data";
+const RECORD: &str = "record.json";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Record {
+    pub time: jiff::Timestamp,
+    pub pod: PodRef,
+    pub origin: NodePath,
+}
+
+#[derive(Debug)]
+pub struct Item {
+    pub id: String,
+    /// The files themselves.
+    pub path: NodePath,
+    /// Without it, the action log still has the origin.
+    pub record: io::Result<Record>,
+}
+
+impl Item {
+    /// Counted over at most `budget` files, which it uses up.
+    pub fn size(&self, budget: &mut usize) -> u64 {
+        match self.path.symlink_metadata() {
+            Ok(data) if data.is_dir() => Dir::trusted(&self.path).map_or(0, |dir| walk::size(dir, budget)),
+            data => data.map_or(0, |file| file.len()),
+        }
+    }
+}
+
+/// Makes the folder and the record for a new item. The item exists once its [`DATA`] does.
+pub fn prepare(layout: &Layout, pod: &PodRef, origin: NodePath) -> io::Result<Dir> {
+    let time = jiff::Timestamp::now();
+    let name = format!("{}-{:08x}", time.strftime("%Y%m%d-%H%M%S"), fastrand::u32(..));
+    let path = layout.quarantine().join(name);
+    let item = Dir::trusted(&layout.root)?.create(path.strip_prefix(&layout.root).unwrap_or(&path))?;
+    item.write(RECORD, &super::encode(&Record { time, pod: pod.clone(), origin })?, false)?;
+    Ok(item)
+}
+
+/// Removes the folder and the record of an item that has no data, or none any more.
+pub fn discard(layout: &Layout, id: &OsStr) -> io::Result<()> {
+    let all = Dir::trusted(layout.quarantine())?;
+    let item = all.open(id)?;
+    if item.has(DATA) {
+        return Err(ErrorKind::DirectoryNotEmpty.into());
+    }
+    if_present(item.remove_file(RECORD))?;
+    all.remove_empty(id)
+}
+
+/// Oldest first.
+pub fn list(layout: &Layout) -> io::Result<Vec<Item>> {
+    let Some(all) = if_present(Dir::trusted(layout.quarantine()))? else { return Ok(Vec::new()) };
+    let mut names = all.folders()?;
+    names.sort();
+    let item = |name: &OsStr| {
+        let dir = all.open(name).ok().filter(|dir| dir.has(DATA))?;
+        let record = dir.read(RECORD).and_then(|bytes| super::decode(&bytes));
+        Some(Item { id: name.to_str()?.into(), path: dir.path().join(DATA), record })
+    };
+    Ok(names.iter().filter_map(|name| item(name)).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_1_records_stay_readable() {
+        let stored = br#"{"format":1,"time":"2026-01-02T03:04:05Z","pod":{"uid":"u","namespace":"n","name":"p"},"origin":"/a\\x0ab"}"#;
+        let record: Record = crate::store::decode(stored).unwrap();
+        assert_eq!((record.pod.to_string(), record.origin), ("n/p".into(), "/a\nb".into()));
+    }
+}

@@ -1,0 +1,31 @@
+//! The mode and patience of the running proxy, so that `status` and `explain` say what it will really do.
+
+use std::path::Path;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::Mode;
+
+const FILE: &str = "serving.json";
+
+#[derive(Serialize, Deserialize)]
+pub struct Serving {
+    /// Only while this socket answers does the record hold.
+    pub listen: std::path::PathBuf,
+    pub mode: Mode,
+    pub patience: Duration,
+}
+
+impl Serving {
+    pub fn save(&self, run_dir: &Path) -> std::io::Result<()> {
+        std::fs::create_dir_all(run_dir)?;
+        crate::kernel::Dir::trusted(run_dir)?.write(FILE, &super::encode(self)?, false)
+    }
+
+    /// None if no proxy runs.
+    pub fn current(run_dir: &Path) -> Option<Self> {
+        let serving: Self = super::decode(&std::fs::read(run_dir.join(FILE)).ok()?).ok()?;
+        std::os::unix::net::UnixStream::connect(&serving.listen).ok().map(|_| serving)
+    }
+}
