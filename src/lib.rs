@@ -6,6 +6,7 @@ pub mod cli;
 pub mod config;
 pub mod cri;
 pub mod deploy;
+pub mod faults;
 pub mod kernel;
 pub mod model;
 pub mod proxy;

@@ -1,0 +1,44 @@
+//! What keeps the kubelet from calling a CSI driver: a lost `vol_data.json`, or no driver.
+
+use super::Fault;
+use crate::model::evidence::Finished;
+use crate::model::layout::VOL_DATA;
+use crate::model::timing::FIRST_TURN;
+use crate::model::{Action, Cause, Finding, Pod, Snapshot, Volume, VolumeKind, printable};
+
+pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
+    let Some(finished) = Finished::check(snapshot, pod) else { return Vec::new() };
+    pod.volumes().iter().filter_map(|volume| judge(snapshot, pod, volume, &finished)).collect()
+}
+
+pub fn absent_driver<'a>(snapshot: &Snapshot, volume: &'a Volume) -> Option<&'a str> {
+    let VolumeKind::Csi(csi) = &volume.kind else { return None };
+    let driver = &csi.data.as_ref()?.driver_name;
+    (!snapshot.csi_drivers.as_ref()?.contains(driver)).then_some(driver)
+}
+
+fn judge(snapshot: &Snapshot, pod: &Pod, volume: &Volume, finished: &Finished) -> Option<Finding> {
+    let VolumeKind::Csi(csi) = &volume.kind else { return None };
+    let folder = snapshot.layout.pod(&pod.id.uid).join(&volume.relative);
+    if let Some(driver) = absent_driver(snapshot, volume).filter(|_| !pod.is_gone() || csi.has_mount_point) {
+        let detail = format!("The CSI driver {} of {folder} is not registered on this node", printable(driver));
+        let advice = "The kubelet must call it, and no unmount helps. Start the driver's pod on this node";
+        return Some(Fault::at(pod, Cause::AbsentCsiDriver, &folder, detail).manual(advice));
+    }
+    let path = folder.join(VOL_DATA);
+    let fault = Fault::at(pod, Cause::LostVolData, &path, format!("{path} is lost or unreadable"));
+    match (&csi.data, &csi.saved) {
+        (Some(_), _) => None,
+        (None, Some(saved)) => {
+            // The kubelet removes the mount point and then this file, just before their folder.
+            let wait = if csi.has_mount_point { FIRST_TURN } else { snapshot.policy.patience.max(FIRST_TURN) };
+            let action = Action::RestoreVolData(finished.clone(), volume.relative.clone(), saved.clone());
+            Some(fault.act(action, finished.since() + wait))
+        }
+        (None, None) if pod.is_gone() && !snapshot.is_mounted_anywhere(pod, &folder) => None,
+        (None, None) => Some(fault.manual(
+            "There is no saved copy. Write it anew with the PersistentVolume's driverName, volumeHandle and specVolID, \
+             or restart the kubelet once the volume is unmounted",
+        )),
+    }
+}

@@ -1,0 +1,115 @@
+//! The short answer about one pod: where its teardown stands, and whether a force delete would do harm.
+
+use serde::Serialize;
+
+use super::some_of;
+use crate::model::evidence::{Doomed, Finished};
+use crate::model::{Cause, Finding, Origin, Pod, Snapshot, Standing, TaskState, exposures};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Stage {
+    NotTerminating,
+    GracePeriod,
+    StoppingContainers,
+    StoppingSandbox,
+    UnmountingVolumes,
+    RemovingFromApi,
+    CleaningUp,
+}
+
+impl Stage {
+    pub fn of(snapshot: &Snapshot, pod: &Pod) -> Self {
+        let is_stopping = pod.tasks.iter().any(|task| task.stop.asked.is_some());
+        let containers_run = pod.tasks.iter().any(|task| !task.is_sandbox() && task.state == TaskState::Running);
+        let stop_fails = pod.sandboxes().any(|sandbox| sandbox.stop.asked.is_some());
+        if !pod.is_leaving() && !is_stopping && !pod.teardown_begun {
+            Self::NotTerminating
+        } else if containers_run && pod.deadline().is_some() && Doomed::check(snapshot, pod).is_none() {
+            Self::GracePeriod
+        } else if containers_run {
+            Self::StoppingContainers
+        } else if pod.has_ready_sandbox() || stop_fails {
+            Self::StoppingSandbox
+        } else if pod.is_gone() {
+            Self::CleaningUp
+        } else if !pod.volumes().is_empty() {
+            Self::UnmountingVolumes
+        } else {
+            Self::RemovingFromApi
+        }
+    }
+
+    pub fn description(self) -> &'static str {
+        match self {
+            Self::NotTerminating => "not terminating",
+            Self::GracePeriod => "1 of 5, within its grace period",
+            Self::StoppingContainers => "2 of 5, stopping its containers",
+            Self::StoppingSandbox => "3 of 5, stopping its sandbox and network",
+            Self::UnmountingVolumes => "4 of 5, unmounting its volumes",
+            Self::RemovingFromApi => "5 of 5, leaving the API",
+            Self::CleaningUp => "gone from the API, with leftovers on the node",
+        }
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct ForceDelete {
+    pub safe: bool,
+    pub reason: String,
+}
+
+impl ForceDelete {
+    /// A force delete lets a replacement start at once, and a restarted kubelet then empties the pod's volumes.
+    pub fn of(snapshot: &Snapshot, pod: &Pod, findings: &[Finding]) -> Self {
+        if let Some(reason) = harm(snapshot, pod) {
+            return Self { safe: false, reason };
+        }
+        let but = if pod.is_gone() {
+            "but it is gone from the API already"
+        } else if findings.iter().any(|finding| finding.cause == Cause::Finalizer) {
+            "but the finalizer would still hold it"
+        } else if pod.origin != Origin::Api {
+            "but only the mirror of a static pod would go"
+        } else {
+            "though what is left on the node would stay"
+        };
+        Self { safe: true, reason: format!("nothing of it runs and no disk of it is mounted, {but}") }
+    }
+}
+
+fn harm(snapshot: &Snapshot, pod: &Pod) -> Option<String> {
+    let exposed = exposures(&snapshot.mounts, &snapshot.layout, Some(&pod.id.uid));
+    let on_host = snapshot.volume_trees(pod).into_iter().flat_map(|base| snapshot.mounts.unmount_order(base));
+    let disk = (on_host.chain(snapshot.copies(pod).map(|(_, copy)| copy)))
+        .find(|mount| pod.relative(&mount.point).is_some() && !mount.is_virtual() && !snapshot.is_nodes_own(mount));
+    let is_over = Finished::check(snapshot, pod).is_some();
+    Some(if !pod.processes().is_empty() {
+        format!("a replacement could start while this pod still has {}", some_of(pod.processes()))
+    } else if let Some(mount) = exposed.first().and_then(|exposure| exposure.mounts.last()) {
+        format!("the kubelet could delete the files in the mount at {}", mount.point)
+    } else if let Some(mount) = disk {
+        format!(
+            "the {} volume at {} is still mounted, and another node could write to it too",
+            mount.fs_type, mount.point
+        )
+    } else if pod.standing == Standing::Unknown {
+        "the API server has not said what became of the pod".into()
+    } else if !is_over {
+        "the runtime has not shown that the pod has ended".into()
+    } else {
+        return None;
+    })
+}
+
+/// What blocks the pod first.
+pub fn first_cause<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> Option<Cause> {
+    findings.into_iter().map(|finding| finding.cause).min()
+}
+
+/// The deleted pods that are still there well past their grace period, each with what blocks it first.
+pub fn stuck_pods<'a>(snapshot: &'a Snapshot, findings: &[Finding]) -> Vec<(&'a Pod, Cause)> {
+    let cause = |pod: &Pod| first_cause(findings.iter().filter(|finding| finding.pod.as_ref() == Some(&pod.id)));
+    let stuck = snapshot.pods.iter().filter(|pod| pod.is_stuck(snapshot.now));
+    stuck.map(|pod| (pod, cause(pod).unwrap_or(Cause::KubeletPending))).collect()
+}

@@ -1,0 +1,14 @@
+//! Immutable and append-only files, which the kubelet cannot delete.
+
+use super::{Fault, some_of};
+use crate::model::evidence::Finished;
+use crate::model::timing::FIRST_TURN;
+use crate::model::{Action, Cause, Finding, Pod, Snapshot};
+
+pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
+    let flagged = snapshot.flagged(pod);
+    let (Some(first), Some(finished)) = (flagged.first(), Finished::check(snapshot, pod)) else { return Vec::new() };
+    let detail = format!("The immutable or append-only flag is set on {}", some_of(flagged));
+    let not_before = finished.since() + FIRST_TURN;
+    vec![Fault::at(pod, Cause::ImmutableFile, first, detail).act(Action::ClearFlags(finished), not_before)]
+}

@@ -1,0 +1,66 @@
+//! Copies of a finished pod's or a dead task's mounts that live on in another mount namespace.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use super::Fault;
+use super::tree::Tree;
+use super::volume_mounts::of_a_finished_pod;
+use crate::model::evidence::{Dead, Finished, Released};
+use crate::model::timing::FIRST_TURN;
+use crate::model::{Action, Cause, Finding, LeakProof, Mount, NodePath, Pod, Snapshot, Task};
+
+pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
+    let copies: Vec<_> = snapshot.copies(pod).collect();
+    if copies.is_empty() {
+        return Vec::new();
+    }
+    let finished = Finished::check(snapshot, pod);
+    let on_host: HashSet<NodePath> = (snapshot.volume_trees(pod).into_iter())
+        .flat_map(|base| snapshot.mounts.unmount_order(base))
+        .filter_map(|mount| pod.relative(&mount.point))
+        .collect();
+    // While the host has the mount, a copy is no leak: most copies go when the host's does.
+    let leak = |mount: &Mount| match pod.relative(&mount.point) {
+        Some(relative) if on_host.contains(&relative) => None,
+        Some(_) => finished.clone().map(|finished| (finished.since(), LeakProof::Finished(finished), None)),
+        None => pod.tasks.iter().find_map(|task| {
+            let dead = Dead::check(pod, task).filter(|_| is_dropped(snapshot, pod, task, &mount.point))?;
+            Some((task.dead_since.unwrap_or(snapshot.now), LeakProof::Dead(dead), Some(task)))
+        }),
+    };
+    let mut findings = Vec::new();
+    for (namespace, base) in copies {
+        let is_lowest = namespace.mounts.parent(base).is_none_or(|parent| leak(parent).is_none());
+        let Some((since, proof, task)) = leak(base).filter(|_| is_lowest) else { continue };
+        let tree = Tree::new(snapshot, pod, Some(namespace), base);
+        let plan =
+            tree.plan(&|path| task.map_or_else(|| of_a_finished_pod(snapshot, pod, path), |task| task.owns(path)));
+        if !plan.unmounting.steps.is_empty() {
+            let owner =
+                namespace.pod.as_ref().and_then(|uid| snapshot.pod(uid)).map(|pod| format!(" of pod {}", pod.id));
+            let detail = format!(
+                "The {} mount at {} lives on in the mount namespace of {}{}",
+                base.fs_type,
+                base.point,
+                namespace.process,
+                owner.unwrap_or_default()
+            );
+            let fault = Fault::at(pod, Cause::LeakedMount, &base.point, detail).held_by(&tree.holders());
+            findings.push(fault.act(Action::UnmountLeaked(proof, plan.unmounting), since + FIRST_TURN));
+        }
+        findings.extend(plan.obstacles);
+    }
+    findings
+}
+
+/// Whether `copy` is the task's rootfs, shm or netns, or lies below it, and the host's own is gone.
+fn is_dropped(snapshot: &Snapshot, pod: &Pod, task: &Task, copy: &Path) -> bool {
+    // A copy of the netns may be its last mount, which must outlive CNI DEL.
+    let netns = task.netns.as_ref().filter(|_| Released::check(pod, task).is_some()).map(|netns| &netns.path);
+    let is_copy_of = |own: &NodePath| copy.ancestors().any(|dir| dir.file_name() == own.file_name() && task.owns(dir));
+    [task.rootfs.as_ref(), task.shm.as_ref(), netns]
+        .into_iter()
+        .flatten()
+        .any(|own| is_copy_of(own) && snapshot.mounts.at(own).next().is_none())
+}

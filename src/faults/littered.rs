@@ -1,0 +1,20 @@
+//! Files under a mount point: writes that missed the volume and landed on the node's disk.
+
+use super::Fault;
+use crate::model::evidence::Finished;
+use crate::model::timing::FIRST_TURN;
+use crate::model::{Action, Cause, Finding, Pod, Snapshot};
+
+pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
+    let (Some(folder), Some(finished)) = (&pod.folder, Finished::check(snapshot, pod)) else { return Vec::new() };
+    (folder.littered.iter())
+        .map(|relative| (relative, snapshot.layout.pod(&pod.id.uid).join(relative)))
+        .filter(|(_, path)| !snapshot.is_mounted_anywhere(pod, path))
+        .map(|(relative, path)| {
+            let detail =
+                format!("Files lie under the mount point {path}, on the node's own disk, and may be the only copy");
+            Fault::at(pod, Cause::FilesUnderMountPoint, &path, detail)
+                .act(Action::Quarantine(finished.clone(), relative.clone()), finished.since() + FIRST_TURN)
+        })
+        .collect()
+}

@@ -1,0 +1,130 @@
+//! The planner: pure functions from a snapshot to findings. A new kind of fault is one file and one line here.
+
+mod cni;
+mod csi;
+pub mod diagnosis;
+pub mod exposed;
+mod flags;
+mod frozen;
+mod growth;
+mod hung_mount;
+mod hung_shim;
+mod leaked;
+mod littered;
+mod netns;
+mod orphan;
+mod pending;
+mod propagation;
+mod runtime_mounts;
+mod scratch;
+mod strays;
+#[cfg(test)]
+mod tests;
+mod tree;
+mod volume_mounts;
+
+use std::fmt::Display;
+use std::time::SystemTime;
+
+use crate::model::{Action, Cause, Finding, Holder, Mode, NodePath, Pod, Policy, Remedy, Snapshot, Verdict};
+
+/// In the order in which their actions run: a volume is parked before anything in it is unmounted.
+const POD_FAULTS: [fn(&Snapshot, &Pod) -> Vec<Finding>; 14] = [
+    exposed::find,
+    frozen::find,
+    hung_mount::find,
+    hung_shim::find,
+    runtime_mounts::find,
+    netns::find,
+    cni::find,
+    volume_mounts::find,
+    leaked::find,
+    flags::find,
+    littered::find,
+    csi::find,
+    scratch::find,
+    orphan::find,
+];
+
+const NODE_FAULTS: [fn(&Snapshot) -> Vec<Finding>; 2] = [strays::find, growth::find];
+
+pub fn plan(snapshot: &Snapshot) -> Vec<Finding> {
+    let node = NODE_FAULTS
+        .iter()
+        .flat_map(|find| find(snapshot))
+        .map(|finding| judge(&snapshot.policy, snapshot.now, None, finding));
+    snapshot.pods.iter().flat_map(|pod| plan_pod(snapshot, pod)).chain(node).collect()
+}
+
+pub fn plan_pod(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
+    let mut findings: Vec<_> = POD_FAULTS.iter().flat_map(|find| find(snapshot, pod)).collect();
+    findings.extend(pending::find(snapshot, pod, &findings));
+    findings.into_iter().map(|finding| judge(&snapshot.policy, snapshot.now, Some(pod), finding)).collect()
+}
+
+/// Gives a finding its verdict.
+pub fn judge(policy: &Policy, now: SystemTime, pod: Option<&Pod>, finding: Finding) -> Finding {
+    let verdict = match &finding.remedy {
+        Remedy::Manual(_) => Verdict::Manual,
+        // Whatever the policy has become, a running pod needs its volumes.
+        Remedy::Act { action: Action::PutBack(_), .. } => Verdict::Due,
+        Remedy::Act { action, .. } if policy.disabled.contains(&action.repair()) => Verdict::SwitchedOff,
+        Remedy::Act { action, .. } if pod.is_some_and(|pod| pod.opted_out) && !action.is_guard() => Verdict::OptedOut,
+        Remedy::Act { action, .. } if action.least_mode() == Mode::Force && policy.mode != Mode::Force => {
+            Verdict::NeedsForce
+        }
+        Remedy::Act { not_before, .. } if *not_before > now => Verdict::Waiting,
+        Remedy::Act { .. } if policy.mode == Mode::Observe => Verdict::Observed,
+        Remedy::Act { .. } => Verdict::Due,
+    };
+    Finding { verdict, ..finding }
+}
+
+/// A finding that still lacks its remedy.
+struct Fault(Finding);
+
+impl Fault {
+    fn new(pod: Option<&Pod>, cause: Cause, path: Option<&NodePath>, detail: String) -> Self {
+        Self(Finding {
+            pod: pod.map(|pod| pod.id.clone()),
+            cause,
+            path: path.cloned(),
+            detail,
+            holders: Vec::new(),
+            remedy: Remedy::Manual(String::new()),
+            verdict: Verdict::Manual,
+        })
+    }
+
+    fn at(pod: &Pod, cause: Cause, path: &NodePath, detail: String) -> Self {
+        Self::new(Some(pod), cause, Some(path), detail)
+    }
+
+    fn held_by(mut self, holders: &[&Holder]) -> Self {
+        self.0.holders = holders.iter().map(|holder| (*holder).clone()).collect();
+        self.0.holders.sort_by_key(|holder| holder.pid);
+        self.0.holders.dedup_by_key(|holder| holder.pid);
+        if !holders.is_empty() {
+            self.0.detail += &format!(", held by {}", some_of(&self.0.holders));
+        }
+        self
+    }
+
+    fn act(self, action: Action, not_before: SystemTime) -> Finding {
+        Finding { remedy: Remedy::Act { action, not_before }, ..self.0 }
+    }
+
+    fn manual(self, advice: impl Into<String>) -> Finding {
+        Finding { remedy: Remedy::Manual(advice.into()), ..self.0 }
+    }
+}
+
+/// The first three, since an event holds only a kilobyte.
+fn some_of<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    let mut items = items.into_iter();
+    let first = items.by_ref().take(3).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");
+    match items.count() {
+        0 => first,
+        more => format!("{first} and {more} more"),
+    }
+}

@@ -1,0 +1,40 @@
+//! A sandbox's netns file: stacked, stale, or left behind.
+
+use super::Fault;
+use crate::model::evidence::{Released, Stopping};
+use crate::model::{Action, Cause, Finding, NetnsProof, Pod, Runtime, Snapshot, Task, Trouble};
+
+pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
+    pod.sandboxes().filter_map(|sandbox| judge(snapshot, pod, sandbox)).collect()
+}
+
+fn judge(snapshot: &Snapshot, pod: &Pod, sandbox: &Task) -> Option<Finding> {
+    let (netns, stopping) = (sandbox.netns.as_ref()?, Stopping::check(snapshot, pod, sandbox)?);
+    let path = &netns.path;
+    let layers = snapshot.mounts.trees_within(path).into_iter().flat_map(|base| snapshot.mounts.unmount_order(base));
+    let layers: Vec<_> = layers.collect();
+    let is_left = match snapshot.runtime {
+        Runtime::Containerd => netns.exists,
+        // Docker collects the empty files later, and CRI-O may keep the namespace until the removal.
+        Runtime::Docker => !layers.is_empty(),
+        Runtime::CriO => false,
+    };
+    let collapse = Action::CollapseNetns(stopping, path.clone());
+    let pins_a_namespace = layers.iter().any(|layer| layer.fs_type == "nsfs");
+    let (cause, what, action) = match Released::check(pod, sandbox) {
+        Some(released) if is_left => {
+            let action = Action::RemoveNetns(NetnsProof::Released(released), path.clone());
+            (Cause::LeftoverNetns, "was left behind by the runtime".into(), action)
+        }
+        _ if layers.len() > 1 => (Cause::StackedNetns, format!("has {} mounts stacked on it", layers.len()), collapse),
+        // A runtime usually copes with a bare file, and has one for an instant during every stop.
+        _ if netns.exists
+            && !pins_a_namespace
+            && (!layers.is_empty() || sandbox.failed_on(Trouble::NetnsFile).is_some()) =>
+        {
+            (Cause::StaleNetns, "no longer holds a network namespace".into(), collapse)
+        }
+        _ => return None,
+    };
+    Some(Fault::at(pod, cause, path, format!("The netns file {path} of {sandbox} {what}")).act(action, snapshot.now))
+}

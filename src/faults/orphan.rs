@@ -1,0 +1,39 @@
+//! The folder of a pod that the API server no longer has, once it holds nothing but metadata.
+
+use super::Fault;
+use crate::model::evidence::{Finished, Gone};
+use crate::model::layout::HANDED_BACK;
+use crate::model::timing::STUCK_AFTER;
+use crate::model::{Action, Cause, Finding, Pod, Snapshot, Volume, VolumeKind};
+
+pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
+    let (Some(folder), Some(gone), Some(finished)) = (&pod.folder, Gone::check(pod), Finished::check(snapshot, pod))
+    else {
+        return Vec::new();
+    };
+    let path = snapshot.layout.pod(&pod.id.uid);
+    let is_bare = folder.littered.is_empty()
+        && snapshot.mounts.within(&path).next().is_none()
+        && !snapshot.copies(pod).any(|(_, copy)| pod.relative(&copy.point).is_some())
+        && snapshot.flagged(pod).is_empty()
+        && folder.volumes.iter().all(|volume| is_given_up(snapshot, volume));
+    if !is_bare || pod.id.uid.contains(HANDED_BACK) {
+        return Vec::new();
+    }
+    let not_before = finished.since() + snapshot.policy.patience.max(STUCK_AFTER);
+    let fault = Fault::at(pod, Cause::OrphanedFolder, &path, format!("The folder {path} has outlived its pod"));
+    vec![fault.act(Action::Prune(finished, gone), not_before)]
+}
+
+/// A kubelet that still tracks a CSI volume fails for ever without its `vol_data.json`, and never unstages the disk.
+/// One that does not track it removes the empty mount point within seconds, which is how the two are told apart.
+fn is_given_up(snapshot: &Snapshot, volume: &Volume) -> bool {
+    match &volume.kind {
+        VolumeKind::Scratch { .. } => false,
+        VolumeKind::Csi(csi) if csi.data.is_some() => {
+            !(csi.staged || (csi.has_mount_point && snapshot.kubelet_running))
+        }
+        VolumeKind::Csi(csi) => csi.saved.is_none(),
+        VolumeKind::Other => true,
+    }
+}

@@ -1,0 +1,72 @@
+//! Where else an unmount would take effect.
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+
+use crate::model::{Mount, MountTable, NodePath, Snapshot};
+
+/// What must happen before a mount can go.
+pub enum Reach {
+    /// It reaches nobody else.
+    Contained,
+    /// Its parent must be made private.
+    Cut,
+    /// It would take someone else's mount at this path along, and it covers the parent that would have to be cut.
+    Unavoidable(NodePath),
+}
+
+pub struct Propagation<'a> {
+    snapshot: &'a Snapshot,
+    is_own: &'a dyn Fn(&Path) -> bool,
+    /// A persistent volume's copies in its own staging mount must go too, or the disk stays attached.
+    persistent: bool,
+    receivers: HashMap<u32, Vec<(&'a MountTable, &'a Mount)>>,
+}
+
+impl<'a> Propagation<'a> {
+    pub fn new(snapshot: &'a Snapshot, is_own: &'a dyn Fn(&Path) -> bool, persistent: bool) -> Self {
+        Self { snapshot, is_own, persistent, receivers: HashMap::new() }
+    }
+
+    pub fn of(&mut self, mount: &Mount, parent: &Mount) -> Reach {
+        let stacked = mount.point == parent.point;
+        // A folder bound onto itself shows the same with or without the copies that this left elsewhere.
+        let changes_nothing = stacked && (mount.device, &mount.root) == (parent.device, &parent.root);
+        let (Some(group), Some(inner), false) = (parent.shared, parent.inner_path(&mount.point), changes_nothing)
+        else {
+            return Reach::Contained;
+        };
+        let (snapshot, staging) = (self.snapshot, self.snapshot.layout.staging());
+        let is_staging = |peer: &Mount| peer.point.starts_with(&staging) || peer.point.ends_with("globalmount");
+        let mut foreign = (self.receivers.entry(group).or_insert_with(|| receivers(snapshot, group)).iter())
+            .filter(|(_, peer)| peer.id != parent.id && !(self.persistent && is_staging(peer)))
+            .filter_map(|(table, peer)| Some((*table, *peer, peer.outer_path(&inner)?)))
+            .filter(|(_, _, path)| !(self.is_own)(path));
+        if !stacked {
+            return foreign.next().map_or(Reach::Contained, |_| Reach::Cut);
+        }
+        // A copy that is younger than the mount came from it, and is the pod's leftover just as much.
+        let own = &snapshot.mounts;
+        let came_first = |(table, peer, path): &(&MountTable, &Mount, NodePath)| {
+            table.children_at(peer, path).any(|copy| {
+                own.get(mount.id).is_none() || own.get(copy.id).is_some_and(|copy| own.is_older(copy, mount))
+            })
+        };
+        foreign.find(came_first).map_or(Reach::Contained, |(_, _, path)| Reach::Unavoidable(path))
+    }
+}
+
+/// The group's peers and slaves, and their slaves in turn.
+fn receivers(snapshot: &Snapshot, group: u32) -> Vec<(&MountTable, &Mount)> {
+    let mut groups = HashSet::from([group]);
+    loop {
+        let receives = |mount: &Mount| [mount.shared, mount.master].iter().flatten().any(|id| groups.contains(id));
+        let all = snapshot.tables().flat_map(|(_, table)| table.all().iter().map(move |mount| (table, mount)));
+        let found: Vec<_> = all.filter(|(_, mount)| receives(mount)).collect();
+        let known = groups.len();
+        groups.extend(found.iter().filter_map(|(_, mount)| mount.shared));
+        if groups.len() == known {
+            return found;
+        }
+    }
+}

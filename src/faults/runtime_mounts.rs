@@ -1,0 +1,60 @@
+//! A dead task's rootfs or shm that is still mounted.
+
+use std::time::Duration;
+
+use super::Fault;
+use super::tree::Tree;
+use crate::model::evidence::Dead;
+use crate::model::timing::ROOTFS_TURN;
+use crate::model::{Action, Cause, Finding, Pod, Runtime, Snapshot, Task, Trouble};
+
+/// containerd's shim gives up on a busy rootfs after 2.5 s.
+const SHIMS_LAST_TRY: Duration = Duration::from_secs(3);
+
+pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for (task, dead) in pod.tasks.iter().filter_map(|task| Some((task, Dead::check(pod, task)?))) {
+        for (path, is_rootfs) in [(&task.rootfs, true), (&task.shm, false)] {
+            for base in path.iter().flat_map(|path| snapshot.mounts.trees_within(path)) {
+                let tree = Tree::new(snapshot, pod, None, base);
+                let wait = if is_rootfs { rootfs_wait(snapshot, task, &tree) } else { shm_wait(snapshot, task, &tree) };
+                let Some(wait) = wait else { continue };
+                let plan = tree.plan(&|path| task.owns(path));
+                let (cause, name, action): (_, _, fn(_, _) -> _) = match is_rootfs {
+                    true => (Cause::BusyRootfs, "rootfs", Action::UnmountRootfs),
+                    false => (Cause::LeftoverShm, "shm", Action::UnmountShm),
+                };
+                if !plan.unmounting.steps.is_empty() {
+                    let detail = format!("The {name} of the dead {task} is still mounted at {}", base.point);
+                    let fault = Fault::at(pod, cause, &base.point, detail).held_by(&tree.holders());
+                    let not_before = task.dead_since.unwrap_or(snapshot.now) + wait;
+                    findings.push(fault.act(action(dead.clone(), plan.unmounting), not_before));
+                }
+                findings.extend(plan.obstacles);
+            }
+        }
+    }
+    findings
+}
+
+fn is_entangled(tree: &Tree) -> bool {
+    tree.mounts.len() > 1 || !tree.holders().is_empty()
+}
+
+fn rootfs_wait(snapshot: &Snapshot, task: &Task, tree: &Tree) -> Option<Duration> {
+    match (snapshot.runtime, is_entangled(tree)) {
+        _ if task.failed_on(Trouble::BusyMount).is_some() => Some(Duration::ZERO),
+        (Runtime::Containerd, true) => Some(ROOTFS_TURN),
+        (Runtime::Containerd, false) => Some(SHIMS_LAST_TRY),
+        // CRI-O keeps it mounted until the container is removed, and Docker mounts it again for `docker cp`.
+        (_, true) if task.stop.asked.is_some() => Some(Duration::ZERO),
+        (_, true) => Some(snapshot.policy.patience),
+        (_, false) => None,
+    }
+}
+
+/// The pod's other containers may use it until the sandbox is stopped, and CRI-O may keep it until the removal.
+fn shm_wait(snapshot: &Snapshot, sandbox: &Task, tree: &Tree) -> Option<Duration> {
+    let left = sandbox.stop.succeeded && (snapshot.runtime != Runtime::CriO || is_entangled(tree));
+    (left || sandbox.failed_on(Trouble::BusyMount).is_some()).then_some(Duration::ZERO)
+}

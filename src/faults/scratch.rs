@@ -1,0 +1,46 @@
+//! Scratch folders that the kubelet meant to delete and will not come back to.
+
+use super::Fault;
+use crate::model::evidence::Finished;
+use crate::model::timing::{FIRST_TURN, STUCK_AFTER};
+use crate::model::{Action, Cause, Finding, NodePath, Pod, Snapshot, VolumeKind};
+
+pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
+    let Some(finished) = Finished::check(snapshot, pod).filter(|_| snapshot.is_inspected(pod)) else {
+        return Vec::new();
+    };
+    // Whatever is handed back is deleted recursively.
+    let is_free = |path: &NodePath| {
+        !snapshot.is_mounted_anywhere(pod, path) && !snapshot.flagged(pod).iter().any(|file| file.starts_with(path))
+    };
+    let mut findings = Vec::new();
+    for parked in &pod.parked {
+        let path = parked.path(&snapshot.layout);
+        if is_free(&path) {
+            let fault = Fault::at(
+                pod,
+                Cause::ParkedVolume,
+                &path,
+                format!("The parked {} holds no mount any more", parked.relative()),
+            );
+            findings.push(fault.act(Action::Release(finished.clone(), parked.clone()), finished.since()));
+        }
+    }
+    for volume in pod.volumes().iter().filter(|volume| matches!(volume.kind, VolumeKind::Scratch { .. })) {
+        let path = snapshot.layout.pod(&pod.id.uid).join(&volume.relative);
+        let half_deleted = volume.relative.to_string().contains(".deleting~");
+        let (cause, detail, wait) = match (half_deleted, pod.is_gone()) {
+            (true, _) => (Cause::DeletingFolder, format!("{path} is left from an interrupted delete"), FIRST_TURN),
+            (_, true) => {
+                let wait = snapshot.policy.patience.max(STUCK_AFTER);
+                (Cause::OrphanedFolder, format!("The scratch volume {path} has outlived its pod"), wait)
+            }
+            _ => continue,
+        };
+        if is_free(&path) {
+            let action = Action::HandBack(finished.clone(), volume.relative.clone());
+            findings.push(Fault::at(pod, cause, &path, detail).act(action, finished.since() + wait));
+        }
+    }
+    findings
+}

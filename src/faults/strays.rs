@@ -1,0 +1,38 @@
+//! Netns files, address leases and shims that belong to no sandbox.
+
+use super::Fault;
+use crate::model::evidence::Abandoned;
+use crate::model::{Action, Cause, Finding, NetnsProof, Snapshot, Stray, StrayKind};
+
+pub fn find(snapshot: &Snapshot) -> Vec<Finding> {
+    let settled = snapshot.strays.iter().flatten().filter(|stray| Abandoned::is_settled(snapshot, stray));
+    settled.map(|stray| judge(snapshot, stray)).collect()
+}
+
+fn judge(snapshot: &Snapshot, stray: &Stray) -> Finding {
+    let (cause, path, what, by_hand) = match &stray.kind {
+        StrayKind::Netns { path } => {
+            (Cause::LeftoverNetns, path.clone(), format!("The netns file {path}"), "`ip netns delete` removes it")
+        }
+        StrayKind::Lease { path, .. } => {
+            (Cause::LeftoverLease, path.clone(), format!("The address lease {path}"), "delete the file")
+        }
+        StrayKind::Shim { process, .. } => (
+            Cause::LeftoverShim,
+            format!("/proc/{}", process.pid).into(),
+            format!("The shim {process}"),
+            "kill its children, then it",
+        ),
+    };
+    let fault = Fault::new(None, cause, Some(&path), format!("{what} belongs to no sandbox"));
+    let Some(abandoned) = Abandoned::check(snapshot, stray) else {
+        let why = stray.in_use.as_deref().unwrap_or("nothing proves that the runtime made it");
+        return fault.manual(format!("It stays, since {why}. If it is not needed, {by_hand}"));
+    };
+    let action = match stray.kind.clone() {
+        StrayKind::Netns { path } => Action::RemoveNetns(NetnsProof::Abandoned(abandoned), path),
+        StrayKind::Lease { path, sandbox } => Action::ReleaseLease(abandoned, path, sandbox),
+        StrayKind::Shim { process, .. } => Action::KillStrayShim(abandoned, process),
+    };
+    fault.act(action, snapshot.now)
+}

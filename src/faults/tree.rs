@@ -1,0 +1,155 @@
+//! How to take down one tree of mounts so that nothing is lost and nobody else is reached.
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+
+use super::Fault;
+use super::propagation::{Propagation, Reach};
+use crate::model::{
+    Cause, Finding, Health, Holder, Manner, Mount, MountId, MountTable, Namespace, Place, Pod, Snapshot, Step,
+    Unmounting, Visit,
+};
+
+pub struct Tree<'a> {
+    snapshot: &'a Snapshot,
+    pod: &'a Pod,
+    namespace: Option<&'a Namespace>,
+    pub base: &'a Mount,
+    /// In the order of unmounting, so the base is last.
+    pub mounts: Vec<&'a Mount>,
+}
+
+pub struct Plan {
+    pub unmounting: Unmounting,
+    /// The mounts that must stay, and why.
+    pub obstacles: Vec<Finding>,
+}
+
+impl<'a> Tree<'a> {
+    pub fn new(snapshot: &'a Snapshot, pod: &'a Pod, namespace: Option<&'a Namespace>, base: &'a Mount) -> Self {
+        let table = namespace.map_or(&snapshot.mounts, |namespace| &namespace.mounts);
+        Self { snapshot, pod, namespace, base, mounts: table.unmount_order(base) }
+    }
+
+    pub fn holders(&self) -> Vec<&'a Holder> {
+        self.mounts.iter().flat_map(|mount| self.snapshot.holders(self.pod, mount)).collect()
+    }
+
+    /// `is_own` tells the paths whose mounts may go along with this tree's.
+    pub fn plan(&self, is_own: &dyn Fn(&Path) -> bool) -> Plan {
+        let place = self.pod.relative(&self.base.point).map(|relative| Place::of(&relative));
+        let persistent = place.is_some_and(|place| !matches!(place, Place::Scratch | Place::InScratch | Place::Other));
+        let mut propagation = Propagation::new(self.snapshot, is_own, persistent);
+        let (walled_in, table) = (self.walled_in(), self.table());
+        let (mut steps, mut obstacles, mut pinned) = (Vec::new(), Vec::new(), HashSet::new());
+        for &mount in &self.mounts {
+            let parent = table.parent(mount).filter(|parent| mount.id != self.base.id || is_own(&parent.point));
+            let step = match walled_in.get(&mount.id) {
+                _ if pinned.contains(&mount.id) => Err(None),
+                Some(wall) => self.goes_with(mount, wall).map(|()| None),
+                None => self.step(mount, parent, &mut propagation).map(Some),
+            };
+            match step {
+                Ok(step) => steps.extend(step),
+                Err(obstacle) => {
+                    obstacles.extend(obstacle.map(|obstacle| *obstacle));
+                    pinned.insert(mount.parent);
+                }
+            }
+        }
+        let namespace = self.namespace.map(Visit::from);
+        Plan { unmounting: Unmounting { namespace, steps }, obstacles }
+    }
+
+    fn step(&self, mount: &Mount, parent: Option<&Mount>, propagation: &mut Propagation) -> Result<Step, Stays> {
+        let health = self.snapshot.health(mount);
+        if mount.is_remote() && matches!(health, None | Some(Health::Hung)) {
+            return Err(None);
+        }
+        let holders = self.snapshot.holders(self.pod, mount);
+        let manner = match self.loses_nothing(mount) {
+            true if self.is_wall(mount) && self.table().children(mount.id).any(|child| child.point != mount.point) => {
+                Manner::WholeTree
+            }
+            true => Manner::Lazy,
+            false if holders.is_empty() => Manner::Plain,
+            false => {
+                let fault = self.obstacle(mount, Cause::BusyMount, "is in use").held_by(&holders);
+                return Err(stays(fault.manual(
+                    "A lazy unmount could let its disk be detached under a writer, so it stays. \
+                     Stop that process, or have it let go",
+                )));
+            }
+        };
+        let cut = match parent.map(|parent| (parent, propagation.of(mount, parent))) {
+            None | Some((_, Reach::Contained)) => None,
+            Some((parent, Reach::Cut)) => Some(parent.into()),
+            Some((_, Reach::Unavoidable(path))) => {
+                let fault = self.obstacle(mount, Cause::StackedMount, &format!("is a copy of the one at {path}"));
+                return Err(stays(fault.manual(format!("Both would go, so it stays. Unmount {path} when you can"))));
+            }
+        };
+        Ok(Step { target: mount.into(), cut, manner })
+    }
+
+    /// A mount below a dead one can go only with it, and lazily.
+    fn goes_with(&self, mount: &Mount, wall: &Mount) -> Result<(), Stays> {
+        match self.snapshot.health(wall) {
+            Some(Health::Dead) if self.loses_nothing(mount) || mount.device == wall.device => Ok(()),
+            Some(Health::Dead) => {
+                let fault =
+                    self.obstacle(mount, Cause::DeadMount, &format!("lies below the dead mount {}", wall.point));
+                let advice = "It could only be detached lazily. Once nothing writes to it, `umount -l` the dead mount";
+                Err(stays(fault.held_by(&self.snapshot.holders(self.pod, mount)).manual(advice)))
+            }
+            _ => Err(None),
+        }
+    }
+
+    /// The mounts that no path reaches, each with the dead or hung mount that is in the way.
+    fn walled_in(&self) -> HashMap<MountId, &'a Mount> {
+        let mut walls = HashMap::new();
+        for mount in self.mounts.iter().rev().skip(1) {
+            let parent = self.table().parent(mount);
+            let here = parent.filter(|parent| self.is_wall(parent) && parent.point != mount.point);
+            if let Some(wall) = walls.get(&mount.parent).copied().or(here) {
+                walls.insert(mount.id, wall);
+            }
+        }
+        walls
+    }
+
+    fn is_wall(&self, mount: &Mount) -> bool {
+        mount.is_remote() && self.snapshot.health(mount) != Some(Health::Answers)
+    }
+
+    /// Safety rule 4: whether a lazy unmount is allowed.
+    fn loses_nothing(&self, mount: &Mount) -> bool {
+        let is_rootfs = |task: &crate::model::Task| {
+            let named_alike =
+                task.rootfs.as_ref().is_some_and(|rootfs| rootfs.file_name() == self.base.point.file_name());
+            named_alike && task.owns(&self.base.point)
+        };
+        mount.is_virtual()
+            || self.snapshot.health(mount) == Some(Health::Dead)
+            || self.snapshot.is_nodes_own(mount)
+            || (mount.device == self.base.device && self.pod.tasks.iter().any(is_rootfs))
+    }
+
+    fn obstacle(&self, mount: &Mount, cause: Cause, what: &str) -> Fault {
+        let place = self.namespace.map(|namespace| format!(" in the mount namespace of {}", namespace.process));
+        let detail = format!("The {} mount at {}{} {what}", mount.fs_type, mount.point, place.unwrap_or_default());
+        Fault::at(self.pod, cause, &mount.point, detail)
+    }
+
+    fn table(&self) -> &'a MountTable {
+        self.namespace.map_or(&self.snapshot.mounts, |namespace| &namespace.mounts)
+    }
+}
+
+/// A mount stays, with a finding unless another fault tells of it.
+type Stays = Option<Box<Finding>>;
+
+fn stays(finding: Finding) -> Stays {
+    Some(Box::new(finding))
+}

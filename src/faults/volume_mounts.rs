@@ -1,0 +1,134 @@
+//! Mounts that are left in a finished pod's folder: busy, stacked, nested, dead, or forgotten.
+
+use std::path::Path;
+use std::time::SystemTime;
+
+use super::tree::Tree;
+use super::{Fault, csi};
+use crate::model::evidence::Finished;
+use crate::model::timing::FIRST_TURN;
+use crate::model::{
+    Action, Cause, Finding, Health, Mount, NodePath, Place, Pod, Snapshot, Step, Unmounting, VolumeKind,
+};
+
+pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
+    let Some(finished) = Finished::check(snapshot, pod) else { return Vec::new() };
+    let mut findings = Vec::new();
+    for base in bases(snapshot, pod) {
+        let tree = Tree::new(snapshot, pod, None, base);
+        let plan = tree.plan(&|path| of_a_finished_pod(snapshot, pod, path));
+        let is_drivers = |step: &Step| {
+            let place = pod.relative(&step.target.point).map(|relative| Place::of(&relative));
+            let mount = snapshot.mounts.get(step.target.id);
+            let covers = mount.and_then(|mount| snapshot.mounts.parent(mount)).map(|parent| &parent.point);
+            place == Some(Place::DriverVolume) && covers != Some(&step.target.point)
+        };
+        // The driver's own mount waits longer than what lies on it, and so does all that it hangs from.
+        let mut early = plan.unmounting.steps;
+        let late = early.split_off(early.iter().position(is_drivers).unwrap_or(early.len()));
+        for (steps, drivers) in [(early, false), (late, true)] {
+            if steps.is_empty() || (drivers && !is_worth_taking_from_the_driver(snapshot, pod, base)) {
+                continue;
+            }
+            let (fault, from) = diagnose(snapshot, pod, &tree, &steps, &finished);
+            let not_before = if drivers { finished.since() + snapshot.policy.patience.max(FIRST_TURN) } else { from };
+            let unmounting = Unmounting { namespace: None, steps };
+            findings.push(fault.act(Action::UnmountVolume(finished.clone(), unmounting), not_before));
+        }
+        findings.extend(plan.obstacles);
+    }
+    findings
+}
+
+/// Two pods that finish together must not each strand the other's copies.
+pub fn of_a_finished_pod(snapshot: &Snapshot, pod: &Pod, path: &Path) -> bool {
+    let is_finished =
+        |other: &Pod| other.finished_since.is_some() && !other.opted_out && other.relative(path).is_some();
+    pod.relative(path).is_some() || (path.starts_with(snapshot.layout.pods()) && snapshot.pods.iter().any(is_finished))
+}
+
+/// A copy under another name of the kubelet's root goes with its original, unless propagation does not reach it.
+fn bases<'a>(snapshot: &'a Snapshot, pod: &Pod) -> Vec<&'a Mount> {
+    let mut bases = snapshot.volume_trees(pod);
+    for (home, _) in snapshot.homes(pod) {
+        let below_root = home.strip_prefix(&snapshot.layout.root).unwrap_or(&home);
+        for alias in &snapshot.aliases {
+            let original = |mount: &Mount| snapshot.layout.root.join(mount.point.strip_prefix(alias).unwrap_or(alias));
+            let copies = snapshot.mounts.trees_within(&alias.join(below_root));
+            bases.extend(copies.into_iter().filter(|copy| snapshot.mounts.at(&original(copy)).next().is_none()));
+        }
+    }
+    bases.retain(|base| !base.point.starts_with(snapshot.layout.pod(&pod.id.uid).join("volumeDevices")));
+    bases
+}
+
+/// The kubelet calls the driver only after the subPaths are gone, and nothing helps while there is no driver.
+fn is_worth_taking_from_the_driver(snapshot: &Snapshot, pod: &Pod, base: &Mount) -> bool {
+    let Some(volume) = pod.volumes().iter().find(|volume| is_at(pod, base, &volume.relative)) else { return true };
+    let name = volume.relative.file_name().unwrap_or_default();
+    let subpaths = snapshot.layout.pod(&pod.id.uid).join("volume-subpaths").join(name);
+    snapshot.mounts.within(&subpaths).next().is_none()
+        && (pod.is_gone() || csi::absent_driver(snapshot, volume).is_none())
+}
+
+fn is_at(pod: &Pod, mount: &Mount, volume: &NodePath) -> bool {
+    pod.relative(&mount.point).is_some_and(|relative| relative.starts_with(volume))
+}
+
+/// Why the kubelet will not get these mounts down, and from when on that is clear.
+fn diagnose(snapshot: &Snapshot, pod: &Pod, tree: &Tree, steps: &[Step], finished: &Finished) -> (Fault, SystemTime) {
+    let base = tree.base;
+    let mounts: Vec<_> = steps.iter().filter_map(|step| snapshot.mounts.get(step.target.id)).collect();
+    let holders: Vec<_> = mounts.iter().flat_map(|mount| snapshot.holders(pod, mount)).collect();
+    let place = pod.relative(&base.point).map_or(Place::Other, |relative| Place::of(&relative));
+    let above: Vec<_> = mounts.iter().filter(|mount| mount.id != base.id).collect();
+    let (turn, patience) = (finished.since() + FIRST_TURN, finished.since() + snapshot.policy.patience.max(FIRST_TURN));
+    let the = |mount: &Mount, what: &str| format!("The {} mount at {} {what}", mount.fs_type, mount.point);
+
+    let dead = mounts.iter().find(|mount| snapshot.health(mount) == Some(Health::Dead));
+    let busy = mounts.iter().find(|mount| !snapshot.holders(pod, mount).is_empty());
+    let nested = above.iter().rfind(|mount| mount.point != base.point).map(|mount| **mount);
+    let in_scratch = place == Place::InScratch || (place == Place::Scratch && !base.is_memory_volume());
+    let (cause, detail, from) = if let Some(dead) = dead {
+        (Cause::DeadMount, the(dead, "is dead: its daemon or its export is gone"), turn)
+    } else if let Some(busy) = busy {
+        (Cause::BusyMount, the(busy, "is busy"), turn)
+    } else if let Some(nested) = nested {
+        (Cause::NestedMount, the(nested, "lies inside a volume and keeps it from being unmounted"), turn)
+    } else if !above.is_empty() {
+        (Cause::StackedMount, format!("{} mounts are stacked at {}", above.len() + 1, base.point), turn)
+    } else if in_scratch || matches!(place, Place::InPersistent | Place::InSubPath) {
+        (Cause::NestedMount, the(base, "was left in a volume"), turn)
+    } else if is_hidden_from_kubelet(snapshot, pod, base) {
+        (Cause::HiddenMount, the(base, "is not visible in the kubelet's mount namespace"), turn)
+    } else if !base.point.starts_with(snapshot.layout.pods()) {
+        (Cause::LeftoverMount, the(base, "is out of the kubelet's reach"), turn)
+    } else if let Some(tried) = kubelet_tried(pod, base).filter(|_| place == Place::Scratch) {
+        (
+            Cause::BusyMount,
+            the(base, "is busy, though no process shows as its holder"),
+            turn.max(tried + FIRST_TURN * 3 / 4),
+        )
+    } else if place == Place::DriverVolume {
+        (Cause::CsiMountLeft, the(base, "has not been unmounted by its driver"), patience)
+    } else {
+        (Cause::LeftoverMount, the(base, "has not been unmounted by the kubelet"), patience)
+    };
+    (Fault::at(pod, cause, &base.point, detail).held_by(&holders), from)
+}
+
+fn kubelet_tried(pod: &Pod, base: &Mount) -> Option<SystemTime> {
+    pod.volumes().iter().filter(|volume| is_at(pod, base, &volume.relative)).find_map(|volume| match volume.kind {
+        VolumeKind::Scratch { marker_gone } => marker_gone,
+        _ => None,
+    })
+}
+
+/// A kubelet in a container whose root was bound without its submounts.
+fn is_hidden_from_kubelet(snapshot: &Snapshot, pod: &Pod, base: &Mount) -> bool {
+    let Some(kubelets) = snapshot.inspection.kubelet_namespace else { return false };
+    let place = pod.relative(&base.point);
+    let sees =
+        snapshot.copies(pod).any(|(namespace, copy)| namespace.inode == kubelets && pod.relative(&copy.point) == place);
+    snapshot.is_inspected(pod) && !sees
+}
