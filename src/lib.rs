@@ -2,6 +2,7 @@
 //!
 //! The library exists for the binary and its tests; it is no stable API. `docs/architecture.md` has the map.
 
+pub mod act;
 pub mod cli;
 pub mod config;
 pub mod cri;

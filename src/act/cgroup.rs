@@ -1,0 +1,42 @@
+//! Thaws and kills a doomed pod's processes.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use crate::kernel::{Doing, cgroup, if_present, process};
+use crate::model::{NodePath, Process};
+
+const DYING_TIME: Duration = Duration::from_secs(5);
+
+pub fn thaw(cgroups: &[NodePath]) -> io::Result<bool> {
+    let mut changed = false;
+    for path in cgroups.iter().filter(|path| cgroup::is_frozen(path)) {
+        changed |= if_present(cgroup::thaw(path).doing("thaw", path))?.is_some();
+    }
+    Ok(changed)
+}
+
+/// Safety rule 9: containerd reports a killed shim's containers as exited, so none may be left running.
+pub fn kill(cgroups: &[NodePath], shims: &[Process]) -> io::Result<bool> {
+    let (mut changed, deadline) = (thaw(cgroups)?, Instant::now() + DYING_TIME);
+    let is_shim = |process: &Process| shims.iter().any(|shim| shim.pid == process.pid);
+    // Such a process has ended, and waits only for the hung shim to reap it or its children.
+    let has_ended = |process: &Process| process.state == 'Z' || process.wait_channel == "zap_pid_ns_processes";
+    loop {
+        let members = cgroups.iter().flat_map(|path| cgroup::members(path)).filter_map(process::describe);
+        let alive: Vec<_> = members.filter(|process| !is_shim(process) && !has_ended(process)).collect();
+        let Some(survivor) = alive.first() else { break };
+        if Instant::now() > deadline {
+            let channel = &survivor.wait_channel;
+            return Err(io::Error::other(format!("{survivor} outlives SIGKILL at {channel}, so the shim stays")));
+        }
+        for process in &alive {
+            changed |= process::kill_exactly(process)?;
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    for shim in shims {
+        changed |= process::kill_exactly(shim)?;
+    }
+    Ok(changed)
+}

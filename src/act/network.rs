@@ -1,0 +1,66 @@
+//! Repairs of a sandbox's netns file, CNI cache file and address lease.
+
+use std::ffi::OsStr;
+use std::io::{self, ErrorKind};
+
+use nix::mount::MntFlags;
+
+use super::folders::move_to_quarantine;
+use crate::kernel::{Dir, Doing, MountNamespace, flags, if_present};
+use crate::model::{Layout, NodePath, PodRef};
+use crate::store;
+
+/// With `keep_namespace`, the lowest mount of a namespace stays, and so does the file under it.
+pub fn clear_netns(path: &NodePath, keep_namespace: bool) -> io::Result<bool> {
+    let (mut changed, kept) = MountNamespace::visit(None, |namespace| {
+        let mut changed = false;
+        // Propagation within a stack takes several mounts at a time, so what to keep is decided anew each round.
+        loop {
+            let table = namespace.table()?;
+            let mut layers: Vec<_> =
+                table.trees_within(path).iter().flat_map(|base| table.unmount_order(base)).collect();
+            let kept = layers.iter().rposition(|layer| keep_namespace && layer.fs_type == "nsfs");
+            layers.truncate(kept.unwrap_or(layers.len()));
+            let Some(top) = layers.first() else { return Ok((changed, kept.is_some())) };
+            namespace.unmount(top, MntFlags::MNT_DETACH)?;
+            changed = true;
+        }
+    })?;
+    if !kept {
+        let (dir, name) = split(path)?;
+        if let Ok(file) = dir.open_plain(name) {
+            flags::unpin(file).doing("clear the flags of", path)?;
+        }
+        changed |= if_present(dir.remove_file(name))?.is_some();
+    }
+    Ok(changed)
+}
+
+pub fn move_cache(layout: &Layout, pod: &PodRef, path: &NodePath) -> io::Result<bool> {
+    let (dir, name) = split(path)?;
+    match move_to_quarantine(layout, pod, &dir, name) {
+        Err(error) if error.kind() == ErrorKind::CrossesDevices => {
+            let content = dir.read(name)?;
+            store::quarantine::prepare(layout, pod, path.clone())?.write(store::quarantine::DATA, &content, true)?;
+            dir.remove_file(name)?;
+        }
+        moved => moved?,
+    }
+    Ok(true)
+}
+
+pub fn release_lease(path: &NodePath, sandbox: &str) -> io::Result<bool> {
+    let (network, address) = split(path)?;
+    // The host-local plugin holds this while it hands out addresses.
+    let lock = network.open_plain("lock").map_err(io::Error::other)?;
+    lock.lock().doing("lock", network.path())?;
+    if network.read(address)?.split(u8::is_ascii_whitespace).next() != Some(sandbox.as_bytes()) {
+        return Ok(false);
+    }
+    network.remove_file(address).map(|()| true)
+}
+
+fn split(path: &NodePath) -> io::Result<(Dir, &OsStr)> {
+    let (parent, name) = path.parent().zip(path.file_name()).ok_or(ErrorKind::InvalidInput)?;
+    Ok((Dir::trusted(parent)?, name))
+}

@@ -1,0 +1,111 @@
+//! Unmounts, and aborts of a hung connection.
+
+use std::io::{self, ErrorKind};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use nix::mount::MntFlags;
+
+use crate::kernel::{MountNamespace, mountinfo};
+use crate::model::{Layout, Manner, Mount, MountTable, Place, Step, Target, Unmounting, Visit};
+use crate::store::lock::PodLock;
+
+/// A mount that is merely slow gets this long to show it, just before the abort.
+const LAST_CHANCE: Duration = Duration::from_secs(3);
+
+/// Tells the pod's next start which volumes are about to be only bare folders.
+pub fn mark_bare(layout: &Layout, uid: &str, lock: &mut PodLock, plan: &Unmounting) -> io::Result<()> {
+    let (table, folder) = (mountinfo::own()?, layout.pod(uid));
+    for mount in plan.steps.iter().filter_map(|step| table.get(step.target.id)) {
+        let is_volume = match mount.point.strip_prefix(&folder).map(Place::of) {
+            Ok(Place::Scratch) => mount.is_memory_volume(),
+            place => matches!(place, Ok(Place::DriverVolume | Place::KubeletVolume)),
+        };
+        if is_volume && !lock.record.bare.contains(&mount.point) {
+            lock.record.bare.push(mount.point.clone());
+        }
+    }
+    lock.save()
+}
+
+pub fn run(layout: &Layout, plan: &Unmounting) -> io::Result<bool> {
+    MountNamespace::visit(plan.namespace.as_ref(), |namespace| {
+        let before = namespace.table()?;
+        let (mut changed, mut first_error) = (false, None);
+        for step in &plan.steps {
+            match take(layout, namespace, &before, step) {
+                Ok(()) => changed = true,
+                // It went along with another, or someone else was quicker.
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Err(error) => drop(first_error.get_or_insert(error)),
+            }
+        }
+        let after = namespace.table()?;
+        match plan.steps.iter().find_map(|step| find(layout, &after, &step.target).ok()) {
+            None => Ok(changed),
+            Some(left) => {
+                Err(first_error.unwrap_or_else(|| io::Error::other(format!("no path reaches {}", left.point))))
+            }
+        }
+    })
+}
+
+fn take(layout: &Layout, namespace: &MountNamespace, table: &MountTable, step: &Step) -> io::Result<()> {
+    let mount = find(layout, table, &step.target)?;
+    if let Some(parent) = &step.cut {
+        namespace.make_private(find(layout, table, parent)?, false)?;
+    }
+    // A lazy unmount takes all that is below, so that must be what the plan saw: nothing, or for a whole tree no more.
+    let holds_only_the_known =
+        |known: usize| Ok::<_, io::Error>(namespace.table()?.unmount_order(mount).len() <= known);
+    if step.manner == Manner::WholeTree && holds_only_the_known(table.unmount_order(mount).len())? {
+        namespace.make_private(mount, true)?;
+        return namespace.unmount(mount, MntFlags::MNT_DETACH);
+    }
+    match namespace.unmount(mount, MntFlags::empty()) {
+        Err(error)
+            if error.kind() == ErrorKind::ResourceBusy && step.manner == Manner::Lazy && holds_only_the_known(1)? =>
+        {
+            namespace.unmount(mount, MntFlags::MNT_DETACH)
+        }
+        unmounted => unmounted,
+    }
+}
+
+/// The planned mount, if that ID still means it. It may have been parked since.
+fn find<'a>(layout: &Layout, table: &'a MountTable, target: &Target) -> io::Result<&'a Mount> {
+    let is_same = |mount: &&Mount| {
+        mount.device == target.device && (mount.point == target.point || mount.point.starts_with(layout.parked()))
+    };
+    table.get(target.id).filter(is_same).ok_or_else(|| ErrorKind::NotFound.into())
+}
+
+pub fn abort(layout: &Layout, visit: Option<&Visit>, target: &Target) -> io::Result<bool> {
+    let mount = MountNamespace::visit(visit, |namespace| find(layout, &namespace.table()?, target).cloned())?;
+    let (answered, answer) = mpsc::channel();
+    let (probed, way) = (mount.clone(), visit.cloned());
+    // The abort wakes this thread, and the worker is killed when it has replied in any case.
+    std::thread::spawn(move || {
+        answered.send(MountNamespace::visit(way.as_ref(), |namespace| namespace.probe(&probed)))
+    });
+    if answer.recv_timeout(LAST_CHANCE).is_ok() {
+        return Ok(false);
+    }
+    // MNT_FORCE ends the requests in flight even when the mount is busy, which the probe makes it.
+    match MountNamespace::visit(visit, |namespace| namespace.unmount(&mount, MntFlags::MNT_FORCE)) {
+        Err(error) if error.kind() != ErrorKind::ResourceBusy => return Err(error),
+        _ => {}
+    }
+    if mount.is_fuse() {
+        return Ok(true);
+    }
+    // A network mount hangs again on the next request, so it is unmounted while its callers are failing.
+    for _ in 0..20 {
+        std::thread::sleep(Duration::from_millis(100));
+        match MountNamespace::visit(visit, |namespace| namespace.unmount(&mount, MntFlags::MNT_FORCE)) {
+            Err(error) if error.kind() == ErrorKind::ResourceBusy => {}
+            _ => break,
+        }
+    }
+    Ok(true)
+}
