@@ -10,6 +10,7 @@ pub mod deploy;
 pub mod faults;
 pub mod kernel;
 pub mod model;
+pub mod observe;
 pub mod proxy;
 pub mod report;
 pub mod store;

@@ -1,0 +1,192 @@
+//! The few fields of a pod that matter here, and what is remembered of pods that the API server no longer has.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::time::{Duration, SystemTime};
+
+use serde::Deserialize;
+
+use crate::model::{ApiPod, OPT_OUT, PodRef, Standing};
+
+pub const URL: &str = "/api/v1/pods";
+const MIRROR: &str = "kubernetes.io/config.mirror";
+const DEFAULT_GRACE: Duration = Duration::from_secs(30);
+/// A deleted pod's folder or sandbox may show only in a look that is already under way.
+const REMEMBER_ABSENT: Duration = Duration::from_secs(60);
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct PodList {
+    pub metadata: Metadata,
+    pub items: Vec<SlimPod>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct SlimPod {
+    pub metadata: Metadata,
+    spec: Spec,
+    status: Status,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Metadata {
+    pub resource_version: String,
+    uid: String,
+    namespace: String,
+    name: String,
+    annotations: HashMap<String, String>,
+    finalizers: Vec<String>,
+    deletion_timestamp: Option<jiff::Timestamp>,
+    deletion_grace_period_seconds: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    termination_grace_period_seconds: Option<i64>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    phase: String,
+}
+
+impl SlimPod {
+    /// The UID that the kubelet knows it by.
+    pub fn local_uid(&self) -> &str {
+        self.metadata.annotations.get(MIRROR).unwrap_or(&self.metadata.uid)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Listed {
+    pub id: PodRef,
+    pub opted_out: bool,
+    pub is_mirror: bool,
+    grace: Duration,
+    state: ApiPod,
+}
+
+#[derive(Default)]
+pub struct Pods {
+    listed: HashMap<String, Listed>,
+    absent: HashMap<String, Absent>,
+}
+
+struct Absent {
+    standing: Standing,
+    last: Option<Listed>,
+    noticed: SystemTime,
+}
+
+impl Pods {
+    pub fn standing(&self, uid: &str) -> (Standing, Option<Listed>) {
+        match (self.listed.get(uid), self.absent.get(uid)) {
+            (Some(pod), _) if pod.is_mirror => (Standing::Mirrored, Some(pod.clone())),
+            (Some(pod), _) => (Standing::Listed(pod.state.clone()), Some(pod.clone())),
+            (None, Some(absent)) => (absent.standing.clone(), absent.last.clone()),
+            (None, None) => (Standing::Unknown, None),
+        }
+    }
+
+    pub fn uids(&self, only_deleted: bool) -> Vec<String> {
+        let is_wanted = |pod: &&Listed| !only_deleted || (!pod.is_mirror && pod.state.deadline.is_some());
+        self.listed.values().filter(is_wanted).map(|pod| pod.id.uid.clone()).collect()
+    }
+
+    /// A pod that this list lacks becomes unknown, not absent: the list may come from a stale cache.
+    pub fn replace(&mut self, list: PodList) {
+        self.listed.clear();
+        for pod in list.items {
+            self.update(pod, SystemTime::now());
+        }
+    }
+
+    /// Returns whether the pod's end has come nearer.
+    pub fn update(&mut self, pod: SlimPod, now: SystemTime) -> bool {
+        let (uid, before) = (pod.local_uid().to_owned(), self.listed.get(pod.local_uid()).map(|pod| &pod.state));
+        let SlimPod { metadata, spec, status } = pod;
+        // A node whose clock is ahead must not cut a grace period short, so it is also timed from here.
+        let deadline = metadata.deletion_timestamp.map(SystemTime::from).map(|stated| {
+            let from_now = now + Duration::from_secs(metadata.deletion_grace_period_seconds.unwrap_or(0).into());
+            before.map_or(stated, |before| before.deadline.unwrap_or(from_now).min(from_now))
+        });
+        let terminal = matches!(status.phase.as_str(), "Succeeded" | "Failed");
+        let state = ApiPod { deadline, terminal, finalizers: metadata.finalizers };
+        let is_news = (deadline.is_some() || terminal) && before != Some(&state);
+        let grace = spec.termination_grace_period_seconds.and_then(|seconds| u32::try_from(seconds).ok());
+        let listed = Listed {
+            id: PodRef { uid: uid.clone(), namespace: metadata.namespace, name: metadata.name },
+            opted_out: metadata.annotations.get(OPT_OUT).is_some_and(|value| crate::model::opts_out(value)),
+            is_mirror: metadata.annotations.contains_key(MIRROR),
+            grace: grace.map_or(DEFAULT_GRACE, |seconds| Duration::from_secs(seconds.into())),
+            state,
+        };
+        self.absent.remove(&uid);
+        self.listed.insert(uid, listed);
+        is_news
+    }
+
+    pub fn delete(&mut self, pod: SlimPod, now: SystemTime) {
+        let uid = pod.local_uid().to_owned();
+        self.update(pod, now);
+        let last = self.listed.remove(&uid);
+        let standing = match last.as_ref().map(|pod| (pod.state.deadline, pod.grace)) {
+            Some((Some(deadline), _)) => Standing::Absent { since: deadline, grace: Duration::ZERO },
+            known => Standing::Absent { since: now, grace: known.map_or(DEFAULT_GRACE, |(_, grace)| grace) },
+        };
+        self.absent.insert(uid, Absent { standing, last, noticed: now });
+    }
+
+    /// `list` is consistent, and began after `candidates` were seen on the node.
+    pub fn mark_absent(&mut self, candidates: Vec<String>, list: &PodList, since: SystemTime) {
+        let present: HashSet<_> = list.items.iter().map(SlimPod::local_uid).collect();
+        for uid in candidates.into_iter().filter(|uid| !present.contains(uid.as_str())) {
+            let standing = Standing::Absent { since, grace: DEFAULT_GRACE };
+            self.absent.entry(uid).or_insert(Absent { standing, last: None, noticed: SystemTime::now() });
+        }
+    }
+
+    pub fn prune(&mut self, seen: &BTreeSet<String>) {
+        let is_recent = |absent: &Absent| absent.noticed.elapsed().is_ok_and(|age| age < REMEMBER_ABSENT);
+        self.absent.retain(|uid, absent| seen.contains(uid) || is_recent(absent));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn pod(metadata: serde_json::Value) -> SlimPod {
+        serde_json::from_value(json!({"metadata": metadata})).unwrap()
+    }
+
+    #[test]
+    fn a_clock_that_is_ahead_does_not_shorten_the_grace_period() {
+        let (mut pods, now) = (Pods::default(), SystemTime::now());
+        pods.update(pod(json!({"uid": "u"})), now);
+        let deleted =
+            json!({"uid": "u", "deletionTimestamp": "2001-01-01T00:00:00Z", "deletionGracePeriodSeconds": 60});
+        assert!(pods.update(pod(deleted.clone()), now));
+        assert!(!pods.update(pod(deleted), now + Duration::from_secs(5)));
+        let Standing::Listed(state) = pods.standing("u").0 else { panic!("it is listed") };
+        assert_eq!(state.deadline, Some(now + Duration::from_secs(60)));
+    }
+
+    #[test]
+    fn only_a_consistent_list_proves_absence_and_a_mirror_counts() {
+        let mut pods = Pods::default();
+        pods.update(pod(json!({"uid": "u"})), SystemTime::now());
+        pods.replace(PodList::default());
+        assert_eq!(pods.standing("u").0, Standing::Unknown);
+        let list =
+            PodList { items: vec![pod(json!({"uid": "m", "annotations": {MIRROR: "static"}}))], ..PodList::default() };
+        pods.mark_absent(vec!["u".into(), "static".into()], &list, SystemTime::now());
+        assert!(matches!(pods.standing("u").0, Standing::Absent { .. }));
+        assert_eq!(pods.standing("static").0, Standing::Unknown);
+    }
+}

@@ -1,0 +1,202 @@
+//! The costly part of a look, for pods in trouble: holders, other namespaces, and what does not answer.
+
+use std::collections::HashSet;
+use std::io::ErrorKind;
+use std::time::{Duration, Instant, SystemTime};
+
+use futures_util::future::join_all;
+
+use super::inspect::{Request, Subject};
+use super::{Observer, shims};
+use crate::cri::Code;
+use crate::kernel::worker::Role;
+use crate::model::evidence::Doomed;
+use crate::model::layout::HANDED_BACK;
+use crate::model::timing::{FIRST_TURN, HOUSEKEEPING, ROOTFS_TURN};
+use crate::model::{Health, Pod, Runtime, Shim, Snapshot, TaskState, Visit, VolumeKind};
+
+const INSPECTION_TIME: Duration = Duration::from_secs(8);
+const PROBE_TIME: Duration = Duration::from_secs(1);
+const SHIM_TIME: Duration = Duration::from_secs(2);
+/// How long what was found hung is taken to be so without asking again.
+const HUNG_LASTS: Duration = Duration::from_secs(5);
+
+/// From when the pod has something left that a healthy pod would not have. None if it has nothing.
+pub fn troubled_from(snapshot: &Snapshot, pod: &Pod) -> Option<SystemTime> {
+    let finished = pod.finished_since.and_then(|since| {
+        let has_volumes = !pod.volumes().is_empty() || !pod.parked.is_empty() || !snapshot.volume_trees(pod).is_empty();
+        let lingers = pod.is_gone() && pod.folder.is_some();
+        let wait = if pod.id.uid.contains(HANDED_BACK) { HOUSEKEEPING * 2 } else { HOUSEKEEPING };
+        has_volumes.then_some(since + FIRST_TURN).or(lingers.then_some(since + wait))
+    });
+    let doomed = Doomed::time(pod).filter(|_| pod.finished_since.is_none()).map(|since| since + FIRST_TURN);
+    let tasks = pod.tasks.iter().flat_map(|task| {
+        let is_mounted = task.rootfs.as_ref().is_some_and(|rootfs| snapshot.mounts.at(rootfs).next().is_some());
+        // CRI-O keeps the rootfs of every ended container mounted.
+        let is_usual = snapshot.runtime == Runtime::CriO && task.stop.asked.is_none() && !pod.is_leaving();
+        [
+            task.dead_since.filter(|_| is_mounted && !is_usual).map(|since| since + ROOTFS_TURN),
+            task.stop.error.as_ref().map(|_| SystemTime::UNIX_EPOCH),
+            task.stop.asked.and_then(|asked| asked.checked_add(task.stop.grace + HOUSEKEEPING)),
+        ]
+    });
+    tasks.chain([finished, doomed]).flatten().min()
+}
+
+impl Observer {
+    /// With `thorough`, every pod that has anything dead or leaving is inspected, without the usual waits.
+    pub(super) async fn deepen(&self, snapshot: &mut Snapshot, thorough: bool, named: bool) {
+        let is_troubled = |pod: &Pod| match troubled_from(snapshot, pod) {
+            Some(from) if from <= snapshot.now => true,
+            _ => named || (thorough && (pod.is_leaving() || pod.tasks.iter().any(|task| task.dead_since.is_some()))),
+        };
+        let troubled: Vec<_> = (0..snapshot.pods.len()).filter(|index| is_troubled(&snapshot.pods[*index])).collect();
+        if troubled.is_empty() {
+            return;
+        }
+        self.inspect(snapshot, &troubled).await;
+        let pods = || troubled.iter().map(|index| &snapshot.pods[*index]);
+        let (probes, shims, kubelet_running, drivers) = tokio::join!(
+            join_all(pods().map(|pod| self.probe(snapshot, pod))),
+            self.shims(snapshot, &troubled),
+            self.is_kubelet_running(&snapshot.layout),
+            async {
+                let waits_for_a_driver = |pod: &Pod| {
+                    let is_late = pod.finished_since.is_some_and(|since| since + HOUSEKEEPING <= snapshot.now);
+                    is_late && pod.volumes().iter().any(|volume| matches!(volume.kind, VolumeKind::Csi(_)))
+                };
+                if pods().any(waits_for_a_driver) { self.cluster.csi_drivers().await } else { None }
+            },
+        );
+        snapshot.health = probes.into_iter().flatten().collect();
+        (snapshot.kubelet_running, snapshot.csi_drivers) = (kubelet_running, drivers);
+        for (pod, task, shim) in shims {
+            snapshot.pods[pod].tasks[task].shim = Some(shim);
+        }
+    }
+
+    async fn inspect(&self, snapshot: &mut Snapshot, troubled: &[usize]) {
+        let mut request = Request { all_uids: self.memory().pods.keys().cloned().collect(), ..Request::default() };
+        for pod in troubled.iter().map(|index| &snapshot.pods[*index]) {
+            request.members.extend(pod.processes().iter().map(|process| (process.pid, pod.id.uid.clone())));
+            let trees = snapshot.volume_trees(pod).into_iter().chain(snapshot.runtime_trees(pod));
+            let aliased = snapshot
+                .aliases
+                .iter()
+                .flat_map(|alias| snapshot.mounts.trees_within(&alias.join("pods").join(&pod.id.uid)));
+            let of_tasks =
+                pod.tasks.iter().flat_map(|task| task.names()).filter_map(|name| Some(name.to_str()?.to_owned()));
+            request.subjects.push(Subject {
+                uid: pod.id.uid.clone(),
+                names: of_tasks
+                    .chain(pod.parked.iter().map(|parked| parked.name()))
+                    .chain([pod.id.uid.clone()])
+                    .collect(),
+                mounts: trees
+                    .chain(aliased)
+                    .flat_map(|base| snapshot.mounts.unmount_order(base))
+                    .map(|mount| mount.id)
+                    .collect(),
+                homes: if pod.finished_since.is_some() { snapshot.homes(pod) } else { Vec::new() },
+            });
+        }
+        let Some(slot) = self.workers.slot(Role::Inspect, &fastrand::u64(..).to_string()) else { return };
+        let mut replies = slot.run(&request, 1, INSPECTION_TIME).await;
+        if let Some(error) = replies.error {
+            tracing::warn!(%error, "the search for holders failed, so some repairs wait");
+        }
+        snapshot.inspection = replies.finished.pop().unwrap_or_default();
+        for pod in snapshot.inspection.holders.iter_mut().filter_map(|holder| holder.pod.as_mut()) {
+            *pod = self.identify(&pod.uid).1.id;
+        }
+    }
+
+    async fn probe(
+        &self,
+        snapshot: &Snapshot,
+        pod: &Pod,
+    ) -> Vec<((crate::model::Device, crate::model::NodePath), Health)> {
+        let key = |mount: &crate::model::Mount| (mount.device, mount.root.clone());
+        let mut seen = HashSet::new();
+        let mounts: Vec<_> =
+            snapshot.remote_mounts(pod).into_iter().filter(|(_, mount)| seen.insert(key(mount))).collect();
+        if mounts.is_empty() {
+            return Vec::new();
+        }
+        let slot = self.workers.slot(Role::Probe, &pod.id.uid);
+        // While the last probe is still blocked, what it found still holds.
+        let is_hung = |device| {
+            let hung = self.memory().hung.get(&device).copied();
+            hung.is_some_and(|found| slot.is_none() || found.elapsed() < HUNG_LASTS)
+        };
+        let hung: Vec<_> = mounts.iter().map(|(_, mount)| *mount).filter(|mount| is_hung(mount.device)).collect();
+        // A probe below a hung mount would blame the wrong one.
+        let can_be_asked = |mount: &crate::model::Mount| {
+            !hung.iter().any(|hung| {
+                hung.device == mount.device || (mount.point != hung.point && mount.point.starts_with(&hung.point))
+            })
+        };
+        let asked: Vec<_> = (mounts.iter().filter(|(_, mount)| can_be_asked(mount)))
+            .map(|(namespace, mount)| (namespace.map(Visit::from), *mount))
+            .collect();
+        let mut found = Vec::new();
+        let mut hung: HashSet<_> = hung.iter().map(|mount| mount.device).collect();
+        if let Some(slot) = slot.filter(|_| !asked.is_empty()) {
+            let replies = slot.run::<Option<Health>>(&asked, asked.len(), PROBE_TIME).await;
+            let blocked = asked
+                .get(replies.finished.len())
+                .filter(|_| replies.error.is_some_and(|error| error.kind() == ErrorKind::TimedOut));
+            let mut memory = self.memory();
+            for ((_, mount), health) in asked.iter().zip(replies.finished) {
+                memory.hung.remove(&mount.device);
+                found.extend(health.map(|health| (key(mount), health)));
+            }
+            memory.hung.extend(blocked.map(|(_, mount)| (mount.device, Instant::now())));
+            hung.extend(blocked.map(|(_, mount)| mount.device));
+        }
+        found.extend(
+            mounts
+                .iter()
+                .filter(|(_, mount)| hung.contains(&mount.device))
+                .map(|(_, mount)| (key(mount), Health::Hung)),
+        );
+        found
+    }
+
+    /// Each shim with the indices of its pod and task.
+    async fn shims(&self, snapshot: &Snapshot, troubled: &[usize]) -> Vec<(usize, usize, Shim)> {
+        let is_stopping = |pod: &Pod| {
+            Doomed::check(snapshot, pod).is_some() || pod.tasks.iter().any(|task| task.stop.asked.is_some())
+        };
+        let pods = troubled.iter().map(|index| (*index, &snapshot.pods[*index])).filter(|(_, pod)| is_stopping(pod));
+        let unended: Vec<_> =
+            pods.filter(|(_, pod)| pod.tasks.iter().any(|task| task.state != TaskState::Ended)).collect();
+        if unended.is_empty() {
+            return Vec::new();
+        }
+        let all = self.blocking(|_| Ok(shims::all())).await.unwrap_or_default();
+        let tasks = unended
+            .iter()
+            .flat_map(|(index, pod)| pod.tasks.iter().enumerate().map(move |(task, each)| (*index, task, each)));
+        let asked = tasks.filter_map(|(pod, index, task)| {
+            let process = all.iter().find(|shim| shim.id == task.id)?.process.clone();
+            Some(async move {
+                let can_ask = snapshot.runtime == Runtime::Containerd && task.is_sandbox();
+                let hung = matches!(process.state, 'T' | 't') || (can_ask && self.is_silent(&task.id).await);
+                (pod, index, Shim { process, hung })
+            })
+        });
+        join_all(asked).await
+    }
+
+    /// Only a verbose status asks the shim.
+    async fn is_silent(&self, sandbox: &str) -> bool {
+        if self.memory().silent_shims.get(sandbox).is_some_and(|found| found.elapsed() < HUNG_LASTS) {
+            return true;
+        }
+        let status = self.client.sandbox_status(sandbox, true, SHIM_TIME).await;
+        let is_silent = status.is_err_and(|status| status.code() == Code::DeadlineExceeded);
+        self.memory().silent_shims.extend(is_silent.then(|| (sandbox.into(), Instant::now())));
+        is_silent
+    }
+}

@@ -1,0 +1,73 @@
+//! The worker's part of a look: whatever reads other processes, walks a pod's files, or asks a filesystem.
+
+mod holders;
+mod namespaces;
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use crate::kernel::{MountNamespace, flags, mountinfo, pod_files};
+use crate::model::{Health, Inspection, Mount, MountId, NodePath, Visit};
+
+/// For the search for flags, shared among the pods. The kubelet's own delete leaves little else behind in the end.
+const WALK_TIME: Duration = Duration::from_secs(2);
+const FLAGGED_SHOWN: usize = 8;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Request {
+    pub subjects: Vec<Subject>,
+    /// The pod of each process that is known to be in one.
+    pub members: HashMap<i32, String>,
+    pub all_uids: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Subject {
+    pub uid: String,
+    /// A path that has one of these as a part is the pod's.
+    pub names: Vec<String>,
+    pub mounts: Vec<MountId>,
+    /// Where to look for flags: its folder and parked volumes, once it is finished.
+    pub homes: Vec<(NodePath, NodePath)>,
+}
+
+pub fn inspect(request: Request, reply: &mut dyn FnMut(Inspection)) {
+    let Ok(own) = mountinfo::own() else { return };
+    let processes = namespaces::Processes::read(&request);
+    let mut inspection = namespaces::survey(&request, &own, &processes);
+    let on_host = request.subjects.iter().flat_map(|subject| &subject.mounts).filter_map(|id| own.get(*id));
+    let copies =
+        inspection.copies.values().flatten().filter_map(|(index, id)| inspection.namespaces[*index].mounts.get(*id));
+    inspection.holders = holders::find(&on_host.chain(copies).collect::<Vec<_>>(), &processes);
+
+    let deadline = Instant::now() + WALK_TIME;
+    for (done, subject) in request.subjects.iter().enumerate() {
+        let share = deadline.saturating_duration_since(Instant::now())
+            / u32::try_from(request.subjects.len() - done).unwrap_or(1);
+        let flagged = flagged(subject, Instant::now() + share.max(Duration::from_millis(20)));
+        inspection.flagged.extend((!flagged.is_empty()).then(|| (subject.uid.clone(), flagged)));
+        inspection.pods.insert(subject.uid.clone());
+    }
+    reply(inspection);
+}
+
+fn flagged(subject: &Subject, deadline: Instant) -> Vec<NodePath> {
+    let mut all = Vec::new();
+    for (home, relative) in &subject.homes {
+        let most = all.len() + FLAGGED_SHOWN;
+        let _ = pod_files::each(home, relative, |dir, name, file| {
+            all.extend(flags::is_pinned(&file).then(|| dir.path().join(name)));
+            Ok(all.len() < most && Instant::now() < deadline)
+        });
+    }
+    all
+}
+
+/// Replies once for each mount, until one hangs.
+pub fn probe(mounts: Vec<(Option<Visit>, Mount)>, reply: &mut dyn FnMut(Option<Health>)) {
+    for (visit, mount) in mounts {
+        reply(MountNamespace::visit(visit.as_ref(), |namespace| namespace.probe(&mount)).ok());
+    }
+}

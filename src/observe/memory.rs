@@ -1,0 +1,34 @@
+//! What one look leaves for the next: facts whose sources vanish before the trouble does, and first sightings.
+
+use std::collections::HashMap;
+use std::time::{Instant, SystemTime};
+
+use super::bundles::Bundle;
+use super::origin::Source;
+use crate::model::{Device, NodePath, PodRef};
+
+#[derive(Default)]
+pub struct Memory {
+    pub pods: HashMap<String, KnownPod>,
+    pub tasks: HashMap<String, KnownTask>,
+    /// A hung mount or shim is not asked again at every look, since each time costs the full wait.
+    pub hung: HashMap<Device, Instant>,
+    pub stray_netns: HashMap<NodePath, SystemTime>,
+    pub silent_shims: HashMap<String, Instant>,
+}
+
+#[derive(Clone, Default)]
+pub struct KnownPod {
+    pub id: PodRef,
+    pub source: Source,
+    pub opted_out: bool,
+    pub finished_since: Option<SystemTime>,
+}
+
+#[derive(Clone, Default)]
+pub struct KnownTask {
+    pub uid: String,
+    pub sandbox: String,
+    pub bundle: Bundle,
+    pub dead_since: Option<SystemTime>,
+}

@@ -1,0 +1,292 @@
+//! Looks at the node and makes a [`Snapshot`]. Nothing here changes a pod.
+
+mod bundles;
+mod cgroups;
+mod cluster;
+mod cni;
+mod deep;
+mod folder;
+mod glance;
+pub mod inspect;
+mod memory;
+mod origin;
+mod quick;
+mod shims;
+mod strays;
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, anyhow};
+use prost::Message;
+use tokio::sync::Semaphore;
+
+use crate::config::Settings;
+use crate::cri::{self, Status};
+use crate::kernel::worker::Workers;
+use crate::kernel::{Dir, Doing, if_present, mountinfo, process};
+use crate::model::layout::is_plain_name;
+use crate::model::{Layout, MountTable, NodePath, Policy, Runtime, Snapshot, printable};
+use crate::store::{self, notes::Notes};
+pub use cluster::{Cluster, Link, brief, kube_client};
+pub use deep::troubled_from;
+pub use folder::is_torn_down;
+use glance::{Sources, uid_of, uid_of_container};
+use memory::Memory;
+
+/// Reads of the node's own disk and of `/proc` should not block, but no look may wait for ever if they do.
+const READ_TIME: Duration = Duration::from_secs(30);
+const READERS: usize = 4;
+
+#[derive(Clone, Debug, Default)]
+pub struct Look {
+    /// Only the pod of this sandbox or container.
+    pub task: Option<String>,
+    /// Only the pod with this UID, inspected even if it is healthy.
+    pub pod: Option<String>,
+    /// Without holders and probes.
+    pub shallow: bool,
+    /// Also leftovers that nothing points to: other namespaces' copies, and what belongs to no sandbox.
+    pub thorough: bool,
+    pub strays: bool,
+    /// How long to wait for the API server's word on pods that it has not mentioned.
+    pub api_wait: Duration,
+}
+
+#[derive(Clone)]
+pub struct Observer(Arc<Shared>);
+
+pub struct Shared {
+    pub settings: Settings,
+    pub client: cri::Client,
+    pub cluster: Cluster,
+    pub workers: Workers,
+    pub notes: Notes,
+    /// The pods with a RunPodSandbox in flight, once for each call.
+    pub starting: Mutex<Vec<String>>,
+    /// A command that soon ends must work out since when things are so, where the proxy has watched them.
+    is_command: bool,
+    layout: OnceLock<Layout>,
+    runtime: OnceLock<Runtime>,
+    memory: Mutex<Memory>,
+    readers: Arc<Semaphore>,
+}
+
+impl std::ops::Deref for Observer {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.0
+    }
+}
+
+impl Observer {
+    pub fn new(settings: &Settings, is_command: bool) -> Self {
+        Self(Arc::new(Shared {
+            settings: settings.clone(),
+            client: cri::Client::new(&settings.runtime_socket),
+            cluster: Cluster::new(settings),
+            workers: Workers::default(),
+            notes: Notes::load(&settings.run_dir(), !is_command),
+            starting: Mutex::default(),
+            is_command,
+            layout: OnceLock::new(),
+            runtime: OnceLock::new(),
+            memory: Mutex::default(),
+            readers: Arc::new(Semaphore::new(READERS)),
+        }))
+    }
+
+    /// Resolved once it exists, which on a new node is only after the kubelet has started.
+    pub fn layout(&self) -> io::Result<Layout> {
+        if let Some(layout) = self.layout.get() {
+            return Ok(layout.clone());
+        }
+        let layout = resolve_layout(&self.settings)?;
+        Ok(self.layout.get_or_init(|| layout).clone())
+    }
+
+    pub async fn look(&self, look: Look, policy: Policy) -> Result<Snapshot> {
+        let (now, layout) = (SystemTime::now(), self.layout()?);
+        let is_whole = look.task.is_none() && look.pod.is_none();
+        let (sources, runtime, largest_list) = self.sources(&look, &layout).await?;
+        let since = if self.is_command { SystemTime::UNIX_EPOCH } else { now };
+        if !look.api_wait.is_zero() {
+            self.cluster.settle(&sources.uids, since, look.api_wait).await;
+        }
+        let mut snapshot =
+            Snapshot { api_error: self.cluster.error(), runtime, largest_list, ..Snapshot::new(now, policy, layout) };
+        let (with_strays, thorough) = (look.strays, look.thorough || look.pod.is_some());
+        let glance = move |observer: &Self| {
+            snapshot.mounts = mountinfo::own()?;
+            snapshot.aliases = aliases(&snapshot.layout, &snapshot.mounts);
+            observer.glance(&mut snapshot, &sources, thorough);
+            if with_strays {
+                let (runtime_socket, pods, mounts) =
+                    (&observer.settings.runtime_socket, &snapshot.pods, &snapshot.mounts);
+                let earlier = std::mem::take(&mut observer.memory().stray_netns);
+                let search =
+                    strays::Search { listed_at: now, runtime_socket, pods, notes: &sources.notes, mounts, earlier };
+                let strays = search.run();
+                observer.memory().stray_netns = strays::netns_times(&strays);
+                snapshot.strays = Some(strays);
+            }
+            if is_whole {
+                observer.forget_the_vanished(&snapshot, &sources);
+            }
+            Ok(snapshot)
+        };
+        let mut snapshot = self.blocking(glance).await?;
+        if self.is_command {
+            self.backdate(&mut snapshot).await;
+        }
+        if !look.shallow {
+            self.deepen(&mut snapshot, look.thorough, look.pod.is_some()).await;
+        }
+        Ok(snapshot)
+    }
+
+    async fn sources(&self, look: &Look, layout: &Layout) -> Result<(Sources, Runtime, usize)> {
+        let notes = self.notes.all();
+        let starting = self.starting.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect();
+        let (place, is_whole) = (layout.clone(), look.task.is_none() && look.pod.is_none());
+        let on_disk = self.blocking(move |_| {
+            let pods = if is_whole { if_present(Dir::trusted(place.pods()))? } else { None };
+            Ok((pods.map(|pods| pods.folders()).transpose()?.unwrap_or_default(), store::parked::list(&place)?))
+        });
+        let (folders, parked) = on_disk.await?;
+        let failed = |status: Status| {
+            anyhow!("the runtime at {}: {}", self.settings.runtime_socket.display(), printable(status.message()))
+        };
+        let (runtime, sandboxes) =
+            (self.runtime().await.map_err(failed)?, self.client.sandboxes().await.map_err(failed)?);
+        let containers = self.client.containers().await.map_err(failed)?;
+        let sizes =
+            [sandboxes.iter().map(Message::encoded_len).sum(), containers.iter().map(Message::encoded_len).sum()];
+
+        let of_task = |id: &String| {
+            let container = containers.iter().find(|container| container.id == *id);
+            let sandbox = sandboxes
+                .iter()
+                .find(|sandbox| sandbox.id == *container.map_or(id, |container| &container.pod_sandbox_id));
+            sandbox.map(uid_of).or(container.map(uid_of_container)).map(str::to_owned)
+        };
+        let mut uids: BTreeSet<_> = look.task.iter().filter_map(of_task).chain(look.pod.clone()).collect();
+        if is_whole {
+            uids.extend(
+                folders.into_iter().filter_map(|name| name.into_string().ok()).filter(|name| name != "lost+found"),
+            );
+            uids.extend(sandboxes.iter().map(uid_of).chain(containers.iter().map(uid_of_container)).map(str::to_owned));
+            uids.extend(parked.iter().map(|parked| parked.uid.clone()).chain(self.cluster.deleted()));
+        }
+        uids.retain(|uid| is_plain_name(uid));
+        Ok((
+            Sources { notes, starting, parked, sandboxes, containers, uids },
+            runtime,
+            sizes.into_iter().max().unwrap_or(0),
+        ))
+    }
+
+    async fn runtime(&self) -> Result<Runtime, Status> {
+        if let Some(runtime) = self.runtime.get() {
+            return Ok(*runtime);
+        }
+        let runtime = match self.client.version().await?.runtime_name.as_str() {
+            "docker" => Runtime::Docker,
+            "cri-o" => Runtime::CriO,
+            _ => Runtime::Containerd,
+        };
+        Ok(*self.runtime.get_or_init(|| runtime))
+    }
+
+    /// A pod finished when its last container did. If the runtime has none left, that was long ago.
+    async fn backdate(&self, snapshot: &mut Snapshot) {
+        for pod in snapshot.pods.iter_mut().filter(|pod| pod.finished_since == Some(snapshot.now)) {
+            let mut since = SystemTime::UNIX_EPOCH;
+            for container in pod.tasks.iter().filter(|task| !task.is_sandbox()) {
+                let status = self.client.container_status(&container.id, false, Duration::from_secs(2)).await;
+                let ended =
+                    status.ok().and_then(|reply| u64::try_from(reply.status?.finished_at).ok()).filter(|at| *at > 0);
+                since = since.max(ended.map_or(snapshot.now, |at| SystemTime::UNIX_EPOCH + Duration::from_nanos(at)));
+            }
+            pod.finished_since = Some(since.min(snapshot.now));
+            self.memory().pods.entry(pod.id.uid.clone()).and_modify(|known| known.finished_since = pod.finished_since);
+        }
+    }
+
+    fn forget_the_vanished(&self, snapshot: &Snapshot, sources: &Sources) {
+        let listed: BTreeSet<_> = snapshot.pods.iter().flat_map(|pod| &pod.tasks).map(|task| &task.id).collect();
+        let mut memory = self.memory();
+        memory.pods.retain(|uid, _| sources.uids.contains(uid));
+        memory.tasks.retain(|id, _| listed.contains(id));
+        memory.silent_shims.retain(|id, _| listed.contains(id));
+        memory.hung.retain(|_, found| found.elapsed() < Duration::from_secs(600) || self.workers.blocked() > 0);
+        drop(memory);
+        self.cluster.prune(&sources.uids);
+        for (id, note) in sources.notes.iter().filter(|(id, _)| !listed.contains(id)) {
+            if !note.netns.as_ref().is_some_and(|netns| exists(&snapshot.mounts, netns)) {
+                self.notes.forget(id);
+            }
+        }
+    }
+
+    /// Safety rule 10: elsewhere, the mounts and PIDs that the janitor sees are not the runtime's.
+    pub async fn shares_the_runtimes_namespaces(&self) -> io::Result<bool> {
+        let pid = self.client.runtime_pid().await?;
+        let is_same =
+            |kind| process::namespace(pid, kind).is_some_and(|theirs| process::namespace("self", kind) == Some(theirs));
+        Ok(is_same("mnt") && is_same("pid"))
+    }
+
+    async fn is_kubelet_running(&self, layout: &Layout) -> bool {
+        // In k3s it is part of another program, and at its start it has no socket yet.
+        tokio::net::UnixStream::connect(layout.root.join("pod-resources/kubelet.sock")).await.is_ok()
+            || self.blocking(|_| Ok(shims::named("kubelet").next().is_some())).await.unwrap_or(true)
+    }
+
+    async fn blocking<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Self) -> io::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let observer = self.clone();
+        let read = async {
+            let turn = self.readers.clone().acquire_owned().await?;
+            anyhow::Ok(tokio::task::spawn_blocking(move || (read(&observer), turn).0).await??)
+        };
+        tokio::time::timeout(READ_TIME, read).await.context("the node's own disk or /proc does not answer")?
+    }
+
+    fn memory(&self) -> MutexGuard<'_, Memory> {
+        self.memory.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub fn resolve_layout(settings: &Settings) -> io::Result<Layout> {
+    let root =
+        settings.kubelet_root.canonicalize().doing("find the kubelet's root", settings.kubelet_root.display())?;
+    Ok(Layout { root: root.into() })
+}
+
+/// Asks the disk only about what is no mount point, since that could hang.
+fn exists(mounts: &MountTable, path: &Path) -> bool {
+    mounts.at(path).next().is_some() || path.symlink_metadata().is_ok()
+}
+
+/// A copy inside a pod's volume is that pod's affair.
+fn aliases(layout: &Layout, mounts: &MountTable) -> Vec<NodePath> {
+    let Some((ground, inner)) =
+        mounts.resolve(&layout.root).and_then(|ground| Some((ground, ground.inner_path(&layout.root)?)))
+    else {
+        return Vec::new();
+    };
+    let same_disk =
+        mounts.all().iter().filter(|mount| mount.device == ground.device && !mount.point.starts_with(&layout.root));
+    let shown = same_disk.filter_map(|mount| Some((mount, mount.outer_path(&inner)?)));
+    shown
+        .filter(|(mount, path)| *path != layout.root && mounts.resolve(path) == Some(mount))
+        .map(|(_, path)| path)
+        .collect()
+}
