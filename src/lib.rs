@@ -8,6 +8,7 @@ pub mod config;
 pub mod cri;
 pub mod deploy;
 pub mod faults;
+pub mod janitor;
 pub mod kernel;
 pub mod model;
 pub mod observe;

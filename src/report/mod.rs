@@ -1,3 +1,126 @@
-//! Events, metrics and text.
+//! Says what was found and done: in the log, in events, in metrics and in the node's condition.
 
+pub mod condition;
+mod events;
 pub mod metrics;
+mod throttle;
+
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use crate::model::{Finding, Outcome, Pod, PodRef, Verdict};
+pub use events::{CAUSE_ANNOTATION, COMPONENT};
+use events::{Event, Reason};
+use throttle::Throttle;
+
+/// A client while the API server answers.
+type Link = watch::Receiver<Result<kube::Client, String>>;
+
+/// Whom a finding concerns. The node hears of a pod that is gone, since nobody describes that pod any more.
+#[derive(Clone, Debug, Default)]
+pub struct Audience {
+    pod: Option<PodRef>,
+    node: bool,
+}
+
+impl Audience {
+    pub fn of(pod: Option<&Pod>) -> Self {
+        let named = pod.filter(|pod| !pod.id.name.is_empty());
+        Self { pod: named.map(|pod| pod.id.clone()), node: named.is_none_or(Pod::is_gone) }
+    }
+}
+
+pub struct Reporter {
+    events: events::Queue,
+    throttle: Mutex<Throttle>,
+}
+
+impl Reporter {
+    pub fn start(node_name: &str, link: Link) -> Self {
+        Self { events: events::Queue::start(node_name.into(), link), throttle: Mutex::default() }
+    }
+
+    /// Tells of a finding that nothing is being done about. It may be called at every look.
+    pub fn standing(&self, audience: &Audience, finding: &Finding) {
+        let reason = if finding.verdict == Verdict::Observed { Reason::WouldRepair } else { Reason::TeardownBlocked };
+        self.warn(reason, audience, finding, format!("{}. {}.", finding.detail, finding.next_step()));
+    }
+
+    pub fn outcome(&self, audience: &Audience, finding: &Finding, outcome: &Outcome) {
+        let Some(action) = finding.action() else { return };
+        match outcome {
+            Outcome::Unneeded => {}
+            Outcome::Done => {
+                let text = format!("{}. Repair made: {}.", finding.detail, action.summary());
+                let (pod, uid, path) = fields(finding);
+                tracing::info!(reason = "Repaired", cause = %finding.cause, repair = action.repair().name(), pod, uid, path, "{}", naming(finding.pod.as_ref(), &text));
+                if self.is_news(Reason::Repaired, finding, &text) {
+                    self.send(Reason::Repaired, audience, Some(finding), &text);
+                }
+            }
+            Outcome::Failed(error) | Outcome::TimedOut(error) => {
+                let text =
+                    format!("{}. Could not {}: {error}. It will be tried again.", finding.detail, action.summary());
+                self.warn(Reason::RepairFailed, audience, finding, text);
+            }
+        }
+    }
+
+    pub fn paused(&self, limit: u32) {
+        let text = format!(
+            "Repairs are paused: the limit of {limit} a minute (max-repairs-per-minute) is reached. \
+             They go on as the minute passes. See `cri-janitor status` for what is waiting."
+        );
+        tracing::warn!(reason = "RepairsPaused", "{text}");
+        self.send(Reason::RepairsPaused, &Audience::of(None), None, &text);
+    }
+
+    pub fn relay_only(&self, why: &str) {
+        tracing::error!(reason = "RelayOnly", "{why}");
+        self.send(Reason::RelayOnly, &Audience::of(None), None, why);
+    }
+
+    /// Waits a moment for the events to be written.
+    pub async fn flush(&self) {
+        let _ = tokio::time::timeout(Duration::from_secs(2), self.events.drained()).await;
+    }
+
+    fn warn(&self, reason: Reason, audience: &Audience, finding: &Finding, text: String) {
+        if self.is_news(reason, finding, &text) {
+            let (pod, uid, path) = fields(finding);
+            tracing::warn!(reason = ?reason, cause = %finding.cause, pod, uid, path, "{}", naming(finding.pod.as_ref(), &text));
+            self.send(reason, audience, Some(finding), &text);
+        }
+    }
+
+    fn is_news(&self, reason: Reason, finding: &Finding, text: &str) -> bool {
+        let mut throttle = self.throttle.lock().unwrap_or_else(PoisonError::into_inner);
+        throttle.is_news(&(reason, finding.key(), finding.verdict), text, Instant::now())
+    }
+
+    fn send(&self, reason: Reason, audience: &Audience, finding: Option<&Finding>, text: &str) {
+        let (about, cause) = (finding.and_then(|finding| finding.pod.as_ref()), finding.map(|finding| finding.cause));
+        let on_pod = audience.pod.clone().map(|pod| Event { pod: Some(pod), reason, cause, message: text.into() });
+        let on_node = audience.node.then(|| Event { pod: None, reason, cause, message: naming(about, text) });
+        let mut throttle = self.throttle.lock().unwrap_or_else(PoisonError::into_inner);
+        for event in on_pod.into_iter().chain(on_node) {
+            // By reason, so that many repairs cannot crowd out a warning.
+            if throttle.admits(&(event.pod.as_ref().map(|pod| &pod.uid), reason), Instant::now()) {
+                self.events.push(event);
+            }
+        }
+    }
+}
+
+/// For a reader who sees only the message, as in `journalctl` and on a node's events.
+fn naming(pod: Option<&PodRef>, text: &str) -> String {
+    pod.map_or_else(|| text.into(), |pod| format!("Pod {pod}: {text}"))
+}
+
+fn fields(finding: &Finding) -> (Option<String>, Option<String>, Option<String>) {
+    let uid = finding.pod.as_ref().map(|pod| crate::model::printable(&pod.uid));
+    (finding.pod.as_ref().map(ToString::to_string), uid, finding.path.as_ref().map(ToString::to_string))
+}

@@ -1,0 +1,190 @@
+//! What the janitor does around the calls that start and end a pod. Only a failure of the guard can fail a call.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Result, anyhow};
+use tokio::time::{Instant, timeout};
+
+use super::{Janitor, Start, blocking, locked};
+use crate::cri::{Failure, Status};
+use crate::faults::plan;
+use crate::kernel::mountinfo;
+use crate::model::{Action, Outcome, PodRef, RuntimeError, StopRecord, Trouble, Verdict, exposures, printable};
+use crate::observe::Look;
+use crate::report::Audience;
+
+/// The longest that repairs may hold up a call. They go on without it.
+const HOLD: Duration = Duration::from_secs(5);
+/// A kubelet exits if its first call takes ten seconds.
+const API_WAIT: Duration = Duration::from_secs(2);
+const ROUNDS: usize = 20;
+const LONGEST_ERROR: usize = 600;
+
+impl Janitor {
+    /// A restarted kubelet empties the volumes of pods that were deleted meanwhile, before it sends any stop.
+    pub async fn kubelet_connected(&self) {
+        let park = self.on_own_thread(|janitor| async move {
+            let (mounts, layout) = (blocking(mountinfo::own).await?, janitor.observer.layout()?);
+            if exposures(&mounts, &layout, None).is_empty() || !janitor.is_well_placed().await {
+                return anyhow::Ok(());
+            }
+            janitor.observer.cluster.hurry(API_WAIT).await;
+            let look = Look { shallow: true, api_wait: API_WAIT * 2, ..Look::default() };
+            let snapshot = janitor.observer.look(look, janitor.policy()).await?;
+            let mut findings = plan(&snapshot);
+            findings.retain(|finding| finding.action().is_some_and(Action::is_guard));
+            janitor.dispatch(&snapshot, &findings).await;
+            Ok(())
+        });
+        let _ = timeout(HOLD + API_WAIT, park).await;
+    }
+
+    pub async fn before_start(&self, pod: PodRef) -> Result<Option<Start>> {
+        self.on_own_thread(|janitor| janitor.put_back_for_start(pod))
+            .await
+            .unwrap_or_else(|| Err(anyhow!("its guard panicked")))
+    }
+
+    /// From here on the sweeper watches the task, whether or not the caller waits for the end.
+    pub fn stop_asked(&self, task: &str, grace: Duration) {
+        self.observer.notes.update(task, |note| {
+            if note.stop.asked.is_none() {
+                (note.stop.asked, note.stop.grace) = (Some(SystemTime::now()), grace);
+            }
+        });
+        self.alarm.ring_in(Duration::from_millis(300));
+    }
+
+    pub async fn before_sandbox_stop(&self, sandbox: &str) {
+        self.stop_asked(sandbox, Duration::ZERO);
+        let sandbox = sandbox.to_owned();
+        self.hold(|janitor| async move {
+            let (observer, id) = (janitor.observer.clone(), sandbox.clone());
+            if blocking(move || Ok(observer.needs_a_look_before_stop(&id, &mountinfo::own()?))).await.unwrap_or(false) {
+                janitor.mend(&sandbox).await;
+            }
+        })
+        .await;
+    }
+
+    /// Notes the runtime's error and repairs what it can. Returns whether anything was repaired since `sent`.
+    pub async fn call_failed(&self, task: &str, status: &Status, sent: Instant) -> bool {
+        if !self.note_error(task, status) {
+            return false;
+        }
+        let id = task.to_owned();
+        self.hold(|janitor| async move { janitor.mend(&id).await }).await;
+        let repaired = self.observer.uid_of(task).and_then(|uid| locked(&self.pace).repaired.get(&uid).copied());
+        repaired.is_some_and(|at| at >= sent)
+    }
+
+    /// False for an error that says nothing about the task.
+    pub fn note_error(&self, task: &str, status: &Status) -> bool {
+        let about = match Failure::of(status) {
+            Failure::Unavailable | Failure::RemovalInProgress | Failure::NotFound | Failure::NoSuchContainer => {
+                return false;
+            }
+            Failure::NetnsFile => Trouble::NetnsFile,
+            Failure::CniCache => Trouble::CniCache,
+            Failure::CniDel => Trouble::Cni,
+            Failure::Shm | Failure::BusyMount => Trouble::BusyMount,
+            Failure::Nsenter | Failure::LostShim | Failure::StopTimeout | Failure::Other => Trouble::Other,
+        };
+        // The root cause comes last.
+        let message = status.message().as_bytes();
+        let text = printable(&message[message.len().saturating_sub(LONGEST_ERROR)..]);
+        self.observer.notes.update(task, |note| {
+            note.stop.asked.get_or_insert_with(SystemTime::now);
+            note.stop.error = Some(RuntimeError { about, text });
+        });
+        true
+    }
+
+    /// The call has succeeded, or the runtime does not know the task.
+    pub fn call_ended(&self, task: &str) {
+        self.observer
+            .notes
+            .update(task, |note| note.stop = StopRecord { succeeded: note.stop.succeeded, ..StopRecord::default() });
+    }
+
+    /// `released` is false for NotFound, which the kubelet takes for success though CNI DEL may not have run.
+    pub async fn after_sandbox_stop(&self, sandbox: &str, released: bool) -> Result<()> {
+        self.observer
+            .notes
+            .update(sandbox, |note| note.stop = StopRecord { succeeded: released, ..StopRecord::default() });
+        let id = sandbox.to_owned();
+        let guard = self.on_own_thread(|janitor| async move {
+            if !janitor.is_well_placed().await {
+                return Ok(false);
+            }
+            let mounts = blocking(mountinfo::own).await?;
+            janitor.park_after_stop(&id, &mounts).await?;
+            anyhow::Ok(janitor.observer.has_leftovers(&id, &mounts))
+        });
+        let guarded = guard.await.unwrap_or_else(|| Err(anyhow!("its guard panicked")));
+        if let Ok(true) = guarded {
+            let id = sandbox.to_owned();
+            self.hold(|janitor| async move { janitor.mend(&id).await }).await;
+        }
+        self.alarm.ring_in(Duration::from_millis(20));
+        match guarded {
+            Err(error) if self.parks() => {
+                self.note_error(sandbox, &Status::internal(format!("cri-janitor cannot park: {error:#}")));
+                Err(error)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn before_sandbox_removal(&self, sandbox: &str) {
+        let sandbox = sandbox.to_owned();
+        self.hold(|janitor| async move { janitor.mend(&sandbox).await }).await;
+    }
+
+    pub fn sandbox_removed(&self) {
+        self.alarm.look_for_strays_soon();
+    }
+
+    /// For a status call that failed on the netns file. The sandbox may well live on, so no trace stays.
+    pub async fn repair_netns(&self, sandbox: &str) {
+        let sandbox = sandbox.to_owned();
+        self.hold(|janitor| async move {
+            let error = RuntimeError { about: Trouble::NetnsFile, text: "its status fails on the netns file".into() };
+            janitor.observer.notes.update(&sandbox, |note| _ = note.stop.error.get_or_insert(error.clone()));
+            janitor.mend(&sandbox).await;
+            janitor.observer.notes.update(&sandbox, |note| drop(note.stop.error.take_if(|noted| *noted == error)));
+        })
+        .await;
+    }
+
+    fn parks(&self) -> bool {
+        let policy = self.policy();
+        policy.mode != crate::model::Mode::Observe && !policy.disabled.contains(&crate::model::Repair::Park)
+    }
+
+    async fn hold<F: Future<Output = ()> + Send + 'static>(&self, work: impl FnOnce(Self) -> F) {
+        let _ = timeout(HOLD, self.on_own_thread(work)).await;
+    }
+
+    /// Repairs the task's pod until nothing more is due.
+    async fn mend(&self, task: &str) {
+        if !self.is_well_placed().await {
+            return;
+        }
+        for _ in 0..ROUNDS {
+            let look = Look { task: Some(task.into()), ..Look::default() };
+            let Ok(snapshot) = self.observer.look(look, self.policy()).await else { return };
+            let Some(pod) = snapshot.pods.first() else { return };
+            let findings = crate::faults::plan_pod(&snapshot, pod);
+            for finding in findings.iter().filter(|finding| finding.verdict == Verdict::Observed) {
+                self.reporter.standing(&Audience::of(Some(pod)), finding);
+            }
+            let dispatched = self.dispatch(&snapshot, &findings).await;
+            if dispatched.deferred {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            } else if !dispatched.attempts().await.iter().any(|attempt| attempt.outcome == Outcome::Done) {
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! How often repairs may run: a back-off for each finding, and a limit for the whole node.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::model::FindingKey;
+
+const WINDOW: Duration = Duration::from_secs(60);
+const LONGEST_BACK_OFF: Duration = Duration::from_secs(60);
+/// A tree of mounts may need a few rounds.
+const FREE_TRIES: u32 = 2;
+
+pub struct Pace {
+    /// An operator's own `sweep` has no limit.
+    is_limited: bool,
+    recent: VecDeque<Instant>,
+    tries: HashMap<FindingKey, (u32, Instant)>,
+    /// The pods that have a job under way; None is the node.
+    pub busy: HashSet<Option<String>>,
+    /// When each pod was last repaired.
+    pub repaired: HashMap<String, Instant>,
+    pub paused: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Admission {
+    /// With the number of this try.
+    Go(u32),
+    Later(Instant),
+    OverLimit,
+}
+
+impl Pace {
+    pub fn new(is_limited: bool) -> Self {
+        let (recent, tries, busy, repaired) = Default::default();
+        Self { is_limited, recent, tries, busy, repaired, paused: false }
+    }
+
+    /// A `chore` may use only half of the limit, so that thousands of old folders hold up no stuck pod.
+    pub fn admit(&mut self, key: FindingKey, limit: Option<u32>, chore: bool, now: Instant) -> Admission {
+        let (tries, due) = self.tries.get(&key).copied().unwrap_or((0, now));
+        if due > now {
+            return Admission::Later(due);
+        }
+        if let Some(limit) = limit.filter(|_| self.is_limited).map(|limit| limit as usize) {
+            self.recent.drain(..self.recent.partition_point(|at| now - *at >= WINDOW));
+            if self.recent.len() >= limit {
+                return Admission::OverLimit;
+            }
+            if let Some(oldest) =
+                self.recent.front().filter(|_| chore && self.recent.len() >= limit.div_ceil(2).max(50))
+            {
+                return Admission::Later(*oldest + WINDOW);
+            }
+            self.recent.push_back(now);
+        }
+        let back_off =
+            tries.checked_sub(FREE_TRIES).map_or(Duration::ZERO, |over| Duration::from_secs(1 << over.min(6)));
+        self.tries.insert(key, (tries + 1, now + back_off.min(LONGEST_BACK_OFF)));
+        Admission::Go(tries + 1)
+    }
+
+    pub fn prune(&mut self, now: Instant) {
+        self.tries.retain(|_, (_, due)| now < *due + WINDOW);
+        self.tries.shrink_to(self.tries.len() * 2);
+        self.repaired.retain(|_, at| now - *at < WINDOW * 5);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Cause;
+
+    fn key(pod: u32) -> FindingKey {
+        (Some(pod.to_string()), Cause::BusyMount, None)
+    }
+
+    #[test]
+    fn a_repair_that_keeps_being_due_backs_off() {
+        let (mut pace, now) = (Pace::new(true), Instant::now());
+        let answers: Vec<_> = (0..4).map(|_| pace.admit(key(0), None, false, now)).collect();
+        let later = Admission::Later(now + Duration::from_secs(1));
+        assert_eq!(answers, [Admission::Go(1), Admission::Go(2), Admission::Go(3), later]);
+    }
+
+    #[test]
+    fn the_limit_holds_for_a_minute_and_chores_leave_room() {
+        let (mut pace, now) = (Pace::new(true), Instant::now());
+        let mut admitted = |pods: std::ops::Range<u32>, chore, at| {
+            pods.filter(|pod| matches!(pace.admit(key(*pod), Some(200), chore, at), Admission::Go(_))).count()
+        };
+        assert_eq!(admitted(0..1000, true, now), 100);
+        assert_eq!(admitted(1000..2000, false, now), 100);
+        assert_eq!(admitted(2000..3000, false, now + WINDOW), 200);
+    }
+}

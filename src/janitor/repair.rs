@@ -1,0 +1,240 @@
+//! From due findings to outcomes: each action is admitted, written to the log, done, and reported.
+
+use std::collections::HashMap;
+use std::io::ErrorKind;
+use std::time::Duration;
+
+use tokio::task::JoinHandle;
+use tokio::time::Instant;
+
+use super::pace::Admission;
+use super::{Janitor, blocking, locked};
+use crate::act::{Job, Order};
+use crate::kernel::worker::{Role, Slot};
+use crate::model::{Action, Finding, Outcome, Pod, Snapshot, Verdict};
+use crate::report::{Audience, metrics};
+use crate::store::journal::{self, Entry};
+
+/// For one action.
+const WORKER_TIME: Duration = Duration::from_secs(20);
+/// Pods whose repairs cannot block share a worker, or thousands of old folders would need a process each.
+const BATCH: usize = 250;
+
+#[derive(Clone, Debug)]
+pub struct Attempt {
+    pub finding: Finding,
+    pub outcome: Outcome,
+}
+
+/// One pod's admitted findings, or the node's.
+#[derive(Clone)]
+pub(super) struct Errand {
+    pub audience: Audience,
+    /// Each with the number of this try.
+    pub findings: Vec<(Finding, u32)>,
+}
+
+impl Errand {
+    fn uid(&self) -> Option<String> {
+        self.findings.first()?.0.key().0
+    }
+
+    fn actions(&self) -> impl Iterator<Item = &Action> {
+        self.findings.iter().filter_map(|(finding, _)| finding.action())
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Dispatched {
+    pub jobs: Vec<JoinHandle<Vec<Attempt>>>,
+    /// Something is due that has to wait for a job under way.
+    pub deferred: bool,
+    /// Something is due that the node's limit holds back.
+    pub over_limit: bool,
+}
+
+impl Dispatched {
+    pub async fn attempts(self) -> Vec<Attempt> {
+        futures_util::future::join_all(self.jobs).await.into_iter().flatten().flatten().collect()
+    }
+}
+
+impl Janitor {
+    /// Starts what is due. Parking is over when this returns; the rest runs in workers.
+    pub(super) async fn dispatch(&self, snapshot: &Snapshot, findings: &[Finding]) -> Dispatched {
+        let pods: HashMap<_, _> = snapshot.pods.iter().map(|pod| (&pod.id.uid, pod)).collect();
+        let due: Vec<_> = findings.iter().filter(|finding| finding.verdict == Verdict::Due).collect();
+        let mut dispatched = Dispatched::default();
+        let mut batch: Option<(Slot, Vec<Errand>)> = None;
+        for group in due.chunk_by(|a, b| a.pod == b.pod) {
+            let pod = group[0].pod.as_ref().and_then(|pod| pods.get(&pod.uid).copied());
+            let (guards, repairs): (Vec<_>, Vec<_>) =
+                group.iter().partition(|finding| finding.action().is_some_and(Action::is_guard));
+            if let Some(pod) = pod.filter(|_| !guards.is_empty()) {
+                let attempts = self
+                    .guard_as_planned(snapshot, pod, self.admit(snapshot, Some(pod), &guards, &mut dispatched))
+                    .await;
+                let has_moved = attempts.iter().any(|attempt| attempt.outcome == Outcome::Done);
+                dispatched.jobs.push(tokio::spawn(async { attempts }));
+                // The other findings name the paths from before.
+                if has_moved {
+                    continue;
+                }
+            }
+            let uid = pod.map(|pod| pod.id.uid.clone());
+            if repairs.is_empty() || locked(&self.pace).busy.contains(&uid) {
+                dispatched.deferred |= !repairs.is_empty();
+                continue;
+            }
+            if repairs.iter().all(|finding| finding.action().is_some_and(Action::cannot_block)) {
+                let subject = format!("batch {}", fastrand::u64(..));
+                batch = batch.or_else(|| Some((self.observer.workers.slot(Role::Act, &subject)?, Vec::new())));
+                let Some((_, errands)) = &mut batch else {
+                    dispatched.deferred = true;
+                    continue;
+                };
+                errands.push(self.admit(snapshot, pod, &repairs, &mut dispatched));
+                errands.pop_if(|errand| errand.findings.is_empty());
+                let full = batch.take_if(|(_, errands)| errands.len() >= BATCH);
+                dispatched.jobs.extend(full.and_then(|(slot, errands)| self.launch(snapshot, slot, errands)));
+            } else if let Some((slot, repairs)) = self.slot_for(uid.as_deref().unwrap_or_default(), repairs) {
+                let errand = self.admit(snapshot, pod, &repairs, &mut dispatched);
+                dispatched.jobs.extend(self.launch(snapshot, slot, vec![errand]));
+            } else {
+                dispatched.deferred = true;
+            }
+        }
+        dispatched.jobs.extend(batch.and_then(|(slot, errands)| self.launch(snapshot, slot, errands)));
+        dispatched
+    }
+
+    /// If the pod's last worker is still blocked, only what can free it gets another.
+    fn slot_for<'a>(&self, uid: &str, mut repairs: Vec<&'a Finding>) -> Option<(Slot, Vec<&'a Finding>)> {
+        let slot = self.observer.workers.slot(Role::Act, uid).or_else(|| {
+            repairs.retain(|finding| finding.action().is_some_and(Action::frees_a_worker));
+            self.observer.workers.slot(Role::Rescue, uid).filter(|_| !repairs.is_empty())
+        });
+        Some((slot?, repairs))
+    }
+
+    fn admit(
+        &self,
+        snapshot: &Snapshot,
+        pod: Option<&Pod>,
+        findings: &[&Finding],
+        dispatched: &mut Dispatched,
+    ) -> Errand {
+        let mut errand = Errand { audience: Audience::of(pod), findings: Vec::new() };
+        for (finding, action) in findings.iter().filter_map(|finding| Some((*finding, finding.action()?))) {
+            let limit = (!action.is_guard()).then_some(snapshot.policy.max_repairs_per_minute);
+            let chore = action.cannot_block() && pod.is_some_and(Pod::is_gone);
+            match locked(&self.pace).admit(finding.key(), limit, chore, Instant::now()) {
+                Admission::Go(tries) => errand.findings.push((finding.clone(), tries)),
+                Admission::Later(due) => self.alarm.ring_in((due - Instant::now()).max(Duration::from_millis(500))),
+                Admission::OverLimit => dispatched.over_limit = true,
+            }
+        }
+        errand
+    }
+
+    fn launch(&self, snapshot: &Snapshot, slot: Slot, mut errands: Vec<Errand>) -> Option<JoinHandle<Vec<Attempt>>> {
+        errands.retain(|errand| !errand.findings.is_empty());
+        errands.first()?;
+        let order = |errand: &Errand| Order {
+            pod: errand.findings[0].0.pod.clone(),
+            actions: errand.actions().cloned().collect(),
+        };
+        let orders: Vec<_> = errands.iter().map(order).collect();
+        let job = Job {
+            layout: snapshot.layout.clone(),
+            run_dir: self.observer.settings.run_dir(),
+            observed: snapshot.now,
+            orders,
+        };
+        let busy = Busy::mark(self, errands.iter().map(Errand::uid).collect());
+        let janitor = self.clone();
+        let run = async move {
+            let all: Vec<_> =
+                errands.iter().flat_map(|errand| &errand.findings).map(|(finding, _)| finding.clone()).collect();
+            let outcomes = janitor.run(slot, &job, all).await;
+            let attempts = janitor.conclude(errands, outcomes).await;
+            drop(busy);
+            attempts
+        };
+        Some(tokio::spawn(run))
+    }
+
+    async fn run(&self, slot: Slot, job: &Job, findings: Vec<Finding>) -> Vec<Outcome> {
+        let (state_dir, count) = (self.observer.settings.state_dir.clone(), findings.len());
+        if let Err(error) = blocking(move || journal::append(&state_dir, findings.iter().map(Entry::intent))).await {
+            return vec![Outcome::Failed(error.to_string()); count];
+        }
+        let replies = slot.run(job, count, WORKER_TIME).await;
+        let mut outcomes = replies.finished;
+        outcomes.extend(replies.error.map(|error| match error.kind() {
+            ErrorKind::TimedOut => Outcome::TimedOut(error.to_string()),
+            _ => Outcome::Failed(error.to_string()),
+        }));
+        // The rest were never begun.
+        outcomes.resize(count, Outcome::Unneeded);
+        outcomes
+    }
+
+    /// `outcomes` has one for each finding, in order.
+    pub(super) async fn conclude(&self, errands: Vec<Errand>, outcomes: Vec<Outcome>) -> Vec<Attempt> {
+        let mut outcomes = outcomes.into_iter();
+        let mut attempts = Vec::new();
+        for Errand { audience, findings } in errands {
+            for ((finding, tries), outcome) in findings.into_iter().zip(outcomes.by_ref()) {
+                self.account(&finding, &outcome);
+                // A first failure is often only the kubelet looking at the same mount in that instant.
+                if tries > 1 || !matches!(outcome, Outcome::Failed(_)) || finding.action().is_some_and(Action::is_guard)
+                {
+                    self.reporter.outcome(&audience, &finding, &outcome);
+                }
+                attempts.push(Attempt { finding, outcome });
+            }
+        }
+        let (state_dir, ended) = (self.observer.settings.state_dir.clone(), attempts.clone());
+        let results =
+            move || journal::append(&state_dir, ended.iter().map(|each| Entry::result(&each.finding, &each.outcome)));
+        if !attempts.is_empty() {
+            let _ = blocking(results).await;
+            let has_changed = attempts.iter().any(|attempt| attempt.outcome == Outcome::Done);
+            self.alarm.ring_in(if has_changed { Duration::ZERO } else { Duration::from_millis(300) });
+        }
+        attempts
+    }
+
+    fn account(&self, finding: &Finding, outcome: &Outcome) {
+        let counted = match outcome {
+            Outcome::Done => metrics::Outcome::Repaired,
+            Outcome::Failed(_) => metrics::Outcome::Failed,
+            Outcome::TimedOut(_) => metrics::Outcome::TimedOut,
+            Outcome::Unneeded => return,
+        };
+        finding.action().inspect(|action| self.metrics.repair_tried(action.repair(), counted));
+        if let (Some(pod), Outcome::Done) = (&finding.pod, outcome) {
+            locked(&self.pace).repaired.insert(pod.uid.clone(), Instant::now());
+        }
+    }
+}
+
+/// Keeps further jobs off these pods, until it is dropped.
+struct Busy(Janitor, Vec<Option<String>>);
+
+impl Busy {
+    fn mark(janitor: &Janitor, uids: Vec<Option<String>>) -> Self {
+        locked(&janitor.pace).busy.extend(uids.iter().cloned());
+        Self(janitor.clone(), uids)
+    }
+}
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        let mut pace = locked(&self.0.pace);
+        for uid in &self.1 {
+            pace.busy.remove(uid);
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! The janitor's own housekeeping between sweeps: its config, its saved copies, its locks and its gauges.
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use super::{Janitor, blocking, locked};
+use crate::kernel::{Dir, walk};
+use crate::model::{Layout, Mode, Policy, Snapshot};
+use crate::store::serving::Serving;
+use crate::store::{lock, parked, quarantine, vol_data};
+
+const MEASURE_INTERVAL: Duration = Duration::from_secs(5 * 60);
+/// Beyond this many files the sizes are a lower bound.
+const FILES_MEASURED: usize = 50_000;
+
+#[derive(Default)]
+pub struct Upkeep {
+    config_error: Option<String>,
+    /// The policy that commands were last told of.
+    announced: Option<Policy>,
+    /// The running pods whose `vol_data.json` files have been copied.
+    saved: HashSet<String>,
+    /// When the sizes were last measured, and how many parked volumes and quarantined items there were.
+    measured: Option<(Instant, [usize; 2])>,
+}
+
+impl Upkeep {
+    /// A config file that has become unreadable changes nothing.
+    pub fn reload_policy(&mut self, janitor: &Janitor) {
+        match janitor.observer.settings.current_policy().map_err(|error| format!("{error:#}")) {
+            Ok(policy) => {
+                self.config_error = None;
+                if std::mem::replace(&mut *locked(&janitor.configured), policy.clone()) != policy {
+                    tracing::info!(mode = %policy.mode, patience = ?policy.patience, switched_off = ?policy.disabled, "the config has changed");
+                    janitor.publish_policy();
+                }
+            }
+            Err(error) if self.config_error.as_ref() == Some(&error) => {}
+            Err(error) => {
+                tracing::error!(error, "the config is not applied; the earlier one still holds");
+                self.config_error = Some(error);
+            }
+        }
+    }
+
+    pub async fn after_sweep(&mut self, janitor: &Janitor, snapshot: Snapshot) {
+        let (mut upkeep, janitor) = (std::mem::take(self), janitor.clone());
+        let work = move || {
+            upkeep.tidy(&janitor, &snapshot);
+            upkeep.measure(&janitor, &snapshot.layout);
+            Ok(upkeep)
+        };
+        *self = blocking(work).await.unwrap_or_default();
+    }
+
+    fn tidy(&mut self, janitor: &Janitor, snapshot: &Snapshot) {
+        let (settings, layout) = (&janitor.observer.settings, &snapshot.layout);
+        if self.announced.as_ref() != Some(&snapshot.policy) {
+            let Policy { mode, patience, .. } = snapshot.policy;
+            let saved = Serving { listen: settings.listen.clone(), mode, patience }.save(&settings.run_dir());
+            self.announced = saved.ok().map(|()| snapshot.policy.clone());
+        }
+        let known: HashSet<_> = snapshot.pods.iter().map(|pod| pod.id.uid.as_str()).collect();
+        self.saved.retain(|uid| known.contains(uid.as_str()));
+        for pod in snapshot.pods.iter().filter(|pod| pod.has_ready_sandbox()) {
+            if !self.saved.contains(&pod.id.uid) && vol_data::save(&settings.state_dir, layout, &pod.id.uid).is_ok() {
+                self.saved.insert(pod.id.uid.clone());
+            }
+        }
+        vol_data::prune(&settings.state_dir, layout);
+        lock::prune(&settings.run_dir(), |uid| known.contains(uid) || layout.pod(uid).exists());
+        if snapshot.policy.mode != Mode::Observe && !layout.parked().exists() {
+            let _ = parked::create(layout);
+        }
+    }
+
+    fn measure(&mut self, janitor: &Janitor, layout: &Layout) {
+        let counts =
+            [layout.parked(), layout.quarantine()].map(|dir| std::fs::read_dir(dir).map_or(0, Iterator::count));
+        if self.measured.is_some_and(|(at, before)| before == counts && at.elapsed() < MEASURE_INTERVAL) {
+            return;
+        }
+        self.measured = Some((Instant::now(), counts));
+        let size = |path, budget: &mut usize| Dir::trusted(path).map_or(0, |dir| walk::size(dir, budget));
+        janitor.metrics.set_parked(counts[0], size(layout.parked(), &mut { FILES_MEASURED }));
+        let (items, mut budget) = (quarantine::list(layout).unwrap_or_default(), FILES_MEASURED);
+        janitor.metrics.set_quarantined(items.len(), items.iter().map(|item| item.size(&mut budget)).sum());
+    }
+}
