@@ -9,12 +9,12 @@ use anyhow::Result;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
-use tower::ServiceBuilder;
 
 use crate::config::{NodeArgs, Settings};
 use crate::cri;
 use crate::deploy::service::handover::{self, Role};
 use crate::deploy::service::{self, Record, logging};
+use crate::janitor::Janitor;
 use crate::proxy::{self, Drain, Listener, Next};
 use crate::report::metrics::{self, Metrics};
 
@@ -32,17 +32,13 @@ pub fn run(args: &NodeArgs) -> Result<ExitCode> {
         Role::First => listenfd::ListenFd::from_env().take_unix_listener(0)?.map(OwnedFd::from),
     };
     logging::start();
-    let runtime = super::runtime()?;
-    let served = runtime.block_on(async {
+    super::block_on(async {
         let server = Server::start(args, inherited, role);
         if role == Role::Successor {
             handover::answer_predecessor(server.as_ref().map(drop))?;
         }
-        server?.run().await
-    });
-    // A thread may be blocked on a hung mount, and must not hold up the exit.
-    runtime.shutdown_background();
-    served.map(|()| ExitCode::SUCCESS)
+        server?.run().await.map(|()| ExitCode::SUCCESS)
+    })
 }
 
 struct Server {
@@ -80,13 +76,15 @@ impl Server {
 
         let (metrics, shutdown) = (Metrics::default(), CancellationToken::new());
         let (stack, status) = match record.as_ref().and_then(|record| record.relay_only.as_ref()) {
-            None => (proxy::stack(&settings), "Relaying".to_owned()),
+            None => {
+                let janitor = Janitor::start(&settings, metrics.clone(), shutdown.clone())?;
+                (proxy::stack(&settings, &metrics, janitor), "Relaying".to_owned())
+            }
             Some(reason) => {
                 let status = format!("Relaying only, with no repairs, because {reason}");
                 tracing::error!("{status}. Remove the cause, then run `systemctl reload cri-janitor`");
                 metrics.set_relay_only(true);
-                let metered = ServiceBuilder::new().layer(proxy::metered::layer(metrics.clone()));
-                (metered.service(proxy::relay_only(&settings)), status)
+                (proxy::fallback(&settings, &metrics), status)
             }
         };
         tracing::info!(

@@ -105,5 +105,5 @@ async fn check(settings: &Settings, with_kubelet: bool) -> Result<(u32, Option<u
 }
 
 async fn own_node(settings: &Settings) -> Result<Node> {
-    Ok(Api::all(super::kube_client(&settings.kubeconfig).await?).get(&settings.node_name).await?)
+    Ok(Api::all(crate::observe::kube_client(&settings.kubeconfig).await?).get(&settings.node_name).await?)
 }

@@ -12,6 +12,7 @@ pub mod metered;
 mod server;
 mod stack;
 pub mod status;
+mod teardown;
 mod unary;
 mod upstream;
 
@@ -19,7 +20,7 @@ pub use body::{Body, Watcher};
 pub use call::{Call, Next, Request, Response, layer};
 pub use listener::Listener;
 pub use server::{Drain, serve};
-pub use stack::{relay_only, stack};
+pub use stack::{fallback, relay_only, stack};
 pub use unary::{Reply, Unary};
 
 /// The most that a request's headers may add up to, as HTTP/2 counts them. A larger one gets status 431.
@@ -29,9 +30,3 @@ pub const MAX_HEADER_LIST: u32 = 256 << 10;
 const STREAM_WINDOW: u32 = 1 << 20;
 /// The most that HTTP/2 allows, so that calls that nobody reads cannot stall the others.
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
-
-#[cfg(test)]
-fn seeded(cases: u32) -> proptest::test_runner::Config {
-    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
-    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
-}

@@ -2,12 +2,31 @@
 
 use tower::ServiceBuilder;
 
-use super::Next;
 use super::upstream::upstream;
+use super::{Next, metered, status, teardown};
 use crate::config::Settings;
+use crate::janitor::Janitor;
+use crate::report::metrics::Metrics;
 
-pub fn stack(settings: &Settings) -> Next {
-    ServiceBuilder::new().service(relay_only(settings))
+pub fn stack(settings: &Settings, metrics: &Metrics, janitor: Janitor) -> Next {
+    let (policies, mender) = (janitor.policies(), janitor.clone());
+    let repair_netns = move |sandbox: String| {
+        let janitor = mender.clone();
+        async move { janitor.repair_netns(&sandbox).await }
+    };
+    ServiceBuilder::new()
+        .layer(metered::layer(metrics.clone()))
+        .layer(teardown::layer(janitor))
+        .layer(status::layer(settings.status_timeout, policies, metrics.clone(), repair_netns))
+        .service(relay_only(settings))
+}
+
+/// For when the janitor cannot be trusted. It repairs nothing, but no pod starts without what was parked earlier.
+pub fn fallback(settings: &Settings, metrics: &Metrics) -> Next {
+    ServiceBuilder::new()
+        .layer(metered::layer(metrics.clone()))
+        .layer(teardown::put_back_only(settings.clone()))
+        .service(relay_only(settings))
 }
 
 /// Passes every call on as it came.

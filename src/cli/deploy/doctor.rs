@@ -7,7 +7,8 @@ use anstyle::AnsiColor;
 use anyhow::Result;
 use serde_json::json;
 
-use super::{Output, PROBLEMS_FOUND, block_on, printable};
+use crate::cli::block_on;
+use crate::cli::output::{Output, exit_code, one_line};
 use crate::config::NodeArgs;
 use crate::deploy::doctor::{self, Check, Verdict};
 
@@ -19,7 +20,7 @@ pub fn run(args: &NodeArgs, output: Output) -> Result<ExitCode> {
         Output::Json => writeln!(out, "{:#}", json!({"format": 1, "healthy": healthy, "checks": checks}))?,
         Output::Text => write_text(&mut out, &checks)?,
     }
-    Ok(if healthy { ExitCode::SUCCESS } else { PROBLEMS_FOUND.into() })
+    Ok(exit_code(!healthy))
 }
 
 fn write_text(out: &mut impl Write, checks: &[Check]) -> std::io::Result<()> {
@@ -32,9 +33,9 @@ fn write_text(out: &mut impl Write, checks: &[Check]) -> std::io::Result<()> {
             Verdict::Skip => ("skip", AnsiColor::BrightBlack),
         };
         let style = colour.on_default();
-        writeln!(out, "{style}{word:4}{style:#}  {name:width$}  {}", printable(&outcome.detail))?;
+        writeln!(out, "{style}{word:4}{style:#}  {name:width$}  {}", one_line(&outcome.detail))?;
         if let Some(fix) = &outcome.fix {
-            writeln!(out, "      {:width$}  Fix: {}", "", printable(fix))?;
+            writeln!(out, "      {:width$}  Fix: {}", "", one_line(fix))?;
         }
     }
     Ok(())

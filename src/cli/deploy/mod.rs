@@ -11,12 +11,12 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::block_on;
+use super::output::Output;
 use crate::config::NodeArgs;
 use crate::deploy::install::{self, Options};
 use crate::deploy::rollout::installer::{self, Installer};
 use crate::deploy::service::handover;
-
-const PROBLEMS_FOUND: u8 = 3;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -74,12 +74,6 @@ pub enum Command {
     /// What a rollout's pods run
     #[command(hide = true, subcommand)]
     Installer(InstallerCommand),
-}
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub enum Output {
-    Text,
-    Json,
 }
 
 #[derive(clap::Args)]
@@ -148,14 +142,6 @@ pub fn run(command: Command) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let runtime = super::runtime()?;
-    let outcome = runtime.block_on(work);
-    // A thread may be blocked on a hung mount or a name server.
-    runtime.shutdown_background();
-    outcome
-}
-
 /// A container's first process ignores SIGTERM unless it asks for it.
 async fn until_terminated(work: impl Future) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
@@ -163,9 +149,4 @@ async fn until_terminated(work: impl Future) -> Result<()> {
         _ = terminate.recv() => Ok(()),
         _ = work => Ok(()),
     }
-}
-
-/// Text from a node or a pod, with nothing left in it that a terminal would obey.
-fn printable(text: &str) -> String {
-    text.chars().map(|each| if each.is_control() { ' ' } else { each }).collect()
 }

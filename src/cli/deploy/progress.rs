@@ -1,18 +1,12 @@
-//! A rollout as text. A closed terminal must not stop it, so failures to write are ignored.
+//! A rollout as text.
 
 use std::cell::RefCell;
-use std::io::Write;
 use std::time::Duration;
 
-use anstyle::Style;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::printable;
+use crate::cli::output::{BOLD, one_line, print, styled, table};
 use crate::deploy::rollout::{Comparison, NodeStatus, Phase, Side, State, Update};
-
-pub fn print(text: &str) {
-    let _ = writeln!(anstream::stdout(), "{text}");
-}
 
 #[derive(Default)]
 pub struct Progress(RefCell<Option<ProgressBar>>);
@@ -27,12 +21,11 @@ impl Progress {
                 return bar.set_message(comparison_table(comparison));
             }
             Update::Stage { number, of, mode, nodes, pool } => {
-                let bold = Style::new().bold();
-                format!("{bold}Step {number} of {of}: {mode} on {nodes} of {pool} nodes{bold:#}")
+                styled(BOLD, format!("Step {number} of {of}: {mode} on {nodes} of {pool} nodes"))
             }
             Update::Node(node, news) => format!("  {node}: {news}"),
             Update::Compared(comparison) => comparison_table(comparison),
-            Update::Note(note) => printable(note),
+            Update::Note(note) => one_line(note),
         };
         if let Some(bar) = bar.take() {
             bar.finish_and_clear();
@@ -56,22 +49,10 @@ fn comparison_table(comparison: &Comparison) -> String {
     table("  ", &["", "READY", "SAMPLED", "CRI ERRORS", "RESTARTS", "STUCK PODS"], &rows)
 }
 
-fn table(indent: &str, head: &[&str], rows: &[Vec<String>]) -> String {
-    let head: Vec<_> = head.iter().map(ToString::to_string).collect();
-    let rows = || std::iter::once(&head).chain(rows);
-    let widths: Vec<_> = (0..head.len()).map(|column| rows().map(|row| row[column].len()).max().unwrap_or(0)).collect();
-    let line = |row: &Vec<String>| {
-        let cells: Vec<_> =
-            row.iter().zip(&widths).map(|(cell, width)| format!("{:width$}", printable(cell))).collect();
-        format!("{indent}{}", cells.join("  ").trim_end())
-    };
-    rows().map(line).collect::<Vec<_>>().join("\n")
-}
-
 pub fn summary(state: &State) -> String {
     let (image, steps) = (&state.spec.image, state.spec.stages().len());
     let (step, reason) = ((state.stage + 1).min(steps), state.reason.as_deref().unwrap_or_default());
-    printable(&match state.phase {
+    one_line(&match state.phase {
         Phase::Running => format!("The rollout of {image} is at step {step} of {steps}; `resume` takes it over"),
         Phase::Paused => format!("The rollout of {image} is paused at step {step} of {steps}"),
         Phase::Confirming => format!("The rollout of {image} has passed every step, and is being confirmed"),

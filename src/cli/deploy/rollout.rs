@@ -5,14 +5,14 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
-use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Client, Config};
 use serde_json::json;
 
-use super::progress::{self, Progress, print};
-use super::{Output, PROBLEMS_FOUND, block_on, seconds};
+use super::progress::{self, Progress};
+use super::seconds;
+use crate::cli::output::{Output, exit_code, print};
+use crate::cli::{block_on, cluster_client};
 use crate::deploy::rollout::{Phase, Rollout, Spec, State, Step, manifests};
 use crate::model::Mode;
 
@@ -125,7 +125,7 @@ impl Start {
 pub fn run(Args { kubeconfig, context, command }: Args) -> Result<ExitCode> {
     let progress = Progress::default();
     let show = |update: crate::deploy::rollout::Update| progress.show(update);
-    let connect = async { anyhow::Ok(Rollout::new(client(kubeconfig, context).await?, &show)) };
+    let connect = async { anyhow::Ok(Rollout::new(cluster_client(kubeconfig, context).await?, &show)) };
     let problems = block_on(async {
         Ok(match command {
             Command::Start(start) => {
@@ -150,19 +150,7 @@ pub fn run(Args { kubeconfig, context, command }: Args) -> Result<ExitCode> {
             }
         })
     })?;
-    Ok(if problems { PROBLEMS_FOUND.into() } else { ExitCode::SUCCESS })
-}
-
-async fn client(kubeconfig: Option<PathBuf>, context: Option<String>) -> Result<Client> {
-    let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };
-    let mut config = match kubeconfig {
-        Some(file) => Config::from_custom_kubeconfig(Kubeconfig::read_from(file)?, &options).await?,
-        None if options.context.is_some() => Config::from_kubeconfig(&options).await?,
-        None => Config::infer().await.context("no cluster is known; pass --kubeconfig")?,
-    };
-    // A rollout makes no watch, and must not hang on a connection that died.
-    config.read_timeout = Some(Duration::from_secs(60));
-    Ok(config.try_into()?)
+    Ok(exit_code(problems))
 }
 
 /// Prints the outcome, and returns whether it is a bad one.

@@ -22,7 +22,7 @@ async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
 pub async fn examine(settings: &Settings) -> (Outcome, Outcome) {
     let name = &settings.node_name;
     let connect = async {
-        let client = crate::deploy::kube_client(&settings.kubeconfig).await?;
+        let client = crate::observe::kube_client(&settings.kubeconfig).await?;
         client.apiserver_version().await?;
         Ok(client)
     };

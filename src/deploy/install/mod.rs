@@ -141,10 +141,11 @@ async fn rehearse(plan: &Plan) -> Result<()> {
 }
 
 async fn relay_once(binary: &Path, settings: &Settings) -> Result<()> {
-    // With no kubeconfig and in observe mode it changes nothing and reports nothing.
+    // With no kubeconfig and no kubelet root it sees no pod, so it changes nothing and reports nothing.
     let mut proxy = tokio::process::Command::new(binary)
         .args(["serve", "--listen", REHEARSAL_SOCKET, "--mode", "observe", "--metrics-address", ":0"])
-        .args(["--config", "/dev/null", "--kubeconfig", "/dev/null", "--runtime-endpoint"])
+        .args(["--config", "/dev/null", "--kubeconfig", "/dev/null", "--kubelet-root", "/nonexistent"])
+        .arg("--runtime-endpoint")
         .arg(&settings.runtime_socket)
         .env_remove("NOTIFY_SOCKET")
         .stdin(Stdio::null())

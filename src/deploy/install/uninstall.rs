@@ -19,6 +19,8 @@ use crate::deploy::files;
 use crate::deploy::kubelet::endpoint::{self, Edit};
 use crate::deploy::service::{Record, best_settings};
 use crate::deploy::systemctl::{self, KUBELET, SERVICE, SOCKET};
+use crate::janitor::aside;
+use crate::report::condition::CONDITION;
 
 /// The kubelet has no runtime meanwhile, and after 30 s its node would be NotReady.
 const RESTORE_LIMIT: Duration = Duration::from_secs(15);
@@ -118,19 +120,22 @@ pub async fn restore_parked() -> Result<()> {
 }
 
 async fn restore(settings: &Settings) -> Result<()> {
-    let restored = timeout(RESTORE_LIMIT, async {
-        let _ = settings;
-        anyhow::Ok(Vec::<PathBuf>::new())
-    })
-    .await
-    .context("it took too long")??;
+    let own = settings.clone();
+    let restore = tokio::task::spawn_blocking(move || aside::put_back_expected(&own, None));
+    let restored = timeout(RESTORE_LIMIT, restore).await.context("it took too long")???;
     restored.iter().map(PathBuf::as_path).map(Path::display).for_each(|path| say(format!("Put back {path:?}")));
+    if crate::observe::resolve_layout(settings)
+        .and_then(|layout| crate::store::parked::list(&layout))
+        .is_ok_and(|left| !left.is_empty())
+    {
+        say("The volumes of pods that are over stay parked: see `cri-janitor quarantine list`");
+    }
     Ok(())
 }
 
 async fn remove_condition(settings: &Settings) -> Result<()> {
-    let nodes = Api::<Node>::all(crate::deploy::kube_client(&settings.kubeconfig).await?);
-    let patch = json!({"status": {"conditions": [{"type": "TeardownStuck", "$patch": "delete"}]}});
+    let nodes = Api::<Node>::all(crate::observe::kube_client(&settings.kubeconfig).await?);
+    let patch = json!({"status": {"conditions": [{"type": CONDITION, "$patch": "delete"}]}});
     nodes.patch_status(&settings.node_name, &Default::default(), &Patch::Strategic(patch)).await?;
     Ok(())
 }

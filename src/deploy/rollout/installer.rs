@@ -72,7 +72,7 @@ impl Installer {
         let guess = NodeArgs::default();
         let kubeconfig = best_settings(&install::complete_args(&guess).unwrap_or(guess)).kubeconfig;
         // A new client each time, because the kubelet's certificate rotates.
-        let nodes = Api::<Node>::all(crate::deploy::kube_client(&kubeconfig).await?);
+        let nodes = Api::<Node>::all(crate::observe::kube_client(&kubeconfig).await?);
         let node = nodes.get(&self.node).await?;
         let reverted = undo::reverted();
         if let Some(order) = Order::of(&node).filter(|order| order.installer == self.name) {

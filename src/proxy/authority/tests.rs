@@ -5,7 +5,8 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::{BadHeaders, Rewriter};
-use crate::proxy::{MAX_HEADER_LIST, seeded};
+use crate::model::seeded;
+use crate::proxy::MAX_HEADER_LIST;
 
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 const OLD_AUTHORITIES: [&str; 2] = ["/run/cri-janitor/cri.sock", "%2Frun%2Fcri-janitor%2Fcri.sock"];

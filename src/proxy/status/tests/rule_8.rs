@@ -140,7 +140,7 @@ fn no_behaviour_of_the_runtime_makes_the_layer_invent_a_status() {
     let metrics = Metrics::default();
     let modes = select(vec![Mode::Observe, Mode::Repair, Mode::Repair, Mode::Force]);
     let cases = (select(vec!["docker", "containerd"]), modes, vec(step(), 0..120));
-    let outcome = TestRunner::new(crate::proxy::seeded(500)).run(&cases, |(name, mode, steps)| {
+    let outcome = TestRunner::new(crate::model::seeded(500)).run(&cases, |(name, mode, steps)| {
         let clock = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
         clock.block_on(play(Bench::counting(name, metrics.clone()), mode, steps));
         Ok(())

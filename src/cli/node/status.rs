@@ -1,0 +1,67 @@
+//! `status` for this node.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::views::{FindingView, NodeView, PodView, abridged};
+use super::{Common, as_served};
+use crate::cli::output::{BAD, BOLD, GOOD, count, exit_code, styled, table};
+use crate::janitor::Janitor;
+use crate::model::Finding;
+
+#[derive(Serialize)]
+struct Report {
+    #[serde(flatten)]
+    node: NodeView,
+    /// The deleted pods that are past their grace period.
+    pods: Vec<PodView>,
+    /// Everything else that was found.
+    leftovers: Vec<FindingView>,
+}
+
+pub async fn run(common: &Common) -> Result<ExitCode> {
+    let (settings, proxy_mode) = as_served(&common.node)?;
+    let (snapshot, findings) = Janitor::for_command(&settings).await?.survey(None).await?;
+    let overdue: Vec<_> = snapshot.pods.iter().filter(|pod| pod.overdue(snapshot.now).is_some()).collect();
+    let is_of = |finding: &Finding, pod: &crate::model::Pod| finding.pod.as_ref() == Some(&pod.id);
+    let view = |pod| PodView::new(&snapshot, pod, findings.iter().filter(|finding| is_of(finding, pod)));
+    let mut pods: Vec<_> = overdue.iter().copied().map(view).collect();
+    pods.sort_by_key(|pod| std::cmp::Reverse(pod.overdue_seconds));
+    let leftovers =
+        findings.iter().filter(|finding| !overdue.iter().any(|pod| is_of(finding, pod))).map(Into::into).collect();
+    let node = NodeView { node: settings.node_name, proxy_mode, api_error: snapshot.api_error.clone() };
+    let report = Report { node, pods, leftovers };
+    common.output.show(&report, text)?;
+    if let Some(error) = &report.node.api_error {
+        anyhow::bail!("cannot tell which pods are stuck: {error}");
+    }
+    Ok(exit_code(report.pods.iter().any(|pod| pod.stuck)))
+}
+
+fn text(report: &Report) -> String {
+    let mut parts = vec![format!("Node {}", report.node.text())];
+    let row = |pod: &PodView| {
+        let cause = pod.cause.map_or_else(|| "-".into(), |cause| cause.to_string());
+        vec![pod.id.to_string(), pod.overdue().unwrap_or_default(), cause, pod.stage.description().into()]
+    };
+    if !report.pods.is_empty() {
+        parts.push(table("", &["POD", "OVERDUE", "CAUSE", "STAGE"], &report.pods.iter().map(row).collect::<Vec<_>>()));
+        let first: Vec<_> = report.pods.iter().filter_map(|pod| pod.findings.first()).collect();
+        parts.push(abridged(&first, |finding| finding.cause, |finding| finding.text(true)));
+    }
+    if !report.leftovers.is_empty() {
+        let list = abridged(&report.leftovers, |finding| finding.cause, |finding| finding.text(true));
+        parts.push(format!("{}\n{list}", styled(BOLD, "Also on this node")));
+    }
+    parts.push(match report.pods.iter().filter(|pod| pod.stuck).count() {
+        _ if report.node.api_error.is_some() => String::new(),
+        0 => styled(GOOD, "No pod is stuck."),
+        stuck => {
+            format!("{} `cri-janitor explain POD` tells more.", styled(BAD, format!("{} stuck.", count(stuck, "pod"))))
+        }
+    });
+    parts.retain(|part| !part.is_empty());
+    parts.join("\n\n")
+}

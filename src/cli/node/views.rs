@@ -1,0 +1,135 @@
+//! Findings and pods as the commands show them. The field names are the JSON format, which `docs/commands.md` lists.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::cli::output::{BAD, BOLD, FAINT, WARN, age, count, styled};
+use crate::faults::diagnosis::{Stage, first_cause};
+use crate::model::{Cause, Finding, Mode, NodePath, Pod, PodRef, Repair, Snapshot, Verdict};
+
+/// Of each cause in a list of the whole node. The JSON has them all.
+const SHOWN_OF_A_CAUSE: usize = 10;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeView {
+    pub node: String,
+    /// None if no proxy runs.
+    pub proxy_mode: Option<Mode>,
+    pub api_error: Option<String>,
+}
+
+impl NodeView {
+    pub fn text(&self) -> String {
+        let proxy =
+            self.proxy_mode.map_or_else(|| "no proxy runs".into(), |mode| format!("the proxy is in {mode} mode"));
+        let warning = (self.api_error.iter())
+            .map(|error| styled(WARN, format!("\nWithout the API server no pod counts as finished: {error}")));
+        format!("{}, {proxy}{}", self.node, String::from_iter(warning))
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct FindingView {
+    pub pod: Option<PodRef>,
+    pub cause: Cause,
+    path: Option<NodePath>,
+    pub detail: String,
+    holders: Vec<HolderView>,
+    repair: Option<Repair>,
+    pub action: Option<String>,
+    pub verdict: Verdict,
+    next_step: String,
+}
+
+#[derive(Serialize)]
+pub struct HolderView {
+    pid: i32,
+    command: String,
+    pod: Option<PodRef>,
+    pub path: NodePath,
+    #[serde(skip)]
+    pub text: String,
+}
+
+impl From<&crate::model::Holder> for HolderView {
+    fn from(holder: &crate::model::Holder) -> Self {
+        let (text, crate::model::Holder { pid, command, pod, path, .. }) = (holder.to_string(), holder.clone());
+        Self { pid, command, pod, path, text }
+    }
+}
+
+impl From<&Finding> for FindingView {
+    fn from(finding: &Finding) -> Self {
+        Self {
+            pod: finding.pod.clone(),
+            cause: finding.cause,
+            path: finding.path.clone(),
+            detail: finding.detail.clone(),
+            holders: finding.holders.iter().map(Into::into).collect(),
+            repair: finding.action().map(|action| action.repair()),
+            action: finding.action().map(|action| action.summary()),
+            verdict: finding.verdict,
+            next_step: finding.next_step(),
+        }
+    }
+}
+
+impl FindingView {
+    pub fn text(&self, with_pod: bool) -> String {
+        let pod = self.pod.as_ref().filter(|_| with_pod).map(|pod| format!("  {}", styled(BOLD, pod)));
+        let style =
+            if matches!(self.verdict, Verdict::Due | Verdict::Waiting | Verdict::Observed) { WARN } else { BAD };
+        let (cause, next) = (styled(style, self.cause), styled(FAINT, "Next:"));
+        format!("  {cause}{}\n    {}.\n    {next} {}", pod.unwrap_or_default(), self.detail, self.next_step)
+    }
+}
+
+/// The first few of each cause, in the order of teardown.
+pub fn abridged<T>(items: &[T], cause: impl Fn(&T) -> Cause, text: impl Fn(&T) -> String) -> String {
+    let mut by_cause = BTreeMap::<_, Vec<_>>::new();
+    items.iter().for_each(|item| by_cause.entry(cause(item)).or_default().push(item));
+    let mut lines = Vec::new();
+    for (cause, items) in by_cause {
+        lines.extend(items.iter().take(SHOWN_OF_A_CAUSE).map(|item| text(item)));
+        if let Some(more @ 1..) = items.len().checked_sub(SHOWN_OF_A_CAUSE) {
+            lines.push(styled(FAINT, format!("  … and {} ({cause}); -o json lists all", count(more, "other"))));
+        }
+    }
+    lines.join("\n")
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PodView {
+    #[serde(flatten)]
+    pub id: PodRef,
+    pub stage: Stage,
+    pub stuck: bool,
+    /// Since the end of its grace period.
+    pub overdue_seconds: Option<u64>,
+    pub cause: Option<Cause>,
+    pub findings: Vec<FindingView>,
+}
+
+impl PodView {
+    pub fn new<'a>(snapshot: &Snapshot, pod: &Pod, findings: impl IntoIterator<Item = &'a Finding>) -> Self {
+        let mut findings: Vec<_> = findings.into_iter().collect();
+        findings.sort_by_key(|finding| finding.cause);
+        Self {
+            id: pod.id.clone(),
+            stage: Stage::of(snapshot, pod),
+            stuck: pod.is_stuck(snapshot.now),
+            overdue_seconds: pod.overdue(snapshot.now).map(|overdue| overdue.as_secs()),
+            cause: first_cause(findings.iter().copied()),
+            findings: findings.into_iter().map(Into::into).collect(),
+        }
+    }
+
+    pub fn overdue(&self) -> Option<String> {
+        self.overdue_seconds.map(|seconds| age(Duration::from_secs(seconds)))
+    }
+}
