@@ -1,7 +1,10 @@
 //! End-to-end tests on a real node. docs/testing.md says how to run and extend them.
 
+mod control;
 mod docker;
 mod drills;
+mod leftovers;
+mod observing;
 mod relaying;
 mod restarts;
 #[path = "../support/mod.rs"]
@@ -11,7 +14,7 @@ mod untouched;
 use std::process::ExitCode;
 
 use drills::{Fate, in_force_mode, in_repair_mode, judged, named};
-use support::janitor::serve_kubelet;
+use support::janitor::{serve_kubelet, stay_out};
 use support::runner::{self, Suite};
 
 /// The longest suites come first, so that the last node does not run alone.
@@ -30,6 +33,35 @@ fn main() -> ExitCode {
             untouched::old_sandbox_is_collected,
             relaying::exec_logs_and_port_forward,
         ]),
+        Suite::new("sweep", stay_out).in_turn(scenarios![
+            leftovers::netns_and_lease_of_no_sandbox,
+            leftovers::shim_of_no_sandbox,
+            leftovers::sandbox_that_is_being_created,
+            leftovers::mount_leaked_into_an_agent,
+            leftovers::mount_hidden_from_the_kubelet,
+            leftovers::two_thousand_orphaned_folders,
+            leftovers::vol_data_with_no_copy,
+            leftovers::absent_csi_driver,
+            leftovers::force_deleted_pod_still_runs,
+            leftovers::mount_table_doubles,
+            leftovers::list_reply_nears_its_limit,
+        ]),
+        repair("control")
+            .together(scenarios![
+                control::pod_opts_out,
+                control::opted_out_pod_is_still_guarded,
+                control::action_is_logged_before_it_is_done,
+                control::vol_data_is_put_back,
+                control::metrics_count_calls_repairs_and_stuck_pods,
+            ])
+            .in_turn(scenarios![
+                control::node_condition_is_true_to_the_node_across_restarts,
+                control::mode_changes_without_a_restart,
+                control::one_repair_is_switched_off,
+                control::rate_limit_pauses_and_reports,
+                control::health_follows_the_runtime,
+            ]),
+        Suite::new("observe", || serve_kubelet("observe")).together(observing::every_drill_that_sticks()),
         Suite::new("stalls", relaying::serve_a_stalling_runtime)
             .together(scenarios![relaying::statuses_of_twenty_pods_hang]),
         repair("restarts").together(scenarios![restarts::evicted_pod_keeps_its_nested_mount]).in_turn(scenarios![

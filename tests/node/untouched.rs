@@ -107,6 +107,8 @@ pub fn api_server_is_down(name: &str) {
     restarting.assert_unharmed();
 
     node::start("apiserver");
+    // That spares the wait for the kubelet's own back-off.
+    node::start_kubelet(janitor::SOCKET);
     let stuck = busy_secret(&format!("{name}-stuck"));
     stuck.delete();
     stuck.await_gone();

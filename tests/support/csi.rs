@@ -56,6 +56,12 @@ pub fn start() {
     until("the CSI driver is registered", is_registered);
 }
 
+pub fn uninstall() {
+    DRIVER.lock().unwrap().take().expect("a running driver").kill();
+    fs::remove_file(SOCKET).unwrap();
+    until("the CSI driver is unregistered", || !is_registered());
+}
+
 pub fn serve() -> ExitCode {
     super::node::assert_inside();
     TOKIO.block_on(async {

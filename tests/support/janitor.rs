@@ -88,3 +88,10 @@ pub fn set_aside(folder: &str, uid: &str) -> Vec<PathBuf> {
     };
     list(Path::new(folder)).into_iter().filter(is_the_pods).map(|entry| entry.path()).collect()
 }
+
+pub fn action_log() -> Vec<serde_json::Value> {
+    let log = fs::read_to_string("/var/lib/cri-janitor/actions.log").unwrap_or_default();
+    // The last line may be half written.
+    let lines = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+    lines.map(|line| serde_json::from_str(line).unwrap()).collect()
+}

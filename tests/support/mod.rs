@@ -2,6 +2,7 @@
 //! every other module is used only there, so a path or a PID always means the node's.
 
 pub mod api;
+pub mod cli;
 pub mod cri;
 pub mod csi;
 mod grpc;

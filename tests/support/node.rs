@@ -66,22 +66,24 @@ pub fn is_mounted(path: &Path) -> bool {
     mounts_with(path).iter().any(|line| line.split(' ').nth(4) == Some(path))
 }
 
-/// Chains a CNI plugin that refuses DEL for a sandbox while /run/refuse-SANDBOX exists.
-pub fn chain_refusing_cni_plugin() {
+/// Chains a CNI plugin that holds ADD while /run/delay-POD_NAME exists, and refuses DEL while /run/refuse-SANDBOX does.
+pub fn chain_obstructive_cni_plugin() {
     const PLUGIN: &str = r#"#!/bin/sh
 input=$(cat)
 case $CNI_COMMAND in
   VERSION) echo '{"cniVersion":"1.0.0","supportedVersions":["0.3.1","0.4.0","1.0.0"]}' ;;
-  ADD) printf %s "$input" | jq .prevResult ;;
+  ADD) pod=${CNI_ARGS#*K8S_POD_NAME=}; delay=/run/delay-${pod%%;*}
+       while [ -e "$delay" ]; do echo "$CNI_CONTAINERID $CNI_NETNS" >"$delay.seen"; sleep 1; done
+       printf %s "$input" | jq .prevResult ;;
   DEL) test ! -e "/run/refuse-$CNI_CONTAINERID" || { echo '{"code":11,"msg":"network agent is away"}'; exit 1; } ;;
 esac
 "#;
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
-        fs::write("/etc/cni/refuser", PLUGIN).unwrap();
+        fs::write("/etc/cni/obstructive", PLUGIN).unwrap();
         // containerd reloads its networks on a write in their folder.
-        sh(r#"cd /etc/cni && install refuser bin/
-              jq '.plugins += [{type: "refuser"}]' net.d/10-pods.conflist >next
+        sh(r#"cd /etc/cni && install obstructive bin/
+              jq '.plugins += [{type: "obstructive"}]' net.d/10-pods.conflist >next
               mv next net.d/10-pods.conflist && echo >>net.d/10-pods.conflist && sleep 1"#);
     });
 }

@@ -92,7 +92,8 @@ impl Running {
         [
             ("the sandbox's mounts", !node::mounts_with(&self.sandbox).is_empty()),
             ("the rootfs", node::is_mounted(&self.rootfs)),
-            ("the netns", self.netns.exists()),
+            // Docker collects the bare file by itself, a minute later.
+            ("the netns", if node::has_docker() { node::is_mounted(&self.netns) } else { self.netns.exists() }),
             ("the lease", self.has_lease()),
             ("the process", self.process.is_alive()),
             ("the shim", self.shim.is_alive()),

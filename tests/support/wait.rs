@@ -3,6 +3,8 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use super::node;
+
 /// Longer than the kubelet's longest back-off, 2 m 2 s.
 const DEADLINE: Duration = Duration::from_secs(150);
 
@@ -14,12 +16,19 @@ pub const WATCH: Duration = Duration::from_secs(20);
 #[track_caller]
 pub fn eventually<T>(mut check: impl FnMut() -> Result<T, String>) -> T {
     let started = Instant::now();
+    let mut problem = String::new();
     loop {
         match check() {
-            Ok(value) => return value,
-            Err(problem) if started.elapsed() > DEADLINE => panic!("after {DEADLINE:?}: {problem}"),
-            Err(_) => sleep((started.elapsed() / 8).clamp(Duration::from_millis(50), Duration::from_secs(1))),
+            Ok(value) => {
+                if started.elapsed() > WATCH {
+                    node::note(&format!("waited {:.0?} while: {problem:.200}", started.elapsed()));
+                }
+                return value;
+            }
+            Err(latest) => problem = latest,
         }
+        assert!(started.elapsed() < DEADLINE, "after {DEADLINE:?}: {problem}");
+        sleep((started.elapsed() / 8).clamp(Duration::from_millis(50), Duration::from_secs(1)));
     }
 }
 

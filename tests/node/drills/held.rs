@@ -19,7 +19,7 @@ pub const ALL: &[Drill] = drills! {
 /// The namespace and the address must be kept until DEL succeeds.
 fn cni_del_fails(name: &str) -> Pod {
     let mut pod = Spec::secret(name).start();
-    node::chain_refusing_cni_plugin();
+    node::chain_obstructive_cni_plugin();
     pod.sh("touch /run/refuse-$SANDBOX");
     pod.cure = "rm /run/refuse-$SANDBOX".into();
     pod.blamed.push("network agent is away".into());

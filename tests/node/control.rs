@@ -1,0 +1,170 @@
+//! The operator's switches, and what the janitor shows to monitoring.
+
+use serde_json::json;
+
+use crate::drills::empty_dirs::{immutable_file, nest_bind};
+use crate::drills::held::finalizer;
+use crate::drills::volumes::{busy_secret, held};
+use crate::support::cli::{http_get, metric};
+use crate::support::csi::Backing;
+use crate::support::pod::Pod;
+use crate::support::spec::Spec;
+use crate::support::wait::{WATCH, eventually, throughout, until};
+use crate::support::{api, janitor, node};
+
+#[track_caller]
+fn assert_stays(pod: &Pod) {
+    throughout(WATCH / 4, || assert!(pod.object().is_some(), "{} went", pod.name));
+}
+
+pub fn mode_changes_without_a_restart(name: &str) {
+    janitor::configure("mode = 'observe'");
+    until("the proxy observes", || metric(r#"mode{mode="observe"}"#) == 1.0);
+    let started = metric("start_time_seconds");
+    let pod = busy_secret(name);
+    pod.delete();
+    pod.await_event(&["WouldRepair"], &pod.blamed);
+    // A broken file leaves the settings as they were.
+    janitor::configure("moed = 'repair'");
+    until("the error is logged", || node::log("janitor").contains("line 2"));
+    assert_stays(&pod);
+    janitor::configure("mode = 'repair'");
+    pod.await_gone();
+    assert_eq!(metric("start_time_seconds"), started);
+}
+
+pub fn one_repair_is_switched_off(name: &str) {
+    janitor::configure("[repairs]\nunmount = false");
+    janitor::start(&[]);
+    let (off, on) = (busy_secret(name), immutable_file(&format!("{name}-other")));
+    [&off, &on].into_iter().for_each(Pod::delete);
+    on.await_gone();
+    off.await_event(&["TeardownBlocked", "WouldRepair"], &["repairs.unmount"]);
+    assert!(off.object().is_some());
+    janitor::configure("");
+    off.await_gone();
+}
+
+pub fn rate_limit_pauses_and_reports(name: &str) {
+    janitor::configure("max-repairs-per-minute = 1");
+    janitor::start(&[]);
+    let pods = [0, 1, 2].map(|number| busy_secret(&format!("{name}-{number}")));
+    pods.iter().for_each(Pod::delete);
+    until("repairs pause", || metric("repairs_paused") == 1.0);
+    let names_the_limit = |event: &api::Event| event.message.contains("max-repairs-per-minute");
+    until("an event names the limit", || api::janitor_events().iter().any(names_the_limit));
+    let left = || pods.iter().filter(|pod| pod.object().is_some()).count();
+    until("one pod is freed", || left() < 3);
+    throughout(WATCH / 4, || assert_eq!(left(), 2));
+    janitor::configure("");
+    pods.iter().for_each(Pod::await_gone);
+    until("repairs resume", || metric("repairs_paused") == 0.0);
+}
+
+fn opted_out(spec: Spec) -> Pod {
+    spec.set("/metadata", json!({"annotations": {"cri-janitor/skip": "true"}})).start()
+}
+
+pub fn pod_opts_out(name: &str) {
+    let pod = held(opted_out(Spec::secret(name)), |pod| pod.volume.join("key"));
+    pod.delete();
+    pod.await_event(&["TeardownBlocked", "WouldRepair"], &["cri-janitor/skip"]);
+    assert_stays(&pod);
+    api::patch(&pod.path(), &json!({"metadata": {"annotations": null}}));
+    pod.await_gone();
+}
+
+/// Opting out of repairs is no consent to losing data.
+pub fn opted_out_pod_is_still_guarded(name: &str) {
+    let pod = nest_bind(opted_out(Spec::empty_dir(name)));
+    pod.delete();
+    until("the pod is deleted", || pod.object().is_none());
+    pod.assert_unharmed();
+}
+
+pub fn action_is_logged_before_it_is_done(name: &str) {
+    let pod = busy_secret(name);
+    let entries = || janitor::action_log().into_iter().filter(|entry| entry["pod"]["uid"] == pod.uid);
+    pod.delete();
+    until("the volume is unmounted", || !node::is_mounted(&pod.volume));
+    let intent = entries().next().expect("an entry by the time that the action shows");
+    assert_eq!(
+        (&intent["format"], &intent["phase"], &intent["repair"]),
+        (&json!(1), &json!("intent"), &json!("unmount"))
+    );
+    assert_eq!((&intent["cause"], &intent["path"]), (&json!("busy-mount"), &json!(pod.volume)));
+    until("its result follows", || entries().any(|entry| entry["phase"] == "result" && entry["outcome"] == "done"));
+}
+
+pub fn vol_data_is_put_back(name: &str) {
+    let lose = |suffix, damage| {
+        let pod = Spec::csi(&format!("{name}-{suffix}"), Backing::Bind).start();
+        until("a copy is kept", || pod.succeeds("grep -rq Bind:$NAME /var/lib/cri-janitor"));
+        pod.sh(damage);
+        pod.delete();
+        pod
+    };
+    for pod in [lose("empty", ": >$VOLUME/../vol_data.json"), lose("lost", "rm $VOLUME/../vol_data.json")] {
+        pod.await_gone();
+        pod.await_event(&["Repaired"], &["vol_data.json"]);
+        until("the copy is dropped", || {
+            !pod.succeeds("grep -rq Bind:$NAME /var/lib/cri-janitor --exclude actions.log")
+        });
+    }
+}
+
+pub fn metrics_count_calls_repairs_and_stuck_pods(name: &str) {
+    let (freed, stuck) = (busy_secret(name), finalizer(&format!("{name}-stuck")));
+    [&freed, &stuck].into_iter().for_each(Pod::delete);
+    freed.await_gone();
+    for series in [
+        r#"calls_total{method="StopPodSandbox"}"#,
+        r#"added_latency_seconds_count{method="StopPodSandbox"}"#,
+        r#"repairs_total{repair="unmount",outcome="repaired"}"#,
+        r#"stuck_pods{cause="finalizer"}"#,
+        r#"oldest_stuck_pod_age_seconds{cause="finalizer"}"#,
+        "api_server_reachable",
+    ] {
+        until(&format!("{series} counts"), || metric(series) > 0.0);
+    }
+    let (_, metrics) = http_get("/metrics");
+    assert!(!metrics.contains(name) && !metrics.contains(&freed.uid), "a label is unbounded:\n{metrics}");
+    assert!(!freed.succeeds("curl -s 10.88.255.1:9464/metrics"), "metrics are served beyond loopback");
+    let mut stuck = stuck;
+    stuck.lift_fault();
+    stuck.await_gone();
+}
+
+pub fn health_follows_the_runtime(_: &str) {
+    let codes = || ["/healthz", "/readyz"].map(|path| http_get(path).0);
+    until("the proxy is ready", || codes() == [200, 200]);
+    node::stop("containerd");
+    assert_eq!(codes(), [200, 503]);
+    node::start("containerd");
+    until("the proxy is ready again", || codes() == [200, 200]);
+}
+
+#[track_caller]
+fn await_condition(status: &str) -> serde_json::Value {
+    eventually(|| {
+        let condition = api::condition(&api::get(api::NODE).unwrap(), "TeardownStuck");
+        if condition["status"] == status { Ok(condition) } else { Err(format!("the condition is {condition}")) }
+    })
+}
+
+pub fn node_condition_is_true_to_the_node_across_restarts(name: &str) {
+    await_condition("False");
+    let mut pod = finalizer(name);
+    pod.delete();
+    let set = await_condition("True");
+    assert!(set["message"].as_str().unwrap().contains(name), "{set}");
+    janitor::kill();
+    janitor::start(&[]);
+    throughout(WATCH / 4, || assert_eq!(await_condition("True")["lastTransitionTime"], set["lastTransitionTime"]));
+    // The pod goes while nothing watches.
+    janitor::kill();
+    pod.lift_fault();
+    janitor::start(&[]);
+    await_condition("False");
+    assert!(api::is_ready(&api::get(api::NODE).unwrap()), "the kubelet's conditions were replaced");
+}

@@ -1,0 +1,62 @@
+//! The binary's commands and its HTTP endpoint.
+
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+
+use super::shell::sh;
+use super::wait::eventually;
+
+#[derive(Debug)]
+pub struct Run {
+    pub code: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+/// Runs `cri-janitor` with arguments that are split at spaces.
+pub fn run(arguments: &str) -> Run {
+    let done = Command::new("cri-janitor").args(arguments.split(' ')).stdin(Stdio::null()).output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).expect("the output is UTF-8");
+    Run { code: done.status.code().expect("an exit code"), stdout: text(done.stdout), stderr: text(done.stderr) }
+}
+
+#[track_caller]
+pub fn json(arguments: &str) -> Value {
+    let run = run(&format!("{arguments} -o json"));
+    serde_json::from_str(&run.stdout).unwrap_or_else(|error| panic!("{arguments}: {error}: {run:?}"))
+}
+
+/// Every finding in a command's JSON, in order.
+pub fn findings(report: &Value) -> Vec<&Value> {
+    match report {
+        Value::Object(fields) if fields.contains_key("cause") && fields.contains_key("detail") => vec![report],
+        Value::Object(fields) => fields.values().flat_map(findings).collect(),
+        Value::Array(items) => items.iter().flat_map(findings).collect(),
+        _ => Vec::new(),
+    }
+}
+
+/// Repeats a command until it reports that cause with `text` somewhere in the finding.
+#[track_caller]
+pub fn await_finding(arguments: &str, cause: &str, text: &str) -> Value {
+    eventually(|| {
+        let report = json(arguments);
+        let is_it = |finding: &&Value| finding["cause"] == cause && finding.to_string().contains(text);
+        let found = findings(&report).into_iter().find(is_it).cloned();
+        found.ok_or_else(|| format!("`{arguments}` finds no {cause} with {text:?}: {report}"))
+    })
+}
+
+/// The status code and the body.
+pub fn http_get(path: &str) -> (u16, String) {
+    let reply = sh(&format!("curl -s -w ' %{{http_code}}' 127.0.0.1:9464{path} || true"));
+    let (body, code) = reply.rsplit_once(' ').unwrap_or(("", &reply));
+    (code.parse().unwrap(), body.trim().into())
+}
+
+/// The value of a series, given without the `cri_janitor_` prefix; 0 if there is none.
+pub fn metric(series: &str) -> f64 {
+    let (prefix, (_, metrics)) = (format!("cri_janitor_{series} "), http_get("/metrics"));
+    metrics.lines().find_map(|line| line.strip_prefix(&prefix)).map_or(0.0, |value| value.parse().unwrap())
+}
