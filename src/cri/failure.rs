@@ -38,7 +38,6 @@ const TEXTS: &[(Failure, &[&str])] = &[
     // libcni, in every runtime
     (Failure::CniCache, &["cached result"]),
     (Failure::CniCache, &["cached network"]),
-    (Failure::CniCache, &["decoding version from network config"]),
     // The CNI plugins, on a file that is no longer a mount
     (Failure::NetnsFile, &["unknown fs magic"]),
     // containerd
