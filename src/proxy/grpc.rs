@@ -103,7 +103,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::proxy::seeded(256))]
+        #![proptest_config(crate::model::seeded(256))]
 
         #[test]
         fn only_one_whole_plain_message_is_read(message in vec(any::<u8>(), 0..300), cut: prop::sample::Index) {

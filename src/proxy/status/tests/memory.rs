@@ -79,7 +79,7 @@ fn skim(bytes: &[u8], chunk: usize) -> (Vec<String>, bool) {
 }
 
 proptest! {
-    #![proptest_config(crate::proxy::seeded(256))]
+    #![proptest_config(crate::model::seeded(256))]
 
     #[test]
     fn every_id_is_found_however_the_list_is_cut(
