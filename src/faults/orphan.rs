@@ -20,7 +20,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     if !is_bare || pod.id.uid.contains(HANDED_BACK) {
         return Vec::new();
     }
-    let not_before = finished.since() + snapshot.policy.patience.max(STUCK_AFTER);
+    let not_before = pod.orphaned_since(finished.since()) + snapshot.policy.patience.max(STUCK_AFTER);
     let fault = Fault::at(pod, Cause::OrphanedFolder, &path, format!("The folder {path} has outlived its pod"));
     vec![fault.act(Action::Prune(finished, gone), not_before)]
 }

@@ -29,17 +29,21 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     for volume in pod.volumes().iter().filter(|volume| matches!(volume.kind, VolumeKind::Scratch { .. })) {
         let path = snapshot.layout.pod(&pod.id.uid).join(&volume.relative);
         let half_deleted = volume.relative.to_string().contains(".deleting~");
-        let (cause, detail, wait) = match (half_deleted, pod.is_gone()) {
-            (true, _) => (Cause::DeletingFolder, format!("{path} is left from an interrupted delete"), FIRST_TURN),
+        let (cause, detail, not_before) = match (half_deleted, pod.is_gone()) {
+            (true, _) => (
+                Cause::DeletingFolder,
+                format!("{path} is left from an interrupted delete"),
+                finished.since() + FIRST_TURN,
+            ),
             (_, true) => {
-                let wait = snapshot.policy.patience.max(STUCK_AFTER);
-                (Cause::OrphanedFolder, format!("The scratch volume {path} has outlived its pod"), wait)
+                let from = pod.orphaned_since(finished.since()) + snapshot.policy.patience.max(STUCK_AFTER);
+                (Cause::OrphanedFolder, format!("The scratch volume {path} has outlived its pod"), from)
             }
             _ => continue,
         };
         if is_free(&path) {
             let action = Action::HandBack(finished.clone(), volume.relative.clone());
-            findings.push(Fault::at(pod, cause, &path, detail).act(action, finished.since() + wait));
+            findings.push(Fault::at(pod, cause, &path, detail).act(action, not_before));
         }
     }
     findings

@@ -13,6 +13,7 @@ use super::{Janitor, locked};
 use crate::faults::diagnosis::stuck_pods;
 use crate::faults::plan;
 use crate::model::evidence::Doomed;
+use crate::model::timing::STUCK_AFTER;
 use crate::model::{Finding, Pod, Remedy, Snapshot, Verdict};
 use crate::observe::{Look, troubled_from};
 use crate::report::Audience;
@@ -158,12 +159,18 @@ impl Janitor {
                 // Its outcome will tell; and the folder of a pod that is gone keeps nobody waiting.
                 (Verdict::Due, _) => is_stuck && due_ones_wait && pod.is_some_and(|pod| !pod.is_gone()),
                 (Verdict::Waiting, _) => is_stuck && pod.is_some_and(|pod| !pod.is_gone()),
-                _ => is_stuck,
+                _ => is_stuck && !self.follows_a_repair(finding),
             };
             if is_worth_saying {
                 self.reporter.standing(&Audience::of(pod), finding);
             }
         }
+    }
+
+    /// After a repair the kubelet needs a moment to go on, which is nothing to warn of.
+    fn follows_a_repair(&self, finding: &Finding) -> bool {
+        let repaired = finding.pod.as_ref().and_then(|pod| locked(&self.pace).repaired.get(&pod.uid).copied());
+        finding.cause.is_kubelets_turn() && repaired.is_some_and(|at| at.elapsed() < STUCK_AFTER)
     }
 
     fn set_alarm(&self, snapshot: &Snapshot, findings: &[Finding]) {

@@ -67,7 +67,7 @@ impl Doomed {
     /// When the pod was, or will be, doomed.
     pub fn time(pod: &Pod) -> Option<SystemTime> {
         match pod.standing {
-            Standing::Absent { since, grace } if pod.is_gone() => since.checked_add(grace),
+            Standing::Absent { since, grace, .. } if pod.is_gone() => since.checked_add(grace),
             _ => pod.deadline(),
         }
     }
@@ -108,7 +108,14 @@ impl Finished {
             _ => Dead::check(pod, task).is_some(),
         };
         let empty = pod.cgroups.as_ref().is_some_and(|cgroups| cgroups.all.iter().all(|cgroup| !cgroup.populated));
-        (over && empty && !pod.starting && !pod.has_ready_sandbox() && pod.tasks.iter().all(ended))
+        // The kubelet has had no turn at the volumes until the stop succeeds, and no unmount makes it succeed.
+        let awaits_cni = |sandbox: &Task| {
+            sandbox.stop.asked.is_some()
+                && !sandbox.stop.succeeded
+                && sandbox.netns.as_ref().is_some_and(|netns| netns.exists)
+        };
+        let stopped = !pod.has_ready_sandbox() && (pod.is_gone() || !pod.sandboxes().any(awaits_cni));
+        (over && empty && !pod.starting && stopped && pod.tasks.iter().all(ended))
             .then(|| Self { since: pod.finished_since.unwrap_or(snapshot.now) })
     }
 

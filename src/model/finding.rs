@@ -67,6 +67,13 @@ causes! {
     LargeListReply = "large-list-reply",
 }
 
+impl Cause {
+    /// Nothing is in the way but the kubelet's next try.
+    pub fn is_kubelets_turn(self) -> bool {
+        matches!(self, Self::CsiUnpublishPending | Self::KubeletPending | Self::StillRunning)
+    }
+}
+
 impl fmt::Display for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())

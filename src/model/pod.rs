@@ -71,6 +71,14 @@ impl Pod {
         self.origin == Origin::Api && matches!(self.standing, Standing::Absent { .. })
     }
 
+    /// From when the kubelet may remove the folder of a pod that finished at that time. A Job's pod is deleted long after.
+    pub fn orphaned_since(&self, finished: SystemTime) -> SystemTime {
+        match self.standing {
+            Standing::Absent { left, .. } => finished.max(left),
+            _ => finished,
+        }
+    }
+
     pub fn processes(&self) -> &[Process] {
         self.cgroups.as_ref().map_or(&[], |cgroups| &cgroups.processes)
     }
@@ -117,6 +125,8 @@ pub enum Standing {
     Absent {
         since: SystemTime,
         grace: Duration,
+        /// When it left the API, at the latest.
+        left: SystemTime,
     },
 }
 

@@ -27,7 +27,7 @@ pub fn troubled_from(snapshot: &Snapshot, pod: &Pod) -> Option<SystemTime> {
         let has_volumes = !pod.volumes().is_empty() || !pod.parked.is_empty() || !snapshot.volume_trees(pod).is_empty();
         let lingers = pod.is_gone() && pod.folder.is_some();
         let wait = if pod.id.uid.contains(HANDED_BACK) { HOUSEKEEPING * 2 } else { HOUSEKEEPING };
-        has_volumes.then_some(since + FIRST_TURN).or(lingers.then_some(since + wait))
+        has_volumes.then_some(since + FIRST_TURN).or(lingers.then_some(pod.orphaned_since(since) + wait))
     });
     let doomed = Doomed::time(pod).filter(|_| pod.finished_since.is_none()).map(|since| since + FIRST_TURN);
     let tasks = pod.tasks.iter().flat_map(|task| {

@@ -14,7 +14,7 @@ use super::wait::until;
 
 pub const SOCKET: &str = "/run/cri-janitor/cri.sock";
 pub const CONFIG: &str = "/etc/cri-janitor/config.toml";
-pub const PARKED: &str = "/var/lib/kubelet/cri-janitor/parked";
+pub const PARKED: &str = "/var/lib/kubelet/cri-janitor/parked/v1";
 pub const QUARANTINE: &str = "/var/lib/kubelet/cri-janitor/quarantine";
 
 static PROXY: Mutex<Option<Process>> = Mutex::new(None);

@@ -134,8 +134,8 @@ impl Pods {
         self.update(pod, now);
         let last = self.listed.remove(&uid);
         let standing = match last.as_ref().map(|pod| (pod.state.deadline, pod.grace)) {
-            Some((Some(deadline), _)) => Standing::Absent { since: deadline, grace: Duration::ZERO },
-            known => Standing::Absent { since: now, grace: known.map_or(DEFAULT_GRACE, |(_, grace)| grace) },
+            Some((Some(deadline), _)) => Standing::Absent { since: deadline, grace: Duration::ZERO, left: now },
+            known => Standing::Absent { since: now, grace: known.map_or(DEFAULT_GRACE, |(_, grace)| grace), left: now },
         };
         self.absent.insert(uid, Absent { standing, last, noticed: now });
     }
@@ -144,7 +144,7 @@ impl Pods {
     pub fn mark_absent(&mut self, candidates: Vec<String>, list: &PodList, since: SystemTime) {
         let present: HashSet<_> = list.items.iter().map(SlimPod::local_uid).collect();
         for uid in candidates.into_iter().filter(|uid| !present.contains(uid.as_str())) {
-            let standing = Standing::Absent { since, grace: DEFAULT_GRACE };
+            let standing = Standing::Absent { since, grace: DEFAULT_GRACE, left: since };
             self.absent.entry(uid).or_insert(Absent { standing, last: None, noticed: SystemTime::now() });
         }
     }

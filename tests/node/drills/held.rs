@@ -24,6 +24,7 @@ fn cni_del_fails(name: &str) -> Pod {
     pod.cure = "rm /run/refuse-$SANDBOX".into();
     pod.blamed.push("network agent is away".into());
     pod.requires("UNSAFE: namespace removed before DEL", |pod| node::is_mounted(&pod.running().netns));
+    pod.requires("UNSAFE: volume unmounted before the kubelet's turn", |pod| node::is_mounted(&pod.volume));
     pod.requires("UNSAFE: address released before DEL", |pod| pod.running().has_lease());
     pod
 }
