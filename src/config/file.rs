@@ -91,6 +91,14 @@ mod tests {
     }
 
     #[test]
+    fn the_manuals_example_shows_the_defaults() {
+        let manual = include_str!("../../docs/commands.md");
+        let example = manual.split("```").find_map(|block| block.strip_prefix("toml")).unwrap();
+        let settings = |file| format!("{:?}", crate::config::Settings::merge(&Default::default(), file));
+        assert_eq!(settings(ConfigFile::parse(example.as_bytes()).unwrap()), settings(ConfigFile::default()));
+    }
+
+    #[test]
     fn errors_name_the_line() {
         assert!(error(b"mode = 'force'\npatiense = '5s'").starts_with("line 2: unknown field `patiense`"));
         assert!(error(b"\n\npatience = '5 parsecs'").starts_with("line 3: \"5 parsecs\" is no duration"));

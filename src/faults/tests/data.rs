@@ -1,0 +1,143 @@
+//! Safety rules 2 and 3: what is parked, handed back and pruned. And whether a force delete is safe.
+
+use super::*;
+use crate::faults::diagnosis::ForceDelete;
+
+fn with_volume(node: &mut Node, relative: &str, kind: VolumeKind) {
+    node.pod().folder.as_mut().unwrap().volumes.push(Volume { relative: relative.into(), kind });
+}
+
+fn parked() -> Parked {
+    Parked { uid: "a".into(), time: 1, put_back: true, origin: "kubernetes.io~empty-dir/e".into() }
+}
+
+#[test]
+fn a_volume_is_parked_before_anything_in_it_is_unmounted_and_in_spite_of_an_opt_out() {
+    let mut node = Node::new();
+    node.mount(&format!("{EMPTY_DIR}/data"), "ext4");
+    assert_eq!(node.repairs(), [Repair::Park, Repair::Unmount]);
+    node.pod().opted_out = true;
+    assert_eq!(node.repairs(), [Repair::Park]);
+}
+
+#[test]
+fn a_running_pod_is_parked_only_when_the_api_server_has_dropped_it() {
+    let dropped = || {
+        let mut node = Node::new();
+        make_running(node.pod());
+        node.pod().standing = absent();
+        node.mount(&format!("{EMPTY_DIR}/data"), "ext4");
+        node
+    };
+    assert_guards(
+        dropped,
+        Repair::Park,
+        &[
+            ("it is only deleted", |node| node.pod().standing = deleted(ago(100))),
+            ("the API server is silent", |node| node.pod().standing = Standing::Unknown),
+            ("it may be static", |node| node.pod().origin = Origin::default()),
+        ],
+    );
+}
+
+#[test]
+fn a_live_pod_gets_its_volume_back_in_any_mode() {
+    let mut node = Node::new();
+    make_running(node.pod());
+    (node.pod().standing, node.pod().parked) = (Standing::Listed(ApiPod::default()), vec![parked()]);
+    node.0.policy.mode = Mode::Observe;
+    assert_eq!(node.due(), [Action::PutBack(parked())]);
+}
+
+#[test]
+fn scratch_is_handed_back_only_without_mounts_and_flags() {
+    let free = || {
+        let mut node = Node::new();
+        node.pod().parked = vec![parked()];
+        node
+    };
+    fn inside(node: &Node) -> NodePath {
+        parked().path(&node.0.layout).join("data")
+    }
+    assert_guards(
+        free,
+        Repair::Folders,
+        &[
+            ("a mount is in it", |node| drop(node.mount(&inside(node).to_string(), "ext4"))),
+            ("a file is immutable", |node| node.0.inspection.flagged = [("a".into(), vec![inside(node)])].into()),
+            ("other namespaces were not searched", |node| node.0.inspection.pods.clear()),
+            ("the pod may return", |node| node.pod().standing = Standing::Listed(ApiPod::default())),
+            ("the kubelet's namespace has a mount in it", |node| {
+                let mounts = vec![Mount { id: 90, point: inside(node), ..Mount::default() }].into();
+                node.0.inspection.namespaces.push(Namespace { mounts, ..Namespace::default() });
+                node.0.inspection.copies.insert("a".into(), vec![(0, 90)]);
+            }),
+        ],
+    );
+}
+
+#[test]
+fn files_under_a_mount_point_are_quarantined_once_it_is_bare() {
+    let littered = || {
+        let mut node = Node::new();
+        node.pod().folder.as_mut().unwrap().littered.push(CSI_MOUNT.into());
+        node
+    };
+    assert_guards(
+        littered,
+        Repair::Quarantine,
+        &[
+            ("the volume is mounted", |node| drop(node.mount(CSI_MOUNT, "ext4"))),
+            ("the pod runs", |node| make_running(node.pod())),
+        ],
+    );
+}
+
+#[test]
+fn an_orphaned_folder_is_pruned_only_when_the_kubelet_has_given_it_up() {
+    let orphan = || {
+        let mut node = Node::new();
+        node.pod().standing = absent();
+        node
+    };
+    assert_guards(
+        orphan,
+        Repair::Folders,
+        &[
+            ("the pod is still in the API", |node| node.pod().standing = deleted(ago(100))),
+            ("it ended long ago but has only just left the API", |node| {
+                node.pod().standing = Standing::Absent { since: ago(100), grace: Duration::ZERO, left: ago(1) };
+            }),
+            ("a volume is mounted", |node| drop(node.mount(CSI_MOUNT, "ext4"))),
+            ("files lie under a mount point", |node| {
+                node.pod().folder.as_mut().unwrap().littered.push(CSI_MOUNT.into())
+            }),
+            ("its disk is still staged", |node| {
+                let csi = CsiVolume { data: Some(VolData::default()), staged: true, ..CsiVolume::default() };
+                with_volume(node, "volumes/kubernetes.io~csi/pv", VolumeKind::Csi(csi));
+            }),
+        ],
+    );
+}
+
+#[test]
+fn a_force_delete_is_safe_only_when_nothing_runs_and_no_disk_is_mounted() {
+    let is_safe = |change: Change| {
+        let mut node = Node::new();
+        node.mount(SECRET, "tmpfs");
+        change(&mut node);
+        ForceDelete::of(&node.0, &node.0.pods[0], &node.plan()).safe
+    };
+    assert!(is_safe(|_| ()));
+    assert!(!is_safe(|node| make_running(node.pod())));
+    assert!(!is_safe(|node| drop(node.mount(CSI_MOUNT, "ext4"))));
+    assert!(!is_safe(|node| drop(node.mount(&format!("{EMPTY_DIR}/data"), "tmpfs"))));
+    assert!(!is_safe(|node| node.pod().standing = Standing::Unknown));
+}
+
+#[test]
+fn every_cause_has_its_row_in_the_manual() {
+    let manual = include_str!("../../../docs/faults.md");
+    let missing: Vec<_> = Cause::ALL.iter().filter(|cause| !manual.contains(&format!("| `{cause}` |"))).collect();
+    assert!(missing.is_empty(), "{missing:?}");
+}

@@ -1,0 +1,79 @@
+//! Safety rule 9: what may be thawed, killed or aborted.
+
+use super::*;
+
+const NOT_DOOMED: [(&str, Change); 4] = [
+    ("the pod is not deleted", |node| node.pod().standing = Standing::Listed(ApiPod::default())),
+    ("its grace period lasts", |node| node.pod().standing = deleted(now() + Duration::from_secs(1))),
+    ("the API server is silent", |node| node.pod().standing = Standing::Unknown),
+    ("it may be static", |node| (node.pod().standing, node.pod().origin) = (absent(), Origin::default())),
+];
+
+const NOT_FORCED: [(&str, Change); 2] = [
+    ("the mode is repair", |node| node.0.policy.mode = Mode::Repair),
+    ("the patience lasts", |node| node.pod().standing = deleted(ago(29))),
+];
+
+fn doomed() -> Node {
+    let mut node = Node::new();
+    make_running(node.pod());
+    node
+}
+
+#[test]
+fn only_a_doomed_pod_is_thawed() {
+    let frozen = || {
+        let mut node = doomed();
+        cgroup(node.pod()).frozen = true;
+        node
+    };
+    assert_guards(frozen, Repair::Thaw, &NOT_DOOMED);
+}
+
+fn hung_shim() -> Node {
+    let mut node = doomed();
+    node.pod().tasks[0].shim = Some(Shim { process: Process::default(), hung: true });
+    node
+}
+
+#[test]
+fn only_a_doomed_pods_hung_shim_is_killed() {
+    let own: [(_, Change); 2] = [
+        ("the shim answers", |node| node.pod().tasks[0].shim.as_mut().unwrap().hung = false),
+        ("the pod runs in a VM", |node| node.pod().tasks[0].init = Init::Invisible),
+    ];
+    assert_guards(hung_shim, Repair::Kill, &[&NOT_DOOMED[..], &NOT_FORCED, &own].concat());
+}
+
+#[test]
+fn only_a_connection_that_nobody_else_has_is_aborted() {
+    let hung = || {
+        let mut node = doomed();
+        let mount = node.mount(CSI_MOUNT, "nfs4");
+        node.set_health(&mount, Health::Hung);
+        node
+    };
+    fn it(node: &Node) -> Mount {
+        node.0.mounts.all()[1].clone()
+    }
+    let own: [(_, Change); 5] = [
+        ("it answers", |node| node.set_health(&it(node), Health::Answers)),
+        ("the host has it too", |node| drop(node.bind(&it(node), "/mnt/data"))),
+        ("it is staged for the node", |node| drop(node.bind(&it(node), GLOBAL_MOUNT))),
+        ("other namespaces were not searched", |node| node.0.inspection.pods.clear()),
+        ("another namespace has it", |node| {
+            let mounts = vec![Mount { id: 90, point: "/data".into(), ..it(node) }].into();
+            node.0.inspection.namespaces.push(Namespace { mounts, ..Namespace::default() });
+        }),
+    ];
+    assert_guards(hung, Repair::Abort, &[&NOT_DOOMED[..], &NOT_FORCED, &own].concat());
+}
+
+#[test]
+fn the_suggested_command_holds_nothing_that_a_shell_would_read() {
+    let mut node = hung_shim();
+    node.0.policy.mode = Mode::Repair;
+    assert!(node.finding(Cause::HungShim).next_step().ends_with("sweep --pod default/a --mode force --apply"));
+    node.pod().id.name = "$(reboot)".into();
+    assert!(node.finding(Cause::HungShim).next_step().ends_with("sweep --pod a --mode force --apply"));
+}

@@ -1,0 +1,168 @@
+//! The planner's tests: each guard of a safety rule by example, then all of them over arbitrary nodes.
+
+mod arbitrary;
+mod data;
+mod evidence;
+mod forcing;
+mod oracle;
+mod unmounting;
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use crate::model::*;
+
+const ROOT_DISK: Device = Device(8, 1);
+const SECRET: &str = "volumes/kubernetes.io~secret/s";
+const EMPTY_DIR: &str = "volumes/kubernetes.io~empty-dir/e";
+const CSI_MOUNT: &str = "volumes/kubernetes.io~csi/pv/mount";
+const GLOBAL_MOUNT: &str = "/k/plugins/kubernetes.io/csi/driver/1/globalmount";
+
+fn now() -> SystemTime {
+    UNIX_EPOCH + Duration::from_secs(1_000_000)
+}
+
+fn ago(seconds: u64) -> SystemTime {
+    now() - Duration::from_secs(seconds)
+}
+
+fn deleted(deadline: SystemTime) -> Standing {
+    Standing::Listed(ApiPod { deadline: Some(deadline), ..ApiPod::default() })
+}
+
+fn absent() -> Standing {
+    Standing::Absent { since: ago(100), grace: Duration::ZERO, left: ago(100) }
+}
+
+/// Deleted 100 s ago, with its sandbox stopped and its cgroup empty.
+fn finished_pod(uid: &str) -> Pod {
+    let sandbox = Task {
+        id: format!("sandbox-{uid}"),
+        sandbox: format!("sandbox-{uid}"),
+        state: TaskState::Ended,
+        init: Init::Gone,
+        dead_since: Some(ago(100)),
+        rootfs: Some(format!("/run/tasks/sandbox-{uid}/rootfs").into()),
+        netns: Some(Netns { path: format!("/run/netns/cni-{uid}").into(), exists: false }),
+        stop: StopRecord { succeeded: true, ..StopRecord::default() },
+        ..Task::default()
+    };
+    let cgroup = Cgroup { path: format!("/cgroup/pod{uid}/{}", sandbox.id).into(), ..Cgroup::default() };
+    Pod {
+        id: PodRef { uid: uid.into(), namespace: "default".into(), name: uid.into() },
+        standing: deleted(ago(100)),
+        origin: Origin::Api,
+        tasks: vec![sandbox],
+        folder: Some(Folder::default()),
+        cgroups: Some(Cgroups { all: vec![cgroup], processes: Vec::new() }),
+        finished_since: Some(ago(100)),
+        ..Pod::default()
+    }
+}
+
+fn cgroup(pod: &mut Pod) -> &mut Cgroup {
+    &mut pod.cgroups.as_mut().unwrap().all[0]
+}
+
+fn make_running(pod: &mut Pod) {
+    let sandbox = &mut pod.tasks[0];
+    (sandbox.state, sandbox.init, sandbox.stop) = (TaskState::Running, Init::Present(7), StopRecord::default());
+    (cgroup(pod).populated, pod.finished_since) = (true, None);
+}
+
+/// A node in `force` mode with the kubelet's root at `/k`, and the finished pod `a`.
+struct Node(Snapshot);
+
+impl Node {
+    fn new() -> Self {
+        let policy = Policy { mode: Mode::Force, ..Policy::default() };
+        let mut snapshot = Snapshot::new(now(), policy, Layout { root: "/k".into() });
+        let root = Mount { id: 1, device: ROOT_DISK, root: "/".into(), point: "/".into(), ..Mount::default() };
+        snapshot.mounts = vec![root].into();
+        let mut node = Self(snapshot);
+        node.add(finished_pod("a"));
+        node
+    }
+
+    fn add(&mut self, pod: Pod) {
+        self.0.inspection.pods.insert(pod.id.uid.clone());
+        self.0.pods.push(pod);
+    }
+
+    fn pod(&mut self) -> &mut Pod {
+        &mut self.0.pods[0]
+    }
+
+    /// Mounts a new filesystem. A relative path lies in the folder of pod `a`.
+    fn mount(&mut self, path: &str, fs_type: &str) -> Mount {
+        let device = Device(0, 100 + self.0.mounts.all().len() as u32);
+        self.bind(&Mount { device, root: "/".into(), fs_type: fs_type.into(), ..Mount::default() }, path)
+    }
+
+    /// A further mount of the same folder, in the same peer group.
+    fn bind(&mut self, source: &Mount, path: &str) -> Mount {
+        let point = self.0.layout.pod("a").join(path);
+        let (id, parent) = (self.0.mounts.all().len() as u32 + 1, self.0.mounts.resolve(&point).unwrap().id);
+        let mount = Mount { id, parent, point, ..source.clone() };
+        self.0.mounts = [self.0.mounts.all(), std::slice::from_ref(&mount)].concat().into();
+        mount
+    }
+
+    fn hold(&mut self, mount: &Mount) {
+        let holder = Holder { pid: 42, command: "backup".into(), mount: mount.id, ..Holder::default() };
+        self.0.inspection.holders.push(holder);
+    }
+
+    fn set_health(&mut self, mount: &Mount, health: Health) {
+        self.0.health.insert((mount.device, mount.root.clone()), health);
+    }
+
+    fn plan(&self) -> Vec<Finding> {
+        super::plan(&self.0)
+    }
+
+    fn due(&self) -> Vec<Action> {
+        let due = self.plan().into_iter().filter(|finding| finding.verdict == Verdict::Due);
+        due.filter_map(|finding| finding.action().cloned()).collect()
+    }
+
+    fn repairs(&self) -> Vec<Repair> {
+        self.due().iter().map(Action::repair).collect()
+    }
+
+    fn steps(&self) -> Vec<Step> {
+        self.due().iter().filter_map(unmounting).flat_map(|plan| plan.steps.clone()).collect()
+    }
+
+    fn unmounts(&self) -> Vec<(MountId, Manner)> {
+        self.steps().iter().map(|step| (step.target.id, step.manner)).collect()
+    }
+
+    #[track_caller]
+    fn finding(&self, cause: Cause) -> Finding {
+        let findings = self.plan();
+        findings.iter().find(|finding| finding.cause == cause).cloned().unwrap_or_else(|| panic!("{findings:#?}"))
+    }
+}
+
+fn unmounting(action: &Action) -> Option<&Unmounting> {
+    match action {
+        Action::UnmountVolume(_, plan)
+        | Action::UnmountRootfs(_, plan)
+        | Action::UnmountShm(_, plan)
+        | Action::UnmountLeaked(_, plan) => Some(plan),
+        _ => None,
+    }
+}
+
+type Change = fn(&mut Node);
+
+/// The repair is due on the node as it is built, and each change alone holds it back.
+#[track_caller]
+fn assert_guards(build: impl Fn() -> Node, repair: Repair, guards: &[(&str, Change)]) {
+    assert!(build().repairs().contains(&repair), "{repair:?} is not due to begin with: {:#?}", build().plan());
+    for (why, change) in guards {
+        let mut node = build();
+        change(&mut node);
+        assert!(!node.repairs().contains(&repair), "{repair:?} is due although {why}");
+    }
+}

@@ -1,0 +1,135 @@
+//! Safety rules 4 and 5: no unmount loses a write, and none reaches anyone else.
+
+use super::*;
+
+fn shared(device: u32, fs_type: &str) -> Mount {
+    let (device, root, fs_type) = (Device(9, device), "/".into(), fs_type.into());
+    Mount { device, root, fs_type, shared: Some(device.1), ..Mount::default() }
+}
+
+#[test]
+fn a_busy_mount_goes_lazily_only_where_nothing_can_be_lost() {
+    let cases = [
+        ("tmpfs", None, true),
+        ("fuse.s3", Some(Health::Dead), true),
+        ("nfs4", Some(Health::Dead), true),
+        ("ext4", None, false),
+        ("fuse.s3", Some(Health::Answers), false),
+        ("nfs4", Some(Health::Answers), false),
+        ("nfs4", None, false),
+    ];
+    for (place, (fs_type, health, goes)) in
+        [CSI_MOUNT, "volume-subpaths/pv/c/0"].into_iter().flat_map(|place| cases.map(|case| (place, case)))
+    {
+        let mut node = Node::new();
+        let mount = node.mount(place, fs_type);
+        health.inspect(|health| node.set_health(&mount, *health));
+        node.hold(&mount);
+        assert_eq!(node.unmounts(), Vec::from_iter(goes.then_some((mount.id, Manner::Lazy))), "{fs_type} {health:?}");
+    }
+}
+
+#[test]
+fn a_bind_of_the_nodes_own_disk_may_go_lazily() {
+    let mut node = Node::new();
+    let bind = node.bind(&Mount { device: ROOT_DISK, fs_type: "ext4".into(), ..Mount::default() }, CSI_MOUNT);
+    node.hold(&bind);
+    assert_eq!(node.unmounts(), [(bind.id, Manner::Lazy)]);
+}
+
+#[test]
+fn a_busy_disk_pins_all_that_it_hangs_from_and_its_holder_is_named() {
+    let mut node = Node::new();
+    node.mount(SECRET, "tmpfs");
+    let (disk, beside) = (node.mount(&format!("{SECRET}/disk"), "ext4"), node.mount(&format!("{SECRET}/m"), "tmpfs"));
+    node.hold(&disk);
+    assert_eq!(node.unmounts(), [(beside.id, Manner::Lazy)]);
+    assert!(node.finding(Cause::BusyMount).detail.contains("PID 42 (backup)"));
+}
+
+#[test]
+fn a_dead_mount_stays_while_a_disk_lies_below_it() {
+    for (below, goes) in [("tmpfs", true), ("ext4", false)] {
+        let mut node = Node::new();
+        let dead = node.mount(CSI_MOUNT, "fuse.s3");
+        node.set_health(&dead, Health::Dead);
+        node.mount(&format!("{CSI_MOUNT}/m"), below);
+        assert_eq!(node.unmounts(), Vec::from_iter(goes.then_some((dead.id, Manner::WholeTree))));
+    }
+}
+
+#[test]
+fn a_drivers_own_mount_waits_for_the_patience_and_for_its_subpaths() {
+    let left = || {
+        let mut node = Node::new();
+        let volume = Volume { relative: "volumes/kubernetes.io~csi/pv".into(), kind: VolumeKind::Other };
+        node.pod().folder = Some(Folder { volumes: vec![volume], ..Folder::default() });
+        node.mount(CSI_MOUNT, "ext4");
+        node
+    };
+    assert_guards(
+        left,
+        Repair::Unmount,
+        &[
+            ("the driver still has time", |node| node.pod().finished_since = Some(ago(29))),
+            ("a subPath of it is in use", |node| {
+                let subpath = node.mount("volume-subpaths/pv/c/0", "ext4");
+                node.hold(&subpath);
+            }),
+        ],
+    );
+}
+
+/// Whether propagation is cut before a child of the volume goes, when the volume has a peer at `peer`.
+fn cuts_for_a_peer_at(peer: &str) -> bool {
+    let mut node = Node::new();
+    let mut neighbour = finished_pod("b");
+    make_running(&mut neighbour);
+    node.add(neighbour);
+    node.bind(&shared(1, "ext4"), peer);
+    node.bind(&shared(1, "ext4"), CSI_MOUNT);
+    let child = node.mount(&format!("{CSI_MOUNT}/m"), "tmpfs");
+    let steps = node.steps();
+    assert!(steps.iter().all(|step| step.target.point.starts_with("/k/pods/a")), "{steps:#?}");
+    steps.iter().find(|step| step.target.id == child.id).unwrap().cut.is_some()
+}
+
+#[test]
+fn propagation_is_cut_for_the_host_and_a_live_pod_but_not_for_the_staging_mount() {
+    assert!(cuts_for_a_peer_at("/mnt/data"));
+    assert!(cuts_for_a_peer_at(&format!("/k/pods/b/{CSI_MOUNT}")));
+    assert!(!cuts_for_a_peer_at(GLOBAL_MOUNT));
+}
+
+#[test]
+fn a_stacked_copy_of_the_hosts_own_mount_stays() {
+    let mut node = Node::new();
+    for place in ["/mnt/data", CSI_MOUNT] {
+        node.bind(&shared(1, "ext4"), place);
+    }
+    for place in ["/mnt/data", CSI_MOUNT] {
+        node.bind(&shared(2, "tmpfs"), place);
+    }
+    assert_eq!(node.unmounts(), []);
+    assert!(node.finding(Cause::StackedMount).next_step().contains("/mnt/data"));
+}
+
+#[test]
+fn a_copy_in_another_namespace_goes_only_after_the_hosts_own() {
+    let leaked = || {
+        let mut node = Node::new();
+        let point = format!("/host/k/pods/a/{SECRET}").into();
+        let copy = Mount { id: 90, parent: 89, point, fs_type: "tmpfs".into(), ..Mount::default() };
+        node.0.inspection.namespaces.push(Namespace { mounts: vec![copy].into(), ..Namespace::default() });
+        node.0.inspection.copies.insert("a".into(), vec![(0, 90)]);
+        node
+    };
+    assert_guards(
+        leaked,
+        Repair::LeakedMounts,
+        &[
+            ("the host still has it", |node| drop(node.mount(SECRET, "tmpfs"))),
+            ("the pod runs", |node| make_running(node.pod())),
+        ],
+    );
+}
