@@ -1,5 +1,6 @@
 //! End-to-end tests on a real node. docs/testing.md says how to run and extend them.
 
+mod commands;
 mod control;
 mod docker;
 mod drills;
@@ -48,6 +49,14 @@ fn main() -> ExitCode {
         ]),
         repair("control")
             .together(scenarios![
+                commands::explain_tells_the_stage_the_holder_and_whether_to_force,
+                commands::status_lists_a_stuck_pod_on_its_node_and_for_the_cluster,
+                commands::quarantined_files_are_listed_and_restored,
+                commands::parked_volume_is_listed_and_restored,
+                commands::a_pods_names_stay_text,
+                commands::bad_input_is_named,
+                commands::sweep_shows_its_progress_on_a_terminal_alone,
+                commands::man_pages_and_completions_are_written,
                 control::pod_opts_out,
                 control::opted_out_pod_is_still_guarded,
                 control::action_is_logged_before_it_is_done,
