@@ -1,6 +1,6 @@
 //! The API server, as its administrator.
 
-use std::sync::{LazyLock, Mutex};
+use std::sync::{LazyLock, Mutex, RwLock};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
@@ -13,12 +13,15 @@ pub const NODE: &str = "/api/v1/nodes/node";
 
 static CLIENT: LazyLock<kube::Client> = LazyLock::new(|| TOKIO.block_on(kube::Client::try_default()).unwrap());
 
+/// Requests wait while this is locked for writing, so that the server can restart under running scenarios.
+pub static OUTAGE: RwLock<()> = RwLock::new(());
+
 /// `None` means 404.
 fn request(method: &str, path: &str, body: Option<&Value>) -> Result<Option<Value>, String> {
     let kind = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
     let request = http::Request::builder().method(method).uri(path).header("content-type", kind);
     let request = request.body(body.map(Value::to_string).unwrap_or_default().into_bytes()).unwrap();
-    let client = &*CLIENT;
+    let (client, _no_outage) = (&*CLIENT, OUTAGE.read());
     match TOKIO.block_on(client.request(request)) {
         Ok(value) => Ok(Some(value)),
         Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),

@@ -58,6 +58,11 @@ pub fn start(flags: &[&str]) -> Process {
     proxy
 }
 
+#[allow(dead_code, reason = "only tests/soak looks into the process")]
+pub fn proxy() -> Process {
+    PROXY.lock().unwrap().expect("a running proxy")
+}
+
 pub fn stop() {
     end(Signal::SIGTERM);
 }

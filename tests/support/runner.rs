@@ -16,7 +16,6 @@ use super::{csi, node};
 
 const NODE_SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/node");
 const NODES_AT_ONCE: usize = 4;
-const SUITE_TIMEOUT: &str = "15m";
 
 type Verdict = Result<(), String>;
 
@@ -43,6 +42,8 @@ macro_rules! scenarios {
 pub struct Suite {
     name: &'static str,
     node: &'static str,
+    /// As `timeout` takes it.
+    pub timeout: &'static str,
     prepare: fn(),
     together: Vec<Scenario>,
     in_turn: Vec<Scenario>,
@@ -51,7 +52,7 @@ pub struct Suite {
 impl Suite {
     /// `prepare` starts the proxy and the kubelet. It runs first, and again before each scenario that runs in turn.
     pub fn new(name: &'static str, prepare: fn()) -> Self {
-        Self { name, node: "", prepare, together: Vec::new(), in_turn: Vec::new() }
+        Self { name, node: "", timeout: "15m", prepare, together: Vec::new(), in_turn: Vec::new() }
     }
 
     /// Options for `scripts/node up`.
@@ -88,6 +89,7 @@ pub fn main(suites: Vec<Suite>) -> ExitCode {
 struct Job {
     suite: &'static str,
     node: &'static str,
+    timeout: &'static str,
     verdicts: Vec<(&'static str, Arc<OnceLock<Verdict>>)>,
 }
 
@@ -95,7 +97,7 @@ fn run_outside(suites: Vec<Suite>) -> ExitCode {
     let mut arguments = Arguments::from_args();
     let (mut trials, mut jobs) = (Vec::new(), Vec::new());
     for suite in suites {
-        let mut job = Job { suite: suite.name, node: suite.node, verdicts: Vec::new() };
+        let mut job = Job { suite: suite.name, node: suite.node, timeout: suite.timeout, verdicts: Vec::new() };
         for scenario in suite.together.iter().chain(&suite.in_turn) {
             let verdict = Arc::new(OnceLock::<Verdict>::new());
             let awaited = verdict.clone();
@@ -147,7 +149,7 @@ impl Job {
     }
 
     fn relay_verdicts(&self, folder: &str) -> std::io::Result<()> {
-        let mut inside = (Command::new(NODE_SCRIPT).args(["exec", folder, "timeout", "-sKILL", SUITE_TIMEOUT]))
+        let mut inside = (Command::new(NODE_SCRIPT).args(["exec", folder, "timeout", "-sKILL", self.timeout]))
             .arg(env::current_exe()?)
             .args(["--inside", self.suite])
             .args(self.verdicts.iter().map(|(name, _)| name))
@@ -197,8 +199,13 @@ fn run_inside(suite: &Suite, chosen: &[String]) {
     }
 }
 
-fn attempt(step: impl FnOnce()) -> Verdict {
+/// A failure comes with the log lines about the pods that the step made.
+pub fn attempt(step: impl FnOnce()) -> Verdict {
     SUBJECTS.take();
-    panic::catch_unwind(AssertUnwindSafe(step))
-        .map_err(|_| format!("{}\n{}", PANIC.take(), node::log_excerpts(&SUBJECTS.take())))
+    catch(step).map_err(|failure| format!("{failure}\n{}", node::log_excerpts(&SUBJECTS.take())))
+}
+
+/// Turns a failed assertion into its message.
+pub fn catch(step: impl FnOnce()) -> Verdict {
+    panic::catch_unwind(AssertUnwindSafe(step)).map_err(|_| PANIC.take())
 }
