@@ -1,0 +1,186 @@
+//! Pods with random faults come and go beside healthy ones, while the node's services are killed and restarted.
+//!
+//! The seed decides each pod's fault and each disruption. How they interleave is up to the machine.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use fastrand::Rng;
+
+use crate::disruptions::Disruption;
+use crate::drills::{self, Drill, Fate};
+use crate::footprint::Footprint;
+use crate::size::{self, short_or_full};
+use crate::support::pod::Pod;
+use crate::support::runner::{attempt, catch};
+use crate::support::shell::sh;
+use crate::support::wait::{eventually, until};
+use crate::support::{api, janitor, node};
+use crate::writers;
+
+/// A short run takes only drills that wait neither for the patience nor for one of the kubelet's back-offs.
+const QUICK: &[&str] = &[
+    "healthy",
+    "busy_secret",
+    "busy_rootfs",
+    "stacked_netns",
+    "frozen_cgroup",
+    "bind_in_emptydir",
+    "rbind_in_emptydir",
+    "bind_over_emptydir",
+    "immutable_file",
+    "files_under_mountpoint",
+];
+
+struct Life {
+    name: String,
+    drill: Drill,
+    /// From the fault to the deletion, and from that to the cure of a fault that has no repair.
+    pause: Duration,
+}
+
+/// Only the first half kills the proxy, so that the second shows what one process accumulates.
+pub fn pods_churn_while_services_restart(_: &str) {
+    let (started, mut rng) = (Instant::now(), Rng::with_seed(size::seed()));
+    let drills = short_or_full(drills::named(QUICK), drills::all().collect());
+    let lives: Vec<_> = (0..size::lifecycles()).map(|number| Life::choose(number, &drills, &mut rng)).collect();
+    let (first, second) = lives.split_at(lives.len() / 2);
+    let schedules = [schedule(first.len(), true, &mut rng), schedule(second.len(), false, &mut rng)];
+
+    let writers = writers::start();
+    let mut failures = churn(first, &schedules[0]);
+    let (proxy, before) = (janitor::proxy(), Footprint::at_rest());
+    failures.extend(churn(second, &schedules[1]));
+    let records: usize = writers.iter().map(writers::Writer::verify).sum();
+    assert!(failures.is_empty(), "seed {}: {} pods failed:\n{}", size::seed(), failures.len(), failures.join("\n"));
+    assert!(proxy.is_alive(), "the proxy ended by itself");
+    let after = before.await_return();
+    assert!(!node::log("janitor").contains("panicked"), "the proxy panicked");
+    until("the node is ready", || api::is_ready(&api::get(api::NODE).unwrap()));
+
+    eprintln!("churn: seed {}, {} lifecycles in {:.0?}", size::seed(), lives.len(), started.elapsed());
+    eprintln!("  fates: {:?}", tally(lives.iter().map(|life| format!("{:?}", life.drill.fate))));
+    eprintln!("  disruptions: {:?}", tally(schedules.iter().flatten().map(|strike| strike.disruption)));
+    eprintln!("  records verified: {records}\n  proxy at half time: {before}\n  proxy at the end: {after}");
+}
+
+fn tally<T: Ord>(items: impl Iterator<Item = T>) -> BTreeMap<T, usize> {
+    let mut counts = BTreeMap::new();
+    items.for_each(|item| *counts.entry(item).or_default() += 1);
+    counts
+}
+
+struct Strike {
+    /// It comes once this many pods have their fault.
+    after: u64,
+    disruption: Disruption,
+    downtime: Duration,
+}
+
+/// Each kind comes up in turn, in a random order.
+fn schedule(pods: usize, kills: bool, rng: &mut Rng) -> Vec<Strike> {
+    let mut kinds = short_or_full(Vec::new(), Disruption::RESTARTS.to_vec());
+    if kills {
+        kinds = [&Disruption::RESTARTS[..], &[Disruption::ProxyKilled].repeat(short_or_full(1, 4))].concat();
+    }
+    let mut strikes = Vec::new();
+    while !kinds.is_empty() && (strikes.is_empty() || strikes.len() < pods / if kills { 10 } else { 25 }) {
+        rng.shuffle(&mut kinds);
+        strikes.extend(kinds.iter().map(|kind| (*kind, Duration::from_millis(rng.u64(..short_or_full(300, 3000))))));
+    }
+    // The last fifth is calm, so that the proxy that is measured has seen some pods first.
+    let spacing = pods as f64 * 0.8 / strikes.len() as f64;
+    let place =
+        |(index, (disruption, downtime))| Strike { after: (index as f64 * spacing) as u64 + 1, disruption, downtime };
+    strikes.into_iter().enumerate().map(place).collect()
+}
+
+/// Returns what went wrong with each pod that failed.
+fn churn(lives: &[Life], strikes: &[Strike]) -> Vec<String> {
+    let (queue, planted, failures) = (Mutex::new(lives.iter()), AtomicU64::new(0), Mutex::new(Vec::new()));
+    let next = || queue.lock().unwrap().next();
+    let run = |name: &str, step: &mut dyn FnMut()| {
+        if let Err(failure) = attempt(step) {
+            node::note(&format!("{name} FAILED: {failure}"));
+            failures.lock().unwrap().push(format!("{name}: {failure}"));
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 0..short_or_full(8, 32) {
+            scope.spawn(|| std::iter::from_fn(next).for_each(|life| run(&life.name, &mut || life.live(&planted))));
+        }
+        for strike in strikes {
+            run(&format!("{:?}", strike.disruption), &mut || {
+                until("enough pods have their fault", || planted.load(Relaxed) >= strike.after);
+                strike.disruption.strike(strike.downtime);
+            });
+        }
+    });
+    failures.into_inner().unwrap()
+}
+
+impl Life {
+    fn choose(number: u64, drills: &[Drill], rng: &mut Rng) -> Self {
+        let drill = *rng.choice(drills).unwrap();
+        let pause = Duration::from_millis(rng.u64(..short_or_full(1000, 4000)));
+        Self { name: format!("p{number}-{}", drill.name.replace('_', "-")), drill, pause }
+    }
+
+    /// Events are not awaited, since a killed proxy takes those that it has not sent along.
+    fn live(&self, planted: &AtomicU64) {
+        let mut pod = (self.drill.plant)(&self.name);
+        planted.fetch_add(1, Relaxed);
+        thread::sleep(self.pause);
+        match self.drill.fate {
+            Fate::Healthy | Fate::Copes | Fate::Repaired => pod.delete(),
+            Fate::Forced => {
+                pod.allow_force();
+                pod.delete();
+            }
+            Fate::Held | Fate::Kept => {
+                pod.delete();
+                // Past the grace period and the patience.
+                thread::sleep(Duration::from_secs(8) + self.pause);
+                assert!(self.drill.fate == Fate::Kept || pod.object().is_some(), "the pod was forced away");
+                pod.assert_unharmed();
+                until("the fault is lifted", || catch(|| pod.lift_fault()).is_ok());
+            }
+            Fate::Lives => pod = retire(pod),
+        }
+        pod.await_gone();
+        let precious = fs::read_to_string(pod.disk.join("sub/precious"));
+        assert!(precious.is_err() || precious.is_ok_and(|text| text == "precious"), "DATA CHANGED");
+        tidy(&pod);
+    }
+}
+
+/// Checks a pod that had to live through its fault, and deletes it. Returns it without the checks of a live pod.
+fn retire(mut pod: Pod) -> Pod {
+    pod.await_restart(0);
+    // Its checks run `kubectl exec`, which any disruption fails. What is lost stays lost, so a retry hides nothing.
+    eventually(|| catch(|| pod.assert_unharmed()));
+    pod.lift_fault();
+    pod.delete();
+    let mut retired = Pod::new(&pod.name, &pod.uid, "");
+    retired.runs_as(pod.running().clone());
+    if pod.disk.exists() {
+        retired.keeps(pod.disk.join("sub/precious"));
+    }
+    retired
+}
+
+/// Ends what the drill left on the host, or a thousand pods' worth would pile up.
+fn tidy(pod: &Pod) {
+    pod.holders.iter().for_each(|holder| holder.kill());
+    api::delete(&format!("{}-neighbour", pod.path()));
+    let daemon = fs::read_to_string(pod.disk.with_extension("pid"));
+    if let Ok(daemon) = daemon {
+        sh(&format!("! grep -qsx bindfs /proc/{daemon}/comm || kill -CONT {daemon} || true"));
+    }
+    for mount in [pod.disk.join("m"), pod.disk.clone()].iter().filter(|mount| node::is_mounted(mount)) {
+        sh(&format!("umount -l {}", mount.display()));
+    }
+}
