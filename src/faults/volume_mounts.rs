@@ -126,9 +126,8 @@ fn kubelet_tried(pod: &Pod, base: &Mount) -> Option<SystemTime> {
 
 /// A kubelet in a container whose root was bound without its submounts.
 fn is_hidden_from_kubelet(snapshot: &Snapshot, pod: &Pod, base: &Mount) -> bool {
-    let Some(kubelets) = snapshot.inspection.kubelet_namespace else { return false };
+    let Some(visible) = &snapshot.inspection.kubelet_sees else { return false };
     let place = pod.relative(&base.point);
-    let sees =
-        snapshot.copies(pod).any(|(namespace, copy)| namespace.inode == kubelets && pod.relative(&copy.point) == place);
+    let sees = snapshot.copies(pod).any(|(_, copy)| visible.contains(&copy.id) && pod.relative(&copy.point) == place);
     snapshot.is_inspected(pod) && !sees
 }

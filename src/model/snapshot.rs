@@ -60,8 +60,8 @@ pub struct Inspection {
     pub namespaces: Vec<Namespace>,
     /// For each pod, its mounts in those namespaces, by the namespace's index.
     pub copies: HashMap<String, Vec<(usize, MountId)>>,
-    /// The kubelet's mount namespace, if it has its own.
-    pub kubelet_namespace: Option<u64>,
+    /// If the kubelet has a mount namespace of its own, those of the copies that a path there leads to.
+    pub kubelet_sees: Option<BTreeSet<MountId>>,
     /// Immutable or append-only files, a few for each pod.
     pub flagged: HashMap<String, Vec<NodePath>>,
 }

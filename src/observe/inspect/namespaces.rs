@@ -51,7 +51,6 @@ pub fn survey(request: &Request, own: &MountTable, processes: &Processes) -> Ins
         .all
         .iter()
         .find(|(process, _)| process.command == "kubelet" && processes.pod_of(process.pid).is_none());
-    let kubelet_namespace = kubelet.map(|(_, inode)| *inode).filter(|inode| others.contains_key(inode));
 
     let owners: HashMap<_, _> = (request.subjects.iter())
         .flat_map(|subject| subject.names.iter().map(|name| (name.as_bytes(), &subject.uid)))
@@ -69,7 +68,11 @@ pub fn survey(request: &Request, own: &MountTable, processes: &Processes) -> Ins
     let all = own.all().iter().chain(others.values().flat_map(|namespace| namespace.mounts.all()));
     let groups = with_their_slaves(theirs.iter().filter_map(|mount| mount.shared).collect(), &all.collect::<Vec<_>>());
 
-    let mut inspection = Inspection { kubelet_namespace, ..Inspection::default() };
+    let kubelet_sees = kubelet.and_then(|(_, inode)| others.get(inode)).map(|Namespace { mounts, .. }| {
+        let copies = mounts.all().iter().filter(|mount| owner(mount).is_some());
+        copies.filter(|copy| mounts.resolve(&copy.point) == Some(copy)).map(|copy| copy.id).collect()
+    });
+    let mut inspection = Inspection { kubelet_sees, ..Inspection::default() };
     for namespace in others.into_values() {
         let receives =
             |mount: &Mount| [mount.shared, mount.master].iter().flatten().any(|group| groups.contains(group));
