@@ -13,7 +13,7 @@ use super::{Janitor, locked};
 use crate::faults::diagnosis::stuck_pods;
 use crate::faults::plan;
 use crate::model::evidence::Doomed;
-use crate::model::timing::STUCK_AFTER;
+use crate::model::timing::{HOUSEKEEPING, STUCK_AFTER};
 use crate::model::{Finding, Pod, Remedy, Snapshot, Verdict};
 use crate::observe::{Look, troubled_from};
 use crate::report::Audience;
@@ -151,6 +151,7 @@ impl Janitor {
         for finding in findings {
             let pod = finding.pod.as_ref().and_then(|pod| pods.get(&pod.uid).copied());
             let is_stuck = pod.is_none_or(|pod| pod.stuck_from().is_some_and(|from| from <= snapshot.now));
+            let is_still = || pod.is_none_or(|pod| !self.has_just_moved(pod, snapshot.now));
             let is_worth_saying = match (finding.verdict, &finding.remedy) {
                 (Verdict::Observed, _) => true,
                 (Verdict::SwitchedOff | Verdict::OptedOut, Remedy::Act { not_before, .. }) => {
@@ -158,8 +159,8 @@ impl Janitor {
                 }
                 // Its outcome will tell; and the folder of a pod that is gone keeps nobody waiting.
                 (Verdict::Due, _) => is_stuck && due_ones_wait && pod.is_some_and(|pod| !pod.is_gone()),
-                (Verdict::Waiting, _) => is_stuck && pod.is_some_and(|pod| !pod.is_gone()),
-                _ => is_stuck && !self.follows_a_repair(finding),
+                (Verdict::Waiting, _) => is_stuck && is_still() && pod.is_some_and(|pod| !pod.is_gone()),
+                _ => is_stuck && (!finding.cause.is_kubelets_turn() || is_still()),
             };
             if is_worth_saying {
                 self.reporter.standing(&Audience::of(pod), finding);
@@ -167,10 +168,11 @@ impl Janitor {
         }
     }
 
-    /// After a repair the kubelet needs a moment to go on, which is nothing to warn of.
-    fn follows_a_repair(&self, finding: &Finding) -> bool {
-        let repaired = finding.pod.as_ref().and_then(|pod| locked(&self.pace).repaired.get(&pod.uid).copied());
-        finding.cause.is_kubelets_turn() && repaired.is_some_and(|at| at.elapsed() < STUCK_AFTER)
+    /// After a repair or a step of teardown the kubelet needs a moment to go on, which is nothing to warn of.
+    fn has_just_moved(&self, pod: &Pod, now: SystemTime) -> bool {
+        let mut steps = pod.tasks.iter().filter_map(|task| task.dead_since).chain(pod.finished_since);
+        steps.any(|step| step + HOUSEKEEPING > now)
+            || locked(&self.pace).repaired.get(&pod.id.uid).is_some_and(|at| at.elapsed() < STUCK_AFTER)
     }
 
     fn set_alarm(&self, snapshot: &Snapshot, findings: &[Finding]) {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use futures_util::TryStreamExt;
 use kube::api::{ListParams, WatchEvent, WatchParams};
 
@@ -11,6 +11,7 @@ use super::{Cluster, kube_client};
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(500);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
+const SHORTEST_WATCH: Duration = Duration::from_secs(1);
 /// Each watch is ended within this range, so that nodes do not reconnect in step. It stays below the client's
 /// read timeout, which notices a dead connection.
 const WATCH_SECONDS: std::ops::Range<u32> = 200..290;
@@ -64,9 +65,8 @@ impl Cluster {
                     WatchEvent::Error(status) => bail!("watch pods: {}", status.message),
                 }
             }
-            if began.elapsed() < Duration::from_secs(WATCH_SECONDS.start.into()) / 2 {
-                bail!("the API server ended the watch");
-            }
+            // A busy server may end a watch early. Resuming it misses nothing, and costs less than a list.
+            ensure!(began.elapsed() >= SHORTEST_WATCH, "the API server ends the watch at once");
             client = kube_client(&self.0.kubeconfig).await?;
         }
     }
