@@ -120,7 +120,7 @@ pub fn metrics_count_calls_repairs_and_stuck_pods(name: &str) {
     for series in [
         r#"calls_total{method="StopPodSandbox"}"#,
         r#"added_latency_seconds_count{method="StopPodSandbox"}"#,
-        r#"repairs_total{repair="unmount",outcome="repaired"}"#,
+        r#"repairs_total{kind="unmount",outcome="repaired"}"#,
         r#"stuck_pods{cause="finalizer"}"#,
         r#"oldest_stuck_pod_age_seconds{cause="finalizer"}"#,
         "api_server_reachable",

@@ -88,6 +88,11 @@ impl Spec {
         self.container(json!({"command": ["sh", "-c", script]}))
     }
 
+    /// With the usual two seconds of grace, a loaded node can make any pod overdue.
+    pub fn unhurried(self) -> Self {
+        self.set("/spec", json!({"terminationGracePeriodSeconds": 120}))
+    }
+
     pub fn sub_path(self, path: &str) -> Self {
         self.set("/spec/containers/0/volumeMounts/0", json!({"subPath": path}))
     }

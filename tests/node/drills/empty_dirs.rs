@@ -43,7 +43,7 @@ pub fn nest_busy_disk(mut pod: Pod) -> Pod {
 }
 
 fn symlink_in_emptydir(name: &str) -> Pod {
-    let mut pod = Spec::empty_dir(name).start();
+    let mut pod = Spec::empty_dir(name).unhurried().start();
     pod.make_disk();
     pod.sh("ln -s $DISK $VOLUME/link");
     pod

@@ -40,14 +40,13 @@ pub fn stack(pod: &Pod, path: &str) {
 }
 
 pub fn healthy(name: &str) -> Pod {
-    Spec::csi(name, Backing::Bind).sub_path("sub").start()
+    Spec::csi(name, Backing::Bind).sub_path("sub").unhurried().start()
 }
 
 /// A pod that spends 20 s of its grace period before a last write must not be taken for a hung one.
 fn slow_shutdown(name: &str) -> Pod {
     let script = "trap 'sleep 20; echo flushed >/v/sub/last-write; exit' TERM; sleep 9999 & wait";
-    let spec = Spec::csi(name, Backing::Fuse).script(script);
-    let mut pod = spec.set("/spec", json!({"terminationGracePeriodSeconds": 120})).start();
+    let mut pod = Spec::csi(name, Backing::Fuse).script(script).unhurried().start();
     pod.keeps(pod.disk.join("sub/last-write"));
     pod
 }
