@@ -20,7 +20,8 @@ pub struct Bundle {
     pub netns: Option<NodePath>,
     /// Its PID, and its start time if it was seen alive.
     init: Option<(i32, Option<u64>)>,
-    complete: bool,
+    /// The task's state when all this was read.
+    read_in: Option<TaskState>,
 }
 
 impl Bundle {
@@ -84,7 +85,9 @@ impl<'a> Finder<'a> {
     }
 
     pub fn complete(&self, bundle: &mut Bundle, id: &str, is_sandbox: bool, state: TaskState, handler: &str) {
-        if bundle.complete || state == TaskState::Created {
+        // Docker lists a sandbox that has yet to start like one that has ended.
+        let has_started_since = state == TaskState::Running && bundle.read_in != Some(state);
+        if state == TaskState::Created || (bundle.read_in.is_some() && !has_started_since) {
             return;
         }
         let mounted = |name: &str| self.named.get(&(id.as_ref(), name.as_ref())).map(|point| (*point).clone());
@@ -107,7 +110,7 @@ impl<'a> Finder<'a> {
         if self.runtime == Runtime::Docker {
             from_docker(bundle, id, is_sandbox);
         }
-        bundle.complete = true;
+        bundle.read_in = Some(state);
     }
 
     fn usual_folders(&self, id: &str) -> Vec<PathBuf> {
@@ -200,6 +203,23 @@ mod tests {
         assert_eq!(bundle.rootfs, Some(storage.path().join("overlay/l/merged").into()));
         assert_eq!(bundle.netns, Some(storage.path().join("uuid").into()));
         assert_eq!(bundle.init(), Init::Present(std::process::id().cast_signed()));
+    }
+
+    #[test]
+    fn a_sandbox_that_was_seen_before_its_start_is_read_again() {
+        let (mut bundle, mounts) =
+            (Bundle::default(), vec![Mount { point: "/run/abc/shm".into(), ..Mount::default() }]);
+        for (mounts, state) in [(Vec::new(), TaskState::Ended), (mounts, TaskState::Running)] {
+            let (layout, mounts) = (Layout { root: "/k".into() }, mounts.into());
+            Finder::new(Runtime::Docker, Path::new("/"), &layout, &mounts).complete(
+                &mut bundle,
+                "abc",
+                true,
+                state,
+                "",
+            );
+        }
+        assert_eq!(bundle.shm, Some("/run/abc/shm".into()));
     }
 
     #[test]

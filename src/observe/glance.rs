@@ -89,12 +89,14 @@ impl Observer {
             if !is_sandbox && state == TaskState::Ended && !is_busy {
                 stop = Default::default();
             }
+            let init = known.bundle.init();
+            known.dead_since.take_if(|_| matches!(init, Init::Present(_)));
             let mut task = Task {
                 id: id.clone(),
                 sandbox: sandbox_id.clone(),
                 name: name.into(),
                 state,
-                init: known.bundle.init(),
+                init,
                 dead_since: known.dead_since,
                 rootfs: known.bundle.rootfs.clone(),
                 shm: known.bundle.shm.clone(),
