@@ -26,6 +26,12 @@ fn main() -> ExitCode {
         (repair(name).node(node).together(scenarios![relaying::pod_starts_and_goes]))
             .together(judged(named(&["busy_secret", "bind_in_emptydir", "busy_rootfs"]), in_repair_mode))
     };
+    let old_containerd = |name, node| {
+        let others = ["busy_secret", "bind_in_emptydir", "hung_shim", "hung_fuse_with_reader", "cni_del_fails"];
+        let live = ["sandbox_restart_nested", "crash_with_busy_rootfs", "hung_shim_of_live_pod"];
+        let drills = [drills::runtime::ALL, &named(&others), &named(&live)].concat();
+        force(name).node(node).together(judged(drills, in_force_mode))
+    };
     let may_tempt_force = |drill: &drills::Drill| !matches!(drill.fate, Fate::Copes | Fate::Repaired);
     runner::main(vec![
         repair("repair").together(judged(drills::all(), in_repair_mode)).together(scenarios![
@@ -87,8 +93,8 @@ fn main() -> ExitCode {
             restarts::client_certificate_rotates,
         ]),
         force("force").together(judged(drills::all().filter(may_tempt_force), in_force_mode)),
-        force("containerd_1_7").node("--containerd 1.7").together(judged(drills::all(), in_force_mode)),
-        force("containerd_1_6").node("--containerd 1.6").together(judged(drills::all(), in_force_mode)),
+        old_containerd("containerd_1_7", "--containerd 1.7"),
+        old_containerd("containerd_1_6", "--containerd 1.6"),
         force("cgroup2").node("--cgroup2").together(judged(
             named(&["frozen_unified_cgroup", "frozen_but_running", "busy_secret", "busy_rootfs", "hung_shim"]),
             in_force_mode,

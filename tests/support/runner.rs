@@ -133,7 +133,9 @@ impl Job {
 
     fn run_on_a_node(&self) -> Verdict {
         let started = Instant::now();
-        let folder = output(Command::new(NODE_SCRIPT).arg("up").args(self.node.split_whitespace()))?;
+        // The last of two options wins.
+        let options = format!("{} {}", env::var("CRI_JANITOR_TEST_NODE").unwrap_or_default(), self.node);
+        let folder = output(Command::new(NODE_SCRIPT).arg("up").args(options.split_whitespace()))?;
         let relayed = self.relay_verdicts(&folder).map_err(|error| error.to_string());
         let logs = Path::new(env!("CARGO_TARGET_TMPDIR")).join("node-logs").join(self.suite);
         let saved = fs::create_dir_all(&logs).and_then(|()| {

@@ -3,14 +3,18 @@
 use std::fs;
 
 use serde_json::{Value, json};
+use tokio::sync::Semaphore;
 
 use super::csi::{self, Backing};
 use super::node::DISKS;
 use super::pod::Pod;
 use super::shell::sh;
-use super::{api, runner};
+use super::{TOKIO, api, runner};
 
 pub const IMAGE: &str = "localhost/busybox:1";
+
+/// Pods take turns to start, so that the wait for one does not grow with the size of its suite.
+static STARTING: Semaphore = Semaphore::const_new(8);
 
 pub struct Spec {
     pub manifest: Value,
@@ -127,6 +131,7 @@ impl Spec {
     #[track_caller]
     pub fn start(self) -> Pod {
         let is_persistent = self.folder.starts_with("kubernetes.io~csi");
+        let _turn = TOKIO.block_on(STARTING.acquire());
         let mut pod = self.create();
         pod.await_ready();
         if is_persistent && pod.disk.exists() {
