@@ -1,0 +1,151 @@
+//! `install`, `uninstall`, and the host's own way back.
+
+use cri_janitor::cri;
+use serde_json::json;
+
+use crate::doctor;
+use crate::harness::{BINARY, Cluster, Host, assert_has, package};
+
+const PROXY_FLAG: &str = "--container-runtime-endpoint=unix:///run/cri-janitor/cri.sock";
+
+#[test]
+fn the_deb_frees_a_stuck_pod_and_goes_without_a_trace() {
+    let (deb, cluster) = (package(".deb"), Cluster::boot(1));
+    let (node, control) = (cluster.node("n1"), cluster.control());
+    let assert_undisturbed = node.start_bystander();
+    let (files, kubelet) = (node.kubelet_files(), node.main_pid("kubelet"));
+
+    node.sh(&format!("dpkg -i {deb}"));
+    assert_has(
+        &node.sh("cri-janitor install --dry-run"),
+        "Would name /run/cri-janitor/cri.sock in /var/lib/kubelet/config.yaml",
+    );
+    assert_eq!(
+        (node.kubelet_files(), node.main_pid("kubelet"), node.traces()),
+        (files.clone(), kubelet, String::new())
+    );
+    assert!(!node.kubelet_uses_proxy());
+
+    assert_has(&node.sh("cri-janitor install"), "Installed, in observe mode");
+    assert!(node.kubelet_uses_proxy());
+    node.sh(
+        "grep -q cri-janitor /var/lib/kubelet/instance-config.yaml; ! systemctl is-active cri-janitor-revert.timer",
+    );
+    assert_eq!(doctor::not_ok(node), [""; 0]);
+    let pids = || (node.main_pid("kubelet"), node.main_pid("cri-janitor"));
+    let installed = pids();
+    assert_eq!(node.sh("cri-janitor install"), "Already installed, in observe mode");
+    assert_eq!(pids(), installed);
+
+    stick_a_pod(&cluster, node);
+    assert_has(&node.sh("cri-janitor install --mode repair"), "Installed, in repair mode");
+    control.sh("kubectl wait --for=delete pod/stuck --timeout=150s");
+
+    // An upgrade hands over to the new binary.
+    let before = pids();
+    node.sh(&format!("dpkg -i {deb}"));
+    assert!(pids().0 == installed.0 && pids().1 != before.1);
+    assert_eq!(node.sh(&format!("readlink /proc/{}/exe", pids().1)), "/usr/bin/cri-janitor");
+
+    let conditions = || control.sh("kubectl get node n1 -o 'jsonpath={.status.conditions[*].type}'");
+    crate::harness::eventually("the condition is set", || conditions().contains("TeardownStuck"));
+    assert_has(&node.sh("cri-janitor uninstall --dry-run"), "Would restart kubelet.service");
+    assert!(node.kubelet_uses_proxy());
+    // Removing the package uninstalls first.
+    assert_has(&node.sh("dpkg -r cri-janitor"), "Uninstalled");
+    assert_eq!((node.kubelet_files(), node.traces()), (files, String::new()));
+    assert!(!conditions().contains("TeardownStuck"));
+    assert_eq!(node.sh(&format!("{BINARY} uninstall")), "Not installed");
+    node.assert_runs_pods();
+    assert_undisturbed();
+}
+
+/// Deletes a pod whose volume a host process keeps busy, and waits until the kubelet has failed on it.
+fn stick_a_pod(cluster: &Cluster, node: Host) {
+    let spec = json!({"volumes": [{"name": "v", "emptyDir": {"medium": "Memory"}}]});
+    let uid = cluster.start_pod("stuck", node.name, spec, json!({"volumeMounts": [{"name": "v", "mountPath": "/v"}]}));
+    node.sh(&format!(
+        "setsid -f sleep infinity </var/lib/kubelet/pods/{uid}/volumes/kubernetes.io~empty-dir/v &>/dev/null"
+    ));
+    cluster.control().sh("kubectl delete pod stuck --wait=false");
+    node.wait_for(&format!("[ $(journalctl -u kubelet | grep -c '{uid}.*UnmountVolume.TearDown failed') -ge 3 ]"));
+    assert_eq!(cluster.pod_field("stuck", "metadata.uid"), uid);
+}
+
+#[tokio::test]
+async fn uninstall_puts_back_parked_volumes_with_the_proxy_and_the_api_server_down() {
+    let cluster = Cluster::boot(1);
+    let node = cluster.node("n1");
+    // As kubeadm set it up to 1.33.
+    node.sh("cd /var/lib/kubelet; rm instance-config.yaml; sed -i /containerRuntimeEndpoint/d config.yaml
+             sed -i 's|=\"|&--container-runtime-endpoint=unix:///var/run/containerd/containerd.sock |' kubeadm-flags.env
+             chmod 600 kubeadm-flags.env; systemctl restart kubelet");
+    let files = node.kubelet_files();
+    node.sh(&format!("{BINARY} install --mode repair; grep -qe {PROXY_FLAG} /var/lib/kubelet/kubeadm-flags.env"));
+    assert!(node.kubelet_uses_proxy());
+
+    let spec = json!({"volumes": [{"name": "v", "emptyDir": {}}]});
+    let uid = cluster.start_pod("parked", "n1", spec, json!({"volumeMounts": [{"name": "v", "mountPath": "/v"}]}));
+    let data = format!("/var/lib/kubelet/pods/{uid}/volumes/kubernetes.io~empty-dir/v/data");
+    node.sh(&format!(
+        "mkdir /var/lib/disk {data}; echo precious >/var/lib/disk/file; mount --bind /var/lib/disk {data}"
+    ));
+    node.sh("systemctl stop kubelet");
+    let proxy = cri::Client::new(&node.path("/run/cri-janitor/cri.sock"));
+    proxy.stop_sandbox(&proxy.sandboxes().await.unwrap()[0].id).await.unwrap();
+    assert!(!node.holds(&format!("test -e {data}")), "the volume was not parked");
+
+    node.sh("systemctl stop cri-janitor.socket; ip route add unreachable 10.89.0.1
+             echo 'not toml' >>/etc/cri-janitor/config.toml");
+    assert_has(&node.sh("cri-janitor uninstall"), "Put back");
+    assert_eq!(node.sh(&format!("cat {data}/file")), "precious");
+    assert_eq!(node.kubelet_files(), files);
+    assert_eq!(node.traces(), "/etc/cri-janitor/config.toml", "a config file that the operator edited stays");
+    node.sh("ip route del unreachable 10.89.0.1; systemctl restart kubelet");
+    node.assert_runs_pods();
+}
+
+#[test]
+fn the_host_reverts_by_itself_when_the_new_binary_cannot_run() {
+    let cluster = Cluster::boot(1);
+    let node = cluster.node("n1");
+    let (files, kubelet) = (node.kubelet_files(), node.main_pid("kubelet"));
+    node.attempt(&format!("{BINARY} install --binary /bin/false"))
+        .assert_fails(1, "does not relay, so nothing was changed");
+    assert_eq!((node.main_pid("kubelet"), node.traces()), (kubelet, String::new()));
+
+    // The installer dies with the kubelet already moved, the binary is ruined, and the node loses power.
+    node.sh(&format!(
+        "exec 3< <(exec {BINARY} install); grep -q 'Waiting for the node' <&3; kill -KILL $!
+         rm /usr/local/bin/cri-janitor; head -c 4096 {BINARY} | install /dev/stdin /usr/local/bin/cri-janitor"
+    ));
+    assert_ne!(node.kubelet_files(), files);
+    node.reboot();
+    node.wait_for("test -e /var/lib/cri-janitor/install/reverted && ! systemctl is-active cri-janitor-revert.service");
+    node.wait_for("! test -e /var/lib/cri-janitor/install/revert.sh");
+    assert_eq!((node.kubelet_files(), node.traces()), (files, String::new()));
+    assert_has(&node.sh("journalctl -t cri-janitor-revert"), "Reverting the installation");
+    node.assert_runs_pods();
+}
+
+#[test]
+fn another_layout_is_refused_with_the_line_to_add() {
+    let cluster = Cluster::boot(1);
+    let node = cluster.node("n1");
+    let set_extra_flag = |flag: &str| {
+        node.sh(&format!("echo KUBELET_EXTRA_ARGS={flag} >/etc/default/kubelet; systemctl restart kubelet"))
+    };
+    set_extra_flag("--container-runtime-endpoint=unix:///run/containerd/containerd.sock");
+    let files = node.kubelet_files();
+    node.attempt(&format!("{BINARY} install")).assert_fails(1, PROXY_FLAG);
+    assert_eq!(node.traces(), "");
+
+    node.sh(&format!("{BINARY} install --service-only"));
+    set_extra_flag(PROXY_FLAG);
+    crate::harness::eventually("the kubelet uses the proxy", || node.kubelet_uses_proxy());
+    node.attempt("cri-janitor uninstall").assert_fails(1, "/etc/default/kubelet points the kubelet at the proxy");
+    assert!(node.kubelet_uses_proxy());
+    set_extra_flag("");
+    node.sh("cri-janitor uninstall");
+    assert_eq!((node.kubelet_files(), node.traces()), (files, String::new()));
+}
