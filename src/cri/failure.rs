@@ -45,10 +45,8 @@ const TEXTS: &[(Failure, &[&str])] = &[
     (Failure::NetnsFile, &["failed to remove network namespace"]),
     (Failure::NetnsFile, &["failed to check sandbox network namespace"]),
     (Failure::NetnsFile, &["network namespace", "is not fully closed"]),
-    // CRI-O
+    // CRI-O. Its "failed to remove netns path" is not here: that follows a failed CNI DEL, which still needs the file.
     (Failure::NetnsFile, &["unable to remove managed namespaces"]),
-    (Failure::NetnsFile, &["failed to remove netns path"]),
-    (Failure::NetnsFile, &["stat netns path"]),
     // containerd; CRI-O twice; dockershim and cri-dockerd
     (Failure::CniDel, &["failed to destroy network for"]),
     (Failure::CniDel, &["network teardown failed for"]),
@@ -116,6 +114,11 @@ mod tests {
             ("failed to destroy network for sandbox \"a\": failed to get network \"n\" cached result: EOF", CniCache),
             ("failed to destroy network for sandbox \"a\": context deadline exceeded", CniDel),
             ("network teardown failed for pod sandbox k8s_a(b): error removing pod from CNI network", CniDel),
+            (
+                "failed to destroy network for pod sandbox k8s_a(b): agent is down: failed to remove netns path: \
+                 unlinkat /var/run/netns/c: device or resource busy",
+                CniDel,
+            ),
             ("networkPlugin cni failed to teardown pod \"a_b\" network: no such container", CniDel),
             ("unexpected command output nsenter: cannot open : No such file or directory", Nsenter),
             ("unable to unmount /run/containers/storage/overlay-containers/a/userdata/shm: busy", Shm),
