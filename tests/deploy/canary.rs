@@ -2,11 +2,16 @@
 
 use serde_json::Value;
 
-use crate::harness::{BINARY, Cluster, Host, REPO, Running, VERSION, assert_has, eventually, here, package};
+use crate::harness::{
+    BINARY, Cluster, Host, Node, POOL, REPO, Running, VERSION, assert_has, eventually, here, package,
+};
 
-struct Pool<'a> {
+pub struct Pool<'a> {
     control: Host<'a>,
     nodes: [Host<'a>; 3],
+    /// Each checks that a pod which was there first is undisturbed.
+    bystanders: [Box<dyn Fn() + Send + 'a>; 3],
+    _power: [Node<'a>; 3],
 }
 
 fn good_image() -> String {
@@ -14,15 +19,23 @@ fn good_image() -> String {
 }
 
 impl<'a> Pool<'a> {
-    fn prepare(cluster: &'a Cluster) -> Self {
-        let pool = Self { control: cluster.control(), nodes: ["n1", "n2", "n3"].map(|name| cluster.node(name)) };
+    pub fn boot(cluster: &'a Cluster) -> Self {
+        let boot = |name| {
+            let node = cluster.add(name);
+            node.0.import_image(&package(".oci.tar"));
+            node
+        };
+        let nodes =
+            std::thread::scope(|scope| POOL.map(|name| scope.spawn(move || boot(name))).map(|it| it.join().unwrap()));
+        let hosts = nodes.each_ref().map(|node| node.0);
+        let bystanders = hosts.map(|node| Box::new(node.start_bystander()) as _);
+        let pool = Self { control: cluster.control(), nodes: hosts, bystanders, _power: nodes };
         pool.control.sh(&format!(
-            "{BINARY} rollout manifests | kubectl apply -f -; kubectl label nodes --all pool=a
+            "{BINARY} rollout manifests | kubectl apply -f -; kubectl label nodes n1 n2 n3 pool=a
              token=$(kubectl -n cri-janitor create token rollout); cp $KUBECONFIG $KUBECONFIG.rollout
              export KUBECONFIG=$KUBECONFIG.rollout
              kubectl config set-credentials rollout --token $token; kubectl config set-context --current --user rollout"
         ));
-        pool.nodes.iter().for_each(|node| node.import_image(&package(".oci.tar")));
         pool
     }
 
@@ -68,11 +81,7 @@ impl<'a> Pool<'a> {
     }
 }
 
-#[test]
-fn a_good_version_reaches_all_three_in_steps_and_leaves_again() {
-    let cluster = Cluster::boot(3);
-    let pool = Pool::prepare(&cluster);
-    let bystanders = pool.nodes.each_ref().map(Host::start_bystander);
+pub fn a_good_version_reaches_all_three_in_steps_and_leaves_again(pool: &Pool) {
     let (files, untouched) = (pool.nodes.map(|node| node.kubelet_files()), pool.untouched());
     let start = format!("start -l pool=a --image {} --steps 1,10%,50%,100% --soak 2s", good_image());
 
@@ -111,15 +120,11 @@ fn a_good_version_reaches_all_three_in_steps_and_leaves_again() {
     assert_has(&pool.rollout("uninstall").finish().success(), "Nodes uninstalled: 3");
     assert_eq!(pool.nodes.map(|node| (node.kubelet_files(), node.traces())), files.map(|files| (files, String::new())));
     assert_eq!((pool.installers(), pool.status()["nodes"].to_string()), (0, "[]".into()));
-    bystanders.iter().for_each(|assert_undisturbed| assert_undisturbed());
+    pool.bystanders.iter().for_each(|assert_undisturbed| assert_undisturbed());
 }
 
-#[test]
-fn a_broken_version_stops_at_the_first_node_which_recovers_by_itself() {
-    let cluster = Cluster::boot(3);
-    let pool = Pool::prepare(&cluster);
+pub fn a_broken_version_stops_at_the_first_node_which_recovers_by_itself(pool: &Pool) {
     let first = pool.nodes[0];
-    let assert_undisturbed = first.start_bystander();
     let (files, untouched) = (first.kubelet_files(), pool.untouched());
 
     // The relay breaks as the kubelet comes to depend on it.
@@ -127,7 +132,7 @@ fn a_broken_version_stops_at_the_first_node_which_recovers_by_itself() {
     let outcome = pool.rollout("start -l pool=a --image localhost/broken:1 --soak 2s --revert-after 15s").finish();
     outcome.assert_fails(3, "was rolled back: n1: ");
     first.sh("journalctl -u kubelet | grep 'command failed.*nowhere.sock'");
-    assert_eq!((first.kubelet_files(), first.traces(), pool.installers()), (files, String::new(), 0));
+    assert_eq!((first.kubelet_files(), first.traces(), pool.installers()), (files.clone(), String::new(), 0));
     assert_eq!(pool.untouched(), untouched);
     first.assert_runs_pods();
 
@@ -166,5 +171,9 @@ fn a_broken_version_stops_at_the_first_node_which_recovers_by_itself() {
     driver.finish().assert_fails(1, "taken the rollout over");
     good_is_back();
     assert_eq!(pool.untouched(), untouched);
-    assert_undisturbed();
+
+    pool.rollout("uninstall").finish().success();
+    pool.control.sh("kubectl -n cri-janitor delete daemonset installer");
+    assert_eq!((first.kubelet_files(), first.traces()), (files, String::new()));
+    pool.bystanders[0]();
 }

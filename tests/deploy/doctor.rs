@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::harness::{BINARY, Cluster, Host, assert_has};
+use crate::harness::{BINARY, Host, assert_has};
 
 fn checks(node: Host, wrapper: &str, flags: &str) -> Vec<Value> {
     let outcome = node.attempt(&format!("{wrapper} {BINARY} doctor -o json {flags}"));
@@ -31,10 +31,7 @@ fn after(change: &str) -> String {
     format!("unshare --mount sh -c '{change} && exec \"$@\"' sh")
 }
 
-#[test]
-fn each_fault_is_named_with_its_fix() {
-    let cluster = Cluster::boot(1);
-    let node = cluster.node("n1");
+pub fn each_fault_is_named_with_its_fix(node: Host) {
     assert_eq!(not_ok(node), ["warn proxy", "warn kubelet-endpoint"]);
     let text = node.sh(&format!("{BINARY} doctor"));
     ["ok    runtime            containerd", "Kubernetes v1.", "Fix: run `cri-janitor install`"]
@@ -49,13 +46,15 @@ fn each_fault_is_named_with_its_fix() {
     assert_fails(node, "", "--runtime-endpoint /run/none.sock", "runtime", "start the runtime");
     assert_fails(node, "", "--runtime-endpoint /run/none.sock", "kubelet-endpoint", "containerd.sock");
     assert_fails(node, "", "--kubelet-root /var/log", "kubelet-root", "--kubelet-root /var/lib/kubelet");
-    assert_fails(node, "", "--node-name n9", "api-server", "--node-name");
+    assert_fails(node, "", "--node-name nowhere", "api-server", "--node-name");
     assert_fails(node, "", "--kubeconfig /run/none", "api-server", "--kubeconfig");
     node.sh("echo 'moed = 1' >/run/typo.toml");
     assert_fails(node, "", "--config /run/typo.toml", "config", "correct the file");
 
-    let user =
-        cluster.control().sh("kubeadm kubeconfig user --config \"${KUBECONFIG%/*}/kubeadm.yaml\" --client-name guest");
+    let user = node
+        .cluster
+        .control()
+        .sh("kubeadm kubeconfig user --config \"${KUBECONFIG%/*}/kubeadm.yaml\" --client-name guest");
     std::fs::write(node.path("/run/guest.conf"), user).unwrap();
     assert_fails(node, "", "--kubeconfig /run/guest.conf", "api-rights", "grant");
 

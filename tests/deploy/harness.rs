@@ -3,7 +3,8 @@
 use std::io::{BufRead, BufReader, Lines};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
-use std::sync::{Condvar, LazyLock, Mutex};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
@@ -11,11 +12,10 @@ use serde_json::{Value, json};
 pub const REPO: &str = env!("CARGO_MANIFEST_DIR");
 pub const BINARY: &str = env!("CARGO_BIN_EXE_cri-janitor");
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// The nodes that rollouts go to.
+pub const POOL: [&str; 3] = ["n1", "n2", "n3"];
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/deploy/cluster");
 const PATIENCE: Duration = Duration::from_secs(120);
-/// More would starve each other on a small machine.
-const CLUSTERS_AT_ONCE: usize = 3;
-static CLUSTERS: (Mutex<usize>, Condvar) = (Mutex::new(0), Condvar::new());
 
 /// The file of the packaged test build whose name ends so.
 pub fn package(ending: &str) -> String {
@@ -84,29 +84,42 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 }
 
 pub struct Cluster {
-    keeper: Child,
+    keeper: Mutex<Child>,
     dir: PathBuf,
-    nodes: usize,
+    last_node: AtomicUsize,
 }
 
 impl Cluster {
-    pub fn boot(nodes: usize) -> Self {
-        *CLUSTERS.1.wait_while(CLUSTERS.0.lock().unwrap(), |up| *up >= CLUSTERS_AT_ONCE).unwrap() += 1;
+    /// Boots a control plane with no nodes.
+    pub fn boot() -> Self {
         let dir = tempfile::Builder::new().prefix("cri-janitor-cluster-").tempdir().unwrap().keep();
         let mut script = Command::new(SCRIPT);
-        script.arg("run").arg(&dir).arg(nodes.to_string()).stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut cluster = Self { keeper: script.spawn().unwrap(), dir, nodes };
-        let word = BufReader::new(cluster.keeper.stdout.take().unwrap()).lines().next();
+        script.arg("run").arg(&dir).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut keeper = script.spawn().unwrap();
+        let word = BufReader::new(keeper.stdout.take().unwrap()).lines().next();
         assert_eq!(word.transpose().unwrap().as_deref(), Some("ready"), "the cluster did not boot");
-        cluster
+        Self { keeper: keeper.into(), dir, last_node: AtomicUsize::new(POOL.len()) }
+    }
+
+    /// It also goes down, a little later, if this process dies.
+    pub fn take_down(&self) {
+        // Waiting closes the script's input.
+        assert!(self.keeper.lock().unwrap().wait().unwrap().success(), "the cluster left something behind");
     }
 
     pub fn control(&self) -> Host<'_> {
-        self.node("control")
+        Host { cluster: self, name: "control" }
     }
 
-    pub fn node(&self, name: &'static str) -> Host<'_> {
-        Host { cluster: self, name }
+    /// Boots a node that is not in the pool.
+    pub fn add_node(&self) -> Node<'_> {
+        self.add(format!("n{}", self.last_node.fetch_add(1, Relaxed) + 1).leak())
+    }
+
+    pub fn add(&self, name: &'static str) -> Node<'_> {
+        let node = Node(Host { cluster: self, name });
+        Outcome::of(&mut node.0.verb("add")).success();
+        node
     }
 
     /// Starts a busybox pod, and returns its UID. `spec` is laid over the pod's, and `container` over its container.
@@ -129,34 +142,32 @@ impl Cluster {
     }
 }
 
-impl Drop for Cluster {
+/// A node that loses its power when this is dropped.
+pub struct Node<'a>(pub Host<'a>);
+
+impl Drop for Node<'_> {
     fn drop(&mut self) {
+        let Self(node) = self;
+        let logs = Path::new(env!("CARGO_TARGET_TMPDIR")).join("deploy-logs");
+        let file = logs.join(node.name);
+        let log = node
+            .attempt("cat /var/log/console /var/log/pods/cri-janitor_*/*/*.log || true; journalctl -o short-precise");
+        let _ = std::fs::create_dir_all(logs).and_then(|()| std::fs::write(&file, log.stdout));
         if std::thread::panicking() {
-            eprintln!(
-                "{}",
-                self.control().attempt("kubectl get nodes,pods -A --show-labels --request-timeout 10s").stdout
-            );
-            for name in ["n1", "n2", "n3"].into_iter().take(self.nodes) {
-                let log = "journalctl -n 40 -u cri-janitor -u cri-janitor-revert; journalctl -n 10 -u kubelet
-                           tail -n 20 /var/log/pods/cri-janitor_*/*/*.log";
-                eprintln!("--- {name}\n{}", self.node(name).attempt(&format!("({log}) | cut -c-260")).stdout);
-            }
+            let log = node.attempt("journalctl -n 15 -u cri-janitor -u cri-janitor-revert | cut -c-260");
+            eprintln!("--- The end of {}:\n{}", file.display(), log.stdout);
         }
-        drop(self.keeper.stdin.take());
-        let _ = self.keeper.wait();
-        let _ = std::fs::remove_dir(&self.dir);
-        *CLUSTERS.0.lock().unwrap() -= 1;
-        CLUSTERS.1.notify_one();
+        Outcome::of(&mut node.verb("remove"));
     }
 }
 
 #[derive(Clone, Copy)]
 pub struct Host<'a> {
-    cluster: &'a Cluster,
+    pub cluster: &'a Cluster,
     pub name: &'static str,
 }
 
-impl Host<'_> {
+impl<'a> Host<'a> {
     fn verb(&self, verb: &str) -> Command {
         let mut command = Command::new(SCRIPT);
         command.arg(verb).arg(&self.cluster.dir).arg(self.name);
@@ -178,7 +189,9 @@ impl Host<'_> {
 
     #[track_caller]
     pub fn wait_for(&self, script: &str) {
-        eventually(&format!("on {}: {script}", self.name), || self.holds(script));
+        let (name, limit) = (self.name, PATIENCE.as_secs());
+        let poll = format!("until {script}; do ((SECONDS < {limit})) || exit 1; sleep 0.3; done &>/dev/null");
+        assert!(self.holds(&poll), "timed out waiting on {name} for: {script}");
     }
 
     /// Starts a command whose output is read as it comes.
@@ -238,13 +251,14 @@ impl Host<'_> {
     /// Shows that the node works, by starting a pod on it and deleting it.
     #[track_caller]
     pub fn assert_runs_pods(&self) {
-        self.cluster.start_pod("proof", self.name, json!({}), json!({}));
-        self.cluster.control().sh("kubectl delete pod proof --timeout=150s");
+        let name = format!("proof-{}", self.name);
+        self.cluster.start_pod(&name, self.name, json!({}), json!({}));
+        self.cluster.control().sh(&format!("kubectl delete pod {name} --timeout=150s"));
         assert!(self.readiness().starts_with("True"));
     }
 
     /// Starts a pod that nothing may disturb, and returns the check of that.
-    pub fn start_bystander(&self) -> impl Fn() {
+    pub fn start_bystander(&self) -> impl Fn() + Send + use<'a> {
         let name = format!("bystander-{}", self.name);
         self.cluster.start_pod(&name, self.name, json!({}), json!({}));
         let id = self.cluster.pod_field(&name, "status.containerStatuses[0].containerID").replace("containerd://", "");

@@ -4,14 +4,12 @@ use cri_janitor::cri;
 use serde_json::json;
 
 use crate::doctor;
-use crate::harness::{BINARY, Cluster, Host, assert_has, package};
+use crate::harness::{BINARY, Host, assert_has, package};
 
 const PROXY_FLAG: &str = "--container-runtime-endpoint=unix:///run/cri-janitor/cri.sock";
 
-#[test]
-fn the_deb_frees_a_stuck_pod_and_goes_without_a_trace() {
-    let (deb, cluster) = (package(".deb"), Cluster::boot(1));
-    let (node, control) = (cluster.node("n1"), cluster.control());
+pub fn the_deb_frees_a_stuck_pod_and_goes_without_a_trace(node: Host) {
+    let (deb, control) = (package(".deb"), node.cluster.control());
     let assert_undisturbed = node.start_bystander();
     let (files, kubelet) = (node.kubelet_files(), node.main_pid("kubelet"));
 
@@ -37,9 +35,10 @@ fn the_deb_frees_a_stuck_pod_and_goes_without_a_trace() {
     assert_eq!(node.sh("cri-janitor install"), "Already installed, in observe mode");
     assert_eq!(pids(), installed);
 
-    stick_a_pod(&cluster, node);
+    stick_a_pod(node);
     assert_has(&node.sh("cri-janitor install --mode repair"), "Installed, in repair mode");
     control.sh("kubectl wait --for=delete pod/stuck --timeout=150s");
+    free_frozen_pods(node);
 
     // An upgrade hands over to the new binary.
     let before = pids();
@@ -47,7 +46,8 @@ fn the_deb_frees_a_stuck_pod_and_goes_without_a_trace() {
     assert!(pids().0 == installed.0 && pids().1 != before.1);
     assert_eq!(node.sh(&format!("readlink /proc/{}/exe", pids().1)), "/usr/bin/cri-janitor");
 
-    let conditions = || control.sh("kubectl get node n1 -o 'jsonpath={.status.conditions[*].type}'");
+    let conditions =
+        || control.sh(&format!("kubectl get node {} -o 'jsonpath={{.status.conditions[*].type}}'", node.name));
     crate::harness::eventually("the condition is set", || conditions().contains("TeardownStuck"));
     assert_has(&node.sh("cri-janitor uninstall --dry-run"), "Would restart kubelet.service");
     assert!(node.kubelet_uses_proxy());
@@ -60,8 +60,29 @@ fn the_deb_frees_a_stuck_pod_and_goes_without_a_trace() {
     assert_undisturbed();
 }
 
+/// A frozen task takes no signal, so only a thaw can end these pods.
+fn free_frozen_pods(node: Host) {
+    let cluster = node.cluster;
+    for (name, freeze) in [("frozen-pod", "${scope%/*}"), ("frozen-container", "$scope")] {
+        cluster.start_pod(name, node.name, json!({}), json!({}));
+        let id = cluster.pod_field(name, "status.containerStatuses[0].containerID").replace("containerd://", "");
+        let frozen = node.sh(&format!(
+            "top=/sys/fs/cgroup; [ ! -d $top/freezer ] || top+=/freezer
+             scope=$(find $top/kubepods.slice -name cri-containerd-{id}.scope); cd {freeze}; pwd
+             if [ -e freezer.state ]; then echo FROZEN >freezer.state; else echo 1 >cgroup.freeze; fi"
+        ));
+        assert_has(&frozen, "/kubepods-besteffort-pod");
+        cluster.control().sh(&format!("kubectl delete pod {name} --wait=false"));
+    }
+    cluster.control().sh("kubectl wait --for=delete pod/frozen-pod pod/frozen-container --timeout=150s");
+    cluster
+        .control()
+        .wait_for("kubectl get events --field-selector involvedObject.name=frozen-pod | grep 'slice is frozen'");
+}
+
 /// Deletes a pod whose volume a host process keeps busy, and waits until the kubelet has failed on it.
-fn stick_a_pod(cluster: &Cluster, node: Host) {
+fn stick_a_pod(node: Host) {
+    let cluster = node.cluster;
     let spec = json!({"volumes": [{"name": "v", "emptyDir": {"medium": "Memory"}}]});
     let uid = cluster.start_pod("stuck", node.name, spec, json!({"volumeMounts": [{"name": "v", "mountPath": "/v"}]}));
     node.sh(&format!(
@@ -72,10 +93,9 @@ fn stick_a_pod(cluster: &Cluster, node: Host) {
     assert_eq!(cluster.pod_field("stuck", "metadata.uid"), uid);
 }
 
-#[tokio::test]
-async fn uninstall_puts_back_parked_volumes_with_the_proxy_and_the_api_server_down() {
-    let cluster = Cluster::boot(1);
-    let node = cluster.node("n1");
+#[tokio::main(worker_threads = 2)]
+pub async fn uninstall_puts_back_parked_volumes_with_the_proxy_and_the_api_server_down(node: Host) {
+    let cluster = node.cluster;
     // As kubeadm set it up to 1.33.
     node.sh("cd /var/lib/kubelet; rm instance-config.yaml; sed -i /containerRuntimeEndpoint/d config.yaml
              sed -i 's|=\"|&--container-runtime-endpoint=unix:///var/run/containerd/containerd.sock |' kubeadm-flags.env
@@ -85,7 +105,7 @@ async fn uninstall_puts_back_parked_volumes_with_the_proxy_and_the_api_server_do
     assert!(node.kubelet_uses_proxy());
 
     let spec = json!({"volumes": [{"name": "v", "emptyDir": {}}]});
-    let uid = cluster.start_pod("parked", "n1", spec, json!({"volumeMounts": [{"name": "v", "mountPath": "/v"}]}));
+    let uid = cluster.start_pod("parked", node.name, spec, json!({"volumeMounts": [{"name": "v", "mountPath": "/v"}]}));
     let data = format!("/var/lib/kubelet/pods/{uid}/volumes/kubernetes.io~empty-dir/v/data");
     node.sh(&format!(
         "mkdir /var/lib/disk {data}; echo precious >/var/lib/disk/file; mount --bind /var/lib/disk {data}"
@@ -105,10 +125,7 @@ async fn uninstall_puts_back_parked_volumes_with_the_proxy_and_the_api_server_do
     node.assert_runs_pods();
 }
 
-#[test]
-fn the_host_reverts_by_itself_when_the_new_binary_cannot_run() {
-    let cluster = Cluster::boot(1);
-    let node = cluster.node("n1");
+pub fn the_host_reverts_by_itself_when_the_new_binary_cannot_run(node: Host) {
     let (files, kubelet) = (node.kubelet_files(), node.main_pid("kubelet"));
     node.attempt(&format!("{BINARY} install --binary /bin/false"))
         .assert_fails(1, "does not relay, so nothing was changed");
@@ -128,10 +145,7 @@ fn the_host_reverts_by_itself_when_the_new_binary_cannot_run() {
     node.assert_runs_pods();
 }
 
-#[test]
-fn another_layout_is_refused_with_the_line_to_add() {
-    let cluster = Cluster::boot(1);
-    let node = cluster.node("n1");
+pub fn another_layout_is_refused_with_the_line_to_add(node: Host) {
     let set_extra_flag = |flag: &str| {
         node.sh(&format!("echo KUBELET_EXTRA_ARGS={flag} >/etc/default/kubelet; systemctl restart kubelet"))
     };

@@ -18,7 +18,6 @@ networking: {serviceSubnet: 10.96.0.0/24}
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 authentication: {x509: {clientCAFile: /etc/kubernetes/pki/ca.crt}}
-cgroupDriver: cgroupfs
 failSwapOn: false
 oomScoreAdj: 0
 resolvConf: ""

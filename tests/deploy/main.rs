@@ -1,4 +1,6 @@
 //! Packages, the service, installation and rollouts, on nodes that run systemd as PID 1. Needs root.
+//!
+//! All share one control plane. The rollouts take turns on a pool of three nodes, and each other test has its own.
 
 mod canary;
 mod doctor;
@@ -6,3 +8,61 @@ mod harness;
 mod install;
 mod packages;
 mod service;
+
+use std::process::ExitCode;
+use std::sync::{Mutex, OnceLock};
+
+use canary::Pool;
+use harness::{Cluster, Host};
+use libtest_mimic::{Arguments, Trial};
+
+/// The tests mostly wait, so there are more at once than a small machine has cores.
+const AT_ONCE: usize = 4;
+
+static CLUSTER: OnceLock<Cluster> = OnceLock::new();
+static POOL: Mutex<Option<Pool>> = Mutex::new(None);
+
+fn on_the_pool(test: fn(&Pool)) {
+    let mut pool = POOL.lock().unwrap_or_else(|_| panic!("an earlier rollout failed, and left the pool unfit"));
+    test(pool.get_or_insert_with(|| Pool::boot(CLUSTER.get_or_init(Cluster::boot))));
+}
+
+fn on_a_node(test: fn(Host)) {
+    test(CLUSTER.get_or_init(Cluster::boot).add_node().0);
+}
+
+fn on_this_machine(test: fn()) {
+    test();
+}
+
+macro_rules! trials {
+    ($($place:ident($module:ident::$test:ident)),* $(,)?) => {
+        vec![$(Trial::test(concat!(stringify!($module), "::", stringify!($test)), || {
+            $place($module::$test);
+            Ok(())
+        })),*]
+    };
+}
+
+fn main() -> ExitCode {
+    let mut arguments = Arguments::from_args();
+    arguments.test_threads.get_or_insert(AT_ONCE);
+    // The longest come first.
+    let trials = trials![
+        on_the_pool(canary::a_broken_version_stops_at_the_first_node_which_recovers_by_itself),
+        on_the_pool(canary::a_good_version_reaches_all_three_in_steps_and_leaves_again),
+        on_a_node(service::the_node_stays_ready_through_crashes_a_hang_and_a_broken_config),
+        on_a_node(service::twenty_reloads_fail_no_call),
+        on_a_node(install::the_deb_frees_a_stuck_pod_and_goes_without_a_trace),
+        on_a_node(install::the_host_reverts_by_itself_when_the_new_binary_cannot_run),
+        on_a_node(install::uninstall_puts_back_parked_volumes_with_the_proxy_and_the_api_server_down),
+        on_a_node(install::another_layout_is_refused_with_the_line_to_add),
+        on_a_node(doctor::each_fault_is_named_with_its_fix),
+        on_this_machine(packages::no_setting_of_the_service_makes_a_mount_namespace),
+        on_this_machine(packages::the_deb_and_the_rpm_hold_the_same_program_and_units),
+    ];
+    let conclusion = libtest_mimic::run(&arguments, trials);
+    drop(POOL.lock().unwrap_or_else(std::sync::PoisonError::into_inner).take());
+    CLUSTER.get().into_iter().for_each(Cluster::take_down);
+    conclusion.exit_code()
+}

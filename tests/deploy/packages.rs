@@ -9,8 +9,7 @@ const HARMLESS_SETTINGS: &str = "Description Documentation Requires After Before
     RestrictRealtime LockPersonality MemoryDenyWriteExecute SystemCallArchitectures SystemCallFilter \
     SystemCallErrorNumber WantedBy Also";
 
-#[test]
-fn no_setting_of_the_service_makes_a_mount_namespace() {
+pub fn no_setting_of_the_service_makes_a_mount_namespace() {
     let unit = std::fs::read_to_string(format!("{REPO}/systemd/cri-janitor.service")).unwrap();
     let settings: Vec<_> =
         unit.lines().filter(|line| !line.starts_with('#')).filter_map(|line| line.split_once('=')).collect();
@@ -20,8 +19,7 @@ fn no_setting_of_the_service_makes_a_mount_namespace() {
     }
 }
 
-#[test]
-fn the_deb_and_the_rpm_hold_the_same_program_and_units() {
+pub fn the_deb_and_the_rpm_hold_the_same_program_and_units() {
     let (deb, rpm) = (package(".deb"), package(".rpm"));
     let rpm = format!("rpm --dbpath \"$folder\" -qp {rpm}");
     let query = |options| here(&format!("folder=$(mktemp -d); trap 'rm -r \"$folder\"' EXIT; {rpm} {options}"));

@@ -12,7 +12,7 @@ use k8s_cri::v1::runtime_service_client::RuntimeServiceClient;
 use serde_json::json;
 
 use crate::doctor;
-use crate::harness::{BINARY, Cluster, Host, REPO, assert_has, eventually};
+use crate::harness::{BINARY, Host, REPO, assert_has, eventually};
 
 const SOCKET: &str = "/run/cri-janitor/cri.sock";
 
@@ -41,20 +41,19 @@ fn assert_order(node: Host, units: [&str; 3], begin: &str, end: &str) {
     }
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn twenty_reloads_fail_no_call() {
-    let cluster = Cluster::boot(1);
-    let node = cluster.node("n1");
+#[tokio::main(worker_threads = 2)]
+pub async fn twenty_reloads_fail_no_call(node: Host) {
+    let cluster = node.cluster;
     bake(node);
     let events = tokio::spawn(follow_events(node.path(SOCKET)));
     let probe = json!({"readinessProbe": {"exec": {"command": ["true"]}, "periodSeconds": 1, "timeoutSeconds": 30}});
-    cluster.start_pod("probed", "n1", json!({}), probe);
+    cluster.start_pod("probed", node.name, json!({}), probe);
     let deaf = json!({"command": ["sh", "-c", "trap '' TERM; sleep 2147483647"]});
-    cluster.start_pod("deaf", "n1", json!({"restartPolicy": "Never"}), deaf);
+    cluster.start_pod("deaf", node.name, json!({"restartPolicy": "Never"}), deaf);
     let container_id =
         cluster.pod_field("deaf", "status.containerStatuses[0].containerID").replace("containerd://", "");
     let kubelet_errors = || {
-        let metrics = cluster.control().sh("kubectl get --raw /api/v1/nodes/n1/proxy/metrics");
+        let metrics = cluster.control().sh(&format!("kubectl get --raw /api/v1/nodes/{}/proxy/metrics", node.name));
         assert_has(&metrics, "kubelet_runtime_operations_total{operation_type=\"exec_sync\"}");
         metrics.lines().filter(|line| line.starts_with("kubelet_runtime_operations_errors")).collect::<String>()
     };
@@ -127,10 +126,7 @@ async fn follow_events(socket: std::path::PathBuf) -> Code {
     follow.await.map_or_else(|status| status.code(), |()| Code::Ok)
 }
 
-#[test]
-fn the_node_stays_ready_through_crashes_a_hang_and_a_broken_config() {
-    let cluster = Cluster::boot(1);
-    let node = cluster.node("n1");
+pub fn the_node_stays_ready_through_crashes_a_hang_and_a_broken_config(node: Host) {
     bake(node);
     assert_order(node, ["containerd", "cri-janitor", "kubelet"], "InactiveExit", "ActiveEnter");
     let namespace = |pid: &str| node.sh(&format!("readlink /proc/{pid}/ns/mnt"));
