@@ -105,6 +105,9 @@ pub enum InstallerCommand {
         name: String,
         #[arg(long)]
         node_name: String,
+        /// Do the work in this process
+        #[arg(long)]
+        on_host: bool,
         #[command(flatten)]
         install: InstallArgs,
     },
@@ -132,21 +135,24 @@ pub fn run(command: Command) -> Result<ExitCode> {
         Command::Reload { binary } => println!("Process {} has taken over", handover::request(&binary)?),
         Command::AwaitHealthy { timeout } => block_on(install::await_healthy(timeout))?,
         Command::RestoreParked => block_on(install::restore_parked())?,
-        Command::Installer(InstallerCommand::Run { name, node_name, install }) => {
+        Command::Installer(InstallerCommand::Run { on_host: false, .. }) => {
+            block_on(until_terminated(installer::supervise()))?;
+        }
+        Command::Installer(InstallerCommand::Run { name, node_name, install, .. }) => {
             let installer = Installer::enter(name, node_name, install.options(false, false)?)?;
-            block_on(until_terminated(installer.run()))?;
+            block_on(installer.run())?;
         }
         Command::Installer(InstallerCommand::Ready) => block_on(installer::readiness()?)?,
-        Command::Installer(InstallerCommand::Idle) => block_on(until_terminated(std::future::pending::<()>()))?,
+        Command::Installer(InstallerCommand::Idle) => block_on(until_terminated(std::future::pending()))?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
 /// A container's first process ignores SIGTERM unless it asks for it.
-async fn until_terminated(work: impl Future) -> Result<()> {
+async fn until_terminated(work: impl Future<Output = Result<()>>) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     tokio::select! {
         _ = terminate.recv() => Ok(()),
-        _ = work => Ok(()),
+        outcome = work => outcome,
     }
 }

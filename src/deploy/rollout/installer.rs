@@ -28,6 +28,14 @@ fn enter_host() -> Result<()> {
     setns(host, CloneFlags::CLONE_NEWNS).context("cannot enter the host; the pod must be privileged, with hostPID")
 }
 
+/// Runs this command again as a child, which may leave for the host, and returns when that ends. The container's first
+/// process must stay: the runtime starts each probe in its mount namespace.
+pub async fn supervise() -> Result<()> {
+    let mut child = tokio::process::Command::new(std::env::current_exe()?);
+    let status = child.args(std::env::args_os().skip(1)).arg("--on-host").status().await?;
+    bail!("the installer ended with {status}")
+}
+
 /// The readiness probe: the order is carried out, and the proxy relays.
 pub fn readiness() -> Result<impl Future<Output = Result<()>>> {
     ensure!(files::read(READY_FILE)?.is_some_and(|mark| !mark.is_empty()), "not installed; see this pod's log");
@@ -48,6 +56,8 @@ pub struct Installer {
 impl Installer {
     /// Leaves the container's filesystem for the host's.
     pub fn enter(name: String, node: String, mut options: Options) -> Result<Self> {
+        // With hostPID, the kernel does not end a container's other processes along with its first.
+        nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL)?;
         let binary =
             File::open(&options.binary).with_context(|| format!("cannot open {}", options.binary.display()))?;
         options.binary = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&binary)).into();
@@ -57,7 +67,8 @@ impl Installer {
         Ok(Self { name, node, options, fingerprint, ready, _binary: binary })
     }
 
-    pub async fn run(&self) -> ! {
+    /// Never returns.
+    pub async fn run(&self) -> Result<()> {
         let mut carried_out = None;
         loop {
             if let Err(error) = self.turn(&mut carried_out).await {
