@@ -46,11 +46,13 @@ impl Kubelet {
 
     /// Every value that the command line gives the flag. The last one counts.
     pub fn flag_values(&self, name: &str) -> Vec<&str> {
-        let value = |(index, arg): (usize, &'_ String)| match arg.strip_prefix(name)? {
-            "" => self.args.get(index + 1).map(String::as_str),
-            _ => self.args[index][name.len()..].strip_prefix('='),
+        let value = |index: usize| {
+            let arg = &self.args[index];
+            let (flag, value) = arg.split_once('=').map_or((arg.as_str(), None), |(flag, value)| (flag, Some(value)));
+            // The kubelet reads an underscore in a flag's name as a dash.
+            value.or_else(|| self.args.get(index + 1).map(String::as_str)).filter(|_| flag.replace('_', "-") == name)
         };
-        self.args.iter().enumerate().filter_map(value).collect()
+        (0..self.args.len()).filter_map(value).collect()
     }
 
     pub fn flag(&self, name: &str) -> Option<&str> {
@@ -74,9 +76,12 @@ impl Kubelet {
     /// In the order in which they are merged.
     fn config_files(&self) -> Vec<PathBuf> {
         let mut drop_ins = Vec::new();
-        if let Some(folder) = self.flag("--config-dir").map(Path::new) {
-            let entries = fs::read_dir(self.own_view(folder)).into_iter().flatten().flatten();
-            drop_ins.extend(entries.map(|entry| folder.join(entry.file_name())));
+        let mut folders: Vec<_> = self.flag("--config-dir").map(PathBuf::from).into_iter().collect();
+        while let Some(folder) = folders.pop() {
+            for entry in fs::read_dir(self.own_view(&folder)).into_iter().flatten().flatten() {
+                let is_folder = entry.file_type().is_ok_and(|kind| kind.is_dir());
+                if is_folder { &mut folders } else { &mut drop_ins }.push(folder.join(entry.file_name()));
+            }
         }
         drop_ins.retain(|file| file.extension().is_some_and(|extension| extension == "conf"));
         drop_ins.sort();
@@ -142,10 +147,11 @@ mod tests {
     #[test]
     fn a_flag_beats_a_drop_in_which_beats_the_config_file() {
         let folder = tempfile::tempdir().unwrap();
-        let (config, drop_in) = (folder.path().join("config.yaml"), folder.path().join("10.conf"));
+        let (config, drop_in) = (folder.path().join("config.yaml"), folder.path().join("sub/10.conf"));
+        fs::create_dir(folder.path().join("sub")).unwrap();
         fs::write(&config, "containerRuntimeEndpoint: unix:///config").unwrap();
         fs::write(&drop_in, r#"{"containerRuntimeEndpoint": "unix:///drop-in"}"#).unwrap();
-        fs::write(folder.path().join("20.conf"), "maxPods: 5").unwrap();
+        fs::write(folder.path().join("z.conf"), "maxPods: 5").unwrap();
 
         let mut command = "kubelet".to_owned();
         assert_eq!(kubelet(&command).endpoint().unwrap().1, Source::Default);
@@ -153,7 +159,7 @@ mod tests {
         assert_eq!(kubelet(&command).endpoint().unwrap(), ("/config".into(), Source::File(config)));
         command += &format!(" --config-dir={}", folder.path().display());
         assert_eq!(kubelet(&command).endpoint().unwrap(), ("/drop-in".into(), Source::File(drop_in)));
-        command += " --container-runtime-endpoint=/first --container-runtime-endpoint unix:///last";
+        command += " --container-runtime-endpoint=/first --container_runtime_endpoint unix:///last";
         assert_eq!(kubelet(&command).endpoint().unwrap(), ("/last".into(), Source::Flag));
     }
 
