@@ -4,6 +4,8 @@ use std::cell::OnceCell;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::shims;
+use crate::kernel::process;
 use crate::model::layout::HANDED_BACK;
 use crate::model::{Origin, PodRef};
 
@@ -69,10 +71,12 @@ impl<'a> Manifests<'a> {
         struct KubeletConfig {
             static_pod_path: PathBuf,
         }
-        let config = fs::read_to_string(self.kubelet_root.join("config.yaml")).unwrap_or_default();
+        let config_file = self.kubelet_root.join("config.yaml");
+        let config = fs::read_to_string(&config_file).unwrap_or_default();
         let configured = serde_saphyr::from_str(&config).ok().map(|config: KubeletConfig| config.static_pod_path);
         let mut text = String::new();
         let mut certain = configured.as_ref().is_some_and(|path| path.is_absolute() && path.exists());
+        certain = certain && !kubelets().any(|pid| overrides_config(&process::arguments(pid), &config_file));
         for path in configured.into_iter().chain(USUAL_FOLDERS.map(PathBuf::from)) {
             let inside = fs::read_dir(&path).into_iter().flatten().flatten().map(|entry| entry.path());
             for file in inside.chain([path]).filter(|file| file.is_file()) {
@@ -86,6 +90,22 @@ impl<'a> Manifests<'a> {
     }
 }
 
+/// Any pod can take the name.
+fn kubelets() -> impl Iterator<Item = i32> {
+    let own = process::namespace("self", "mnt");
+    shims::named("kubelet").filter(move |pid| process::namespace(pid, "mnt") == own)
+}
+
+/// Whether the kubelet's flags may name another folder of manifests than `config_file` does.
+fn overrides_config(arguments: &[String], config_file: &Path) -> bool {
+    let words: Vec<_> = arguments.iter().flat_map(|argument| argument.splitn(2, '=')).collect();
+    words.windows(2).any(|pair| match pair[0].replace('_', "-").as_str() {
+        "--pod-manifest-path" | "--config-dir" => true,
+        "--config" => Path::new(pair[1]).canonicalize().ok() != config_file.canonicalize().ok(),
+        _ => false,
+    })
+}
+
 pub fn is_uuid(text: &str) -> bool {
     text.split('-').map(str::len).eq([8, 4, 4, 4, 12])
         && text.bytes().all(|byte| byte == b'-' || byte.is_ascii_hexdigit())
@@ -94,6 +114,17 @@ pub fn is_uuid(text: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_flag_can_overrule_the_config_file() {
+        let overrides = |flags: &str| {
+            overrides_config(&flags.split(' ').map(String::from).collect::<Vec<_>>(), Path::new("/dev/null"))
+        };
+        assert!(!overrides("kubelet --config=/dev/null --v 2"));
+        for flags in ["--config /dev/zero", "--config=/dev/null --config-dir=/d", "--pod-manifest-path /m"] {
+            assert!(overrides(flags), "{flags}");
+        }
+    }
 
     #[test]
     fn a_folder_that_may_be_static_is_taken_for_static() {
