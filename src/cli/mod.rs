@@ -45,6 +45,7 @@ enum Command {
 }
 
 pub fn run() -> ExitCode {
+    crate::kernel::network::resolve_without_modules();
     let result = match Cli::parse().command {
         Command::Serve(args) => serve::run(&args),
         Command::Node(command) => block_on(node::run(command)),

@@ -1,4 +1,4 @@
-//! The addresses in a network namespace.
+//! The addresses in a network namespace, and how host names are resolved.
 
 use std::net::IpAddr;
 use std::os::fd::AsFd;
@@ -19,4 +19,18 @@ pub fn own_addresses() -> Vec<IpAddr> {
 pub fn addresses_in(namespace: impl AsFd + Send) -> Option<Vec<IpAddr>> {
     let ask = || setns(namespace, CloneFlags::CLONE_NEWNET).ok().map(|()| own_addresses());
     std::thread::scope(|scope| scope.spawn(ask).join()).ok()?
+}
+
+/// A static glibc would load the NSS modules that the node names, and crash on those of another version.
+#[allow(unsafe_code)]
+pub fn resolve_without_modules() {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    {
+        use std::ffi::{c_char, c_int};
+        unsafe extern "C" {
+            fn __nss_configure_lookup(database: *const c_char, services: *const c_char) -> c_int;
+        }
+        // SAFETY: both strings end in a NUL and live for ever.
+        unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
+    }
 }
