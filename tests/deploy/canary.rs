@@ -1,5 +1,7 @@
 //! Rollouts on three nodes, under a real controller manager and scheduler, with only the shipped rights.
 
+use std::thread;
+
 use serde_json::Value;
 
 use crate::harness::{
@@ -9,9 +11,8 @@ use crate::harness::{
 pub struct Pool<'a> {
     control: Host<'a>,
     nodes: [Host<'a>; 3],
-    /// Each checks that a pod which was there first is undisturbed.
-    bystanders: [Box<dyn Fn() + Send + 'a>; 3],
-    _power: [Node<'a>; 3],
+    /// Each node, with the check that a pod which was there first is undisturbed.
+    booted: [(Node<'a>, Box<dyn Fn() + Send + 'a>); 3],
 }
 
 fn good_image() -> String {
@@ -23,13 +24,12 @@ impl<'a> Pool<'a> {
         let boot = |name| {
             let node = cluster.add(name);
             node.0.import_image(&package(".oci.tar"));
-            node
+            let assert_undisturbed = node.0.start_bystander();
+            (node, Box::new(assert_undisturbed) as _)
         };
-        let nodes =
-            std::thread::scope(|scope| POOL.map(|name| scope.spawn(move || boot(name))).map(|it| it.join().unwrap()));
-        let hosts = nodes.each_ref().map(|node| node.0);
-        let bystanders = hosts.map(|node| Box::new(node.start_bystander()) as _);
-        let pool = Self { control: cluster.control(), nodes: hosts, bystanders, _power: nodes };
+        let booted =
+            thread::scope(|scope| POOL.map(|name| scope.spawn(move || boot(name))).map(|it| it.join().unwrap()));
+        let pool = Self { control: cluster.control(), nodes: booted.each_ref().map(|(node, _)| node.0), booted };
         pool.control.sh(&format!(
             "{BINARY} rollout manifests | kubectl apply -f -; kubectl label nodes n1 n2 n3 pool=a
              token=$(kubectl -n cri-janitor create token rollout); cp $KUBECONFIG $KUBECONFIG.rollout
@@ -39,15 +39,17 @@ impl<'a> Pool<'a> {
         pool
     }
 
-    /// Gives every node the image of a version whose relay breaks once `condition` holds there.
+    /// Gives the first node the image of a version whose relay breaks once `condition` holds there.
     fn add_broken_image(&self, tag: &str, condition: &str) {
         let archive = tempfile::NamedTempFile::new().unwrap();
         let archive = archive.path().to_str().unwrap();
         here(&format!("{REPO}/tests/deploy/broken-image {} {tag} '{condition}' {archive}", package(".oci.tar")));
-        for node in self.nodes {
-            node.import_image(archive);
-            node.sh(&format!("ln -sf {BINARY} /opt/cri-janitor"));
-        }
+        self.nodes[0].import_image(archive);
+        self.nodes[0].sh(&format!("ln -sf {BINARY} /opt/cri-janitor"));
+    }
+
+    fn assert_undisturbed(&self) {
+        self.booted.iter().for_each(|(_, check)| check());
     }
 
     fn rollout(&self, words: &str) -> Running<'_> {
@@ -83,7 +85,7 @@ impl<'a> Pool<'a> {
 
 pub fn a_good_version_reaches_all_three_in_steps_and_leaves_again(pool: &Pool) {
     let (files, untouched) = (pool.nodes.map(|node| node.kubelet_files()), pool.untouched());
-    let start = format!("start -l pool=a --image {} --steps 1,10%,50%,100% --soak 2s", good_image());
+    let start = format!("start -l pool=a --image {} --steps 1,10%,50%,100% --soak 1s", good_image());
 
     let mut driver = pool.rollout(&start);
     driver.wait_for("n1: installed");
@@ -120,7 +122,7 @@ pub fn a_good_version_reaches_all_three_in_steps_and_leaves_again(pool: &Pool) {
     assert_has(&pool.rollout("uninstall").finish().success(), "Nodes uninstalled: 3");
     assert_eq!(pool.nodes.map(|node| (node.kubelet_files(), node.traces())), files.map(|files| (files, String::new())));
     assert_eq!((pool.installers(), pool.status()["nodes"].to_string()), (0, "[]".into()));
-    pool.bystanders.iter().for_each(|assert_undisturbed| assert_undisturbed());
+    pool.assert_undisturbed();
 }
 
 pub fn a_broken_version_stops_at_the_first_node_which_recovers_by_itself(pool: &Pool) {
@@ -129,7 +131,7 @@ pub fn a_broken_version_stops_at_the_first_node_which_recovers_by_itself(pool: &
 
     // The relay breaks as the kubelet comes to depend on it.
     pool.add_broken_image("localhost/broken:1", "grep -q cri-janitor /var/lib/kubelet/config.yaml");
-    let outcome = pool.rollout("start -l pool=a --image localhost/broken:1 --soak 2s --revert-after 15s").finish();
+    let outcome = pool.rollout("start -l pool=a --image localhost/broken:1 --soak 2s --revert-after 10s").finish();
     outcome.assert_fails(3, "was rolled back: n1: ");
     first.sh("journalctl -u kubelet | grep 'command failed.*nowhere.sock'");
     assert_eq!((first.kubelet_files(), first.traces(), pool.installers()), (files.clone(), String::new(), 0));
@@ -150,10 +152,11 @@ pub fn a_broken_version_stops_at_the_first_node_which_recovers_by_itself(pool: &
         assert!(first.kubelet_uses_proxy());
     };
     good_is_back();
+    pool.control.sh("kubectl -n cri-janitor wait --for=condition=Ready pods --all --timeout=150s");
 
     // An upgrade breaks during its soak, and takes its installer along. No pod can start on the node then.
     pool.add_broken_image("localhost/broken:2", "test -e /run/break");
-    let mut driver = pool.rollout("start -l pool=a --image localhost/broken:2 --soak 2m --revert-after 20s");
+    let mut driver = pool.rollout("start -l pool=a --image localhost/broken:2 --soak 2m --revert-after 10s");
     driver.wait_for("n1: a test pod started and went away");
     first.sh("touch /run/break; while cri-janitor doctor; do sleep 0.2; done
               kill -KILL $(pgrep -f '^/opt/cri-janitor installer run')");
@@ -175,5 +178,5 @@ pub fn a_broken_version_stops_at_the_first_node_which_recovers_by_itself(pool: &
     pool.rollout("uninstall").finish().success();
     pool.control.sh("kubectl -n cri-janitor delete daemonset installer");
     assert_eq!((first.kubelet_files(), first.traces()), (files, String::new()));
-    pool.bystanders[0]();
+    pool.assert_undisturbed();
 }

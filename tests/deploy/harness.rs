@@ -20,6 +20,9 @@ const PATIENCE: Duration = Duration::from_secs(120);
 /// The file of the packaged test build whose name ends so.
 pub fn package(ending: &str) -> String {
     static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+        if let Some(folder) = std::env::var_os("CRI_JANITOR_TEST_PACKAGES") {
+            return folder.into();
+        }
         let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("dist");
         // Under nextest each test is a process, and they must not build over each other.
         let newer = format!(
@@ -199,6 +202,7 @@ impl<'a> Host<'a> {
         let mut shell = self.verb("exec");
         shell
             .args(["bash", "-c", &format!("echo $$; exec {command} 2>&1")])
+            .stderr(Stdio::null())
             .stdin(Stdio::null())
             .stdout(Stdio::piped());
         let mut child = shell.spawn().unwrap();

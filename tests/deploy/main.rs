@@ -11,7 +11,6 @@ mod service;
 
 use std::process::ExitCode;
 use std::sync::{Mutex, OnceLock};
-use std::time::Instant;
 
 use canary::Pool;
 use harness::{Cluster, Host};
@@ -39,9 +38,7 @@ fn on_this_machine(test: fn()) {
 macro_rules! trials {
     ($($place:ident($module:ident::$test:ident)),* $(,)?) => {
         vec![$(Trial::test(concat!(stringify!($module), "::", stringify!($test)), || {
-            let began = Instant::now();
             $place($module::$test);
-            println!("{} took {:.0?}", stringify!($test), began.elapsed());
             Ok(())
         })),*]
     };
