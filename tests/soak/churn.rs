@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use fastrand::Rng;
+use k8s_cri::v1::RemovePodSandboxRequest;
 
 use crate::disruptions::Disruption;
 use crate::drills::{self, Drill, Fate};
@@ -18,7 +19,7 @@ use crate::support::pod::Pod;
 use crate::support::runner::{attempt, catch};
 use crate::support::shell::sh;
 use crate::support::wait::{eventually, until};
-use crate::support::{api, janitor, node};
+use crate::support::{api, cri, janitor, node};
 use crate::writers;
 
 /// A short run takes only drills that wait neither for the patience nor for one of the kubelet's back-offs.
@@ -150,6 +151,9 @@ impl Life {
             }
             Fate::Lives => pod = retire(pod),
         }
+        if !size::is_full() {
+            collect_early(&pod);
+        }
         pod.await_gone();
         let precious = fs::read_to_string(pod.disk.join("sub/precious"));
         assert!(precious.is_err() || precious.is_ok_and(|text| text == "precious"), "DATA CHANGED");
@@ -170,6 +174,14 @@ fn retire(mut pod: Pod) -> Pod {
         retired.keeps(pod.disk.join("sub/precious"));
     }
     retired
+}
+
+/// Does what the kubelet's collector would within a minute. Until then a restarted containerd may keep a shim.
+fn collect_early(pod: &Pod) {
+    until(&format!("{} leaves Terminating", pod.name), || pod.object().is_none());
+    let request = RemovePodSandboxRequest { pod_sandbox_id: pod.running().sandbox.clone() };
+    let remove = || cri::call(cri::v1(janitor::SOCKET).remove_pod_sandbox(request.clone()));
+    eventually(|| remove().map_err(|status| status.to_string()));
 }
 
 /// Ends what the drill left on the host, or a thousand pods' worth would pile up.

@@ -185,7 +185,8 @@ fn run_inside(suite: &Suite, chosen: &[String]) {
     let run = |scenario: &Scenario, prepared: Verdict| {
         let (pod, started) = (scenario.name.replace('_', "-"), Instant::now());
         let verdict = prepared.and_then(|()| attempt(|| (scenario.run)(&pod)));
-        node::note(&format!("{} took {:.1?}", scenario.name, started.elapsed()));
+        let failure = verdict.as_ref().err().map(|failure| format!(" and failed: {failure}")).unwrap_or_default();
+        node::note(&format!("{} took {:.1?}{failure}", scenario.name, started.elapsed()));
         println!("{}", serde_json::json!([scenario.name, verdict]));
     };
     if suite.together.iter().any(|scenario| is_chosen(&scenario)) {
