@@ -11,6 +11,7 @@ mod hung_mount;
 mod hung_shim;
 mod leaked;
 mod littered;
+mod lost_process;
 mod netns;
 mod orphan;
 mod pending;
@@ -29,11 +30,12 @@ use std::time::SystemTime;
 use crate::model::{Action, Cause, Finding, Holder, Mode, NodePath, Pod, Policy, Remedy, Snapshot, Verdict};
 
 /// In the order in which their actions run: a volume is parked before anything in it is unmounted.
-const POD_FAULTS: [fn(&Snapshot, &Pod) -> Vec<Finding>; 14] = [
+const POD_FAULTS: [fn(&Snapshot, &Pod) -> Vec<Finding>; 15] = [
     exposed::find,
     frozen::find,
     hung_mount::find,
     hung_shim::find,
+    lost_process::find,
     runtime_mounts::find,
     netns::find,
     cni::find,

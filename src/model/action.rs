@@ -168,6 +168,7 @@ impl Action {
             Self::RestoreVolData(..) => "put the saved copy back".into(),
             Self::Prune(..) => "remove its empty folders and metadata files".into(),
             Self::Thaw(..) => "thaw it".into(),
+            Self::Kill(_, _, shims) if shims.is_empty() => "kill the pod's processes".into(),
             Self::Kill(..) => "kill the pod's processes, then the shim".into(),
             Self::Abort(..) => "abort the connection".into(),
             Self::ReleaseLease(..) => "release the address".into(),

@@ -39,6 +39,7 @@ causes! {
     CorruptCniCache = "corrupt-cni-cache",
     CniDelFails = "cni-del-fails",
     RuntimeError = "runtime-error",
+    LostProcess = "lost-process",
     StillRunning = "still-running",
     ExposedMount = "exposed-mount",
     ParkedVolume = "parked-volume",

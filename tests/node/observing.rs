@@ -28,6 +28,7 @@ fn cause_of(drill: &str) -> &'static str {
         "busy_rootfs" | "busy_sandbox_rootfs" => "busy-rootfs",
         "frozen_cgroup" => "frozen-cgroup",
         "stacked_netns" => "stacked-netns",
+        "lost_process" => "lost-process",
         "hung_shim" => "hung-shim",
         "hung_fuse_volume" | "hung_fuse_with_reader" | "hung_fuse_of_the_host" => "hung-mount",
         "cni_del_fails" => "cni-del-fails",

@@ -1,14 +1,17 @@
 //! Hangs that only a kill or an abort ends.
 
-use super::volumes::fuse_daemon;
+use std::process::Command;
+
+use super::volumes::{fuse_daemon, held};
 use super::{Drill, drills};
 use crate::support::csi::Backing;
 use crate::support::pod::Pod;
+use crate::support::shell::Process;
 use crate::support::spec::Spec;
 use crate::support::wait::until;
 
 pub const ALL: &[Drill] = drills! {
-    Forced: hung_shim, hung_fuse_volume, hung_fuse_with_reader;
+    Forced: hung_shim, lost_process, hung_fuse_volume, hung_fuse_with_reader;
 };
 
 pub fn hung_shim(name: &str) -> Pod {
@@ -17,6 +20,19 @@ pub fn hung_shim(name: &str) -> Pod {
     shim.suspend();
     pod.blamed.push(shim.to_string());
     pod.requires("UNSAFE: killed unforced", |pod| pod.running().shim.is_alive() && pod.running().process.is_alive());
+    pod
+}
+
+/// A cancelled start leaves its `runc init` like this. The kubelet kills it only once the busy volume is unmounted.
+fn lost_process(name: &str) -> Pod {
+    let mut pod = held(Spec::secret(name).start(), |pod| pod.volume.join("key"));
+    let lost = Process::spawn(Command::new("sleep").arg("infinity"), "holders");
+    pod.sh(&format!(
+        "cd /sys/fs/cgroup; [ ! -d freezer ] || cd freezer; mkdir .$CGROUP/lost; echo {lost} >.$CGROUP/lost/cgroup.procs"
+    ));
+    pod.blamed = vec![lost.to_string()];
+    pod.requires("UNSAFE: killed unforced", move |_| lost.is_alive());
+    pod.may_leave("the lost process", move |_| lost.is_alive());
     pod
 }
 

@@ -1,0 +1,24 @@
+//! A process in a pod's cgroup that the runtime does not know, such as the `runc init` of a start that was cancelled.
+//!
+//! The kubelet would kill it, but only once the volumes are unmounted; and while it runs, no volume may be repaired.
+
+use super::{Fault, some_of};
+use crate::model::evidence::Doomed;
+use crate::model::{Action, Cause, Finding, Pod, Process, Snapshot, TaskState};
+
+pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
+    let (Some(doomed), Some(cgroups)) = (Doomed::check(snapshot, pod), &pod.cgroups) else { return Vec::new() };
+    let has_ended = pod.tasks.iter().all(|task| matches!(task.state, TaskState::Ended | TaskState::Created));
+    let needs_a_signal = |process: &&Process| !process.dying && process.state != 'Z';
+    let lost: Vec<_> = pod.processes().iter().filter(needs_a_signal).collect();
+    if !has_ended || pod.starting || lost.is_empty() {
+        return Vec::new();
+    }
+    let detail = format!("The runtime has ended every container, but the pod's cgroup still holds {}", some_of(lost));
+    let not_before = doomed.since() + snapshot.policy.patience;
+    let cgroups = cgroups.all.iter().map(|cgroup| cgroup.path.clone()).collect();
+    vec![
+        Fault::new(Some(pod), Cause::LostProcess, None, detail)
+            .act(Action::Kill(doomed, cgroups, Vec::new()), not_before),
+    ]
+}
