@@ -74,8 +74,14 @@ pub fn hand_back(layout: &Layout, uid: &str, scratch: &NodePath) -> io::Result<b
     if !from.has(name) || mountinfo::own()?.within(scratch).next().is_some() {
         return Ok(false);
     }
-    let bin = Dir::trusted(layout.pods())?.create(format!("{uid}{HANDED_BACK}{:08x}", fastrand::u32(..)))?;
-    rename(&from, name, &bin, "scratch".as_ref()).map(|()| true)
+    let (pods, bin) = (Dir::trusted(layout.pods())?, format!("{uid}{HANDED_BACK}{:08x}", fastrand::u32(..)));
+    // A level down, so that no name in it is taken for part of a pod's folder.
+    match pods.create(&bin) {
+        // The scratch may be what fills the disk, and only a rename needs no room.
+        Err(error) if error.kind() == ErrorKind::StorageFull => rename(&from, name, &pods, bin.as_ref()),
+        bin => rename(&from, name, &bin?, "scratch".as_ref()),
+    }
+    .map(|()| true)
 }
 
 pub fn restore_vol_data(layout: &Layout, uid: &str, volume: &Path, content: &str) -> io::Result<bool> {

@@ -7,7 +7,7 @@ use super::{Janitor, blocking, locked};
 use crate::kernel::{Dir, walk};
 use crate::model::{Layout, Mode, Policy, Snapshot};
 use crate::store::serving::Serving;
-use crate::store::{lock, parked, quarantine, vol_data};
+use crate::store::{journal, lock, parked, quarantine, vol_data};
 
 const MEASURE_INTERVAL: Duration = Duration::from_secs(5 * 60);
 /// Beyond this many files the sizes are a lower bound.
@@ -18,6 +18,7 @@ pub struct Upkeep {
     config_error: Option<String>,
     /// The policy that commands were last told of.
     announced: Option<Policy>,
+    has_action_log: bool,
     /// The running pods whose `vol_data.json` files have been copied.
     saved: HashSet<String>,
     /// When the sizes were last measured, and how many parked volumes and quarantined items there were.
@@ -71,6 +72,9 @@ impl Upkeep {
         lock::prune(&settings.run_dir(), |uid| known.contains(uid) || layout.pod(uid).exists());
         if snapshot.policy.mode != Mode::Observe && !layout.parked().exists() {
             let _ = parked::create(layout);
+        }
+        if snapshot.policy.mode != Mode::Observe && !self.has_action_log {
+            self.has_action_log = journal::create(&settings.state_dir).is_ok();
         }
     }
 

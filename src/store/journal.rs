@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
+use nix::fcntl::{FallocateFlags, fallocate};
 use serde::Serialize;
 
 use crate::kernel::Doing;
@@ -12,6 +13,8 @@ use crate::model::{Cause, Finding, NodePath, Outcome, PodRef, Repair};
 
 /// Beyond this the log becomes `actions.log.1`, which replaces the one before.
 const ROTATE_AT: u64 = 4 << 20;
+/// The log's room on the disk is taken in advance: no repair is made without a record, and a full disk needs repairs.
+const RESERVED: i64 = 5 << 20;
 
 #[derive(Serialize)]
 pub struct Entry<'a> {
@@ -52,6 +55,11 @@ impl<'a> Entry<'a> {
     }
 }
 
+/// Makes the log and takes its room, which is best done before the disk is full.
+pub fn create(state_dir: &Path) -> io::Result<()> {
+    append(state_dir, [])
+}
+
 /// Returns once the intents among `entries` are on disk.
 pub fn append<'a>(state_dir: &Path, entries: impl IntoIterator<Item = Entry<'a>>) -> io::Result<()> {
     let (mut lines, mut durable) = (Vec::new(), false);
@@ -70,6 +78,8 @@ pub fn append<'a>(state_dir: &Path, entries: impl IntoIterator<Item = Entry<'a>>
             std::fs::rename(&path, state_dir.join("actions.log.1"))?;
         }
         let mut log = File::options().read(true).append(true).create(true).mode(0o600).open(&path)?;
+        // Not every filesystem can, and the write tells whether there is room.
+        let _ = fallocate(&log, FallocateFlags::FALLOC_FL_KEEP_SIZE, 0, RESERVED);
         let (length, mut last) = (log.metadata()?.len(), [b'\n']);
         log.read_at(&mut last, length.saturating_sub(1))?;
         // A crash or a full disk may have torn the last line.
