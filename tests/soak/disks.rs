@@ -5,6 +5,7 @@ use std::process::Command;
 use crate::drills::empty_dirs::bind_in_emptydir;
 use crate::drills::runtime::busy_rootfs;
 use crate::drills::volumes::{busy_secret, files_under_mountpoint};
+use crate::support::cli;
 use crate::support::janitor::{self, serve_kubelet};
 use crate::support::node::{self, DISKS};
 use crate::support::pod::{ANY_REASON, Pod};
@@ -22,6 +23,13 @@ pub fn serve_on_a_small_disk() {
         ));
     }
     serve_kubelet("repair");
+}
+
+/// It must start on such a disk too.
+fn restart_the_proxy() {
+    janitor::kill();
+    janitor::start(&[]);
+    until("the kubelet is back", || cli::metric(r#"calls_total{method="ListContainers"}"#) > 0.0);
 }
 
 fn assert_untouched(bystander: &Pod) {
@@ -43,19 +51,21 @@ pub fn full_disk(name: &str) {
         "filler",
     );
     until("the disk is full", || sh(&format!("stat -fc %a {ROOT}")) == "0");
-    janitor::kill();
-    janitor::start(&[]);
+    restart_the_proxy();
 
     [&hog, &busy, &littered].into_iter().for_each(Pod::delete);
-    hog.await_gone();
-    busy.await_gone();
+    until("the busy rootfs is detached", || !node::is_mounted(&busy.running().rootfs));
+    until("the parked volume is deleted", || {
+        hog.succeeds(&format!("big=$(find {ROOT} -xdev -name big); test -z $big"))
+    });
     let is_logged = |pod: &Pod| janitor::action_log().iter().any(|entry| entry["pod"]["uid"] == pod.uid);
     assert!(is_logged(&hog) && is_logged(&busy), "a repair was made without a record");
-    littered.assert_unharmed();
+    littered.await_event(&["RepairFailed"], &["No space left on device"]);
 
+    // The kubelet ends no pod until it can write its own checkpoints.
     filler.kill();
     sh(&format!("rm {ROOT}/fill"));
-    littered.await_gone();
+    [&hog, &busy, &littered].into_iter().for_each(Pod::await_gone);
     assert_untouched(&bystander);
 }
 
@@ -65,8 +75,7 @@ pub fn read_only_disk(name: &str) {
     let (exposed, busy) = (bind_in_emptydir(name), busy_secret(&format!("{name}-busy")));
     bystander.await_ready();
     until("the disk is read-only", || exposed.succeeds(&format!("mount -o remount,ro {ROOT}")));
-    janitor::kill();
-    janitor::start(&[]);
+    restart_the_proxy();
 
     for pod in [&exposed, &busy] {
         pod.delete();
