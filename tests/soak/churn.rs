@@ -55,17 +55,21 @@ pub fn pods_churn_while_services_restart(_: &str) {
     let mut failures = churn(first, &schedules[0]);
     let (proxy, before) = (janitor::proxy(), Footprint::at_rest());
     failures.extend(churn(second, &schedules[1]));
-    let records: usize = writers.iter().map(writers::Writer::verify).sum();
-    assert!(failures.is_empty(), "seed {}: {} pods failed:\n{}", size::seed(), failures.len(), failures.join("\n"));
     assert!(proxy.is_alive(), "the proxy ended by itself");
-    let after = before.await_return();
-    assert!(!node::log("janitor").contains("panicked"), "the proxy panicked");
-    until("the node is ready", || api::is_ready(&api::get(api::NODE).unwrap()));
+    let (mut records, mut after) = (0, None);
+    failures.extend(attempt(|| records = writers.iter().map(writers::Writer::verify).sum()).err());
+    failures.extend(attempt(|| after = Some(before.await_return().to_string())).err());
 
     eprintln!("churn: seed {}, {} lifecycles in {:.0?}", size::seed(), lives.len(), started.elapsed());
     eprintln!("  fates: {:?}", tally(lives.iter().map(|life| format!("{:?}", life.drill.fate))));
     eprintln!("  disruptions: {:?}", tally(schedules.iter().flatten().map(|strike| strike.disruption)));
-    eprintln!("  records verified: {records}\n  proxy at half time: {before}\n  proxy at the end: {after}");
+    eprintln!(
+        "  records verified: {records}\n  proxy at half time: {before}\n  proxy at the end: {}",
+        after.unwrap_or_default()
+    );
+    assert!(failures.is_empty(), "{} failures:\n{}", failures.len(), failures.join("\n"));
+    assert!(!node::log("janitor").contains("panicked"), "the proxy panicked");
+    until("the node is ready", || api::is_ready(&api::get(api::NODE).unwrap()));
 }
 
 fn tally<T: Ord>(items: impl Iterator<Item = T>) -> BTreeMap<T, usize> {
@@ -99,10 +103,24 @@ fn schedule(pods: usize, kills: bool, rng: &mut Rng) -> Vec<Strike> {
     strikes.into_iter().enumerate().map(place).collect()
 }
 
+/// The file holds new pods and disruptions back, so that one can look around on the node.
+fn is_paused() -> bool {
+    fs::exists("/run/pause-churn").unwrap()
+}
+
+fn await_no_pause() {
+    while is_paused() {
+        thread::sleep(Duration::from_secs(1));
+    }
+}
+
 /// Returns what went wrong with each pod that failed.
 fn churn(lives: &[Life], strikes: &[Strike]) -> Vec<String> {
     let (queue, planted, failures) = (Mutex::new(lives.iter()), AtomicU64::new(0), Mutex::new(Vec::new()));
-    let next = || queue.lock().unwrap().next();
+    let next = || {
+        await_no_pause();
+        queue.lock().unwrap().next()
+    };
     let run = |name: &str, step: &mut dyn FnMut()| {
         if let Err(failure) = attempt(step) {
             node::note(&format!("{name} FAILED: {failure}"));
@@ -115,7 +133,8 @@ fn churn(lives: &[Life], strikes: &[Strike]) -> Vec<String> {
         }
         for strike in strikes {
             run(&format!("{:?}", strike.disruption), &mut || {
-                until("enough pods have their fault", || planted.load(Relaxed) >= strike.after);
+                until("enough pods have their fault", || planted.load(Relaxed) >= strike.after || is_paused());
+                await_no_pause();
                 strike.disruption.strike(strike.downtime);
             });
         }

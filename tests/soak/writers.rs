@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::PathBuf;
 
+use serde_json::json;
+
 use crate::drills::empty_dirs::nest_bind;
 use crate::support::csi::Backing;
 use crate::support::pod::{ANY_REASON, Pod};
@@ -13,11 +15,11 @@ use crate::support::wait::until;
 const SCRIPT: &str = r#"set -e
     until [ -e /gate/go ]; do sleep 0.2; done
     for record in $(seq 1000000); do
-        head -c 1024 /dev/urandom >/tmp/$record
+        head -c 512 /dev/urandom >/tmp/$record
         sum=$(cd /tmp && sha256sum $record)
         mv /tmp/$record /v/data/
         echo "$sum" >>/gate/ledger
-        sleep 0.5
+        sleep 1
     done"#;
 
 pub struct Writer {
@@ -32,7 +34,8 @@ fn gate(name: &str) -> PathBuf {
 /// One on each kind of volume that the janitor would treat differently if it took the pod for finished.
 pub fn start() -> Vec<Writer> {
     let specs = [
-        Spec::empty_dir("writer-nested"),
+        Spec::empty_dir("writer-nested")
+            .set("/spec/containers/0/volumeMounts/0", json!({"mountPropagation": "HostToContainer"})),
         Spec::memory("writer-memory"),
         Spec::csi("writer-block", Backing::Block),
         Spec::csi("writer-fuse", Backing::Fuse),
@@ -65,11 +68,12 @@ impl Writer {
         let (pod, before) = (&self.pod, self.records());
         assert!(pod.running().process.is_alive() && pod.running().pause.is_alive(), "{} was ended", pod.name);
         until(&format!("{} still writes", pod.name), || self.records() > before);
-        let checked = pod.sh(&format!("cd $VOLUME/data && sha256sum --check --strict {}", self.ledger.display()));
+        let checked = self.records();
+        pod.sh(&format!("cd $VOLUME/data && sha256sum --check --strict --quiet {}", self.ledger.display()));
         assert_eq!(pod.restarts(), 0, "{} was restarted", pod.name);
         assert!(pod.running().has_lease() && pod.succeeds("mountpoint $NETNS"), "{} lost its network", pod.name);
         pod.assert_unharmed();
         pod.assert_no_event(ANY_REASON);
-        checked.lines().count()
+        checked
     }
 }
