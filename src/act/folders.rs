@@ -7,7 +7,7 @@ use std::path::Path;
 
 use crate::kernel::{Dir, Doing, flags, mountinfo, pod_files};
 use crate::model::layout::{HANDED_BACK, VOL_DATA};
-use crate::model::{Layout, NodePath, PodRef};
+use crate::model::{Layout, NodePath, Place, PodRef};
 use crate::store;
 
 /// Renames even if a flag pins the entry or its folder, and leaves the flags as they were.
@@ -31,6 +31,9 @@ pub fn move_to_quarantine(layout: &Layout, pod: &PodRef, from: &Dir, name: &OsSt
 
 pub fn quarantine(layout: &Layout, pod: &PodRef, relative: &Path) -> io::Result<bool> {
     let (parent, name) = Dir::trusted(layout.pods())?.open(&pod.uid)?.parent_of(relative)?;
+    if !Place::of(relative).is_mount_point() {
+        return move_to_quarantine(layout, pod, &parent, name).map(|()| true);
+    }
     match parent.open(name).and_then(|mount_point| mount_point.is_empty()) {
         Err(error) if error.kind() == ErrorKind::CrossesDevices => Ok(false),
         Ok(true) => Ok(false),

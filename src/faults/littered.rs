@@ -3,7 +3,7 @@
 use super::Fault;
 use crate::model::evidence::Finished;
 use crate::model::timing::FIRST_TURN;
-use crate::model::{Action, Cause, Finding, Pod, Snapshot};
+use crate::model::{Action, Cause, Finding, Place, Pod, Snapshot};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let (Some(folder), Some(finished)) = (&pod.folder, Finished::check(snapshot, pod)) else { return Vec::new() };
@@ -11,8 +11,12 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
         .map(|relative| (relative, snapshot.layout.pod(&pod.id.uid).join(relative)))
         .filter(|(_, path)| !snapshot.is_mounted_anywhere(pod, path))
         .map(|(relative, path)| {
-            let detail =
-                format!("Files lie under the mount point {path}, on the node's own disk, and may be the only copy");
+            let detail = match Place::of(relative).is_mount_point() {
+                true => {
+                    format!("Files lie under the mount point {path}, on the node's own disk, and may be the only copy")
+                }
+                false => format!("{path} lies beside a volume's mount point, and keeps its folder from being removed"),
+            };
             Fault::at(pod, Cause::FilesUnderMountPoint, &path, detail)
                 .act(Action::Quarantine(finished.clone(), relative.clone()), finished.since() + FIRST_TURN)
         })

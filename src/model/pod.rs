@@ -306,7 +306,7 @@ pub struct Cgroup {
 #[derive(Clone, Debug, Default)]
 pub struct Folder {
     pub volumes: Vec<Volume>,
-    /// Unmounted mount points that are not empty, relative to the folder.
+    /// Unmounted mount points that are not empty, and what lies beside a CSI volume's, relative to the folder.
     pub littered: Vec<NodePath>,
 }
 

@@ -44,7 +44,12 @@ impl<'a> Reader<'a> {
                     pod.teardown_begun |= has_run && was_used && !is_leftover && marker_gone.is_some();
                     (VolumeKind::Scratch { marker_gone }, None)
                 } else if plugin == CSI {
-                    (VolumeKind::Csi(self.csi(&pod.id.uid, &dir, &name)), Some(relative.join("mount")))
+                    let csi = self.csi(&pod.id.uid, &dir, &name);
+                    // A driver may need its own files there until it has removed the mount point.
+                    if !csi.has_mount_point {
+                        folder.littered.extend(beside_vol_data(&dir, &name).map(|stray| relative.join(stray)));
+                    }
+                    (VolumeKind::Csi(csi), Some(relative.join("mount")))
                 } else {
                     (VolumeKind::Other, Some(relative.clone()))
                 };
@@ -93,6 +98,12 @@ fn marker_gone(top: &Dir, plugin: &OsStr, name: &OsStr) -> Option<SystemTime> {
     marker.push(name);
     let changed = || top.open_plain(&markers).and_then(|dir| dir.metadata()?.modified());
     (!top.has(markers.join(marker))).then(|| changed().unwrap_or(SystemTime::UNIX_EPOCH))
+}
+
+/// What keeps the kubelet from removing a CSI volume's folder.
+fn beside_vol_data(plugin: &Dir, volume: &OsStr) -> impl Iterator<Item = OsString> {
+    let entries = plugin.open(volume).and_then(|volume| volume.entries()).unwrap_or_default();
+    entries.into_iter().map(|entry| entry.name).filter(|name| name != VOL_DATA && name != "mount")
 }
 
 fn holds_files(top: &Dir, mount_point: &Path) -> bool {

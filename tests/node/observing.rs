@@ -20,7 +20,7 @@ fn cause_of(drill: &str) -> &'static str {
         "job_completes" | "termination_log_in_emptydir" | "dead_fuse_in_emptydir" => "exposed-mount",
         "busy_disk_in_emptydir" => "exposed-mount",
         "lying_csi_driver" => "csi-mount-left",
-        "files_under_mountpoint" | "odd_files_under_mountpoint" => "files-under-mount-point",
+        "files_under_mountpoint" | "odd_files_under_mountpoint" | "file_beside_mountpoint" => "files-under-mount-point",
         "deleting_folders" => "deleting-folder",
         "immutable_file" | "immutable_and_append_only_folders" | "symlinks_beside_an_immutable_file" => {
             "immutable-file"

@@ -46,6 +46,21 @@ fn only_a_doomed_pods_hung_shim_is_killed() {
 }
 
 #[test]
+fn a_lost_process_is_killed_only_when_the_runtime_has_ended_everything() {
+    let lost = || {
+        let mut node = Node::new();
+        cgroup(node.pod()).populated = true;
+        node.pod().cgroups.as_mut().unwrap().processes.push(Process::default());
+        node
+    };
+    let own: [(_, Change); 2] = [
+        ("a sandbox runs", |node| node.pod().tasks[0].state = TaskState::Running),
+        ("a sandbox is being made", |node| node.pod().starting = true),
+    ];
+    assert_guards(lost, Repair::Kill, &[&NOT_DOOMED[..], &NOT_FORCED, &own].concat());
+}
+
+#[test]
 fn only_a_connection_that_nobody_else_has_is_aborted() {
     let hung = || {
         let mut node = doomed();

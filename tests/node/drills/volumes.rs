@@ -16,7 +16,8 @@ pub const ALL: &[Drill] = drills! {
     Copes: dead_fuse_volume, dead_fuse_subpath;
     Repaired: busy_secret, busy_memory_volume, busy_file_subpath, busy_subpath_of_init_container, stacked_secret,
         stacked_subpath, mount_in_subpath, mount_in_secret, mount_in_csi_volume, mount_in_shared_volume,
-        lying_csi_driver, files_under_mountpoint, odd_files_under_mountpoint, deleting_folders;
+        lying_csi_driver, files_under_mountpoint, odd_files_under_mountpoint, file_beside_mountpoint,
+        deleting_folders;
 };
 
 pub fn fuse_daemon(pod: &Pod) -> Process {
@@ -131,18 +132,25 @@ fn dead_fuse_subpath(name: &str) -> Pod {
 /// Writes that landed on the node's disk may be the only copy.
 fn with_only_copy(name: &str, write: &str) -> Pod {
     let mut pod = Spec::csi(name, Backing::Bind).start();
-    pod.sh(&format!("umount $VOLUME; cd $VOLUME; {write}"));
+    pod.sh(write);
     let search = format!("grep -rqs only-copy-$POD $DIR {QUARANTINE}");
     pod.requires("DATA LOST: the only copy", move |pod| pod.succeeds(&search));
     pod
 }
 
 pub fn files_under_mountpoint(name: &str) -> Pod {
-    with_only_copy(name, "mkdir sub; echo only-copy-$POD >sub/file")
+    with_only_copy(name, "umount $VOLUME; cd $VOLUME; mkdir sub; echo only-copy-$POD >sub/file")
 }
 
 fn odd_files_under_mountpoint(name: &str) -> Pod {
-    with_only_copy(name, r"ln -s $DISK link; mkfifo pipe; echo only-copy-$POD >$'two\nlines \xff'; chattr +i two*")
+    let write = r"umount $VOLUME; cd $VOLUME
+        ln -s $DISK link; mkfifo pipe; echo only-copy-$POD >$'two\nlines \xff'; chattr +i two*";
+    with_only_copy(name, write)
+}
+
+/// The kubelet removes `vol_data.json`, fails on the folder, and from then on fails for want of that file.
+fn file_beside_mountpoint(name: &str) -> Pod {
+    with_only_copy(name, "echo only-copy-$POD >$VOLUME/../left-by-the-driver")
 }
 
 /// What old kubelets left when they were interrupted while they tore a volume down.
