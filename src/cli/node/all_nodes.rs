@@ -12,7 +12,7 @@ use kube::{Api, Client, ResourceExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::cli::output::{BAD, GOOD, Output, age, count, exit_code, styled, table};
+use crate::cli::output::{BAD, BOLD, GOOD, Output, age, count, exit_code, one_line, styled, table};
 use crate::model::timing::STUCK_AFTER;
 use crate::model::{Cause, PodRef, printable};
 use crate::observe::brief;
@@ -20,6 +20,8 @@ use crate::report::condition::CONDITION;
 use crate::report::{CAUSE_ANNOTATION, COMPONENT};
 
 const PAGE: u32 = 500;
+/// For the pods that have waited longest. The JSON has them all.
+const DETAILS_SHOWN: usize = 20;
 
 #[derive(Serialize)]
 struct Report {
@@ -131,14 +133,10 @@ fn text(Report { nodes, pods }: &Report) -> String {
     }
     let row = |pod: &PodRow| {
         let (node, cause) = (pod.node.as_deref().unwrap_or("-"), pod.cause.map_or("-", Cause::name));
-        vec![
-            node.into(),
-            pod.id.to_string(),
-            age(Duration::from_secs(pod.overdue_seconds)),
-            cause.into(),
-            pod.detail.clone(),
-        ]
+        vec![node.into(), pod.id.to_string(), age(Duration::from_secs(pod.overdue_seconds)), cause.into()]
     };
-    let table = table("", &["NODE", "POD", "OVERDUE", "CAUSE", "DETAIL"], &pods.iter().map(row).collect::<Vec<_>>());
-    format!("{table}\n\n{} {coverage}", styled(BAD, format!("{} stuck.", count(pods.len(), "pod"))))
+    let detail = |pod: &PodRow| format!("  {}\n    {}", styled(BOLD, &pod.id), one_line(&pod.detail));
+    let details = Vec::from_iter(pods.iter().take(DETAILS_SHOWN).map(detail)).join("\n");
+    let table = table("", &["NODE", "POD", "OVERDUE", "CAUSE"], &pods.iter().map(row).collect::<Vec<_>>());
+    format!("{table}\n\n{details}\n\n{} {coverage}", styled(BAD, format!("{} stuck.", count(pods.len(), "pod"))))
 }
