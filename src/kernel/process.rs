@@ -36,12 +36,15 @@ pub fn stat(pid: i32) -> Option<Stat> {
 /// Like [`stat`], with where the process sleeps. If only a thread is left of it, that thread is described.
 pub fn describe(pid: i32) -> Option<Process> {
     let process = stat(pid)?.process;
-    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let threads = threads.filter_map(|entry| Some(stat(entry.file_name().to_str()?.parse().ok()?)?.process));
-    let thread = if process.state == 'Z' { threads.into_iter().find(|thread| thread.state != 'Z') } else { None };
+    let thread = if process.state == 'Z' { threads(pid).find(|thread| thread.state != 'Z') } else { None };
     let Process { pid: sleeper, state, dying, .. } = *thread.as_ref().unwrap_or(&process);
     let wait_channel = printable(fs::read(format!("/proc/{sleeper}/wchan")).unwrap_or_default());
     Some(Process { state, dying, wait_channel, ..process })
+}
+
+pub fn threads(pid: i32) -> impl Iterator<Item = Process> {
+    let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    entries.filter_map(|entry| Some(stat(entry.file_name().to_str()?.parse().ok()?)?.process))
 }
 
 /// The command is in parentheses, and the process chooses it.

@@ -19,6 +19,7 @@ use tokio::time::timeout;
 pub const NAME: &std::ffi::CStr = c"janitor-worker";
 /// For the worker to start and read its job, which no filesystem of a pod can delay.
 const START: Duration = Duration::from_secs(20);
+const MOST_WAITS: usize = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum)]
 pub enum Role {
@@ -135,11 +136,24 @@ async fn converse<R: DeserializeOwned>(
     };
     timeout(START, hand_over).await.map_err(|_| io::Error::other("the worker did not start"))??;
     while finished.len() < parts {
-        let blocked = || io::Error::new(io::ErrorKind::TimedOut, format!("no answer from the kernel in {patience:?}"));
-        let line = timeout(patience, lines.next_line()).await.map_err(|_| blocked())??.ok_or_else(ended)?;
+        let line = unless_blocked(child, patience, lines.next_line()).await??.ok_or_else(ended)?;
         finished.push(serde_json::from_str(&line)?);
     }
     Ok(())
+}
+
+/// A worker that only waits for the processor gets more time: on a loaded node its successor would fare no better.
+async fn unless_blocked<T>(child: &Child, patience: Duration, reply: impl Future<Output = T>) -> io::Result<T> {
+    let mut reply = std::pin::pin!(reply);
+    let is_runnable = |pid: u32| super::process::threads(pid.cast_signed()).any(|thread| thread.state == 'R');
+    for _ in 0..MOST_WAITS {
+        match timeout(patience, &mut reply).await {
+            Ok(reply) => return Ok(reply),
+            Err(_) if child.id().is_some_and(is_runnable) => {}
+            Err(_) => break,
+        }
+    }
+    Err(io::Error::new(io::ErrorKind::TimedOut, format!("no answer from the kernel in {patience:?}")))
 }
 
 /// The worker's side.
