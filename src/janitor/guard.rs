@@ -8,15 +8,13 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Result, bail};
 
 use super::repair::{Attempt, Errand};
-use super::{Janitor, blocking, locked};
+use super::{Janitor, Preview, blocking, locked};
 use crate::act::{self, parking};
 use crate::cri::api::{PodSandbox, PodSandboxState};
 use crate::faults::{exposed, judge};
 use crate::kernel::{Dir, if_present, mountinfo};
 use crate::model::layout::is_plain_name;
-use crate::model::{
-    Action, Finding, Layout, MountTable, Outcome, ParkProof, Pod, PodRef, Snapshot, Verdict, exposures, printable,
-};
+use crate::model::{Action, Finding, Layout, Outcome, ParkProof, Pod, PodRef, Snapshot, Verdict, exposures, printable};
 use crate::report::Audience;
 use crate::store::journal::{self, Entry};
 use crate::store::{self, lock::PodLock};
@@ -82,11 +80,17 @@ impl Janitor {
         Ok(Some(start))
     }
 
-    pub(super) async fn park_after_stop(&self, sandbox: &str, mounts: &MountTable) -> Result<()> {
+    pub(super) async fn park_after_stop(&self, sandbox: &str, preview: Preview) -> Result<()> {
         let Some(layout) = if_present(self.observer.layout())? else { return Ok(()) };
-        let exposed: BTreeSet<_> =
-            exposures(mounts, &layout, None).iter().map(|exposure| exposure.uid.to_owned()).collect();
         let remembered = self.observer.uid_of(sandbox);
+        if let Some(uid) = &remembered
+            && preview.rules_out_parking(&layout, uid).await
+        {
+            return Ok(());
+        }
+        let mounts = blocking(mountinfo::own).await?;
+        let exposed: BTreeSet<_> =
+            exposures(&mounts, &layout, None).iter().map(|exposure| exposure.uid.to_owned()).collect();
         if exposed.is_empty() || remembered.as_ref().is_some_and(|uid| !exposed.contains(uid)) {
             return Ok(());
         }

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Result, anyhow};
 use tokio::time::{Instant, timeout};
 
-use super::{Janitor, Start, blocking, locked};
+use super::{Janitor, Preview, Start, blocking, locked};
 use crate::cri::{Failure, Status};
 use crate::faults::plan;
 use crate::kernel::mountinfo;
@@ -55,16 +55,17 @@ impl Janitor {
         self.alarm.ring_in(Duration::from_millis(300));
     }
 
-    pub async fn before_sandbox_stop(&self, sandbox: &str) {
+    pub async fn before_sandbox_stop(&self, sandbox: &str) -> Preview {
         self.stop_asked(sandbox, Duration::ZERO);
         let sandbox = sandbox.to_owned();
         self.hold(|janitor| async move {
             let (observer, id) = (janitor.observer.clone(), sandbox.clone());
-            if blocking(move || Ok(observer.needs_a_look_before_stop(&id, &mountinfo::own()?))).await.unwrap_or(false) {
+            if blocking(move || Ok(observer.needs_a_look_before_stop(&id))).await.unwrap_or(false) {
                 janitor.mend(&sandbox).await;
             }
         })
         .await;
+        Preview::begin(&self.runtime)
     }
 
     /// Notes the runtime's error and repairs what it can. Returns whether anything was repaired since `sent`.
@@ -108,7 +109,7 @@ impl Janitor {
     }
 
     /// `released` is false for NotFound, which the kubelet takes for success though CNI DEL may not have run.
-    pub async fn after_sandbox_stop(&self, sandbox: &str, released: bool) -> Result<()> {
+    pub async fn after_sandbox_stop(&self, sandbox: &str, released: bool, preview: Preview) -> Result<()> {
         self.observer
             .notes
             .update(sandbox, |note| note.stop = StopRecord { succeeded: released, ..StopRecord::default() });
@@ -117,9 +118,8 @@ impl Janitor {
             if !janitor.is_well_placed().await {
                 return Ok(false);
             }
-            let mounts = blocking(mountinfo::own).await?;
-            janitor.park_after_stop(&id, &mounts).await?;
-            anyhow::Ok(janitor.observer.has_leftovers(&id, &mounts))
+            janitor.park_after_stop(&id, preview).await?;
+            anyhow::Ok(blocking(move || Ok(janitor.observer.has_leftovers(&id))).await.unwrap_or(false))
         });
         let guarded = guard.await.unwrap_or_else(|| Err(anyhow!("its guard panicked")));
         if let Ok(true) = guarded {

@@ -5,6 +5,7 @@ mod command;
 mod guard;
 mod hooks;
 mod pace;
+mod preview;
 mod repair;
 mod sweeper;
 mod upkeep;
@@ -25,6 +26,7 @@ use crate::report::metrics::Metrics;
 pub use command::{Progress, Sweep};
 pub use guard::Start;
 use pace::Pace;
+pub use preview::Preview;
 pub use repair::Attempt;
 use sweeper::Alarm;
 

@@ -98,6 +98,15 @@ impl Dir {
         !matches!(opened, Err(Errno::ENOENT | Errno::ENOTDIR))
     }
 
+    /// The topmost mount on the entry, if it is a mount point. Its filesystem is asked nothing.
+    pub fn mount_on(&self, name: &OsStr) -> io::Result<Option<MountId>> {
+        let open = |resolve| beneath(self.fd.as_fd(), name.as_ref(), OFlag::empty(), resolve);
+        match open(ResolveFlag::RESOLVE_NO_XDEV) {
+            Err(Errno::EXDEV) => Ok(Some(mount_id(&Self::trusted("/proc")?, open(ResolveFlag::empty())?.as_fd())?)),
+            opened => opened.map(|_| None).doing("open", self.path.join(name)),
+        }
+    }
+
     /// Opens a regular file or a folder for reading, and never a device or a pipe.
     pub fn open_plain(&self, relative: impl AsRef<Path>) -> io::Result<File> {
         let opened = beneath(self.fd.as_fd(), relative.as_ref(), OFlag::empty(), ResolveFlag::RESOLVE_NO_XDEV);

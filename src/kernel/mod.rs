@@ -6,6 +6,7 @@ pub mod flags;
 pub mod mountinfo;
 mod namespace;
 pub mod network;
+mod newest_mount;
 pub mod pod_files;
 pub mod process;
 pub mod walk;
@@ -13,6 +14,7 @@ pub mod worker;
 
 pub use dir::{Dir, Entry, Kind};
 pub use namespace::MountNamespace;
+pub use newest_mount::newest_mount;
 
 use std::fmt::Display;
 use std::io;

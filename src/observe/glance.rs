@@ -110,6 +110,12 @@ impl Observer {
                 let cached = || cni::of(files?, id).find_map(|file| cni::attachment(file)?.netns);
                 let path = known.bundle.netns.clone().or(noted).or_else(cached);
                 self.notes.update(id, |note| note.netns.clone_from(&path));
+                known.netns_mount = path.as_ref().and_then(|path| match snapshot.mounts.trees_within(path)[..] {
+                    [only] if only.fs_type == "nsfs" && snapshot.mounts.children(only.id).next().is_none() => {
+                        Some(only.id)
+                    }
+                    _ => None,
+                });
                 task.netns = path.map(|path| Netns { exists: super::exists(&snapshot.mounts, &path), path });
                 let refused = task.failed_on(Trouble::CniCache).is_some();
                 task.corrupt_cni_cache = files.map(|files| cni::corrupt(files, id, refused)).unwrap_or_default();

@@ -5,7 +5,7 @@ use std::time::{Instant, SystemTime};
 
 use super::bundles::Bundle;
 use super::origin::Source;
-use crate::model::{Device, NodePath, PodRef};
+use crate::model::{Device, MountId, NodePath, PodRef};
 
 #[derive(Default)]
 pub struct Memory {
@@ -31,4 +31,6 @@ pub struct KnownTask {
     pub sandbox: String,
     pub bundle: Bundle,
     pub dead_since: Option<SystemTime>,
+    /// The mount of its network namespace, if that was the only one on the file.
+    pub netns_mount: Option<MountId>,
 }

@@ -1,39 +1,36 @@
 //! Checks on the path of every stop, which spare a healthy pod a whole look.
 
-use super::{Observer, cni, exists};
-use crate::model::{Init, MountTable, Pod, PodRef};
+use std::io;
+
+use super::memory::KnownTask;
+use super::{Observer, cni};
+use crate::kernel::{Dir, if_present};
+use crate::model::{Init, MountId, NodePath, Pod, PodRef};
 
 impl Observer {
     /// Whether the sandbox has a stacked netns, a corrupt CNI cache file or a dead container's rootfs, or may have.
-    pub fn needs_a_look_before_stop(&self, sandbox: &str, mounts: &MountTable) -> bool {
-        let tasks: Vec<_> = self
-            .memory()
-            .tasks
-            .values()
-            .filter(|task| task.sandbox == sandbox)
-            .map(|task| task.bundle.clone())
-            .collect();
-        let is_amiss = |bundle: &super::bundles::Bundle| {
-            let netns = bundle.netns.iter().flat_map(|path| mounts.trees_within(path));
-            let is_layered =
-                netns.into_iter().any(|base| base.fs_type != "nsfs" || mounts.children(base.id).next().is_some());
-            is_layered
-                || (bundle.rootfs.as_ref().is_some_and(|path| mounts.at(path).next().is_some())
-                    && bundle.init() == Init::Gone)
+    pub fn needs_a_look_before_stop(&self, sandbox: &str) -> bool {
+        let is_amiss = |KnownTask { bundle, netns_mount, .. }: &KnownTask| {
+            let is_layered = |path| !mount_on(path).is_ok_and(|top| top.is_none() || top == *netns_mount);
+            bundle.netns.as_ref().is_some_and(is_layered)
+                || (bundle.init() == Init::Gone && bundle.rootfs.as_ref().is_some_and(may_be_mounted))
         };
+        let tasks = self.tasks_of(sandbox);
         tasks.is_empty() || tasks.iter().any(is_amiss) || !cni::corrupt(&cni::cache_files(), sandbox, false).is_empty()
     }
 
     /// Whether the sandbox's netns, its shm or a rootfs of its containers is still there, or may be.
-    pub fn has_leftovers(&self, sandbox: &str, mounts: &MountTable) -> bool {
-        let memory = self.memory();
-        let mut tasks =
-            memory.tasks.values().filter(|task| task.sandbox == sandbox).map(|task| &task.bundle).peekable();
-        tasks.peek().is_none()
-            || tasks.any(|bundle| {
-                [&bundle.rootfs, &bundle.shm].into_iter().flatten().any(|path| mounts.within(path).next().is_some())
-                    || bundle.netns.as_ref().is_some_and(|path| exists(mounts, path))
-            })
+    pub fn has_leftovers(&self, sandbox: &str) -> bool {
+        let is_left = |KnownTask { bundle, .. }: &KnownTask| {
+            [&bundle.rootfs, &bundle.shm].into_iter().flatten().any(may_be_mounted)
+                || bundle.netns.as_ref().is_some_and(|path| may_be_mounted(path) || path.symlink_metadata().is_ok())
+        };
+        let tasks = self.tasks_of(sandbox);
+        tasks.is_empty() || tasks.iter().any(is_left)
+    }
+
+    fn tasks_of(&self, sandbox: &str) -> Vec<KnownTask> {
+        self.memory().tasks.values().filter(|task| task.sandbox == sandbox).cloned().collect()
     }
 
     /// The UID of the sandbox's pod, as last seen.
@@ -46,4 +43,14 @@ impl Observer {
         let (standing, known) = self.identify(&named.uid);
         Pod { id: if known.id.name.is_empty() { named } else { known.id }, standing, ..Pod::default() }
     }
+}
+
+/// For a path of the runtime's. It spares the mount table, which takes milliseconds to read.
+fn mount_on(path: &NodePath) -> io::Result<Option<MountId>> {
+    let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+    Ok(if_present(Dir::trusted(parent).and_then(|parent| parent.mount_on(name)))?.flatten())
+}
+
+fn may_be_mounted(path: &NodePath) -> bool {
+    !matches!(mount_on(path), Ok(None))
 }

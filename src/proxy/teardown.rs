@@ -107,10 +107,10 @@ impl Intercepted {
 
     async fn stop_sandbox(&self) -> Option<Reply> {
         let id = self.unary.decode::<api::StopPodSandboxRequest>()?.pod_sandbox_id;
-        self.janitor.before_sandbox_stop(&id).await;
+        let preview = self.janitor.before_sandbox_stop(&id).await;
         let reply = self.send_with_repair(&id).await;
         if has_ended(&reply)
-            && let Err(error) = self.janitor.after_sandbox_stop(&id, reply.status().is_ok()).await
+            && let Err(error) = self.janitor.after_sandbox_stop(&id, reply.status().is_ok(), preview).await
         {
             return Some(refusal("the sandbox is stopped, but the kubelet would now delete through a mount", &error));
         }

@@ -67,6 +67,7 @@ pub fn is_mounted(path: &Path) -> bool {
 }
 
 /// Chains a CNI plugin that holds ADD while /run/delay-POD_NAME exists, and refuses DEL while /run/refuse-SANDBOX does.
+/// At DEL it runs /run/on-del-SANDBOX.
 pub fn chain_obstructive_cni_plugin() {
     const PLUGIN: &str = r#"#!/bin/sh
 input=$(cat)
@@ -75,7 +76,8 @@ case $CNI_COMMAND in
   ADD) pod=${CNI_ARGS#*K8S_POD_NAME=}; delay=/run/delay-${pod%%;*}
        while [ -e "$delay" ]; do echo "$CNI_CONTAINERID $CNI_NETNS" >"$delay.seen"; sleep 1; done
        printf %s "$input" | jq .prevResult ;;
-  DEL) test ! -e "/run/refuse-$CNI_CONTAINERID" || { echo '{"code":11,"msg":"network agent is away"}'; exit 1; } ;;
+  DEL) test ! -e "/run/on-del-$CNI_CONTAINERID" || sh "/run/on-del-$CNI_CONTAINERID" >&2 || true
+       test ! -e "/run/refuse-$CNI_CONTAINERID" || { echo '{"code":11,"msg":"network agent is away"}'; exit 1; } ;;
 esac
 "#;
     static ONCE: Once = Once::new();
