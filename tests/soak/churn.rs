@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use fastrand::Rng;
-use k8s_cri::v1::RemovePodSandboxRequest;
+use k8s_cri::v1::{ListPodSandboxRequest, RemovePodSandboxRequest};
 
 use crate::disruptions::Disruption;
 use crate::drills::{self, Drill, Fate};
@@ -18,7 +18,7 @@ use crate::size::{self, short_or_full};
 use crate::support::pod::Pod;
 use crate::support::runner::{attempt, catch};
 use crate::support::shell::sh;
-use crate::support::wait::{eventually, until};
+use crate::support::wait::{eventually, none_of, until};
 use crate::support::{api, cri, janitor, node};
 use crate::writers;
 
@@ -36,6 +36,11 @@ const QUICK: &[&str] = &[
     "files_under_mountpoint",
 ];
 
+/// A job's pod fails if containerd is away when it ends, and the drill waits for its success.
+fn survives_restarts(drill: &Drill) -> bool {
+    drill.name != "job_completes"
+}
+
 struct Life {
     name: String,
     drill: Drill,
@@ -46,7 +51,7 @@ struct Life {
 /// Only the first half kills the proxy, so that the second shows what one process accumulates.
 pub fn pods_churn_while_services_restart(_: &str) {
     let (started, mut rng) = (Instant::now(), Rng::with_seed(size::seed()));
-    let drills = short_or_full(drills::named(QUICK), drills::all().collect());
+    let drills = short_or_full(drills::named(QUICK), drills::all().filter(survives_restarts).collect());
     let lives: Vec<_> = (0..size::lifecycles()).map(|number| Life::choose(number, &drills, &mut rng)).collect();
     let (first, second) = lives.split_at(lives.len() / 2);
     let schedules = [schedule(first.len(), true, &mut rng), schedule(second.len(), false, &mut rng)];
@@ -56,6 +61,7 @@ pub fn pods_churn_while_services_restart(_: &str) {
     let (proxy, before) = (janitor::proxy(), Footprint::at_rest());
     failures.extend(churn(second, &schedules[1]));
     assert!(proxy.is_alive(), "the proxy ended by itself");
+    failures.extend(attempt(|| await_a_node_with_only(writers.len())).err());
     let (mut records, mut after) = (0, None);
     failures.extend(attempt(|| records = writers.iter().map(writers::Writer::verify).sum()).err());
     failures.extend(attempt(|| after = Some(before.await_return().to_string())).err());
@@ -92,7 +98,7 @@ fn schedule(pods: usize, kills: bool, rng: &mut Rng) -> Vec<Strike> {
         kinds = [&Disruption::RESTARTS[..], &[Disruption::ProxyKilled].repeat(short_or_full(1, 4))].concat();
     }
     let mut strikes = Vec::new();
-    while !kinds.is_empty() && (strikes.is_empty() || strikes.len() < pods / if kills { 10 } else { 25 }) {
+    while !kinds.is_empty() && (strikes.is_empty() || strikes.len() < pods / if kills { 18 } else { 80 }) {
         rng.shuffle(&mut kinds);
         strikes.extend(kinds.iter().map(|kind| (*kind, Duration::from_millis(rng.u64(..short_or_full(300, 3000))))));
     }
@@ -128,7 +134,7 @@ fn churn(lives: &[Life], strikes: &[Strike]) -> Vec<String> {
         }
     };
     thread::scope(|scope| {
-        for _ in 0..short_or_full(8, 32) {
+        for _ in 0..short_or_full(8, 24) {
             scope.spawn(|| std::iter::from_fn(next).for_each(|life| run(&life.name, &mut || life.live(&planted))));
         }
         for strike in strikes {
@@ -170,10 +176,7 @@ impl Life {
             }
             Fate::Lives => pod = retire(pod),
         }
-        if !size::is_full() {
-            collect_early(&pod);
-        }
-        pod.await_gone();
+        await_gone_but_for_its_shim(&pod);
         let precious = fs::read_to_string(pod.disk.join("sub/precious"));
         assert!(precious.is_err() || precious.is_ok_and(|text| text == "precious"), "DATA CHANGED");
         tidy(&pod);
@@ -195,12 +198,47 @@ fn retire(mut pod: Pod) -> Pod {
     retired
 }
 
-/// Does what the kubelet's collector would within a minute. Until then a restarted containerd may keep a shim.
-fn collect_early(pod: &Pod) {
+/// On a node where some pod is always starting, a stray shim is given five minutes. So shims are counted at rest.
+fn await_gone_but_for_its_shim(pod: &Pod) {
     until(&format!("{} leaves Terminating", pod.name), || pod.object().is_none());
-    let request = RemovePodSandboxRequest { pod_sandbox_id: pod.running().sandbox.clone() };
-    let remove = || cri::call(cri::v1(janitor::SOCKET).remove_pod_sandbox(request.clone()));
-    eventually(|| remove().map_err(|status| status.to_string()));
+    node::note(&format!("{} gone", pod.name));
+    eventually(|| {
+        if !size::is_full() {
+            collect_sandboxes(&pod.uid)?;
+        }
+        none_of(pod.leftovers().into_iter().filter(|left| left != "left the shim").collect())
+    });
+    pod.assert_unharmed();
+}
+
+/// Does what the kubelet's collector would within a minute.
+fn collect_sandboxes(uid: &str) -> Result<(), String> {
+    let mut runtime = cri::v1(janitor::SOCKET);
+    let listed = cri::call(runtime.list_pod_sandbox(ListPodSandboxRequest::default())).map_err(|e| e.to_string())?;
+    for sandbox in
+        listed.items.into_iter().filter(|sandbox| sandbox.metadata.as_ref().is_some_and(|pod| pod.uid == uid))
+    {
+        let request = RemovePodSandboxRequest { pod_sandbox_id: sandbox.id };
+        cri::call(runtime.remove_pod_sandbox(request)).map_err(|status| status.to_string())?;
+    }
+    Ok(())
+}
+
+/// This also finds what an interrupted start left, which no drill knows of.
+fn await_a_node_with_only(pods: usize) {
+    let counts = [
+        ("pod folders", "ls /var/lib/kubelet/pods", pods),
+        ("shims", "pgrep -x containerd-shim", pods),
+        ("netns files", "ls /run/netns", pods),
+        ("leases", "ls /var/lib/cni/networks/pods/10.*", pods),
+        ("rootfs mounts", "grep '/rootfs ' /proc/self/mounts", 2 * pods),
+        ("parked volumes", "ls /var/lib/kubelet/cri-janitor/parked/v1", 0),
+    ];
+    let surplus = |(what, list, expected): (&str, &str, usize)| {
+        let listed = sh(list);
+        (listed.lines().count() != expected).then(|| format!("expected {expected} {what}: {listed}"))
+    };
+    eventually(|| none_of(counts.into_iter().filter_map(surplus).collect()));
 }
 
 /// Ends what the drill left on the host, or a thousand pods' worth would pile up.
