@@ -74,7 +74,7 @@ pub fn killed_while_putting_back(name: &str) {
             hurry_until(pod, || pod.restarts() > 0);
             pod.await_restart(1);
             pod.assert_unharmed();
-            assert_eq!(janitor::set_aside(janitor::PARKED, &pod.uid), [Path::new(""); 0]);
+            assert!(janitor::set_aside(janitor::PARKED, &pod.uid).is_empty(), "a volume is still parked");
             // A pod that was still going would put its steps among the next round's.
             if size::is_full() {
                 pod.delete();

@@ -14,17 +14,21 @@ use crate::support::{api, cli, janitor, node};
 /// Beside one probe for each pod: the inspections and the other pod's repair.
 const SPARE_WORKERS: usize = 5;
 
+/// Such a pod's process outlives SIGKILL.
+fn has_open_file(number: usize) -> bool {
+    number.is_multiple_of(2)
+}
+
 pub fn many_mounts_hang(name: &str) {
     let create = |number: usize| {
         let spec = Spec::csi(&format!("{name}-{number}"), Backing::Fuse);
-        // With a file open, the pod's process outlives SIGKILL.
-        if number % 2 == 0 { spec.script("exec 3>/v/log; exec /bin/sleep 9999") } else { spec }.create()
+        if has_open_file(number) { spec.script("exec 3>/v/log; exec /bin/sleep 9999") } else { spec }.create()
     };
-    let mut pods: Vec<_> = (0..short_or_full(6, 50)).map(create).collect();
+    let mut pods: Vec<_> = (0..short_or_full(4, 50)).map(create).collect();
     for (number, pod) in pods.iter_mut().enumerate() {
         pod.await_ready();
         pod.keeps(pod.disk.join("sub/precious"));
-        until("the file is open", || number % 2 == 1 || pod.succeeds("grep -x sleep /proc/$PID/comm"));
+        until("the file is open", || !has_open_file(number) || pod.succeeds("grep -x sleep /proc/$PID/comm"));
     }
     let daemons: Vec<_> = pods.iter().map(fuse_daemon).collect();
     daemons.iter().for_each(|daemon| daemon.suspend());

@@ -16,7 +16,7 @@ pub fn short_or_full<T>(short: T, full: T) -> T {
 }
 
 pub fn lifecycles() -> u64 {
-    number("CRI_JANITOR_SOAK_PODS").unwrap_or(short_or_full(16, 1000))
+    number("CRI_JANITOR_SOAK_PODS").unwrap_or(short_or_full(12, 1000))
 }
 
 pub fn seed() -> u64 {

@@ -19,7 +19,7 @@ const SCRIPT: &str = r#"set -e
         sum=$(cd /tmp && sha256sum $record)
         mv /tmp/$record /v/data/
         echo "$sum" >>/gate/ledger
-        sleep 1
+        sleep 2
     done"#;
 
 pub struct Writer {
