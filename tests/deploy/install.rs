@@ -51,8 +51,10 @@ pub fn the_deb_frees_a_stuck_pod_and_goes_without_a_trace(node: Host) {
     crate::harness::eventually("the condition is set", || conditions().contains("TeardownStuck"));
     assert_has(&node.sh("cri-janitor uninstall --dry-run"), "Would restart kubelet.service");
     assert!(node.kubelet_uses_proxy());
-    // Removing the package uninstalls first.
+    // Removing the package uninstalls first, and keeps what someone else has added meanwhile.
+    node.sh("echo 'maxPods: 50' >>/var/lib/kubelet/config.yaml");
     assert_has(&node.sh("dpkg -r cri-janitor"), "Uninstalled");
+    node.sh("cd /var/lib/kubelet; [ \"$(tail -n 1 config.yaml)\" = 'maxPods: 50' ]; sed -i '$d' config.yaml");
     assert_eq!((node.kubelet_files(), node.traces()), (files, String::new()));
     assert!(!conditions().contains("TeardownStuck"));
     assert_eq!(node.sh(&format!("{BINARY} uninstall")), "Not installed");
@@ -60,7 +62,7 @@ pub fn the_deb_frees_a_stuck_pod_and_goes_without_a_trace(node: Host) {
     assert_undisturbed();
 }
 
-/// A frozen task takes no signal, so only a thaw can end these pods.
+/// With the systemd cgroup driver. Under the v1 freezer a task takes no signal, so only a thaw ends these pods.
 fn free_frozen_pods(node: Host) {
     let cluster = node.cluster;
     for (name, freeze) in [("frozen-pod", "${scope%/*}"), ("frozen-container", "$scope")] {
@@ -134,6 +136,7 @@ pub fn the_host_reverts_by_itself_when_the_new_binary_cannot_run(node: Host) {
     // The installer dies with the kubelet already moved, the binary is ruined, and the node loses power.
     node.sh(&format!(
         "exec 3< <(exec {BINARY} install); grep -q 'Waiting for the node' <&3; kill -KILL $!
+         touch /var/lib/cri-janitor/install/undo/.cri-janitor-1.draft
          rm /usr/local/bin/cri-janitor; head -c 4096 {BINARY} | install /dev/stdin /usr/local/bin/cri-janitor"
     ));
     assert_ne!(node.kubelet_files(), files);
@@ -141,6 +144,7 @@ pub fn the_host_reverts_by_itself_when_the_new_binary_cannot_run(node: Host) {
     node.wait_for("test -e /var/lib/cri-janitor/install/reverted && ! systemctl is-active cri-janitor-revert.service");
     node.wait_for("! test -e /var/lib/cri-janitor/install/revert.sh");
     assert_eq!((node.kubelet_files(), node.traces()), (files, String::new()));
+    assert!(!node.holds("test -e /var/lib/cri-janitor/install/reverting"));
     assert_has(&node.sh("journalctl -t cri-janitor-revert"), "Reverting the installation");
     node.assert_runs_pods();
 }

@@ -222,8 +222,10 @@ pub async fn await_healthy(limit: Duration) -> Result<()> {
         return Ok(());
     }
     health?;
-    match Lock::take() {
-        Ok(lock) if Mark::Applied.is_set() && !Mark::Trial.is_set() => undo::disarm(&lock),
+    // Taken without need, the lock would now and then fail a rollout's next order.
+    let may_confirm = || Mark::Applied.is_set() && !Mark::Trial.is_set();
+    match may_confirm().then(Lock::take) {
+        Some(Ok(lock)) if may_confirm() => undo::disarm(&lock),
         _ => Ok(()),
     }
 }

@@ -33,7 +33,8 @@ for entry in "$reverting"/*.path; do
   path=$(cat "$entry") saved=${entry%.path}.saved
   if [ -e "$saved" ]; then
     # A link needs no space on a full disk.
-    { cp -p "$saved" "$path.reverting" || ln -f "$saved" "$path.reverting"; } && mv -f "$path.reverting" "$path"
+    { cp -p "$saved" "$path.reverting" || ln -f "$saved" "$path.reverting"; } &&
+      sync "$path.reverting" && mv -f "$path.reverting" "$path" && sync "${path%/*}"
   else
     rm -f "$path"
   fi || failed=yes
@@ -48,7 +49,7 @@ systemctl daemon-reload
 mv -f "$reverting/reason" "$state/reverted"
 # The list goes first: without its copy, an entry would mean that the file is to be removed.
 rm -f "$reverting"/*.path
-rm -f "$reverting"/*
+rm -f "$reverting"/* "$reverting"/.*.draft
 rmdir "$reverting"
 systemctl --quiet disable --now cri-janitor-revert.timer
 rm -f /etc/systemd/system/cri-janitor-revert.timer /etc/systemd/system/cri-janitor-revert.service "$0"
