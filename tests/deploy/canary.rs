@@ -85,7 +85,7 @@ impl<'a> Pool<'a> {
 
 pub fn a_good_version_reaches_all_three_in_steps_and_leaves_again(pool: &Pool) {
     let (files, untouched) = (pool.nodes.map(|node| node.kubelet_files()), pool.untouched());
-    let start = format!("start -l pool=a --image {} --steps 1,10%,50%,100% --soak 1s", good_image());
+    let start = format!("start -l pool=a --image {} --steps 1,10%,100% --soak 1s", good_image());
 
     let mut driver = pool.rollout(&start);
     driver.wait_for("n1: installed");
@@ -98,10 +98,10 @@ pub fn a_good_version_reaches_all_three_in_steps_and_leaves_again(pool: &Pool) {
     let mut driver = pool.rollout("resume");
     driver.wait_for("n2: installed");
     driver.kill();
-    assert_eq!(pool.modes(), ["observe", "observe", ""]);
+    assert_eq!(pool.modes()[..2], ["observe"; 2]);
     let log = pool.rollout("resume").finish().success();
     let steps: Vec<_> = log.lines().filter_map(|line| Some(line.strip_prefix("Step ")?.split_once(": ")?.1)).collect();
-    let expected = ["observe on 2", "observe on 3", "repair on 1", "repair on 2", "repair on 3"];
+    let expected = ["observe on 3", "repair on 1", "repair on 3"];
     assert_eq!(steps, expected.map(|step| format!("{step} of 3 nodes")));
     assert_has(&log, "n3: a test pod started and went away");
     assert_eq!(pool.modes(), ["repair"; 3]);

@@ -134,8 +134,10 @@ pub fn the_host_reverts_by_itself_when_the_new_binary_cannot_run(node: Host) {
     assert_eq!((node.main_pid("kubelet"), node.traces()), (kubelet, String::new()));
 
     // The installer dies with the kubelet already moved, the binary is ruined, and the node loses power.
+    // The timer is held back until then, so that it must come up with the boot.
     node.sh(&format!(
-        "exec 3< <(exec {BINARY} install); grep -q 'Waiting for the node' <&3; kill -KILL $!
+        "exec 3< <(exec {BINARY} install); grep -q 'Waiting for the node' <&3; kill -STOP $!
+         systemctl stop cri-janitor-revert.timer cri-janitor-revert.service; kill -KILL $!
          touch /var/lib/cri-janitor/install/undo/.cri-janitor-1.draft
          rm /usr/local/bin/cri-janitor; head -c 4096 {BINARY} | install /dev/stdin /usr/local/bin/cri-janitor"
     ));

@@ -1,5 +1,6 @@
 //! The units as plain files in a node's image: boot, reloads, crashes and shutdown.
 
+use std::collections::BTreeSet;
 use std::error::Error;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -11,6 +12,8 @@ use hyper_util::rt::TokioIo;
 use k8s_cri::v1::GetEventsRequest;
 use k8s_cri::v1::runtime_service_client::RuntimeServiceClient;
 use serde_json::json;
+use tokio::sync::watch;
+use tokio::time::timeout;
 
 use crate::doctor;
 use crate::harness::{BINARY, Host, REPO, assert_has, eventually};
@@ -62,21 +65,21 @@ pub async fn twenty_reloads_fail_no_call(node: Host) {
 
     let (socket, done) = (node.path(SOCKET), Arc::new(AtomicBool::new(false)));
     // One keeps its connection, as the kubelet does, and one connects for each call, as crictl does.
-    let callers = [true, false].map(|keeps_connection| {
+    let mut callers = [true, false].map(|keeps_connection| {
         let (socket, done, kept) = (socket.clone(), done.clone(), Client::new(&socket));
-        tokio::spawn(async move {
-            let mut calls = 0;
+        let (answered, answers) = watch::channel(());
+        let calls = async move {
             while !done.load(Relaxed) {
                 let client = if keeps_connection { kept.clone() } else { Client::new(&socket) };
                 match client.call::<_, ()>(Method::Version, VersionRequest::default(), Duration::from_secs(60)).await {
-                    Ok(()) => calls += 1,
+                    Ok(()) => answered.send_replace(()),
                     Err(status) if was_never_sent(&status) => {}
-                    Err(status) => panic!("call {calls} failed ({keeps_connection}): {status:?}"),
+                    Err(status) => panic!("a call failed (kept connection: {keeps_connection}): {status:?}"),
                 }
-                tokio::time::sleep(Duration::from_millis(2)).await;
+                tokio::time::sleep(Duration::from_millis(5)).await;
             }
-            calls
-        })
+        };
+        (tokio::spawn(calls), answers)
     });
     let client = Client::new(&socket);
     client.version().await.unwrap();
@@ -87,18 +90,24 @@ pub async fn twenty_reloads_fail_no_call(node: Host) {
     node.wait_for("journalctl -u containerd | grep 'StopContainer.*timeout 30'");
 
     assert!(!events.is_finished());
-    let first = node.main_pid("cri-janitor");
-    let pids = node.sh("for _ in $(seq 20); do
-                          install /usr/bin/cri-janitor /usr/bin/new && mv /usr/bin/new /usr/bin/cri-janitor
-                          systemctl reload cri-janitor; pid=$(systemctl show -P MainPID cri-janitor)
-                          [ \"$(readlink /proc/$pid/exe)\" = /usr/bin/cri-janitor ]; echo $pid
-                        done");
-    assert_eq!(pids.lines().chain([first.as_str()]).collect::<std::collections::BTreeSet<_>>().len(), 21);
+    let mut pids = BTreeSet::from([node.main_pid("cri-janitor")]);
+    node.sh("cp /usr/bin/cri-janitor /usr/bin/other");
+    for _ in 0..20 {
+        // As in an upgrade, the path leads to another file each time.
+        pids.insert(node.sh("cd /usr/bin; ln cri-janitor old; mv other cri-janitor; mv old other
+                             systemctl reload cri-janitor; pid=$(systemctl show -P MainPID cri-janitor)
+                             [ /proc/$pid/exe -ef cri-janitor ]; echo $pid"));
+        for (_, answers) in &mut callers {
+            answers.mark_unchanged();
+            timeout(Duration::from_secs(120), answers.changed()).await.unwrap().expect("a call failed");
+        }
+    }
+    assert_eq!(pids.len(), 21);
     assert_eq!(events.await.unwrap(), Code::Unavailable);
     assert!(stop.await.unwrap().unwrap() >= Duration::from_secs(30));
     done.store(true, Relaxed);
-    for caller in callers {
-        assert!(caller.await.unwrap() > 200);
+    for (caller, _) in callers {
+        caller.await.unwrap();
     }
     assert_eq!((kubelet_errors(), node.readiness(), node.main_pid("kubelet")), before);
     // By now the watchdog would have ended a successor that did not feed it.

@@ -188,8 +188,8 @@ async fn apply(plan: &Plan, options: &Options) -> Result<()> {
             None => files::remove(&change.path)?,
         }
     }
+    systemctl::run(&["enable", "--no-reload", SERVICE])?;
     systemctl::run(&["daemon-reload"])?;
-    systemctl::run(&["enable", SERVICE])?;
     // A reload fails no call, but needs a running proxy that still works.
     systemctl::run(&[if relays { "reload" } else { "restart" }, SERVICE])?;
     systemctl::run(&["start", SOCKET])?;

@@ -118,7 +118,7 @@ pub fn arm<'a>(paths: impl Iterator<Item = &'a Path>, binary: &Path, limit: Dura
         }
         files::write(entry, path.as_os_str().as_bytes(), 0o600)?;
     }
-    systemctl::run(&["enable", "--now", TIMER]).map(drop)
+    systemctl::run(&["enable", "--no-reload", "--now", TIMER]).map(drop)
 }
 
 fn write_units(binary: &Path, limit: Duration) -> Result<()> {
@@ -143,7 +143,7 @@ fn unit_path(unit: &str) -> PathBuf {
 pub fn disarm(_: &Lock) -> Result<()> {
     discard()?;
     fs::rename(UNDO, DISCARDED).ok().context("the host's timer gave up on the installation")?;
-    systemctl::run(&["disable", "--now", TIMER])?;
+    systemctl::run(&["disable", "--no-reload", "--now", TIMER])?;
     [unit_path(TIMER), unit_path(REVERT_SERVICE), SCRIPT.into()].iter().try_for_each(files::remove)?;
     systemctl::run(&["daemon-reload"])?;
     discard()
