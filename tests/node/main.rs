@@ -4,6 +4,7 @@ mod commands;
 mod control;
 mod docker;
 mod drills;
+mod guards;
 mod leftovers;
 mod observing;
 mod relaying;
@@ -92,7 +93,11 @@ fn main() -> ExitCode {
             untouched::api_server_is_down,
             restarts::client_certificate_rotates,
         ]),
-        force("force").together(judged(drills::all().filter(may_tempt_force), in_force_mode)),
+        force("force").together(judged(drills::all().filter(may_tempt_force), in_force_mode)).in_turn(scenarios![
+            guards::no_start_on_a_volume_that_a_repair_unmounted,
+            guards::only_relays_in_a_mount_namespace_of_its_own,
+            guards::relays_when_no_look_succeeds,
+        ]),
         old_containerd("containerd_1_7", "--containerd 1.7"),
         old_containerd("containerd_1_6", "--containerd 1.6"),
         force("cgroup2").node("--cgroup2").together(judged(

@@ -50,8 +50,13 @@ pub fn configure(settings: &str) {
 /// Starts the proxy, in place of any that runs.
 #[track_caller]
 pub fn start(flags: &[&str]) -> Process {
+    start_as(Command::new("cri-janitor").arg("serve").args(flags))
+}
+
+#[track_caller]
+pub fn start_as(command: &mut Command) -> Process {
     stop();
-    let proxy = Process::spawn(Command::new("cri-janitor").arg("serve").args(flags).stdin(Stdio::null()), "janitor");
+    let proxy = Process::spawn(command.stdin(Stdio::null()), "janitor");
     *PROXY.lock().unwrap() = Some(proxy);
     until("the proxy listens", || !proxy.is_alive() || UnixStream::connect(SOCKET).is_ok());
     assert!(proxy.is_alive(), "the proxy exited at its start");
