@@ -65,7 +65,9 @@ pub fn code(headers: &HeaderMap) -> Option<Code> {
 /// The code and the message alone: the details are not needed, and may not decode.
 pub fn status(headers: &HeaderMap) -> Option<Status> {
     let field = |name| headers.get(&name).map(|value| (name, value.clone()));
-    Status::from_header_map(&[field(STATUS), field(MESSAGE)].into_iter().flatten().collect())
+    let read = Status::from_header_map(&[field(STATUS), field(MESSAGE)].into_iter().flatten().collect())?;
+    // tonic turns any code into Unknown if the message is not UTF-8.
+    Some(Status::new(code(headers)?, read.message()))
 }
 
 pub fn trailers(status: &Status) -> HeaderMap {
@@ -100,6 +102,14 @@ mod tests {
         headers.insert("grpc-status-details-bin", HeaderValue::from_static("not base64!"));
         let status = status(&headers).unwrap();
         assert_eq!((status.code(), status.message()), (Code::NotFound, "100% \"gone\"\n"));
+    }
+
+    #[test]
+    fn a_message_that_is_not_utf_8_leaves_the_code_alone() {
+        for message in [&b"1\xff\xff\xff999m"[..], b"%FF"] {
+            let headers = [(STATUS, 5.into()), (MESSAGE, HeaderValue::from_bytes(message).unwrap())];
+            assert_eq!(status(&headers.into_iter().collect()).unwrap().code(), Code::NotFound);
+        }
     }
 
     proptest! {

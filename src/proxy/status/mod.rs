@@ -26,6 +26,7 @@ use crate::cri::Method;
 use crate::model::Policy;
 use crate::report::metrics::Metrics;
 use listing::ListWatcher;
+pub use listing::Skimmer;
 use memory::{Kind, Memory};
 use probes::Probes;
 use question::Question;
