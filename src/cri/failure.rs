@@ -113,19 +113,35 @@ mod tests {
             ("failed to destroy network for sandbox \"a\": failed (delete): unknown FS magic on \"/x\": 1", NetnsFile),
             ("failed to destroy network for sandbox \"a\": failed to get network \"n\" cached result: EOF", CniCache),
             ("failed to destroy network for sandbox \"a\": context deadline exceeded", CniDel),
-            ("network teardown failed for pod sandbox k8s_a(b): error removing pod from CNI network", CniDel),
-            (
-                "failed to destroy network for pod sandbox k8s_a(b): agent is down: failed to remove netns path: \
-                 unlinkat /var/run/netns/c: device or resource busy",
-                CniDel,
-            ),
             ("networkPlugin cni failed to teardown pod \"a_b\" network: no such container", CniDel),
             ("unexpected command output nsenter: cannot open : No such file or directory", Nsenter),
-            ("unable to unmount /run/containers/storage/overlay-containers/a/userdata/shm: busy", Shm),
-            ("failed to delete container a in pod sandbox b: unlinkat /merged: device or resource busy", BusyMount),
+            ("failed to unmount \"/run/containerd/io.containerd.grpc.v1.cri/sandboxes/a/shm\": busy", Shm),
             ("failed to stop container \"a\": failed to kill container \"a\": ttrpc: closed", LostShim),
             ("removal of container a is already in progress", RemovalInProgress),
             ("failed to get checkpoint for sandbox \"a\": checkpoint is not found", Other),
+        ];
+        for (message, failure) in cases {
+            assert_eq!(Failure::classify(Code::Unknown, message), failure, "{message}");
+        }
+    }
+
+    /// Nested as CRI-O's source nests them. The second and third are from releases of 2025.
+    #[test]
+    fn crios_errors_are_known() {
+        let teardown = "failed to destroy network for pod sandbox k8s_a(b): error removing pod from CNI network";
+        let cases = [
+            (
+                "unable to remove managed namespaces: removing namespaces encountered the following errors \
+                 [unable to unmount /var/run/netns/a: device or resource busy]",
+                NetnsFile,
+            ),
+            (&format!("{teardown}: stat netns path \"/var/run/netns/a\": no such file or directory"), CniDel),
+            (&format!("{teardown}: failed to remove netns path: device or resource busy"), CniDel),
+            ("stop pod network: network teardown failed for pod sandbox k8s_a(b): exit status 1", CniDel),
+            ("unable to unmount SHM: unable to unmount /run/a/userdata/shm: device or resource busy", Shm),
+            ("failed to delete container a in pod sandbox b: unlinkat /merged: device or resource busy", BusyMount),
+            ("failed to stop infra container for pod sandbox b: context deadline exceeded", StopTimeout),
+            ("StopPodSandbox failed as the sandbox is not created: b", Other),
         ];
         for (message, failure) in cases {
             assert_eq!(Failure::classify(Code::Unknown, message), failure, "{message}");

@@ -96,5 +96,14 @@ mod tests {
             let line = [b"2 1 0:1 / /".to_vec(), escaped.collect(), b" rw - tmpfs tmpfs rw\n".to_vec()].concat();
             assert_eq!(parse(&line[..]).unwrap().all()[0].point.bytes()[1..], name);
         }
+
+        #[test]
+        fn a_damaged_table_is_refused_or_loses_no_line(damage: Vec<(proptest::sample::Index, u8)>) {
+            let mut text = b"36 35 98:1 /a /b\\040c rw shared:4 master:1 - ext4 /dev/a rw\n".repeat(4);
+            damage.iter().take(3).for_each(|(at, byte)| *at.get_mut(&mut text) = *byte);
+            if let Ok(table) = parse(&text[..]) {
+                assert_eq!(table.all().len(), text.split_inclusive(|byte| *byte == b'\n').count());
+            }
+        }
     }
 }

@@ -61,4 +61,26 @@ mod tests {
         let error = decode::<notes::Note>(br#"{"format": 2}"#).unwrap_err();
         assert!(error.to_string().contains("format 2"));
     }
+
+    proptest::proptest! {
+        #![proptest_config(crate::model::seeded(256))]
+
+        #[test]
+        fn a_record_is_one_line_that_reads_back_whole_or_not_at_all(
+            path: Vec<u8>,
+            text: String,
+            nanos: u64,
+            cut: proptest::sample::Index,
+        ) {
+            let grace = std::time::Duration::from_nanos(nanos);
+            let error = Some(crate::model::RuntimeError { about: crate::model::Trouble::Cni, text });
+            let asked = Some(std::time::UNIX_EPOCH + grace);
+            let netns = Some(<std::ffi::OsString as std::os::unix::ffi::OsStringExt>::from_vec(path).into());
+            let note = notes::Note { netns, stop: crate::model::StopRecord { asked, grace, succeeded: true, error } };
+            let bytes = encode(&note).unwrap();
+            assert!(!bytes.contains(&b'\n'));
+            assert_eq!(decode::<notes::Note>(&bytes).unwrap(), note);
+            assert!(decode::<notes::Note>(&bytes[..cut.index(bytes.len())]).is_err());
+        }
+    }
 }
