@@ -89,10 +89,10 @@ impl Target {
         usage
     }
 
-    /// Counts with strace, which slows the process, so nothing is timed meanwhile.
+    /// Counts those of the thread that relays. strace slows it, so nothing is timed meanwhile.
     pub async fn system_calls<T>(&self, work: impl Future<Output = Result<T>>) -> Result<u64> {
         let mut command = tokio::process::Command::new("strace");
-        command.args(["-f", "-c", "-U", "calls,name", "-p", &self.pids.join(",")]).stderr(Stdio::piped());
+        command.args(["-c", "-U", "calls,name", "-p", &self.pids.join(",")]).stderr(Stdio::piped());
         let mut strace = command.kill_on_drop(true).spawn().context("start strace")?;
         let mut lines = BufReader::new(strace.stderr.take().context("no pipe")?).lines();
         for _ in &self.pids {
