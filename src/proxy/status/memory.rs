@@ -3,8 +3,10 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use bytes::Bytes;
+use tokio::time::Instant;
 
 use super::answer::Reason;
 
@@ -15,6 +17,8 @@ pub const BUDGET: usize = 16 << 20;
 const MAX_REPLY: usize = 1 << 20;
 /// An entry's cost beside its reply: its ID, and its share of the table.
 const OVERHEAD: usize = 384;
+/// The kubelet lists every second, and reading a list delays it. An entry that stays longer is never believed alone.
+pub const LIST_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
@@ -41,6 +45,8 @@ pub struct Memory(Mutex<Tables>);
 struct Tables {
     /// By `Kind`.
     entries: [HashMap<Arc<str>, Entry>; 2],
+    /// When the last whole list of each `Kind` ended.
+    pruned: [Option<Instant>; 2],
     size: usize,
     clock: u64,
 }
@@ -91,6 +97,10 @@ impl Memory {
         self.tables().update(subject, |entry| entry.logged.replace(reason) != Some(reason))
     }
 
+    pub fn wants_a_list(&self, kind: Kind) -> bool {
+        self.tables().pruned[kind as usize].is_none_or(|at| at.elapsed() >= LIST_INTERVAL)
+    }
+
     /// The list that began at `began` has this ID.
     pub fn listed(&self, kind: Kind, id: &str, began: u64) {
         if let Some(entry) = self.tables().entries[kind as usize].get_mut(id) {
@@ -100,7 +110,9 @@ impl Memory {
 
     /// That list was whole: drops what it lacked, unless that was seen since.
     pub fn list_ended(&self, kind: Kind, began: u64) {
-        self.tables().retain(kind, |entry| entry.seen >= began);
+        let mut tables = self.tables();
+        tables.pruned[kind as usize] = Some(Instant::now());
+        tables.retain(kind, |entry| entry.seen >= began);
     }
 
     #[cfg(test)]

@@ -89,6 +89,9 @@ impl StatusLayer {
     }
 
     async fn follow_list(self: Arc<Self>, kind: Kind, request: Request, next: Next) -> Response {
+        if !self.memory.wants_a_list(kind) {
+            return next.run(request).await;
+        }
         let unary = match Unary::read(request).await {
             Ok(unary) => unary,
             Err(request) => return next.run(request).await,

@@ -7,7 +7,7 @@ use super::Behaviour::*;
 use super::Phase::*;
 use super::*;
 use crate::proxy::status::listing::Skimmer;
-use crate::proxy::status::memory::{BUDGET, Kind, Subject};
+use crate::proxy::status::memory::{BUDGET, Kind, LIST_INTERVAL, Subject};
 
 fn remembers(bench: &Bench, id: &str) -> bool {
     let kind = if id.starts_with('s') { Kind::Sandbox } else { Kind::Container };
@@ -41,6 +41,19 @@ async fn only_a_whole_list_drops_what_it_lacks() {
         bench.runtime().lists = Answers;
         bench.call(method, list("")).await;
         assert_eq!(ids.map(|id| remembers(&bench, &id)), [true, false, true, true], "{method:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn lists_are_read_only_now_and_then() {
+    let bench = Bench::new("containerd");
+    bench.after_a_real_answer("c", Running, Running, Answers).await;
+    bench.call(Method::ListContainers, ()).await;
+    bench.set("c", Gone, Answers);
+    for is_remembered in [true, false] {
+        bench.call(Method::ListContainers, ()).await;
+        assert_eq!(remembers(&bench, "c"), is_remembered);
+        tokio::time::sleep(LIST_INTERVAL).await;
     }
 }
 
