@@ -9,12 +9,14 @@ pub mod network;
 mod newest_mount;
 pub mod pod_files;
 pub mod process;
+mod socket;
 pub mod walk;
 pub mod worker;
 
 pub use dir::{Dir, Entry, Kind};
 pub use namespace::MountNamespace;
 pub use newest_mount::newest_mount;
+pub use socket::Socket;
 
 use std::fmt::Display;
 use std::io;

@@ -4,6 +4,7 @@
 //! `upstream`. Bodies pass as bytes; a layer that needs to look inside one uses [`Unary`] and [`Reply`].
 
 pub mod authority;
+mod batched;
 mod body;
 mod call;
 pub mod grpc;

@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::authority::Adapter;
+use super::batched::Batched;
 use super::body::End;
 use super::{CONNECTION_WINDOW, Call, Listener, MAX_HEADER_LIST, Next, Request, Response, STREAM_WINDOW, grpc};
 use crate::cri::{Method, Status};
@@ -67,6 +68,10 @@ pub async fn serve(listener: Listener, stack: Next, shutdown: impl Future<Output
 
 async fn connection(stream: UnixStream, stack: Next, draining: CancellationToken) {
     let peer_pid = stream.peer_cred().ok().and_then(|peer| peer.pid()).filter(|pid| *pid != 0);
+    let stream = match Batched::new(stream) {
+        Ok(stream) => stream,
+        Err(error) => return tracing::warn!(peer_pid, %error, "cannot accept a connection"),
+    };
     if let Err(error) = accept_calls(stream, peer_pid, stack, draining).await {
         // Health checks connect and leave, and clients exit without a goodbye.
         if error.is_io() && error.get_io().is_none_or(|error| error.kind() != io::ErrorKind::InvalidData) {
@@ -78,7 +83,7 @@ async fn connection(stream: UnixStream, stack: Next, draining: CancellationToken
 }
 
 async fn accept_calls(
-    stream: UnixStream,
+    stream: Batched,
     peer_pid: Option<i32>,
     stack: Next,
     draining: CancellationToken,

@@ -233,3 +233,15 @@ async fn oversized_headers_and_other_protocols_are_refused_alone() {
     let _ = soon(other.read_to_end(&mut vec![])).await;
     assert_eq!(caller.call("/a.B/C", frame(b"x")).await.body, frame(b"x"));
 }
+
+#[tokio::test]
+async fn pings_are_answered_on_a_connection_that_carries_nothing_else() {
+    let proxy = Proxy::start();
+    let stream = tokio::net::UnixStream::connect(&proxy.socket).await.unwrap();
+    let (_sender, mut connection) = h2::client::handshake(stream).await.unwrap();
+    let mut pings = connection.ping_pong().unwrap();
+    tokio::spawn(connection);
+    for _ in 0..3 {
+        soon(pings.ping(h2::Ping::opaque())).await.unwrap();
+    }
+}
