@@ -19,6 +19,8 @@ use crate::store::journal::{self, Entry};
 const WORKER_TIME: Duration = Duration::from_secs(20);
 /// Pods whose repairs cannot block share a worker, or thousands of old folders would need a process each.
 const BATCH: usize = 250;
+/// Past this many, batches grow instead: what finds no free worker needs another look at every pod.
+const MOST_BATCHES: usize = 8;
 
 #[derive(Clone, Debug)]
 pub struct Attempt {
@@ -95,7 +97,7 @@ impl Janitor {
                 };
                 errands.push(self.admit(snapshot, pod, &repairs, &mut dispatched));
                 errands.pop_if(|errand| errand.findings.is_empty());
-                let full = batch.take_if(|(_, errands)| errands.len() >= BATCH);
+                let full = batch.take_if(|(_, errands)| errands.len() >= BATCH.max(due.len() / MOST_BATCHES));
                 dispatched.jobs.extend(full.and_then(|(slot, errands)| self.launch(snapshot, slot, errands)));
             } else if let Some((slot, repairs)) = self.slot_for(uid.as_deref().unwrap_or_default(), repairs) {
                 let errand = self.admit(snapshot, pod, &repairs, &mut dispatched);
