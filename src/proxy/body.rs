@@ -39,6 +39,12 @@ impl From<h2::Error> for End {
 }
 
 impl End {
+    /// That of its status, which is costly to make.
+    pub(super) fn code(&self) -> Code {
+        let code = if let Self::Trailers(trailers) = self { grpc::code(trailers) } else { None };
+        code.unwrap_or_else(|| self.status().code())
+    }
+
     /// What a gRPC client makes of a response that ends so.
     pub(super) fn status(&self) -> Status {
         match self {
@@ -145,8 +151,7 @@ impl Body {
     pub(super) fn finish(self) -> End {
         let end = if let Rest::Ended(end) = self.rest { end } else { End::Plain };
         for mut watcher in self.watchers {
-            let code = if let End::Trailers(trailers) = &end { grpc::code(trailers) } else { None };
-            watcher.end(code.unwrap_or_else(|| end.status().code()));
+            watcher.end(end.code());
         }
         end
     }

@@ -97,14 +97,15 @@ pub struct Reply {
 impl Reply {
     pub async fn read(mut response: Response) -> Self {
         let started = Instant::now();
-        let (message, status) = match response.body.read_ahead(MAX_HELD).await {
-            Some((body, end)) => {
-                (grpc::only_message(&body), grpc::status(&response.head.headers).unwrap_or_else(|| end.status()))
+        let outcome = match response.body.read_ahead(MAX_HELD).await {
+            Some((body, end)) if grpc::code(&response.head.headers).unwrap_or_else(|| end.code()) == Code::Ok => {
+                Ok(grpc::only_message(&body))
             }
-            None => (None, Status::resource_exhausted("the reply is too large to inspect")),
+            Some((_, end)) => Err(grpc::status(&response.head.headers).unwrap_or_else(|| end.status())),
+            None => Err(Status::resource_exhausted("the reply is too large to inspect")),
         };
         response.runtime_time += started.elapsed();
-        Self { response, outcome: if status.code() == Code::Ok { Ok(message) } else { Err(status) } }
+        Self { response, outcome }
     }
 
     /// A success with this encoded message. That of a stop or a removal is empty.
