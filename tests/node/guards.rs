@@ -7,17 +7,34 @@ use k8s_cri::v1::{PodSandboxConfig, PodSandboxMetadata, RunPodSandboxRequest, St
 use crate::drills::volumes::{busy_secret, held};
 use crate::relaying::pod_starts_and_goes;
 use crate::support::janitor::{self, SOCKET};
+use crate::support::pod::Pod;
 use crate::support::spec::Spec;
 use crate::support::wait::{WATCH, throughout, until};
 use crate::support::{api, cli, cri, node};
 
+/// With no kubelet, so that nothing follows the stop.
+fn stop_sandbox(pod: &Pod) {
+    node::stop("kubelet");
+    let stop = StopPodSandboxRequest { pod_sandbox_id: pod.running().sandbox.clone() };
+    cri::call(cri::v1(SOCKET).stop_pod_sandbox(stop)).unwrap();
+}
+
+/// The mount table from before the stop does not show it.
+pub fn mount_made_during_the_stop_is_parked(name: &str) {
+    let mut pod = Spec::empty_dir(name).start();
+    pod.make_disk();
+    node::chain_obstructive_cni_plugin();
+    pod.sh(r#"echo "mkdir $VOLUME/data && mount --bind $DISK $VOLUME/data" >/run/on-del-$SANDBOX"#);
+    stop_sandbox(&pod);
+    assert_eq!(janitor::set_aside(janitor::PARKED, &pod.uid).len(), 1);
+    pod.assert_unharmed();
+}
+
 /// Its containers would write to the node's disk.
 pub fn no_start_on_a_volume_that_a_repair_unmounted(name: &str) {
     let pod = held(Spec::memory(name).start(), |pod| pod.volume.clone());
-    node::stop("kubelet");
+    stop_sandbox(&pod);
     pod.delete();
-    let stop = StopPodSandboxRequest { pod_sandbox_id: pod.running().sandbox.clone() };
-    cri::call(cri::v1(SOCKET).stop_pod_sandbox(stop)).unwrap();
     until("the volume is unmounted", || !node::is_mounted(&pod.volume));
 
     let metadata =

@@ -94,6 +94,7 @@ fn main() -> ExitCode {
             restarts::client_certificate_rotates,
         ]),
         force("force").together(judged(drills::all().filter(may_tempt_force), in_force_mode)).in_turn(scenarios![
+            guards::mount_made_during_the_stop_is_parked,
             guards::no_start_on_a_volume_that_a_repair_unmounted,
             guards::only_relays_in_a_mount_namespace_of_its_own,
             guards::relays_when_no_look_succeeds,

@@ -18,7 +18,7 @@ fn cause_of(drill: &str) -> &'static str {
         }
         "file_bind_in_emptydir" | "binds_with_odd_names" | "stacked_bind_in_emptydir" => "exposed-mount",
         "job_completes" | "termination_log_in_emptydir" | "dead_fuse_in_emptydir" => "exposed-mount",
-        "busy_disk_in_emptydir" | "bind_during_the_stop" => "exposed-mount",
+        "busy_disk_in_emptydir" => "exposed-mount",
         "lying_csi_driver" => "csi-mount-left",
         "files_under_mountpoint" | "odd_files_under_mountpoint" | "file_beside_mountpoint" => "files-under-mount-point",
         "deleting_folders" => "deleting-folder",

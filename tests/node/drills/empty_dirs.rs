@@ -12,8 +12,7 @@ use crate::support::{csi, node};
 pub const ALL: &[Drill] = drills! {
     Healthy: symlink_in_emptydir;
     Repaired: bind_in_emptydir, bind_over_emptydir, bind_over_memory_emptydir, rbind_in_emptydir, file_bind_in_emptydir,
-        binds_with_odd_names, stacked_bind_in_emptydir, bind_during_the_stop, job_completes,
-         termination_log_in_emptydir,
+        binds_with_odd_names, stacked_bind_in_emptydir, job_completes, termination_log_in_emptydir,
         tmpfs_in_memory_emptydir, dead_fuse_in_emptydir, immutable_file, immutable_and_append_only_folders,
         symlinks_beside_an_immutable_file;
 };
@@ -97,15 +96,6 @@ fn binds_with_odd_names(name: &str) -> Pod {
 fn stacked_bind_in_emptydir(name: &str) -> Pod {
     let pod = bind_in_emptydir(name);
     stack(&pod, "$VOLUME/data");
-    pod
-}
-
-/// The mount table from before the stop does not show it.
-fn bind_during_the_stop(name: &str) -> Pod {
-    let mut pod = Spec::empty_dir(name).start();
-    pod.make_disk();
-    node::chain_obstructive_cni_plugin();
-    pod.sh(r#"echo "mkdir $VOLUME/data && mount --bind $DISK $VOLUME/data" >/run/on-del-$SANDBOX"#);
     pod
 }
 
