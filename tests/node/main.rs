@@ -86,6 +86,7 @@ fn main() -> ExitCode {
             restarts::killed_while_a_live_pod_is_parked,
             restarts::killed_while_a_deleted_pod_is_parked,
             restarts::runtime_restarts,
+            restarts::deleted_while_both_are_down,
         ]),
         force("api").in_turn(scenarios![
             untouched::wrong_node_name,

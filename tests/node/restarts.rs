@@ -36,6 +36,17 @@ pub fn deleted_while_kubelet_down(name: &str) {
     pod.await_gone();
 }
 
+/// A proxy that has only just started has not swept yet, so the kubelet's first call must wait for it.
+pub fn deleted_while_both_are_down(name: &str) {
+    let pod = nest_bind(Spec::empty_dir(name).start());
+    node::stop("kubelet");
+    janitor::stop();
+    pod.force_delete();
+    janitor::start(&[]);
+    cri::call(cri::v1(SOCKET).version(VersionRequest::default())).unwrap();
+    assert!(is_parked(&pod), "{:#?}", node::mounts_with(&pod.uid));
+}
+
 pub fn killed_while_a_live_pod_is_parked(name: &str) {
     let mut pod = bind_in_emptydir(name);
     pod.sh("touch $VOLUME/scratch");

@@ -2,6 +2,11 @@
 
 use std::process::Command;
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use std::{fs, thread};
+
 use super::volumes::{fuse_daemon, held};
 use super::{Drill, drills};
 use crate::support::csi::Backing;
@@ -19,6 +24,16 @@ pub fn hung_shim(name: &str) -> Pod {
     let shim = pod.running().shim;
     shim.suspend();
     pod.blamed.push(shim.to_string());
+    let (process, outlived) = (pod.running().process, Arc::new(AtomicBool::new(false)));
+    let seen = outlived.clone();
+    thread::spawn(move || {
+        while shim.is_alive() {
+            thread::sleep(Duration::from_millis(20));
+        }
+        // A process that is exiting has no program any more.
+        seen.store(fs::read_link(format!("/proc/{process}/exe")).is_ok(), Ordering::Relaxed);
+    });
+    pod.requires("the shim was killed before the pod's process", move |_| !outlived.load(Ordering::Relaxed));
     pod.requires("UNSAFE: killed unforced", |pod| pod.running().shim.is_alive() && pod.running().process.is_alive());
     pod
 }
