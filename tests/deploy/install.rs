@@ -160,12 +160,15 @@ pub fn another_layout_is_refused_with_the_line_to_add(node: Host) {
     node.attempt(&format!("{BINARY} install")).assert_fails(1, PROXY_FLAG);
     assert_eq!(node.traces(), "");
 
-    node.sh(&format!("{BINARY} install --service-only"));
+    // rpm does not know that Debian has a shell.
+    let rpm = "rpm --dbpath /var/lib/rpm --nodeps";
+    node.sh(&format!("{rpm} --install {}; cri-janitor install --service-only", package(".rpm")));
     set_extra_flag(PROXY_FLAG);
     crate::harness::eventually("the kubelet uses the proxy", || node.kubelet_uses_proxy());
-    node.attempt("cri-janitor uninstall").assert_fails(1, "/etc/default/kubelet points the kubelet at the proxy");
+    node.attempt(&format!("{rpm} --erase cri-janitor"))
+        .assert_fails(1, "/etc/default/kubelet points the kubelet at the proxy");
     assert!(node.kubelet_uses_proxy());
     set_extra_flag("");
-    node.sh("cri-janitor uninstall");
+    assert_has(&node.sh(&format!("{rpm} --erase cri-janitor")), "Uninstalled");
     assert_eq!((node.kubelet_files(), node.traces()), (files, String::new()));
 }
