@@ -192,12 +192,14 @@ impl Operation {
 
 /// False if the thread had gone on by then, which a busy machine can cause.
 fn kill(crash: &Crash, step: &Call, tracer: Tracer) -> bool {
+    let proxy = format!("/proc/{}", janitor::proxy());
     // A worker dies with its proxy.
     let was_there = catch(|| if crash.worker_alone { step.thread.kill() } else { janitor::kill() }).is_ok();
     let is_on_time = tracer.detach().iter().all(|later| later.thread != step.thread) && was_there;
     let whom = if crash.worker_alone { "the worker" } else { "the proxy" };
     node::note(&format!("killed {whom} {} {}", if is_on_time { "at" } else { "too late for" }, step.text));
     if !crash.worker_alone {
+        until("its last thread has ended", || !Path::new(&proxy).exists());
         janitor::start(&[]);
     }
     is_on_time

@@ -6,8 +6,6 @@ use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
-use nix::sys::signal::Signal;
-
 use crate::support::shell::{Process, log_file};
 use crate::support::wait::until;
 
@@ -55,7 +53,8 @@ impl Tracer {
 
     /// Returns the calls that were not read yet.
     pub fn detach(mut self) -> Vec<Call> {
-        Process(self.strace.id().cast_signed()).signal(Signal::SIGTERM);
+        // strace 6.1 can hang in its own detaching after a thread that it delays was killed. The kernel's cannot.
+        self.strace.kill().unwrap();
         self.strace.wait().unwrap();
         self.calls.iter().collect()
     }
