@@ -78,7 +78,9 @@ pub fn killed_while_putting_back(name: &str) {
             // A pod that was still going would put its steps among the next round's.
             if size::is_full() {
                 pod.delete();
-                until("the pod is gone", || pod.object().is_none() && pod.leftovers().is_empty());
+                until("the pod is gone", || {
+                    !pod.dir.exists() && janitor::set_aside(janitor::PARKED, &pod.uid).is_empty()
+                });
             }
         },
     };
@@ -166,7 +168,8 @@ impl Operation {
     }
 
     fn await_a_new_step(&self, pod: &mut Pod, tracer: &Tracer, past: &HashSet<Crash>) -> Option<(Crash, Call)> {
-        let subjects = [pod.uid.clone(), pod.running().sandbox.clone(), "actions.log".into(), QUARANTINE.into()];
+        let subjects =
+            [pod.uid.clone(), pod.running().sandbox.clone(), "actions.log".into(), QUARANTINE.into(), "umount2".into()];
         let (mut seen, deadline) = (HashMap::new(), Instant::now() + LONGEST_OPERATION);
         loop {
             let step = tracer.next(deadline - Instant::now()).expect("the operation reaches its last step");
