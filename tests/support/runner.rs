@@ -15,7 +15,7 @@ use super::shell::output;
 use super::{csi, node};
 
 const NODE_SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/node");
-const NODES_AT_ONCE: usize = 4;
+const NODES_AT_ONCE: usize = 5;
 
 type Verdict = Result<(), String>;
 
