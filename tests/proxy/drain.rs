@@ -26,7 +26,8 @@ async fn a_drain_ends_event_streams_and_waits_for_other_calls() {
     proxy.drain(Drain::Fully);
     assert_eq!(Answer::read(quiet).await.status().code(), Code::Unavailable);
     assert_eq!(Answer::finish(busy).await.status().code(), Code::Unavailable);
-    assert!(UnixStream::connect(&proxy.socket).await.is_err());
+    // A closed listener lives on for a moment in a child that another test is starting.
+    until(async || UnixStream::connect(&proxy.socket).await.is_err()).await;
 
     // Longer than any wait of the drain's own.
     tokio::time::pause();

@@ -189,6 +189,7 @@ async fn calls_get_unavailable_while_the_runtime_is_down_and_the_first_one_after
     let proxy = Proxy::start();
     let (caller, path) = (Caller::connect(&proxy.socket).await, format!("{RUNTIME}/ExecSync"));
     for _ in 0..2 {
+        until(async || tokio::net::UnixStream::connect(&proxy.runtime_socket).await.is_err()).await;
         let status = caller.call(&path, frame(b"")).await.status();
         assert_eq!(status.code(), Code::Unavailable);
         assert!(status.message().contains(proxy.runtime_socket.to_str().unwrap()), "{status}");
