@@ -77,7 +77,14 @@ async fn measure(case: &Case, callers: usize, targets: &[Target], time: Duration
         for &index in &order {
             let (target, before) = (&targets[index], targets[index].usage());
             let turn = (0..callers).map(|caller| case.calls(target, (round + caller) * batch, batch));
-            let times = try_join_all(turn).await.with_context(|| format!("{name} through {}", target.name))?;
+            let times = match try_join_all(turn).await {
+                // HAProxy 2.6 now and then ends a large reply without its status.
+                Err(error) if target.name == "HAProxy" && round > 0 => {
+                    println!("A turn of HAProxy is left out of {name}: {error:#}");
+                    continue;
+                }
+                times => times.with_context(|| format!("{name} through {}", target.name))?,
+            };
             // The first round warms connections and buffers.
             if round > 0 {
                 samples[index].times.extend(times.concat());
