@@ -15,6 +15,7 @@ use crate::cri;
 use crate::deploy::service::handover::{self, Role};
 use crate::deploy::service::{self, Record, logging};
 use crate::janitor::Janitor;
+use crate::kernel::heap;
 use crate::proxy::{self, Drain, Listener, Next};
 use crate::report::metrics::{self, Metrics};
 
@@ -31,6 +32,7 @@ pub fn run(args: &NodeArgs) -> Result<ExitCode> {
         Role::Successor => Some(handover::inherited_listener()?),
         Role::First => listenfd::ListenFd::from_env().take_unix_listener(0)?.map(OwnedFd::from),
     };
+    heap::share_between_threads();
     logging::start();
     super::block_on(async {
         let server = Server::start(args, inherited, role);

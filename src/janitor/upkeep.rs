@@ -1,14 +1,15 @@
-//! The janitor's own housekeeping between sweeps: its config, its saved copies, its locks and its gauges.
+//! The janitor's own housekeeping between sweeps: its config, its saved copies, its locks, its gauges and its heap.
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use super::{Janitor, blocking, locked};
-use crate::kernel::{Dir, walk};
+use crate::kernel::{Dir, heap, walk};
 use crate::model::{Layout, Mode, Policy, Snapshot};
 use crate::store::serving::Serving;
 use crate::store::{journal, lock, parked, quarantine, vol_data};
 
+const TRIM_INTERVAL: Duration = Duration::from_secs(15);
 const MEASURE_INTERVAL: Duration = Duration::from_secs(5 * 60);
 /// Beyond this many files the sizes are a lower bound.
 const FILES_MEASURED: usize = 50_000;
@@ -19,6 +20,7 @@ pub struct Upkeep {
     /// The policy that commands were last told of.
     announced: Option<Policy>,
     has_action_log: bool,
+    trimmed: Option<Instant>,
     /// The running pods whose `vol_data.json` files have been copied.
     saved: HashSet<String>,
     /// When the sizes were last measured, and how many parked volumes and quarantined items there were.
@@ -49,6 +51,11 @@ impl Upkeep {
         let work = move || {
             upkeep.tidy(&janitor, &snapshot);
             upkeep.measure(&janitor, &snapshot.layout);
+            drop(snapshot);
+            if upkeep.trimmed.is_none_or(|at| at.elapsed() >= TRIM_INTERVAL) {
+                upkeep.trimmed = Some(Instant::now());
+                heap::return_free_pages();
+            }
             Ok(upkeep)
         };
         *self = blocking(work).await.unwrap_or_default();

@@ -3,6 +3,7 @@
 pub mod cgroup;
 mod dir;
 pub mod flags;
+pub mod heap;
 pub mod mountinfo;
 mod namespace;
 pub mod network;
