@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::drills::empty_dirs::{immutable_file, nest_bind};
 use crate::drills::held::finalizer;
 use crate::drills::volumes::{busy_secret, held};
-use crate::support::cli::{http_get, metric};
+use crate::support::cli::{self, http_get, metric};
 use crate::support::csi::Backing;
 use crate::support::pod::Pod;
 use crate::support::spec::Spec;
@@ -156,6 +156,9 @@ pub fn node_condition_is_true_to_the_node_across_restarts(name: &str) {
     await_condition("False");
     let mut pod = finalizer(name);
     pod.delete();
+    // The kubelet's own delete moves the pod's deadline, which is all that a restarted proxy has to go by.
+    until("the kubelet is done", || pod.object().unwrap()["metadata"]["deletionGracePeriodSeconds"] == 0);
+    until("the pod is stuck by that deadline", || cli::json(&format!("explain {name}"))["stuck"] == true);
     let set = await_condition("True");
     assert!(set["message"].as_str().unwrap().contains(name), "{set}");
     janitor::kill();
