@@ -94,7 +94,8 @@ fn main() -> ExitCode {
             untouched::api_server_is_down,
             restarts::client_certificate_rotates,
         ]),
-        force("force").together(judged(drills::all().filter(may_tempt_force), in_force_mode)).in_turn(scenarios![
+        force("force").together(judged(drills::all().filter(may_tempt_force), in_force_mode)),
+        repair("guards").in_turn(scenarios![
             guards::mount_made_during_the_stop_is_parked,
             guards::no_start_on_a_volume_that_a_repair_unmounted,
             guards::only_relays_in_a_mount_namespace_of_its_own,
