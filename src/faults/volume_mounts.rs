@@ -94,7 +94,8 @@ fn diagnose(snapshot: &Snapshot, pod: &Pod, tree: &Tree, steps: &[Step], finishe
     } else if let Some(busy) = busy {
         (Cause::BusyMount, the(busy, "is busy"), turn)
     } else if let Some(nested) = nested {
-        (Cause::NestedMount, the(nested, "lies inside a volume and keeps it from being unmounted"), turn)
+        // The kubelet's turn could only fail, and lengthen its back-off.
+        (Cause::NestedMount, the(nested, "lies inside a volume and keeps it from being unmounted"), finished.since())
     } else if !above.is_empty() {
         (Cause::StackedMount, format!("{} mounts are stacked at {}", above.len() + 1, base.point), turn)
     } else if in_scratch || matches!(place, Place::InPersistent | Place::InSubPath) {

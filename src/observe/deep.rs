@@ -24,7 +24,11 @@ const HUNG_LASTS: Duration = Duration::from_secs(5);
 /// From when the pod has something left that a healthy pod would not have. None if it has nothing.
 pub fn troubled_from(snapshot: &Snapshot, pod: &Pod) -> Option<SystemTime> {
     let finished = pod.finished_since.and_then(|since| {
-        let has_volumes = !pod.volumes().is_empty() || !pod.parked.is_empty() || !snapshot.volume_trees(pod).is_empty();
+        let trees = snapshot.volume_trees(pod);
+        if trees.iter().any(|base| snapshot.mounts.children(base.id).next().is_some()) {
+            return Some(since);
+        }
+        let has_volumes = !pod.volumes().is_empty() || !pod.parked.is_empty() || !trees.is_empty();
         let lingers = pod.is_gone() && pod.folder.is_some();
         let wait = if pod.id.uid.contains(HANDED_BACK) { HOUSEKEEPING * 2 } else { HOUSEKEEPING };
         has_volumes.then_some(since + FIRST_TURN).or(lingers.then_some(pod.orphaned_since(since) + wait))

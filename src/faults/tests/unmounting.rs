@@ -48,6 +48,15 @@ fn a_busy_disk_pins_all_that_it_hangs_from_and_its_holder_is_named() {
 }
 
 #[test]
+fn a_nested_mount_does_not_wait_for_the_kubelets_turn() {
+    let mut node = Node::new();
+    node.pod().finished_since = Some(now());
+    node.mount(SECRET, "tmpfs");
+    node.mount(&format!("{SECRET}/m"), "tmpfs");
+    assert_eq!(node.unmounts().len(), 2);
+}
+
+#[test]
 fn a_dead_mount_stays_while_a_disk_lies_below_it() {
     for (below, goes) in [("tmpfs", true), ("ext4", false)] {
         let mut node = Node::new();
