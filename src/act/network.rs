@@ -1,6 +1,5 @@
 //! Repairs of a sandbox's netns file, CNI cache file and address lease.
 
-use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
 
 use nix::mount::MntFlags;
@@ -27,7 +26,7 @@ pub fn clear_netns(path: &NodePath, keep_namespace: bool) -> io::Result<bool> {
         }
     })?;
     if !kept {
-        let (dir, name) = split(path)?;
+        let (dir, name) = Dir::trusted_parent_of(path)?;
         if let Ok(file) = dir.open_plain(name) {
             flags::unpin(file).doing("clear the flags of", path)?;
         }
@@ -37,7 +36,7 @@ pub fn clear_netns(path: &NodePath, keep_namespace: bool) -> io::Result<bool> {
 }
 
 pub fn move_cache(layout: &Layout, pod: &PodRef, path: &NodePath) -> io::Result<bool> {
-    let (dir, name) = split(path)?;
+    let (dir, name) = Dir::trusted_parent_of(path)?;
     match move_to_quarantine(layout, pod, &dir, name) {
         Err(error) if error.kind() == ErrorKind::CrossesDevices => {
             let content = dir.read(name)?;
@@ -50,7 +49,7 @@ pub fn move_cache(layout: &Layout, pod: &PodRef, path: &NodePath) -> io::Result<
 }
 
 pub fn release_lease(path: &NodePath, sandbox: &str) -> io::Result<bool> {
-    let (network, address) = split(path)?;
+    let (network, address) = Dir::trusted_parent_of(path)?;
     // The host-local plugin holds this while it hands out addresses.
     let lock = network.open_plain("lock").map_err(io::Error::other)?;
     lock.lock().doing("lock", network.path())?;
@@ -58,9 +57,4 @@ pub fn release_lease(path: &NodePath, sandbox: &str) -> io::Result<bool> {
         return Ok(false);
     }
     network.remove_file(address).map(|()| true)
-}
-
-fn split(path: &NodePath) -> io::Result<(Dir, &OsStr)> {
-    let (parent, name) = path.parent().zip(path.file_name()).ok_or(ErrorKind::InvalidInput)?;
-    Ok((Dir::trusted(parent)?, name))
 }

@@ -17,8 +17,6 @@ use super::api::*;
 use super::{MAX_MESSAGE, Method};
 
 const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
-/// The kubelet's own deadline for a stop.
-const STOP_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A client that connects at its first call, reconnects by itself, and speaks v1 or v1alpha2. Clones share it.
 #[derive(Clone, Debug)]
@@ -46,26 +44,13 @@ impl Client {
     }
 
     pub async fn sandboxes(&self) -> Result<Vec<PodSandbox>, Status> {
-        self.list_sandboxes(None).await
+        let reply = self.call(Method::ListPodSandbox, ListPodSandboxRequest::default(), QUERY_TIMEOUT).await;
+        reply.map(|reply: ListPodSandboxResponse| reply.items)
     }
 
     pub async fn containers(&self) -> Result<Vec<Container>, Status> {
-        self.list_containers(None).await
-    }
-
-    /// The list entry with exactly this ID.
-    pub async fn sandbox(&self, id: &str) -> Result<Option<PodSandbox>, Status> {
-        Ok(self.list_sandboxes(Some(PodSandboxFilter { id: id.into() })).await?.into_iter().find(|item| item.id == id))
-    }
-
-    /// The list entry with exactly this ID.
-    pub async fn container(&self, id: &str) -> Result<Option<Container>, Status> {
-        let filter = ContainerFilter { id: id.into(), ..Default::default() };
-        Ok(self.list_containers(Some(filter)).await?.into_iter().find(|item| item.id == id))
-    }
-
-    pub async fn containers_of(&self, sandbox_id: &str) -> Result<Vec<Container>, Status> {
-        self.list_containers(Some(ContainerFilter { pod_sandbox_id: sandbox_id.into(), ..Default::default() })).await
+        let reply = self.call(Method::ListContainers, ListContainersRequest::default(), QUERY_TIMEOUT).await;
+        reply.map(|reply: ListContainersResponse| reply.containers)
     }
 
     pub async fn sandbox_status(
@@ -87,28 +72,10 @@ impl Client {
         self.call(Method::ContainerStatus, ContainerStatusRequest { container_id: id.into(), verbose }, timeout).await
     }
 
-    pub async fn stop_sandbox(&self, id: &str) -> Result<(), Status> {
-        self.call(Method::StopPodSandbox, StopPodSandboxRequest { pod_sandbox_id: id.into() }, STOP_TIMEOUT).await
-    }
-
-    pub async fn remove_sandbox(&self, id: &str) -> Result<(), Status> {
-        self.call(Method::RemovePodSandbox, RemovePodSandboxRequest { pod_sandbox_id: id.into() }, STOP_TIMEOUT).await
-    }
-
     /// The process that listens on the socket: systemd if it is socket-activated, and 0 if it is in a PID
     /// namespace that this process cannot see.
     pub async fn runtime_pid(&self) -> io::Result<i32> {
         Ok(UnixStream::connect(&self.0.socket).await?.peer_cred()?.pid().unwrap_or(0))
-    }
-
-    async fn list_sandboxes(&self, filter: Option<PodSandboxFilter>) -> Result<Vec<PodSandbox>, Status> {
-        let reply = self.call(Method::ListPodSandbox, ListPodSandboxRequest { filter }, QUERY_TIMEOUT).await;
-        reply.map(|reply: ListPodSandboxResponse| reply.items)
-    }
-
-    async fn list_containers(&self, filter: Option<ContainerFilter>) -> Result<Vec<Container>, Status> {
-        let reply = self.call(Method::ListContainers, ListContainersRequest { filter }, QUERY_TIMEOUT).await;
-        reply.map(|reply: ListContainersResponse| reply.containers)
     }
 
     /// Any unary call of the RuntimeService. Running out of time is always DeadlineExceeded.

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Result, bail};
 
 use super::repair::{Attempt, Errand};
-use super::{Janitor, Preview, blocking, locked};
+use super::{Janitor, Preview, blocking};
 use crate::act::{self, parking};
 use crate::cri::api::{PodSandbox, PodSandboxState};
 use crate::faults::{exposed, judge};
@@ -34,7 +34,7 @@ pub struct Start {
 impl Drop for Start {
     fn drop(&mut self) {
         self.lock = None;
-        let mut starting = locked(&self.janitor.observer.starting);
+        let mut starting = self.janitor.observer.starting.lock();
         let index = starting.iter().position(|uid| *uid == self.pod.uid);
         index.map(|index| starting.swap_remove(index));
         self.janitor.alarm.ring_in(Duration::from_millis(300));
@@ -55,7 +55,7 @@ impl Janitor {
         let (true, Some(layout)) = (is_plain_name(&pod.uid), if_present(self.observer.layout())?) else {
             return Ok(None);
         };
-        locked(&self.observer.starting).push(pod.uid.clone());
+        self.observer.starting.lock().push(pod.uid.clone());
         let mut start = Start { janitor: self.clone(), pod: pod.clone(), lock: None, succeeded: false };
         let (settings, place, uid) = (self.observer.settings.clone(), layout.clone(), pod.uid.clone());
         let prepare = move || {
@@ -189,7 +189,7 @@ impl Janitor {
     /// The lock tells of a start in another process: the proxy's, or during a reload the other proxy's.
     fn is_starting(&self, uid: &str, lock: Option<&PodLock>) -> bool {
         lock.is_some_and(|lock| lock.record.starting)
-            || locked(&self.observer.starting).iter().any(|starting| starting == uid)
+            || self.observer.starting.lock().iter().any(|starting| starting == uid)
     }
 
     async fn sandboxes(&self) -> Result<Vec<PodSandbox>> {

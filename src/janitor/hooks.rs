@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Result, anyhow};
 use tokio::time::{Instant, timeout};
 
-use super::{Janitor, Preview, Start, blocking, locked};
+use super::{Janitor, Preview, Start, blocking};
 use crate::cri::{Failure, Status};
 use crate::faults::plan;
 use crate::kernel::mountinfo;
@@ -75,7 +75,7 @@ impl Janitor {
         }
         let id = task.to_owned();
         self.hold(|janitor| async move { janitor.mend(&id).await }).await;
-        let repaired = self.observer.uid_of(task).and_then(|uid| locked(&self.pace).repaired.get(&uid).copied());
+        let repaired = self.observer.uid_of(task).and_then(|uid| self.pace.lock().repaired.get(&uid).copied());
         repaired.is_some_and(|at| at >= sent)
     }
 

@@ -11,9 +11,10 @@ mod sweeper;
 mod upkeep;
 
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -103,14 +104,14 @@ impl Janitor {
 
     /// Safety rule 10. While the runtime is down the last verdict stands.
     async fn is_well_placed(&self) -> bool {
-        let last = *locked(&self.placement);
+        let last = *self.placement.lock();
         if let Some((verdict, _)) = last.filter(|(_, at)| at.elapsed() < PLACEMENT_LASTS) {
             return verdict;
         }
         let Ok(verdict) = self.observer.shares_the_runtimes_namespaces().await else {
             return last.is_none_or(|(verdict, _)| verdict);
         };
-        let last = locked(&self.placement).replace((verdict, Instant::now()));
+        let last = self.placement.lock().replace((verdict, Instant::now()));
         if !verdict && last.is_none_or(|(verdict, _)| verdict) {
             self.reporter.relay_only(
                 "cri-janitor only relays: it is not in the runtime's mount namespace, or not in its PID namespace. \
@@ -123,8 +124,8 @@ impl Janitor {
     }
 
     fn publish_policy(&self) {
-        let mut policy = locked(&self.configured).clone();
-        if locked(&self.placement).is_some_and(|(verdict, _)| !verdict) {
+        let mut policy = self.configured.lock().clone();
+        if self.placement.lock().is_some_and(|(verdict, _)| !verdict) {
             policy.mode = Mode::Observe;
         }
         self.metrics.set_mode(policy.mode);
@@ -138,11 +139,6 @@ impl Janitor {
     {
         self.runtime.spawn(work(self.clone())).await.ok()
     }
-}
-
-/// A panic in one repair must not poison the rest.
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {

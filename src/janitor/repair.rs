@@ -8,7 +8,7 @@ use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
 use super::pace::Admission;
-use super::{Janitor, blocking, locked};
+use super::{Janitor, blocking};
 use crate::act::{Job, Order};
 use crate::kernel::worker::{Role, Slot};
 use crate::model::{Action, Finding, Outcome, Pod, Snapshot, Verdict};
@@ -84,7 +84,7 @@ impl Janitor {
                 }
             }
             let uid = pod.map(|pod| pod.id.uid.clone());
-            if repairs.is_empty() || locked(&self.pace).busy.contains(&uid) {
+            if repairs.is_empty() || self.pace.lock().busy.contains(&uid) {
                 dispatched.deferred |= !repairs.is_empty();
                 continue;
             }
@@ -130,7 +130,7 @@ impl Janitor {
         for (finding, action) in findings.iter().filter_map(|finding| Some((*finding, finding.action()?))) {
             let limit = (!action.is_guard()).then_some(snapshot.policy.max_repairs_per_minute);
             let chore = action.cannot_block() && pod.is_some_and(Pod::is_gone);
-            match locked(&self.pace).admit(finding.key(), limit, chore, Instant::now()) {
+            match self.pace.lock().admit(finding.key(), limit, chore, Instant::now()) {
                 Admission::Go(tries) => errand.findings.push((finding.clone(), tries)),
                 Admission::Later(due) => self.alarm.ring_in((due - Instant::now()).max(Duration::from_millis(500))),
                 Admission::OverLimit => dispatched.over_limit = true,
@@ -217,7 +217,7 @@ impl Janitor {
         };
         finding.action().inspect(|action| self.metrics.repair_tried(action.repair(), counted));
         if let (Some(pod), Outcome::Done) = (&finding.pod, outcome) {
-            locked(&self.pace).repaired.insert(pod.uid.clone(), Instant::now());
+            self.pace.lock().repaired.insert(pod.uid.clone(), Instant::now());
         }
     }
 }
@@ -227,14 +227,14 @@ struct Busy(Janitor, Vec<Option<String>>);
 
 impl Busy {
     fn mark(janitor: &Janitor, uids: Vec<Option<String>>) -> Self {
-        locked(&janitor.pace).busy.extend(uids.iter().cloned());
+        janitor.pace.lock().busy.extend(uids.iter().cloned());
         Self(janitor.clone(), uids)
     }
 }
 
 impl Drop for Busy {
     fn drop(&mut self) {
-        let mut pace = locked(&self.0.pace);
+        let mut pace = self.0.pace.lock();
         for uid in &self.1 {
             pace.busy.remove(uid);
         }

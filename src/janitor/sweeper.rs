@@ -1,15 +1,15 @@
 //! Sweeps the node on a timer, and sooner whenever something is about to fall due.
 
 use std::collections::HashMap;
-use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
+use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout_at};
 
+use super::Janitor;
 use super::upkeep::Upkeep;
-use super::{Janitor, locked};
 use crate::faults::diagnosis::stuck_pods;
 use crate::faults::plan;
 use crate::model::evidence::Doomed;
@@ -37,7 +37,7 @@ pub struct Alarm {
 
 impl Alarm {
     pub fn ring_in(&self, wait: Duration) {
-        let (at, mut sweep) = (Instant::now() + wait.min(INTERVAL * 4), locked(&self.sweep));
+        let (at, mut sweep) = (Instant::now() + wait.min(INTERVAL * 4), self.sweep.lock());
         if sweep.is_none_or(|due| at < due) {
             *sweep = Some(at);
             self.moved.notify_one();
@@ -45,7 +45,7 @@ impl Alarm {
     }
 
     pub fn look_for_strays_soon(&self) {
-        let mut strays = locked(&self.strays);
+        let mut strays = self.strays.lock();
         *strays = strays.min(Some(Instant::now() + Duration::from_secs(1)));
     }
 
@@ -54,9 +54,9 @@ impl Alarm {
     }
 
     async fn wait(&self) {
-        let due = || locked(&self.sweep).unwrap_or_else(|| Instant::now() + INTERVAL);
+        let due = || self.sweep.lock().unwrap_or_else(|| Instant::now() + INTERVAL);
         while timeout_at(due(), self.moved.notified()).await.is_ok() {}
-        *locked(&self.sweep) = None;
+        *self.sweep.lock() = None;
     }
 }
 
@@ -83,7 +83,7 @@ impl Janitor {
             let began = Instant::now();
             upkeep.reload_policy(self);
             let has_api = self.observer.cluster.error().is_none();
-            let strays = has_api && is_time(&mut locked(&self.alarm.strays), STRAY_INTERVAL);
+            let strays = has_api && is_time(&mut self.alarm.strays.lock(), STRAY_INTERVAL);
             let look = Look {
                 strays,
                 thorough: has_api && is_time(&mut thorough, THOROUGH_INTERVAL),
@@ -131,13 +131,13 @@ impl Janitor {
         })
         .await?;
         let dispatched = self.dispatch(&snapshot, &findings).await;
-        if !std::mem::replace(&mut locked(&self.pace).paused, dispatched.over_limit) && dispatched.over_limit {
+        if !std::mem::replace(&mut self.pace.lock().paused, dispatched.over_limit) && dispatched.over_limit {
             self.reporter.paused(snapshot.policy.max_repairs_per_minute);
         }
         self.metrics.set_repairs_paused(dispatched.over_limit);
         self.report(&snapshot, &findings, dispatched.over_limit || dispatched.deferred);
         self.set_alarm(&snapshot, &findings);
-        locked(&self.pace).prune(Instant::now());
+        self.pace.lock().prune(Instant::now());
 
         let stuck = stuck_pods(&snapshot, &findings);
         let age = |pod: &Pod| pod.overdue(snapshot.now).unwrap_or_default();
@@ -172,7 +172,7 @@ impl Janitor {
     fn has_just_moved(&self, pod: &Pod, now: SystemTime) -> bool {
         let mut steps = pod.tasks.iter().filter_map(|task| task.dead_since).chain(pod.finished_since);
         steps.any(|step| step + HOUSEKEEPING > now)
-            || locked(&self.pace).repaired.get(&pod.id.uid).is_some_and(|at| at.elapsed() < STUCK_AFTER)
+            || self.pace.lock().repaired.get(&pod.id.uid).is_some_and(|at| at.elapsed() < STUCK_AFTER)
     }
 
     fn set_alarm(&self, snapshot: &Snapshot, findings: &[Finding]) {

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use super::{Janitor, blocking, locked};
+use super::{Janitor, blocking};
 use crate::kernel::{Dir, heap, walk};
 use crate::model::{Layout, Mode, Policy, Snapshot};
 use crate::store::serving::Serving;
@@ -33,7 +33,7 @@ impl Upkeep {
         match janitor.observer.settings.current_policy().map_err(|error| format!("{error:#}")) {
             Ok(policy) => {
                 self.config_error = None;
-                if std::mem::replace(&mut *locked(&janitor.configured), policy.clone()) != policy {
+                if std::mem::replace(&mut *janitor.configured.lock(), policy.clone()) != policy {
                     tracing::info!(mode = %policy.mode, patience = ?policy.patience, switched_off = ?policy.disabled, "the config has changed");
                     janitor.publish_policy();
                 }

@@ -47,6 +47,12 @@ impl Dir {
         Ok(Self { fd: fd.doing("open", &path)?, path })
     }
 
+    /// The folder that holds a path which no pod controls, and its name there.
+    pub fn trusted_parent_of(path: &Path) -> io::Result<(Self, &OsStr)> {
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(ErrorKind::InvalidInput)?;
+        Ok((Self::trusted(parent)?, name))
+    }
+
     pub fn path(&self) -> &NodePath {
         &self.path
     }

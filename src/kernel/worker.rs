@@ -5,10 +5,11 @@
 use std::collections::HashSet;
 use std::io::{self, Write};
 use std::process::Stdio;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -66,7 +67,7 @@ pub struct Replies<R> {
 impl Workers {
     /// None if `subject` has a worker in this role already, or the role is at its limit.
     pub fn slot(&self, role: Role, subject: &str) -> Option<Slot> {
-        let mut taken = self.0.taken.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut taken = self.0.taken.lock();
         let key = (role, subject.to_owned());
         let has_room = taken.iter().filter(|(other, _)| *other == role).count() < role.name_and_limit().1;
         (has_room && taken.insert(key.clone())).then(|| Slot { pool: self.0.clone(), key })
@@ -114,7 +115,7 @@ impl Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.pool.taken.lock().unwrap_or_else(PoisonError::into_inner).remove(&self.key);
+        self.pool.taken.lock().remove(&self.key);
     }
 }
 

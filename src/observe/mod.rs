@@ -17,10 +17,11 @@ mod strays;
 use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
+use parking_lot::{Mutex, MutexGuard};
 use prost::Message;
 use tokio::sync::Semaphore;
 
@@ -151,7 +152,7 @@ impl Observer {
 
     async fn sources(&self, look: &Look, layout: &Layout) -> Result<(Sources, Runtime, usize)> {
         let notes = self.notes.all();
-        let starting = self.starting.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect();
+        let starting = self.starting.lock().iter().cloned().collect();
         let (place, is_whole) = (layout.clone(), look.task.is_none() && look.pod.is_none());
         let on_disk = self.blocking(move |_| {
             let pods = if is_whole { if_present(Dir::trusted(place.pods()))? } else { None };
@@ -260,7 +261,7 @@ impl Observer {
     }
 
     fn memory(&self) -> MutexGuard<'_, Memory> {
-        self.memory.lock().unwrap_or_else(PoisonError::into_inner)
+        self.memory.lock()
     }
 }
 

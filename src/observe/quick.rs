@@ -47,8 +47,7 @@ impl Observer {
 
 /// For a path of the runtime's. It spares the mount table, which takes milliseconds to read.
 fn mount_on(path: &NodePath) -> io::Result<Option<MountId>> {
-    let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
-    Ok(if_present(Dir::trusted(parent).and_then(|parent| parent.mount_on(name)))?.flatten())
+    Ok(if_present(Dir::trusted_parent_of(path).and_then(|(parent, name)| parent.mount_on(name)))?.flatten())
 }
 
 fn may_be_mounted(path: &NodePath) -> bool {

@@ -5,9 +5,9 @@ mod events;
 pub mod metrics;
 mod throttle;
 
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -97,7 +97,7 @@ impl Reporter {
     }
 
     fn is_news(&self, reason: Reason, finding: &Finding, text: &str) -> bool {
-        let mut throttle = self.throttle.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut throttle = self.throttle.lock();
         throttle.is_news(&(reason, finding.key(), finding.verdict), text, Instant::now())
     }
 
@@ -105,7 +105,7 @@ impl Reporter {
         let (about, cause) = (finding.and_then(|finding| finding.pod.as_ref()), finding.map(|finding| finding.cause));
         let on_pod = audience.pod.clone().map(|pod| Event { pod: Some(pod), reason, cause, message: text.into() });
         let on_node = audience.node.then(|| Event { pod: None, reason, cause, message: naming(about, text) });
-        let mut throttle = self.throttle.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut throttle = self.throttle.lock();
         for event in on_pod.into_iter().chain(on_node) {
             // By reason, so that many repairs cannot crowd out a warning.
             if throttle.admits(&(event.pod.as_ref().map(|pod| &pod.uid), reason), Instant::now()) {

@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::kernel::Dir;
@@ -37,14 +37,14 @@ impl Notes {
     }
 
     pub fn all(&self) -> HashMap<String, Note> {
-        self.lock().clone()
+        self.notes.lock().clone()
     }
 
     pub fn update(&self, id: &str, change: impl FnOnce(&mut Note)) {
         if !is_plain_name(id) {
             return;
         }
-        let mut notes = self.lock();
+        let mut notes = self.notes.lock();
         let before = notes.remove(id).unwrap_or_default();
         let mut note = before.clone();
         change(&mut note);
@@ -65,10 +65,6 @@ impl Notes {
 
     pub fn forget(&self, id: &str) {
         self.update(id, |note| *note = Note::default());
-    }
-
-    fn lock(&self) -> MutexGuard<'_, HashMap<String, Note>> {
-        self.notes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

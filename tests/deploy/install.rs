@@ -1,6 +1,9 @@
 //! `install`, `uninstall`, and the host's own way back.
 
-use cri_janitor::cri;
+use std::time::Duration;
+
+use cri_janitor::cri::api::StopPodSandboxRequest;
+use cri_janitor::cri::{self, Method};
 use serde_json::json;
 
 use crate::doctor;
@@ -114,7 +117,8 @@ pub async fn uninstall_puts_back_parked_volumes_with_the_proxy_and_the_api_serve
     ));
     node.sh("systemctl stop kubelet");
     let proxy = cri::Client::new(&node.path("/run/cri-janitor/cri.sock"));
-    proxy.stop_sandbox(&proxy.sandboxes().await.unwrap()[0].id).await.unwrap();
+    let stop = StopPodSandboxRequest { pod_sandbox_id: proxy.sandboxes().await.unwrap()[0].id.clone() };
+    proxy.call::<_, ()>(Method::StopPodSandbox, stop, Duration::from_secs(120)).await.unwrap();
     assert!(!node.holds(&format!("test -e {data}")), "the volume was not parked");
 
     node.sh("systemctl stop cri-janitor.socket; ip route add unreachable 10.89.0.1

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use k8s_cri::v1::{PodSandboxConfig, PodSandboxMetadata, RunPodSandboxRequest, StopPodSandboxRequest};
+use k8s_cri::v1::{PodSandboxConfig, PodSandboxMetadata, RunPodSandboxRequest};
 
 use crate::drills::volumes::{busy_secret, held};
 use crate::relaying::pod_starts_and_goes;
@@ -15,8 +15,7 @@ use crate::support::{api, cli, cri, node};
 /// With no kubelet, so that nothing follows the stop.
 fn stop_sandbox(pod: &Pod) {
     node::stop("kubelet");
-    let stop = StopPodSandboxRequest { pod_sandbox_id: pod.running().sandbox.clone() };
-    cri::call(cri::v1(SOCKET).stop_pod_sandbox(stop)).unwrap();
+    cri::stop_sandbox(SOCKET, &pod.running().sandbox);
 }
 
 /// The mount table from before the stop does not show it.

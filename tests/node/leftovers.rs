@@ -5,9 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
-use k8s_cri::v1::{
-    PodSandboxConfig, PodSandboxMetadata, RemovePodSandboxRequest, RunPodSandboxRequest, StopPodSandboxRequest,
-};
+use k8s_cri::v1::{PodSandboxConfig, PodSandboxMetadata, RemovePodSandboxRequest, RunPodSandboxRequest};
 use serde_json::json;
 
 use crate::drills::volumes::busy_secret;
@@ -82,8 +80,7 @@ pub fn mount_leaked_into_an_agent(name: &str) {
     // leaves things as they are here: unmounted on the host, with the folders in place.
     node::stop("kubelet");
     pod.force_delete();
-    let stop = StopPodSandboxRequest { pod_sandbox_id: pod.running().sandbox.clone() };
-    cri::call(cri::v1(CONTAINERD).stop_pod_sandbox(stop)).unwrap();
+    cri::stop_sandbox(CONTAINERD, &pod.running().sandbox);
     pod.sh("umount $DIR/volumes/*/*");
 
     let finding = await_finding("sweep", "leaked-mount", &pod.uid);

@@ -1,6 +1,6 @@
 //! The proxy, the kubelet, the runtime and the API server go away at bad moments.
 
-use k8s_cri::v1::{StopPodSandboxRequest, VersionRequest};
+use k8s_cri::v1::VersionRequest;
 use serde_json::json;
 
 use crate::drills::empty_dirs::{await_emptying, bind_in_emptydir, immutable_file, nest_bind};
@@ -54,8 +54,7 @@ pub fn killed_while_a_live_pod_is_parked(name: &str) {
     sees(&mut pod, "data/sub/precious");
     // With no kubelet to start the next sandbox, the volume stays parked.
     node::stop("kubelet");
-    let stop = StopPodSandboxRequest { pod_sandbox_id: pod.running().sandbox.clone() };
-    cri::call(cri::v1(SOCKET).stop_pod_sandbox(stop)).unwrap();
+    cri::stop_sandbox(SOCKET, &pod.running().sandbox);
     assert!(is_parked(&pod), "{:#?}", node::mounts_with(&pod.uid));
     janitor::kill();
     janitor::start(&[]);

@@ -24,7 +24,7 @@ async fn it_finds_the_runtimes_version_of_cri_and_finds_it_again_after_an_upgrad
                 ["ab", "a"].map(|id| Container { id: id.into(), image_ref: "x".repeat(3 << 20), ..Default::default() });
             call.ok(ListContainersResponse { containers: containers.into() });
         });
-        assert_eq!(client.container("a").await.unwrap().unwrap().id, "a");
+        assert_eq!(client.containers().await.unwrap()[1].id, "a");
         assert_eq!(client.runtime_pid().await.unwrap() as u32, std::process::id());
         drop(runtime);
         until(async || client.version().await.is_err_and(|status| status.code() == Code::Unavailable)).await;

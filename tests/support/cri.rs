@@ -22,6 +22,10 @@ pub fn v1alpha2(socket: &'static str) -> v1alpha2::runtime_service_client::Runti
     v1alpha2::runtime_service_client::RuntimeServiceClient::new(channel(socket))
 }
 
+pub fn stop_sandbox(socket: &'static str, id: &str) {
+    call(v1(socket).stop_pod_sandbox(v1::StopPodSandboxRequest { pod_sandbox_id: id.into() })).unwrap();
+}
+
 pub fn call<T>(call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T, Status> {
     TOKIO.block_on(call).map(Response::into_inner)
 }

@@ -6,13 +6,14 @@ mod watch;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::storage::v1::CSINode;
 use kube::api::ListParams;
 use kube::config::{KubeConfigOptions, Kubeconfig};
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
@@ -136,7 +137,7 @@ impl Cluster {
     }
 
     pub async fn csi_drivers(&self) -> Option<BTreeSet<String>> {
-        let cached = || self.0.drivers.lock().unwrap_or_else(PoisonError::into_inner);
+        let cached = || self.0.drivers.lock();
         if let Some((_, drivers)) = cached().clone().filter(|(asked, _)| asked.elapsed() < DRIVERS_LAST) {
             return Some(drivers);
         }
@@ -177,7 +178,7 @@ impl Cluster {
     }
 
     fn pods(&self) -> MutexGuard<'_, Pods> {
-        self.0.pods.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.pods.lock()
     }
 }
 

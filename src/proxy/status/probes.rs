@@ -1,9 +1,10 @@
 //! One status probe in flight for each ID, and a bound on how long callers wait for them.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::{Instant, sleep, timeout_at};
 
@@ -104,7 +105,7 @@ impl Probes {
     }
 
     fn slots(&self) -> MutexGuard<'_, HashMap<Subject, Slot>> {
-        self.slots.lock().unwrap_or_else(PoisonError::into_inner)
+        self.slots.lock()
     }
 }
 

@@ -3,10 +3,11 @@
 mod endpoint;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
 
+use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -145,7 +146,7 @@ impl Metrics {
 
     /// The result of a sweep: each stuck pod's cause, and how long it has been stuck. Replaces the last result.
     pub fn set_stuck_pods(&self, pods: impl IntoIterator<Item = (&'static str, Duration)>) {
-        let mut causes = self.0.causes.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut causes = self.0.causes.lock();
         causes.values_mut().for_each(|tally| *tally = Default::default());
         for (cause, age) in pods {
             let (count, oldest) = causes.entry(cause).or_default();
