@@ -6,21 +6,15 @@
 use std::io::{self, ErrorKind, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite, BufReader, ReadBuf};
 use tokio::net::UnixStream;
-use tokio::time::{Sleep, sleep};
 
 use crate::kernel::Socket;
 
 /// The most that one call reads, and the point at which gathered frames are sent in any case.
 const BATCH: usize = 128 << 10;
-/// The head of the answer to a PING, which eight bytes follow.
-const PONG: [u8; 9] = [0, 0, 8, 0x6, 0x1, 0, 0, 0, 0];
-/// grpc-go pings whenever it gets data. The answer waits this long for other frames, so that it delays no reply.
-const PONG_WAIT: Duration = Duration::from_millis(10);
 
 pub struct Batched {
     socket: BufReader<Socket>,
@@ -29,13 +23,17 @@ pub struct Batched {
     is_amid_data: bool,
     /// The socket is full, and will wake the task itself.
     is_full: bool,
-    pong_due: Option<Pin<Box<Sleep>>>,
 }
 
 impl Batched {
     pub fn new(stream: UnixStream) -> io::Result<Self> {
         let socket = BufReader::with_capacity(BATCH, Socket::new(stream)?);
-        Ok(Self { socket, unsent: BytesMut::new(), is_amid_data: false, is_full: false, pong_due: None })
+        Ok(Self { socket, unsent: BytesMut::new(), is_amid_data: false, is_full: false })
+    }
+
+    /// Adds a frame to what the next flush sends.
+    pub fn queue(&mut self, frame: &[u8]) {
+        self.unsent.extend_from_slice(frame);
     }
 
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -50,9 +48,6 @@ impl Batched {
 
     /// Sends what the socket takes.
     fn send(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
-        if self.holds_a_pong(cx) {
-            return Ok(());
-        }
         match self.poll_send(cx) {
             // The peer is gone, but its last replies may still wait to be read.
             Poll::Ready(Err(error)) if error.kind() == ErrorKind::BrokenPipe => self.unsent.clear(),
@@ -60,16 +55,6 @@ impl Batched {
             Poll::Pending => {}
         }
         Ok(())
-    }
-
-    /// One timer serves all pongs until it ends, since setting it can cost a system call.
-    fn holds_a_pong(&mut self, cx: &mut Context<'_>) -> bool {
-        let is_pong = !self.is_full && self.unsent.len() == PONG.len() + 8 && self.unsent.starts_with(&PONG);
-        if is_pong {
-            self.pong_due.get_or_insert_with(|| Box::pin(sleep(PONG_WAIT)));
-        }
-        self.pong_due.take_if(|due| due.as_mut().poll(cx).is_ready());
-        is_pong && self.pong_due.is_some()
     }
 }
 

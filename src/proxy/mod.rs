@@ -10,6 +10,7 @@ mod call;
 pub mod grpc;
 mod listener;
 pub mod metered;
+mod pongs;
 mod server;
 mod stack;
 pub mod status;

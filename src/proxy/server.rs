@@ -14,8 +14,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::authority::Adapter;
-use super::batched::Batched;
 use super::body::End;
+use super::pongs::SlowPongs;
 use super::{CONNECTION_WINDOW, Call, Listener, MAX_HEADER_LIST, Next, Request, Response, STREAM_WINDOW, grpc};
 use crate::cri::{Method, Status};
 
@@ -68,7 +68,7 @@ pub async fn serve(listener: Listener, stack: Next, shutdown: impl Future<Output
 
 async fn connection(stream: UnixStream, stack: Next, draining: CancellationToken) {
     let peer_pid = stream.peer_cred().ok().and_then(|peer| peer.pid()).filter(|pid| *pid != 0);
-    let stream = match Batched::new(stream) {
+    let stream = match SlowPongs::new(stream) {
         Ok(stream) => stream,
         Err(error) => return tracing::warn!(peer_pid, %error, "cannot accept a connection"),
     };
@@ -83,7 +83,7 @@ async fn connection(stream: UnixStream, stack: Next, draining: CancellationToken
 }
 
 async fn accept_calls(
-    stream: Batched,
+    stream: SlowPongs,
     peer_pid: Option<i32>,
     stack: Next,
     draining: CancellationToken,

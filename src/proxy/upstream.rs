@@ -14,10 +14,10 @@ use tokio::net::UnixStream;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
-use super::batched::Batched;
 use super::body::End;
 use super::listener::same_file;
-use super::{Body, CONNECTION_WINDOW, Next, Request, Response, STREAM_WINDOW};
+use super::pongs::SlowPongs;
+use super::{Body, CONNECTION_WINDOW, Next, Request, Response, STREAM_WINDOW, grpc};
 use crate::cri::Status;
 
 /// How long a runtime that listens may take to say anything. The kubelet allows the same.
@@ -49,6 +49,10 @@ impl Upstream {
         if head.uri.authority().is_none() {
             head.uri = Uri::try_from(format!("http://localhost{}", head.uri)).unwrap_or(head.uri);
         }
+        // It differs in every call, and would only push the other headers out of HPACK's table.
+        if let Some(timeout) = head.headers.get_mut(grpc::TIMEOUT) {
+            timeout.set_sensitive(true);
+        }
         let started = Instant::now();
         let bodiless = matches!(body.bare_end(), Some(End::Plain));
         let (response, stream) = match self.open(http::Request::from_parts(head, ()), bodiless).await {
@@ -75,7 +79,7 @@ impl Upstream {
         let mut link = self.link.lock().await;
         let mut sender = match link.sender.clone().take_if(takes_calls) {
             Some(sender) => sender,
-            None => self.reconnect(&mut link).await?,
+            None => Box::pin(self.reconnect(&mut link)).await?,
         };
         Ok(sender.send_request(request, bodiless)?)
     }
@@ -103,7 +107,7 @@ impl Upstream {
             .enable_push(false)
             // Calls wait in the proxy until the runtime's settings arrive, so one that fails here was never made.
             .initial_max_send_streams(0)
-            .handshake(Batched::new(stream)?)
+            .handshake(SlowPongs::new(stream)?)
             .await?;
         tokio::spawn(async move {
             let ended = match timeout(GREETING, &mut connection).await {
