@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Result, bail};
 
 use super::repair::{Attempt, Errand};
-use super::{Janitor, Preview, blocking};
+use super::{Janitor, blocking};
 use crate::act::{self, parking};
 use crate::cri::api::{PodSandbox, PodSandboxState};
 use crate::faults::{exposed, judge};
@@ -80,14 +80,9 @@ impl Janitor {
         Ok(Some(start))
     }
 
-    pub(super) async fn park_after_stop(&self, sandbox: &str, preview: Preview) -> Result<()> {
+    pub(super) async fn park_after_stop(&self, sandbox: &str) -> Result<()> {
         let Some(layout) = if_present(self.observer.layout())? else { return Ok(()) };
         let remembered = self.observer.uid_of(sandbox);
-        if let Some(uid) = &remembered
-            && preview.rules_out_parking(&layout, uid).await
-        {
-            return Ok(());
-        }
         let mounts = blocking(mountinfo::own).await?;
         let exposed: BTreeSet<_> =
             exposures(&mounts, &layout, None).iter().map(|exposure| exposure.uid.to_owned()).collect();

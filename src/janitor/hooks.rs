@@ -7,10 +7,10 @@ use tokio::time::{Instant, timeout};
 
 use super::{Janitor, Preview, Start, blocking};
 use crate::cri::{Failure, Status};
-use crate::faults::plan;
+use crate::faults::{plan, plan_pod};
 use crate::kernel::mountinfo;
 use crate::model::{Action, Outcome, PodRef, RuntimeError, StopRecord, Trouble, Verdict, exposures, printable};
-use crate::observe::Look;
+use crate::observe::{Look, Observer};
 use crate::report::Audience;
 
 /// The longest that repairs may hold up a call. They go on without it.
@@ -55,17 +55,10 @@ impl Janitor {
         self.alarm.ring_in(Duration::from_millis(300));
     }
 
-    pub async fn before_sandbox_stop(&self, sandbox: &str) -> Preview {
+    pub async fn before_sandbox_stop(&self, sandbox: &str) -> Option<Preview> {
         self.stop_asked(sandbox, Duration::ZERO);
-        let sandbox = sandbox.to_owned();
-        self.hold(|janitor| async move {
-            let (observer, id) = (janitor.observer.clone(), sandbox.clone());
-            if blocking(move || Ok(observer.needs_a_look_before_stop(&id))).await.unwrap_or(false) {
-                janitor.mend(&sandbox).await;
-            }
-        })
-        .await;
-        Preview::begin(&self.runtime)
+        self.mend_if(sandbox, Observer::needs_a_look_before_stop).await;
+        Preview::begin(self, sandbox)
     }
 
     /// Notes the runtime's error and repairs what it can. Returns whether anything was repaired since `sent`.
@@ -73,8 +66,7 @@ impl Janitor {
         if !self.note_error(task, status) {
             return false;
         }
-        let id = task.to_owned();
-        self.hold(|janitor| async move { janitor.mend(&id).await }).await;
+        self.mend_briefly(task).await;
         let repaired = self.observer.uid_of(task).and_then(|uid| self.pace.lock().repaired.get(&uid).copied());
         repaired.is_some_and(|at| at >= sent)
     }
@@ -109,26 +101,17 @@ impl Janitor {
     }
 
     /// `released` is false for NotFound, which the kubelet takes for success though CNI DEL may not have run.
-    pub async fn after_sandbox_stop(&self, sandbox: &str, released: bool, preview: Preview) -> Result<()> {
+    pub async fn after_sandbox_stop(&self, sandbox: &str, released: bool, preview: Option<Preview>) -> Result<()> {
         self.observer
             .notes
             .update(sandbox, |note| note.stop = StopRecord { succeeded: released, ..StopRecord::default() });
-        let id = sandbox.to_owned();
-        let guard = self.on_own_thread(|janitor| async move {
-            if !janitor.is_well_placed().await {
-                return Ok(false);
-            }
-            janitor.park_after_stop(&id, preview).await?;
-            anyhow::Ok(blocking(move || Ok(janitor.observer.has_leftovers(&id))).await.unwrap_or(false))
-        });
-        let guarded = guard.await.unwrap_or_else(|| Err(anyhow!("its guard panicked")));
-        if let Ok(true) = guarded {
-            let id = sandbox.to_owned();
-            self.hold(|janitor| async move { janitor.mend(&id).await }).await;
+        let guarded = self.guard_after_stop(sandbox, preview).await;
+        if guarded.is_ok() {
+            self.mend_if(sandbox, Observer::has_leftovers).await;
         }
         self.alarm.ring_in(Duration::from_millis(20));
         match guarded {
-            Err(error) if self.parks() => {
+            Err(error) if self.policy().parks() => {
                 self.note_error(sandbox, &Status::internal(format!("cri-janitor cannot park: {error:#}")));
                 Err(error)
             }
@@ -136,9 +119,21 @@ impl Janitor {
         }
     }
 
-    pub async fn before_sandbox_removal(&self, sandbox: &str) {
+    async fn guard_after_stop(&self, sandbox: &str, preview: Option<Preview>) -> Result<()> {
+        if let Some(preview) = preview
+            && preview.rules_out_parking().await
+        {
+            return Ok(());
+        }
         let sandbox = sandbox.to_owned();
-        self.hold(|janitor| async move { janitor.mend(&sandbox).await }).await;
+        let guard = self.on_own_thread(|janitor| async move {
+            if janitor.is_well_placed().await { janitor.park_after_stop(&sandbox).await } else { Ok(()) }
+        });
+        guard.await.unwrap_or_else(|| Err(anyhow!("its guard panicked")))
+    }
+
+    pub async fn before_sandbox_removal(&self, sandbox: &str) {
+        self.mend_briefly(sandbox).await;
     }
 
     pub fn sandbox_removed(&self) {
@@ -157,11 +152,23 @@ impl Janitor {
         .await;
     }
 
-    fn parks(&self) -> bool {
-        let policy = self.policy();
-        policy.mode != crate::model::Mode::Observe && !policy.disabled.contains(&crate::model::Repair::Park)
+    /// `is_needed` reads a few files, which spares a healthy pod a whole look.
+    async fn mend_if(&self, sandbox: &str, is_needed: fn(&Observer, &str) -> bool) {
+        let (observer, id) = (self.observer.clone(), sandbox.to_owned());
+        let check_and_mend = async {
+            if self.runtime.spawn_blocking(move || is_needed(&observer, &id)).await.unwrap_or(false) {
+                self.mend_briefly(sandbox).await;
+            }
+        };
+        let _ = timeout(HOLD, check_and_mend).await;
     }
 
+    async fn mend_briefly(&self, task: &str) {
+        let task = task.to_owned();
+        self.hold(|janitor| async move { janitor.mend(&task).await }).await;
+    }
+
+    /// Safety rule 10: the call goes on, whether `work` ends, panics or hangs.
     async fn hold<F: Future<Output = ()> + Send + 'static>(&self, work: impl FnOnce(Self) -> F) {
         let _ = timeout(HOLD, self.on_own_thread(work)).await;
     }
@@ -175,7 +182,7 @@ impl Janitor {
             let look = Look { task: Some(task.into()), ..Look::default() };
             let Ok(snapshot) = self.observer.look(look, self.policy()).await else { return };
             let Some(pod) = snapshot.pods.first() else { return };
-            let findings = crate::faults::plan_pod(&snapshot, pod);
+            let findings = plan_pod(&snapshot, pod);
             for finding in findings.iter().filter(|finding| finding.verdict == Verdict::Observed) {
                 self.reporter.standing(&Audience::of(Some(pod)), finding);
             }
@@ -186,5 +193,28 @@ impl Janitor {
                 return;
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::{NodeArgs, Settings};
+
+    #[tokio::test(start_paused = true)]
+    async fn a_repair_that_panics_or_hangs_lets_the_call_go_on() {
+        let folder = tempfile::tempdir().unwrap();
+        let inside = |name| Some(folder.path().join(name));
+        let args = NodeArgs {
+            runtime_endpoint: inside("runtime.sock"),
+            kubeconfig: inside("kubeconfig"),
+            state_dir: inside("state"),
+            ..NodeArgs::default()
+        };
+        let janitor = Janitor::new(&Settings::without_file(&args), Default::default(), false);
+        let began = Instant::now();
+        janitor.hold(|_| async { panic!("a fault in the planner") }).await;
+        assert_eq!(began.elapsed(), Duration::ZERO);
+        timeout(HOLD * 2, janitor.hold(|_| std::future::pending())).await.unwrap();
     }
 }

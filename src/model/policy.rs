@@ -83,6 +83,12 @@ pub struct Policy {
     pub max_repairs_per_minute: u32,
 }
 
+impl Policy {
+    pub fn parks(&self) -> bool {
+        self.mode != Mode::Observe && !self.disabled.contains(&Repair::Park)
+    }
+}
+
 impl Default for Policy {
     fn default() -> Self {
         Self {

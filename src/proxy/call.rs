@@ -80,14 +80,14 @@ impl tower::Service<Request> for Next {
     }
 }
 
-/// Makes a layer of an async function, which is dropped wherever it waits if the caller gives up.
-pub fn layer<H, F>(handle: H) -> impl tower::Layer<Next, Service = Next>
+/// Makes a layer of a function. Its future is dropped wherever it waits if the caller gives up. For a call that only
+/// passes by it can return that of `next`, at no cost.
+pub fn layer<H>(handle: H) -> impl tower::Layer<Next, Service = Next>
 where
-    H: Fn(Request, Next) -> F + Clone + Send + Sync + 'static,
-    F: Future<Output = Response> + Send + 'static,
+    H: Fn(Request, &Next) -> BoxFuture<'static, Response> + Clone + Send + Sync + 'static,
 {
     tower::layer::layer_fn(move |next: Next| {
         let handle = handle.clone();
-        Next::new(move |request| handle(request, next.clone()))
+        Next(Arc::new(move |request| handle(request, &next)))
     })
 }

@@ -7,17 +7,18 @@ use crate::cri::{Code, Method};
 use crate::report::metrics::Metrics;
 
 pub fn layer(metrics: Metrics) -> impl tower::Layer<Next, Service = Next> {
-    super::layer(move |request: Request, next: Next| {
+    super::layer(move |request: Request, next: &Next| {
         let call = request.call;
         let deadline = grpc::timeout(&request.head.headers).and_then(|timeout| call.received.checked_add(timeout));
         metrics.call_began(call.method);
         let meter = Meter { metrics: metrics.clone(), method: call.method, deadline, code: None };
-        async move {
-            let mut response = next.run(request).await;
+        let response = next.run(request);
+        Box::pin(async move {
+            let mut response = response.await;
             meter.metrics.call_delayed(call.method, call.received.elapsed().saturating_sub(response.runtime_time));
             response.watch(meter);
             response
-        }
+        })
     })
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::time::Instant;
 
 use super::{Next, Reply, Request, Response, Unary};
@@ -16,29 +17,22 @@ const TIME_FOR_A_RETRY: Duration = Duration::from_secs(1);
 const WITHOUT_A_VOLUME: &str = "the pod would start without one of its volumes";
 
 pub fn layer(janitor: Janitor) -> impl tower::Layer<Next, Service = Next> {
-    super::layer(move |request: Request, next| {
+    super::layer(move |request: Request, next: &Next| {
         let is_watched = match request.call.method {
             Method::Version => request.call.first_of_connection,
             Method::RunPodSandbox | Method::StopPodSandbox | Method::RemovePodSandbox => true,
             Method::StopContainer | Method::RemoveContainer => true,
             _ => false,
         };
-        let janitor = is_watched.then(|| janitor.clone());
-        async move {
-            match janitor {
-                // Boxed, so that the calls that only pass by do not carry its state.
-                Some(janitor) => Box::pin(handle(janitor, request, next)).await,
-                None => next.run(request).await,
-            }
-        }
+        if is_watched { handle(janitor.clone(), request, next.clone()).boxed() } else { next.run(request) }
     })
 }
 
 pub fn put_back_only(settings: Settings) -> impl tower::Layer<Next, Service = Next> {
     let settings = Arc::new(settings);
-    super::layer(move |request: Request, next: Next| {
-        let settings = settings.clone();
-        async move {
+    super::layer(move |request: Request, next: &Next| {
+        let (settings, next) = (settings.clone(), next.clone());
+        Box::pin(async move {
             if request.call.method != Method::RunPodSandbox {
                 return next.run(request).await;
             }
@@ -53,7 +47,7 @@ pub fn put_back_only(settings: Settings) -> impl tower::Layer<Next, Service = Ne
                 }
             }
             next.run(unary.into_request()).await
-        }
+        })
     })
 }
 
@@ -120,7 +114,7 @@ impl Intercepted {
     async fn remove_sandbox(&self) -> Option<Reply> {
         let id = self.unary.decode::<api::RemovePodSandboxRequest>()?.pod_sandbox_id;
         self.janitor.before_sandbox_removal(&id).await;
-        let reply = self.send_with_repair(&id).await;
+        let reply = self.end(&id).await;
         self.janitor.sandbox_removed();
         Some(reply)
     }
@@ -129,11 +123,19 @@ impl Intercepted {
         let request = self.unary.decode::<api::StopContainerRequest>()?;
         let grace = u32::try_from(request.timeout.max(0)).unwrap_or(u32::MAX);
         self.janitor.stop_asked(&request.container_id, Duration::from_secs(grace.into()));
-        Some(self.send_with_repair(&request.container_id).await)
+        Some(self.end(&request.container_id).await)
     }
 
     async fn remove_container(&self) -> Option<Reply> {
-        Some(self.send_with_repair(&self.unary.decode::<api::RemoveContainerRequest>()?.container_id).await)
+        Some(self.end(&self.unary.decode::<api::RemoveContainerRequest>()?.container_id).await)
+    }
+
+    async fn end(&self, task: &str) -> Reply {
+        let reply = self.send_with_repair(task).await;
+        if has_ended(&reply) {
+            self.janitor.call_ended(task);
+        }
+        reply
     }
 
     /// Tries once more after a repair. Without one, the runtime's error is the answer.
@@ -148,9 +150,6 @@ impl Intercepted {
                 reply = self.unary.send(&self.next).await;
                 reply.status().err().inspect(|status| _ = self.janitor.note_error(task, status));
             }
-        }
-        if has_ended(&reply) {
-            self.janitor.call_ended(task);
         }
         reply
     }

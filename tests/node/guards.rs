@@ -29,6 +29,18 @@ pub fn mount_made_during_the_stop_is_parked(name: &str) {
     pod.assert_unharmed();
 }
 
+/// A rename brings no new mount, so only the time that the stop took tells that the table is out of date.
+pub fn mount_moved_in_during_a_slow_stop_is_parked(name: &str) {
+    let mut pod = Spec::empty_dir(name).start();
+    pod.make_disk();
+    node::chain_obstructive_cni_plugin();
+    pod.sh(r#"mount --mkdir --bind $DISK $DIR/elsewhere/data
+              echo "sleep 2; mv $DIR/elsewhere $VOLUME/" >/run/on-del-$SANDBOX"#);
+    stop_sandbox(&pod);
+    assert_eq!(janitor::set_aside(janitor::PARKED, &pod.uid).len(), 1);
+    pod.assert_unharmed();
+}
+
 /// Its containers would write to the node's disk.
 pub fn no_start_on_a_volume_that_a_repair_unmounted(name: &str) {
     let pod = held(Spec::memory(name).start(), |pod| pod.volume.clone());

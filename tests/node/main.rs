@@ -97,6 +97,7 @@ fn main() -> ExitCode {
         force("force").together(judged(drills::all().filter(may_tempt_force), in_force_mode)),
         repair("guards").in_turn(scenarios![
             guards::mount_made_during_the_stop_is_parked,
+            guards::mount_moved_in_during_a_slow_stop_is_parked,
             guards::no_start_on_a_volume_that_a_repair_unmounted,
             guards::only_relays_in_a_mount_namespace_of_its_own,
             guards::relays_when_no_look_succeeds,

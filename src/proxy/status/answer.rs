@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use tokio::time::Instant;
 
 use super::memory::Kind;
@@ -39,10 +40,11 @@ impl Reason {
     }
 }
 
+// What a healthy call does not need is boxed, since its state would be copied with every call's.
 impl StatusLayer {
     pub(super) async fn answer(self: Arc<Self>, question: Arc<Question>) -> Reply {
         if self.policy.borrow().mode == Mode::Observe {
-            return self.observe(&question).await;
+            return Box::pin(self.observe(&question)).await;
         }
         let reply = if question.asks_status() {
             match self.status(&question).await {
@@ -50,8 +52,12 @@ impl StatusLayer {
                 Err(in_its_place) => return in_its_place,
             }
         } else {
-            question.send().await
+            Box::pin(question.send()).await
         };
+        if reply.status().is_ok() { reply } else { Box::pin(self.amend_failure(&question, reply)).await }
+    }
+
+    async fn amend_failure(&self, question: &Question, reply: Reply) -> Reply {
         let amendment = match reply.status().err().map(|status| (Failure::of(status), status)) {
             Some((Failure::NoSuchContainer, status)) if question.fresh_list().await.not_running() => {
                 self.memory.forget(&question.subject);
@@ -59,11 +65,11 @@ impl StatusLayer {
                 Some((Reason::NoSuchContainer, if question.asks_status() { not_found() } else { Reply::ok("") }))
             }
             Some((Failure::NetnsFile | Failure::Nsenter, _)) if question.asks_status() => {
-                self.despite_netns(&question).await.map(|message| (Reason::Netns, Reply::ok(message)))
+                self.despite_netns(question).await.map(|message| (Reason::Netns, Reply::ok(message)))
             }
             _ => None,
         };
-        amendment.map_or(reply, |(reason, amended)| self.report(&question, reason, amended))
+        amendment.map_or(reply, |(reason, amended)| self.report(question, reason, amended))
     }
 
     /// The runtime's reply, or else what the caller gets in its place.
@@ -72,7 +78,7 @@ impl StatusLayer {
             return Err(self.report(question, Reason::Stopped, Reply::ok(message)));
         }
         let netns_failed = Arc::new(AtomicBool::new(false));
-        let probe = self.clone().probe(question.clone(), netns_failed.clone());
+        let probe = self.clone().probe(question.clone(), netns_failed.clone()).boxed();
         if question.verbose {
             return Ok(probe.await);
         }
@@ -103,7 +109,7 @@ impl StatusLayer {
                 // A task of its own, so that it ends whole if the caller gives up, and may panic.
                 let _ = tokio::spawn((self.repair_netns)(question.subject.id.to_string())).await;
             }
-            reply = question.send().await;
+            reply = Box::pin(question.send()).await;
         }
         if let Some(message) = self.with_lost_address(&question, &reply).await {
             return self.report(&question, Reason::LostAddress, Reply::ok(message));

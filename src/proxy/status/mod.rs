@@ -53,7 +53,7 @@ pub fn layer<F: Future + Send + 'static>(
 ) -> impl tower::Layer<Next, Service = Next> {
     let repair_netns = Box::new(move |id| repair_netns(id).map(drop).boxed());
     let layer = Arc::new(StatusLayer::new(timeout, policy, metrics, repair_netns));
-    super::layer(move |request, next| layer.clone().handle(request, next))
+    super::layer(move |request, next| layer.handle(request, next))
 }
 
 impl StatusLayer {
@@ -63,14 +63,21 @@ impl StatusLayer {
         Self { timeout, policy, metrics, repair_netns, memory, probes, is_docker, procfs }
     }
 
-    fn handle(self: Arc<Self>, request: Request, next: Next) -> BoxFuture<'static, Response> {
+    fn handle(self: &Arc<Self>, request: Request, next: &Next) -> BoxFuture<'static, Response> {
         use Method::*;
-        match request.call.method {
-            ListPodSandbox | StreamPodSandboxes => self.follow_list(Kind::Sandbox, request, next).boxed(),
-            ListContainers | StreamContainers => self.follow_list(Kind::Container, request, next).boxed(),
-            PodSandboxStatus | StopPodSandbox | RemovePodSandbox => self.ask(Kind::Sandbox, request, next).boxed(),
-            ContainerStatus | StopContainer | RemoveContainer => self.ask(Kind::Container, request, next).boxed(),
-            _ => next.run(request),
+        let (kind, is_list) = match request.call.method {
+            ListPodSandbox | StreamPodSandboxes => (Kind::Sandbox, true),
+            ListContainers | StreamContainers => (Kind::Container, true),
+            PodSandboxStatus | StopPodSandbox | RemovePodSandbox => (Kind::Sandbox, false),
+            ContainerStatus | StopContainer | RemoveContainer => (Kind::Container, false),
+            _ => return next.run(request),
+        };
+        if !is_list {
+            self.clone().ask(kind, request, next.clone()).boxed()
+        } else if self.memory.wants_a_list(kind) {
+            self.clone().follow_list(kind, request, next.clone()).boxed()
+        } else {
+            next.run(request)
         }
     }
 
@@ -89,9 +96,6 @@ impl StatusLayer {
     }
 
     async fn follow_list(self: Arc<Self>, kind: Kind, request: Request, next: Next) -> Response {
-        if !self.memory.wants_a_list(kind) {
-            return next.run(request).await;
-        }
         let unary = match Unary::read(request).await {
             Ok(unary) => unary,
             Err(request) => return next.run(request).await,

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::{Instant, sleep, timeout_at};
@@ -62,13 +63,12 @@ impl Probes {
         self: &Arc<Self>,
         subject: &Subject,
         deadline: Option<Instant>,
-        probe: impl Future<Output = Reply> + Send + 'static,
+        mut probe: BoxFuture<'static, Reply>,
     ) -> Option<Reply> {
         let (ticket, turn, wait) = self.enter(subject)?;
         let started = Instant::now();
         let patience = started + wait;
         let turn = timeout_at(patience, turn.lock_owned()).await.ok()?;
-        let mut probe = Box::pin(probe);
         if let Ok(reply) = timeout_at(patience, &mut probe).await {
             ticket.set(Health::Answers);
             return Some(reply);

@@ -94,7 +94,7 @@ impl Question {
     }
 
     async fn call<R: Message + Default>(&self, method: Method, request: &impl Message) -> Option<R> {
-        let reply = self.unary.sibling(method, request).with_timeout(self.timeout).send(&self.next);
+        let reply = Box::pin(self.unary.sibling(method, request).with_timeout(self.timeout).send(&self.next));
         tokio::time::timeout(self.timeout, reply).await.ok()?.decode()
     }
 }

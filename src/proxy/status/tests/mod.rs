@@ -123,7 +123,7 @@ impl Bench {
         let body = Body::whole(grpc::frame(&message.encode_to_vec()), End::Plain);
         let runtime = self.runtime.clone();
         let next = Next::new(move |request| model::answer(runtime.clone(), request));
-        let response = self.layer.clone().handle(Request { call, head, body }, next).await;
+        let response = self.layer.handle(Request { call, head, body }, &next).await;
 
         let from_runtime = response.head.headers.contains_key(model::MARK);
         let reply = Reply::read(response).await;
