@@ -1,7 +1,7 @@
 //! Processes, as `/proc` shows them.
 
-use std::fs;
-use std::io;
+use std::fs::{self, File};
+use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, SystemTime};
 
@@ -30,7 +30,18 @@ pub struct Stat {
 }
 
 pub fn stat(pid: i32) -> Option<Stat> {
-    parse_stat(pid, &fs::read(format!("/proc/{pid}/stat")).ok()?)
+    parse_stat(pid, one_line(pid, "stat", &mut [0; 2048])?)
+}
+
+/// The name that the process has given itself, cut to 15 bytes.
+pub fn is_named(pid: i32, command: &str) -> bool {
+    one_line(pid, "comm", &mut [0; 128]).is_some_and(|name| name.trim_ascii_end() == command.as_bytes())
+}
+
+/// The kernel gives these files whole in one read. `fs::read` takes five calls for it, for every container in a sweep.
+fn one_line<'a>(pid: i32, file: &str, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+    let length = File::open(format!("/proc/{pid}/{file}")).ok()?.read(buffer).ok()?;
+    Some(&buffer[..length])
 }
 
 /// Like [`stat`], with where the process sleeps. If only a thread is left of it, that thread is described.

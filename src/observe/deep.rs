@@ -178,7 +178,7 @@ impl Observer {
         if unended.is_empty() {
             return Vec::new();
         }
-        let all = self.blocking(|_| Ok(shims::all())).await.unwrap_or_default();
+        let all = self.blocking(|_| Ok(shims::find(|_| true))).await.unwrap_or_default();
         let tasks = unended
             .iter()
             .flat_map(|(index, pod)| pod.tasks.iter().enumerate().map(move |(task, each)| (*index, task, each)));

@@ -1,6 +1,5 @@
 //! containerd's shims, and the kubelet, among the node's processes.
 
-use std::fs;
 use std::path::PathBuf;
 
 use crate::kernel::process;
@@ -16,13 +15,11 @@ pub struct ShimProcess {
 }
 
 pub fn named(command: &str) -> impl Iterator<Item = i32> {
-    let is_named = move |pid: &i32| {
-        fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name.trim_ascii_end() == command.as_bytes())
-    };
-    process::all_pids().into_iter().filter(is_named)
+    process::all_pids().into_iter().filter(move |pid| process::is_named(*pid, command))
 }
 
-pub fn all() -> Vec<ShimProcess> {
+/// The shims whose IDs are `wanted`.
+pub fn find(wanted: impl Fn(&str) -> bool) -> Vec<ShimProcess> {
     let own = process::namespace("self", "mnt");
     // Any pod can take the name, or run a containerd of its own.
     let shims = named("containerd-shim").filter(|pid| process::namespace(pid, "mnt") == own);
@@ -34,7 +31,8 @@ pub fn all() -> Vec<ShimProcess> {
             if arguments.iter().any(|word| word == "start" || word == "delete") {
                 return None;
             }
-            let (id, namespace, address) = (flag("-id")?, flag("-namespace")?, flag("-address")?.into());
+            let id = flag("-id").filter(|id| wanted(id))?;
+            let (namespace, address) = (flag("-namespace")?, flag("-address")?.into());
             Some(ShimProcess { process: process::describe(pid)?, id, namespace, address })
         })
         .collect()

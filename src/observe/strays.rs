@@ -92,10 +92,8 @@ impl Search<'_> {
     fn shims(&self, listed: &HashSet<&str>) -> Vec<Stray> {
         let socket = self.runtime_socket.canonicalize().ok();
         let mut parents = None;
-        let unlisted = shims::all().into_iter().filter(|shim| {
-            let is_runtimes = shim.namespace == "k8s.io" && shim.address.canonicalize().ok() == socket;
-            is_runtimes && is_id(&shim.id) && !listed.contains(shim.id.as_str())
-        });
+        let unlisted = (shims::find(|id| is_id(id) && !listed.contains(id)).into_iter())
+            .filter(|shim| shim.namespace == "k8s.io" && shim.address.canonicalize().ok() == socket);
         let describe = |shim: shims::ShimProcess| {
             let parents = parents.get_or_insert_with(|| by_pid(|pid| Some(process::stat(pid)?.parent)));
             let child = parents.iter().find(|(_, parent)| *parent == shim.process.pid);
