@@ -1,28 +1,18 @@
 //! The cheap part of a look: joins the runtime's lists with the mount table, the cgroups and the pods' folders.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 
 use super::bundles::Finder;
 use super::memory::{KnownPod, KnownTask};
 use super::origin::{Manifests, Source};
+use super::sources::{Sources, uid_of, uid_of_container};
 use super::{Observer, cgroups, cni, folder};
 use crate::cri::api::{Container, ContainerState, PodSandbox, PodSandboxState};
 use crate::model::evidence::{Dead, Finished};
 use crate::model::{
-    Init, MountTable, Netns, OPT_OUT, Parked, Pod, PodRef, Snapshot, Standing, Task, TaskState, Trouble, opts_out,
+    Init, MountTable, Netns, OPT_OUT, Pod, PodRef, Snapshot, Standing, Task, TaskState, Trouble, opts_out,
 };
 use crate::store::notes::Note;
-
-/// What was read before the mount table, in this order: each may only be older than the next.
-pub struct Sources {
-    pub notes: HashMap<String, Note>,
-    pub starting: BTreeSet<String>,
-    pub parked: Vec<Parked>,
-    pub sandboxes: Vec<PodSandbox>,
-    pub containers: Vec<Container>,
-    /// The pods to look at.
-    pub uids: BTreeSet<String>,
-}
 
 impl Observer {
     /// With `thorough`, a healthy pod's folder and cgroups are read too.
@@ -182,15 +172,6 @@ fn is_notable(pod: &Pod, mounts: &MountTable) -> bool {
         task.stop.asked.is_some() || task.stop.error.is_some() || (has_ended && (is_mounted || has_netns))
     };
     pod.is_leaving() || !pod.has_ready_sandbox() || !pod.parked.is_empty() || pod.tasks.iter().any(is_odd)
-}
-
-pub fn uid_of(sandbox: &PodSandbox) -> &str {
-    sandbox.metadata.as_ref().map_or("", |metadata| &metadata.uid)
-}
-
-/// Docker keeps a container whose sandbox was removed.
-pub fn uid_of_container(container: &Container) -> &str {
-    container.labels.get("io.kubernetes.pod.uid").map_or("", String::as_str)
 }
 
 fn state_of(container: &Container) -> TaskState {

@@ -12,6 +12,7 @@ mod memory;
 mod origin;
 mod quick;
 mod shims;
+mod sources;
 mod strays;
 
 use std::collections::BTreeSet;
@@ -20,23 +21,21 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use parking_lot::{Mutex, MutexGuard};
-use prost::Message;
 use tokio::sync::Semaphore;
 
 use crate::config::Settings;
-use crate::cri::{self, Status};
+use crate::cri;
 use crate::kernel::worker::Workers;
-use crate::kernel::{Dir, Doing, if_present, mountinfo, process};
-use crate::model::layout::is_plain_name;
-use crate::model::{Layout, MountTable, NodePath, Policy, Runtime, Snapshot, printable};
-use crate::store::{self, notes::Notes};
+use crate::kernel::{Doing, mountinfo, process};
+use crate::model::{Layout, MountTable, NodePath, Policy, Runtime, Snapshot};
+use crate::store::notes::Notes;
 pub use cluster::{Cluster, Link, brief, kube_client};
 pub use deep::troubled_from;
 pub use folder::is_torn_down;
-use glance::{Sources, uid_of, uid_of_container};
 use memory::Memory;
+use sources::Sources;
 
 /// Reads of the node's own disk and of `/proc` should not block, but no look may wait for ever if they do.
 const READ_TIME: Duration = Duration::from_secs(30);
@@ -55,6 +54,12 @@ pub struct Look {
     pub strays: bool,
     /// How long to wait for the API server's word on pods that it has not mentioned.
     pub api_wait: Duration,
+}
+
+impl Look {
+    fn is_whole(&self) -> bool {
+        self.task.is_none() && self.pod.is_none()
+    }
 }
 
 #[derive(Clone)]
@@ -112,8 +117,8 @@ impl Observer {
 
     pub async fn look(&self, look: Look, policy: Policy) -> Result<Snapshot> {
         let (now, layout) = (SystemTime::now(), self.layout()?);
-        let is_whole = look.task.is_none() && look.pod.is_none();
-        let (sources, runtime, largest_list) = self.sources(&look, &layout).await?;
+        let (sources, runtime) = self.sources(&look, &layout).await?;
+        let (is_whole, largest_list) = (look.is_whole(), sources.largest_list());
         let since = if self.is_command { SystemTime::UNIX_EPOCH } else { now };
         if !look.api_wait.is_zero() {
             self.cluster.settle(&sources.uids, since, look.api_wait).await;
@@ -148,59 +153,6 @@ impl Observer {
             self.deepen(&mut snapshot, look.thorough, look.pod.is_some()).await;
         }
         Ok(snapshot)
-    }
-
-    async fn sources(&self, look: &Look, layout: &Layout) -> Result<(Sources, Runtime, usize)> {
-        let notes = self.notes.all();
-        let starting = self.starting.lock().iter().cloned().collect();
-        let (place, is_whole) = (layout.clone(), look.task.is_none() && look.pod.is_none());
-        let on_disk = self.blocking(move |_| {
-            let pods = if is_whole { if_present(Dir::trusted(place.pods()))? } else { None };
-            Ok((pods.map(|pods| pods.folders()).transpose()?.unwrap_or_default(), store::parked::list(&place)?))
-        });
-        let (folders, parked) = on_disk.await?;
-        let failed = |status: Status| {
-            anyhow!("the runtime at {}: {}", self.settings.runtime_socket.display(), printable(status.message()))
-        };
-        let (runtime, sandboxes) =
-            (self.runtime().await.map_err(failed)?, self.client.sandboxes().await.map_err(failed)?);
-        let containers = self.client.containers().await.map_err(failed)?;
-        let sizes =
-            [sandboxes.iter().map(Message::encoded_len).sum(), containers.iter().map(Message::encoded_len).sum()];
-
-        let of_task = |id: &String| {
-            let container = containers.iter().find(|container| container.id == *id);
-            let sandbox = sandboxes
-                .iter()
-                .find(|sandbox| sandbox.id == *container.map_or(id, |container| &container.pod_sandbox_id));
-            sandbox.map(uid_of).or(container.map(uid_of_container)).map(str::to_owned)
-        };
-        let mut uids: BTreeSet<_> = look.task.iter().filter_map(of_task).chain(look.pod.clone()).collect();
-        if is_whole {
-            uids.extend(
-                folders.into_iter().filter_map(|name| name.into_string().ok()).filter(|name| name != "lost+found"),
-            );
-            uids.extend(sandboxes.iter().map(uid_of).chain(containers.iter().map(uid_of_container)).map(str::to_owned));
-            uids.extend(parked.iter().map(|parked| parked.uid.clone()).chain(self.cluster.deleted()));
-        }
-        uids.retain(|uid| is_plain_name(uid));
-        Ok((
-            Sources { notes, starting, parked, sandboxes, containers, uids },
-            runtime,
-            sizes.into_iter().max().unwrap_or(0),
-        ))
-    }
-
-    async fn runtime(&self) -> Result<Runtime, Status> {
-        if let Some(runtime) = self.runtime.get() {
-            return Ok(*runtime);
-        }
-        let runtime = match self.client.version().await?.runtime_name.as_str() {
-            "docker" => Runtime::Docker,
-            "cri-o" => Runtime::CriO,
-            _ => Runtime::Containerd,
-        };
-        Ok(*self.runtime.get_or_init(|| runtime))
     }
 
     /// A pod finished when its last container did. If the runtime has none left, that was long ago.

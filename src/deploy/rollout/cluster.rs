@@ -12,10 +12,10 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 
 use super::compare::{Calls, Pods};
+use super::errors::{is_conflict, unless_gone};
 use super::manifests::{self, MANAGED_BY, NAMESPACE};
 use super::order::{BEFORE, INSTALLER, MODE, Order, REPORT, TRIAL};
 use super::state::Spec;
-use super::unless_gone;
 
 #[derive(Clone)]
 pub struct Cluster(pub Client);
@@ -72,7 +72,7 @@ impl Cluster {
 
     pub async fn ensure_installer(&self, spec: &Spec) -> Result<()> {
         match self.installers().create(&Default::default(), &manifests::daemon_set(spec)?).await {
-            Err(kube::Error::Api(status)) if status.code == 409 => Ok(()),
+            Err(error) if is_conflict(&error) => Ok(()),
             created => created.map(drop).context("cannot create the installer's DaemonSet"),
         }
     }
@@ -80,8 +80,7 @@ impl Cluster {
     pub async fn remove_unused_installers(&self) -> Result<()> {
         let nodes = self.nodes(INSTALLER).await?;
         let used: BTreeSet<_> = nodes.iter().filter_map(|node| Some(Order::of(node)?.installer)).collect();
-        let ours = ListParams::default().labels(&format!("{}={}", MANAGED_BY.0, MANAGED_BY.1));
-        for name in self.installers().list(&ours).await?.iter().map(ResourceExt::name_any) {
+        for name in self.installers().list(&ours()).await?.iter().map(ResourceExt::name_any) {
             if !used.contains(&name) {
                 unless_gone(self.installers().delete(&name, &Default::default()).await)?;
             }
@@ -91,8 +90,7 @@ impl Cluster {
 
     /// Test pods that an interrupted rollout left.
     pub async fn remove_test_pods(&self) -> Result<()> {
-        let ours = ListParams::default().labels(&format!("{}={}", MANAGED_BY.0, MANAGED_BY.1));
-        for pod in self.own_pods().list(&ours).await? {
+        for pod in self.own_pods().list(&ours()).await? {
             unless_gone(self.own_pods().delete(&pod.name_any(), &Default::default()).await)?;
         }
         Ok(())
@@ -126,6 +124,11 @@ impl Cluster {
     }
 }
 
+/// What a rollout has made, and may delete.
+fn ours() -> ListParams {
+    ListParams::default().labels(&format!("{}={}", MANAGED_BY.0, MANAGED_BY.1))
+}
+
 /// A label selector that asks for both. The second may be empty.
 pub fn both(first: &str, second: &str) -> String {
     if second.trim().is_empty() { first.into() } else { format!("{first},{second}") }
@@ -138,4 +141,9 @@ pub fn holdup(pod: &Pod) -> String {
     let condition = status.conditions.iter().flatten().find_map(|condition| condition.message.clone());
     let waiting = waiting.map(|waiting| [waiting.reason, waiting.message].into_iter().flatten().collect::<Vec<_>>());
     (waiting.map(|words| words.join(": ")).or(status.message).or(condition).or(status.phase)).unwrap_or_default()
+}
+
+pub fn is_pod_ready(pod: &Pod) -> bool {
+    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }

@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep};
 
 use super::cluster::Cluster;
 use super::compare::Comparison;
+use super::errors::is_refusal;
 use super::order::{INSTALLER, Order, Progress, REVERT, Report, TRIAL};
 use super::state::{Phase, Spec, State, Store};
 use crate::deploy::health::is_ready;
@@ -77,9 +78,8 @@ impl Driver<'_> {
                 }
                 Err(error) => error,
             };
-            let refused = |error: &kube::Error| matches!(error, kube::Error::Api(status) if status.code < 409 || status.code == 422);
             failures += 1;
-            if failures == ATTEMPTS || error.downcast_ref().is_none_or(refused) {
+            if failures == ATTEMPTS || error.downcast_ref().is_none_or(is_refusal) {
                 return Err(error);
             }
             self.tell(Update::Note(&format!("Trying again in 5 s: {error:#}")));

@@ -13,6 +13,7 @@ use nix::sched::{CloneFlags, setns};
 use serde_json::json;
 use tokio::time::sleep;
 
+use super::errors::is_conflict;
 use super::order::{Order, Progress, REPORT, REVERT, Report, UNINSTALL};
 use crate::config::NodeArgs;
 use crate::deploy::install::{self, Options, undo};
@@ -153,7 +154,7 @@ impl Installer {
         let patch = json!({"metadata": {"resourceVersion": node.resource_version(), "annotations": annotations}});
         match nodes.patch(&self.node, &Default::default(), &Patch::Merge(patch)).await {
             // The next turn reads the node again, and tells an outcome at once.
-            Err(kube::Error::Api(status)) if status.code == 409 && report.progress != Progress::Working => Ok(()),
+            Err(error) if is_conflict(&error) && report.progress != Progress::Working => Ok(()),
             told => told.map(drop).context("cannot annotate the node"),
         }
     }

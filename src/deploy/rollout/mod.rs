@@ -5,49 +5,33 @@
 mod cluster;
 mod compare;
 mod driver;
+mod errors;
 pub mod installer;
 pub mod manifests;
+mod node_status;
 mod order;
 mod sample;
 mod stage;
 mod state;
+mod test_pod;
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::future::try_join_all;
 use kube::{Client, ResourceExt};
-use serde::Serialize;
 
 use super::health::is_ready;
 use cluster::{Cluster, both};
 pub use compare::{Comparison, Side};
 pub use driver::Update;
 use driver::{Driver, await_nodes, is_done};
-use order::{INSTALLER, MODE, Order, Progress, Report, UNINSTALL};
+pub use node_status::NodeStatus;
+use order::{INSTALLER, MODE, Order, UNINSTALL};
 use state::Store;
 pub use state::{Phase, Spec, State, Step};
 
 const NO_ROLLOUT: &str = "there is no rollout; begin one with `cri-janitor rollout start`";
-
-fn unless_gone<T>(outcome: kube::Result<T>) -> Result<()> {
-    match outcome {
-        Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
-        outcome => Ok(outcome.map(drop)?),
-    }
-}
-
-#[derive(Serialize)]
-pub struct NodeStatus {
-    pub name: String,
-    pub ready: bool,
-    pub installer: Option<String>,
-    pub mode: Option<String>,
-    pub trial: bool,
-    /// `pending`, `working`, `done`, `failed` or `stranded`, for a node that has an order.
-    pub progress: Option<&'static str>,
-    pub message: Option<String>,
-}
 
 pub struct Rollout<'a> {
     cluster: Cluster,
@@ -128,25 +112,7 @@ impl<'a> Rollout<'a> {
             nodes.extend(self.cluster.pool(&state.spec).await?.into_iter().filter(|node| Order::of(node).is_none()));
             nodes.sort_by_key(ResourceExt::name_any);
         }
-        let status = |node: &_| {
-            let (order, report) = (Order::of(node), Report::current(node));
-            let progress = report.as_ref().map_or("pending", |report| match report.progress {
-                Progress::Working => "working",
-                Progress::Done => "done",
-                Progress::Failed => "failed",
-                Progress::Stranded => "stranded",
-            });
-            NodeStatus {
-                name: ResourceExt::name_any(node),
-                ready: is_ready(node),
-                installer: order.as_ref().map(|order| order.installer.clone()),
-                mode: order.as_ref().map(|order| order.mode.clone()),
-                trial: order.as_ref().is_some_and(|order| order.trial),
-                progress: order.map(|_| progress),
-                message: report.map(|report| report.message).filter(|message| !message.is_empty()),
-            }
-        };
-        Ok((state, nodes.iter().map(status).collect()))
+        Ok((state, nodes.iter().map(NodeStatus::of).collect()))
     }
 
     /// Returns the number of nodes. A batch that does not come back Ready stops the rest.

@@ -8,13 +8,12 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use tokio::time::{Instant, sleep};
 
-use super::cluster::holdup;
+use super::cluster::{holdup, is_pod_ready};
 use super::compare::Comparison;
 use super::driver::{Driver, Halt, Update, pause_for};
 use super::order::{Order, Progress, Report};
 use super::sample::Sample;
 use super::state::Spec;
-use super::{manifests, unless_gone};
 use crate::deploy::health::is_ready;
 
 /// The nodes that the rollout is for, in the order in which they are taken: control plane last.
@@ -133,49 +132,9 @@ impl Driver<'_> {
             halted = watch => halted,
         }
     }
-
-    async fn run_test_pod(&self, node: &str) -> Result<()> {
-        let (pods, pod) = (self.cluster.own_pods(), manifests::test_pod(&self.spec, node)?);
-        let name = pod.name_any();
-        let delete = || async {
-            unless_gone(pods.delete(&name, &Default::default()).await)?;
-            self.await_pod(&name, node, "go away", |pod| pod.is_none()).await
-        };
-        // An interrupted rollout may have left one.
-        delete().await?;
-        pods.create(&Default::default(), &pod).await?;
-        self.await_pod(&name, node, "start", |pod| pod.is_some_and(is_pod_ready)).await?;
-        delete().await?;
-        self.tell(Update::Node(node, "a test pod started and went away"));
-        Ok(())
-    }
-
-    async fn await_pod(&self, name: &str, node: &str, goal: &str, reached: fn(Option<&Pod>) -> bool) -> Result<()> {
-        let deadline = Instant::now() + self.node_timeout();
-        loop {
-            let pod = self.cluster.own_pods().get_opt(name).await?;
-            if reached(pod.as_ref()) {
-                return Ok(());
-            }
-            if Instant::now() >= deadline {
-                // The pods of a node that was scaled away are collected, which says nothing against the proxy.
-                if self.cluster.pool(&self.spec).await?.iter().all(|each| each.name_any() != node) {
-                    return Ok(());
-                }
-                let why = pod.as_ref().map(holdup).unwrap_or_default();
-                bail!(Halt::regression(format!("the test pod on {node} did not {goal} in time: {why}")));
-            }
-            sleep(Duration::from_millis(500)).await;
-        }
-    }
 }
 
 /// A DaemonSet's pod that the scheduler cannot place has no node yet.
 fn node_of(pod: &Pod) -> Option<&str> {
     pod.spec.as_ref()?.node_name.as_deref()
-}
-
-fn is_pod_ready(pod: &Pod) -> bool {
-    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }

@@ -9,6 +9,7 @@ use kube::{Api, Client};
 use serde::{Deserialize, Serialize};
 
 use super::compare::Comparison;
+use super::errors::{is_conflict, unless_gone};
 use super::manifests::NAMESPACE;
 use crate::deploy::files;
 use crate::model::Mode;
@@ -140,14 +141,14 @@ impl Store {
                 None => self.0.create(&Default::default(), &map).await,
             };
             match written {
-                Err(kube::Error::Api(status)) if status.code == 409 => {}
+                Err(error) if is_conflict(&error) => {}
                 written => return written.map(|_| state).context("cannot store the rollout's state"),
             }
         }
     }
 
     pub async fn remove(&self) -> Result<()> {
-        super::unless_gone(self.0.delete(NAME, &Default::default()).await)
+        unless_gone(self.0.delete(NAME, &Default::default()).await)
     }
 }
 

@@ -1,0 +1,91 @@
+//! The first part of a look: the notes, the pods' folders and the runtime's lists, and from them the pods to look at.
+
+use std::collections::{BTreeSet, HashMap};
+
+use anyhow::{Result, anyhow};
+use prost::Message;
+
+use super::{Look, Observer};
+use crate::cri::Status;
+use crate::cri::api::{Container, PodSandbox};
+use crate::kernel::{Dir, if_present};
+use crate::model::layout::is_plain_name;
+use crate::model::{Layout, Parked, Runtime, printable};
+use crate::store::{self, notes::Note};
+
+/// What was read before the mount table, in this order: each may only be older than the next.
+pub struct Sources {
+    pub notes: HashMap<String, Note>,
+    pub starting: BTreeSet<String>,
+    pub parked: Vec<Parked>,
+    pub sandboxes: Vec<PodSandbox>,
+    pub containers: Vec<Container>,
+    /// The pods to look at.
+    pub uids: BTreeSet<String>,
+}
+
+impl Sources {
+    /// In bytes.
+    pub fn largest_list(&self) -> usize {
+        let sandboxes: usize = self.sandboxes.iter().map(Message::encoded_len).sum();
+        sandboxes.max(self.containers.iter().map(Message::encoded_len).sum())
+    }
+}
+
+impl Observer {
+    pub(super) async fn sources(&self, look: &Look, layout: &Layout) -> Result<(Sources, Runtime)> {
+        let notes = self.notes.all();
+        let starting = self.starting.lock().iter().cloned().collect();
+        let (place, is_whole) = (layout.clone(), look.is_whole());
+        let on_disk = self.blocking(move |_| {
+            let pods = if is_whole { if_present(Dir::trusted(place.pods()))? } else { None };
+            Ok((pods.map(|pods| pods.folders()).transpose()?.unwrap_or_default(), store::parked::list(&place)?))
+        });
+        let (folders, parked) = on_disk.await?;
+        let failed = |status: Status| {
+            anyhow!("the runtime at {}: {}", self.settings.runtime_socket.display(), printable(status.message()))
+        };
+        let (runtime, sandboxes) =
+            (self.runtime().await.map_err(failed)?, self.client.sandboxes().await.map_err(failed)?);
+        let containers = self.client.containers().await.map_err(failed)?;
+
+        let of_task = |id: &String| {
+            let container = containers.iter().find(|container| container.id == *id);
+            let sandbox = sandboxes
+                .iter()
+                .find(|sandbox| sandbox.id == *container.map_or(id, |container| &container.pod_sandbox_id));
+            sandbox.map(uid_of).or(container.map(uid_of_container)).map(str::to_owned)
+        };
+        let mut uids: BTreeSet<_> = look.task.iter().filter_map(of_task).chain(look.pod.clone()).collect();
+        if is_whole {
+            uids.extend(
+                folders.into_iter().filter_map(|name| name.into_string().ok()).filter(|name| name != "lost+found"),
+            );
+            uids.extend(sandboxes.iter().map(uid_of).chain(containers.iter().map(uid_of_container)).map(str::to_owned));
+            uids.extend(parked.iter().map(|parked| parked.uid.clone()).chain(self.cluster.deleted()));
+        }
+        uids.retain(|uid| is_plain_name(uid));
+        Ok((Sources { notes, starting, parked, sandboxes, containers, uids }, runtime))
+    }
+
+    async fn runtime(&self) -> Result<Runtime, Status> {
+        if let Some(runtime) = self.runtime.get() {
+            return Ok(*runtime);
+        }
+        let runtime = match self.client.version().await?.runtime_name.as_str() {
+            "docker" => Runtime::Docker,
+            "cri-o" => Runtime::CriO,
+            _ => Runtime::Containerd,
+        };
+        Ok(*self.runtime.get_or_init(|| runtime))
+    }
+}
+
+pub fn uid_of(sandbox: &PodSandbox) -> &str {
+    sandbox.metadata.as_ref().map_or("", |metadata| &metadata.uid)
+}
+
+/// Docker keeps a container whose sandbox was removed.
+pub fn uid_of_container(container: &Container) -> &str {
+    container.labels.get("io.kubernetes.pod.uid").map_or("", String::as_str)
+}
