@@ -2,7 +2,7 @@
 
 use super::{Fault, some_of};
 use crate::model::evidence::{Doomed, Finished};
-use crate::model::{Cause, Finding, Pod, Snapshot, Standing, TaskState, Trouble, VolumeKind, printable};
+use crate::model::{Cause, Finding, Pod, Snapshot, Standing, Task, TaskState, Trouble, VolumeKind, printable};
 
 /// `known` are the pod's other findings: only what they leave unexplained is added.
 pub fn find(snapshot: &Snapshot, pod: &Pod, known: &[Finding]) -> Vec<Finding> {
@@ -18,8 +18,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod, known: &[Finding]) -> Vec<Finding> {
 
     let failed = pod.tasks.iter().find_map(|task| Some((task, task.stop.error.as_ref()?)));
     let running: Vec<_> = pod.tasks.iter().filter(|task| task.state == TaskState::Running).collect();
-    let is_late =
-        |task: &&crate::model::Task| task.stop.asked.is_some_and(|asked| asked + task.stop.grace < snapshot.now);
+    let is_late = |task: &&Task| task.stop.asked.is_some_and(|asked| asked + task.stop.grace < snapshot.now);
     if explained(Cause::StillRunning) {
     } else if let Some((task, error)) = failed.filter(|(_, error)| error.about != Trouble::Cni) {
         findings

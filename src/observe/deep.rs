@@ -13,7 +13,9 @@ use crate::kernel::worker::Role;
 use crate::model::evidence::Doomed;
 use crate::model::layout::HANDED_BACK;
 use crate::model::timing::{FIRST_TURN, HOUSEKEEPING, ROOTFS_TURN};
-use crate::model::{Health, Pod, Runtime, Shim, Snapshot, TaskState, Visit, VolumeKind};
+use crate::model::{
+    Device, Health, Init, Mount, NodePath, Pod, Runtime, Shim, Snapshot, Task, TaskState, Visit, VolumeKind,
+};
 
 const INSPECTION_TIME: Duration = Duration::from_secs(8);
 const PROBE_TIME: Duration = Duration::from_secs(1);
@@ -115,12 +117,8 @@ impl Observer {
         }
     }
 
-    async fn probe(
-        &self,
-        snapshot: &Snapshot,
-        pod: &Pod,
-    ) -> Vec<((crate::model::Device, crate::model::NodePath), Health)> {
-        let key = |mount: &crate::model::Mount| (mount.device, mount.root.clone());
+    async fn probe(&self, snapshot: &Snapshot, pod: &Pod) -> Vec<((Device, NodePath), Health)> {
+        let key = |mount: &Mount| (mount.device, mount.root.clone());
         let mut seen = HashSet::new();
         let mounts: Vec<_> =
             snapshot.remote_mounts(pod).into_iter().filter(|(_, mount)| seen.insert(key(mount))).collect();
@@ -135,7 +133,7 @@ impl Observer {
         };
         let hung: Vec<_> = mounts.iter().map(|(_, mount)| *mount).filter(|mount| is_hung(mount.device)).collect();
         // A probe below a hung mount would blame the wrong one.
-        let can_be_asked = |mount: &crate::model::Mount| {
+        let can_be_asked = |mount: &Mount| {
             !hung.iter().any(|hung| {
                 hung.device == mount.device || (mount.point != hung.point && mount.point.starts_with(&hung.point))
             })
@@ -173,8 +171,9 @@ impl Observer {
             Doomed::check(snapshot, pod).is_some() || pod.tasks.iter().any(|task| task.stop.asked.is_some())
         };
         let pods = troubled.iter().map(|index| (*index, &snapshot.pods[*index])).filter(|(_, pod)| is_stopping(pod));
-        let unended: Vec<_> =
-            pods.filter(|(_, pod)| pod.tasks.iter().any(|task| task.state != TaskState::Ended)).collect();
+        // CRI-O calls a container ended even if its hung shim has not collected the process.
+        let is_unended = |task: &Task| task.state != TaskState::Ended || matches!(task.init, Init::Present(_));
+        let unended: Vec<_> = pods.filter(|(_, pod)| pod.tasks.iter().any(is_unended)).collect();
         if unended.is_empty() {
             return Vec::new();
         }
@@ -183,7 +182,10 @@ impl Observer {
             .iter()
             .flat_map(|(index, pod)| pod.tasks.iter().enumerate().map(move |(task, each)| (*index, task, each)));
         let asked = tasks.filter_map(|(pod, index, task)| {
-            let process = all.iter().find(|shim| shim.id == task.id)?.process.clone();
+            let process = match (snapshot.runtime, task.init) {
+                (Runtime::CriO, Init::Present(pid)) => shims::conmon_of(pid)?,
+                _ => all.iter().find(|shim| shim.id == task.id)?.process.clone(),
+            };
             Some(async move {
                 let can_ask = snapshot.runtime == Runtime::Containerd && task.is_sandbox();
                 let hung = matches!(process.state, 'T' | 't') || (can_ask && self.is_silent(&task.id).await);

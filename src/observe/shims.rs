@@ -1,4 +1,4 @@
-//! containerd's shims, and the kubelet, among the node's processes.
+//! The runtimes' shims, and the kubelet, among the node's processes.
 
 use std::path::PathBuf;
 
@@ -18,7 +18,12 @@ pub fn named(command: &str) -> impl Iterator<Item = i32> {
     process::all_pids().into_iter().filter(move |pid| process::is_named(*pid, command))
 }
 
-/// The shims whose IDs are `wanted`.
+/// CRI-O's shim, which is the parent of the one container that it serves.
+pub fn conmon_of(init: i32) -> Option<Process> {
+    process::describe(process::stat(init)?.parent).filter(|parent| parent.command == "conmon")
+}
+
+/// containerd's shims whose IDs are `wanted`.
 pub fn find(wanted: impl Fn(&str) -> bool) -> Vec<ShimProcess> {
     let own = process::namespace("self", "mnt");
     // Any pod can take the name, or run a containerd of its own.
@@ -36,4 +41,27 @@ pub fn find(wanted: impl Fn(&str) -> bool) -> Vec<ShimProcess> {
             Some(ShimProcess { process: process::describe(pid)?, id, namespace, address })
         })
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader};
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn only_a_parent_named_conmon_is_a_shim() {
+        for (name, is_shim) in [("conmon", true), ("systemd", false)] {
+            let script = format!("printf {name} >/proc/$$/comm; sh -c 'echo $$; read line'; true");
+            let mut command = Command::new("sh");
+            let mut parent =
+                command.args(["-c", &script]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+            let init = BufReader::new(parent.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+            let shim = conmon_of(init.parse().unwrap());
+            assert_eq!(shim.map(|shim| shim.pid), is_shim.then_some(parent.id().cast_signed()));
+            // This closes the pipe, which ends both.
+            parent.wait().unwrap();
+        }
+    }
 }
