@@ -138,9 +138,9 @@ pub fn metrics_count_calls_repairs_and_stuck_pods(name: &str) {
 pub fn health_follows_the_runtime(_: &str) {
     let codes = || ["/healthz", "/readyz"].map(|path| http_get(path).0);
     until("the proxy is ready", || codes() == [200, 200]);
-    node::stop("containerd");
+    node::stop(node::runtime_service());
     assert_eq!(codes(), [200, 503]);
-    node::start("containerd");
+    node::start(node::runtime_service());
     until("the proxy is ready again", || codes() == [200, 200]);
 }
 

@@ -3,13 +3,11 @@
 use std::fs;
 use std::sync::Once;
 
-use k8s_cri::v1alpha2::{
-    ContainerStatusRequest, PodSandboxState, PodSandboxStatus, PodSandboxStatusRequest, RemoveContainerRequest,
-    RemovePodSandboxRequest, StopContainerRequest, StopPodSandboxRequest,
-};
+use cri_janitor::cri::Method;
+use cri_janitor::cri::api::*;
 use tonic::{Code, Status};
 
-use crate::support::cri::{call, v1alpha2};
+use crate::support::cri::call_either_version as call;
 use crate::support::janitor::SOCKET;
 use crate::support::node::{self, DOCKERSHIM};
 use crate::support::pod::Pod;
@@ -19,7 +17,7 @@ use crate::support::wait::until;
 
 fn sandbox_status(socket: &'static str, pod: &Pod) -> Result<PodSandboxStatus, Status> {
     let request = PodSandboxStatusRequest { pod_sandbox_id: pod.running().sandbox.clone(), verbose: false };
-    call(v1alpha2(socket).pod_sandbox_status(request)).map(|reply| reply.status.unwrap())
+    call(socket, Method::PodSandboxStatus, request).map(|reply: PodSandboxStatusResponse| reply.status.unwrap())
 }
 
 fn state_and_ip(socket: &'static str, pod: &Pod) -> (PodSandboxState, String) {
@@ -35,18 +33,21 @@ pub fn no_such_container(name: &str) {
     until("Docker has removed both", || pod.succeeds(&format!("docker rm -f {container_id} $SANDBOX")));
 
     let request = ContainerStatusRequest { container_id: container_id.clone(), verbose: false };
-    let container_status = |socket| call(v1alpha2(socket).container_status(request.clone())).unwrap_err();
+    let container_status = |socket| call::<_, ()>(socket, Method::ContainerStatus, request.clone()).unwrap_err();
     for error in [container_status(DOCKERSHIM), sandbox_status(DOCKERSHIM, &pod).unwrap_err()] {
         assert!(error.code() == Code::Unknown && error.message().contains("No such container"), "{error:?}");
     }
     for error in [container_status(SOCKET), sandbox_status(SOCKET, &pod).unwrap_err()] {
         assert_eq!(error.code(), Code::NotFound, "{error:?}");
     }
-    let mut proxy = v1alpha2(SOCKET);
-    call(proxy.stop_container(StopContainerRequest { container_id: container_id.clone(), timeout: 1 })).unwrap();
-    call(proxy.remove_container(RemoveContainerRequest { container_id })).unwrap();
-    call(proxy.stop_pod_sandbox(StopPodSandboxRequest { pod_sandbox_id: pod_sandbox_id.clone() })).unwrap();
-    call(proxy.remove_pod_sandbox(RemovePodSandboxRequest { pod_sandbox_id })).unwrap();
+    let stop = StopContainerRequest { container_id: container_id.clone(), timeout: 1 };
+    let stop = |socket| call::<_, ()>(socket, Method::StopContainer, stop.clone()).map_err(|error| error.code());
+    // cri-dockerd has the right code for this one call, and a real answer passes untouched.
+    assert_eq!(stop(SOCKET), if stop(DOCKERSHIM) == Err(Code::NotFound) { Err(Code::NotFound) } else { Ok(()) });
+    call::<_, ()>(SOCKET, Method::RemoveContainer, RemoveContainerRequest { container_id }).unwrap();
+    let stop = StopPodSandboxRequest { pod_sandbox_id: pod_sandbox_id.clone() };
+    call::<_, ()>(SOCKET, Method::StopPodSandbox, stop).unwrap();
+    call::<_, ()>(SOCKET, Method::RemovePodSandbox, RemovePodSandboxRequest { pod_sandbox_id }).unwrap();
 }
 
 /// Makes the node's `nsenter` fail for this pod's network namespace.
@@ -61,7 +62,7 @@ exec /run/nsenter "$@"
         sh("touch /run/nsenter-fails; real=$(type -P nsenter); cp $real /run/nsenter
             install /run/wrapper /run/failing-nsenter; mount --bind /run/failing-nsenter $real");
     });
-    sh(&format!("echo /proc/{}/ns/net >>/run/nsenter-fails", pod.running().pause));
+    sh(&format!("echo /proc/{}/ns/net >>/run/nsenter-fails", pod.running().pause.unwrap()));
 }
 
 /// The kubelet recreates a ready sandbox that has no address.

@@ -20,9 +20,9 @@ fn stop_sandbox(pod: &Pod) {
 
 /// The mount table from before the stop does not show it.
 pub fn mount_made_during_the_stop_is_parked(name: &str) {
+    node::chain_obstructive_cni_plugin();
     let mut pod = Spec::empty_dir(name).start();
     pod.make_disk();
-    node::chain_obstructive_cni_plugin();
     pod.sh(r#"echo "mkdir $VOLUME/data && mount --bind $DISK $VOLUME/data" >/run/on-del-$SANDBOX"#);
     stop_sandbox(&pod);
     assert_eq!(janitor::set_aside(janitor::PARKED, &pod.uid).len(), 1);
@@ -31,9 +31,9 @@ pub fn mount_made_during_the_stop_is_parked(name: &str) {
 
 /// A rename brings no new mount, so only the time that the stop took tells that the table is out of date.
 pub fn mount_moved_in_during_a_slow_stop_is_parked(name: &str) {
+    node::chain_obstructive_cni_plugin();
     let mut pod = Spec::empty_dir(name).start();
     pod.make_disk();
-    node::chain_obstructive_cni_plugin();
     pod.sh(r#"mount --mkdir --bind $DISK $DIR/elsewhere/data
               echo "sleep 2; mv $DIR/elsewhere $VOLUME/" >/run/on-del-$SANDBOX"#);
     stop_sandbox(&pod);

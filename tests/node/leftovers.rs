@@ -13,7 +13,7 @@ use crate::support::cli::{self, await_finding};
 use crate::support::cri;
 use crate::support::csi::{self, Backing};
 use crate::support::janitor::QUARANTINE;
-use crate::support::node::{self, CONTAINERD};
+use crate::support::node;
 use crate::support::pod::{Pod, has_word};
 use crate::support::shell::{Process, bash, sh};
 use crate::support::spec::{self, Spec};
@@ -62,7 +62,7 @@ pub fn two_thousand_orphaned_folders(name: &str) {
     let left = orphans[5..].iter().filter(|orphan| orphan.exists()).count();
     assert_eq!(left, 0, "{:.2000}", run.stdout + &run.stderr);
     // The kubelet deletes the scratch of the first five.
-    node::start_kubelet(CONTAINERD);
+    node::start_kubelet(node::runtime_socket());
     until("every folder is gone", || !orphans.iter().any(|orphan| orphan.exists()));
     assert_eq!(sh(&format!("grep -rh only-copy- {QUARANTINE} | sort -u | wc -l")), "2000");
     assert!(bystander.disk.join("sub/precious").exists() && bystander.volume.join("key").exists());
@@ -80,7 +80,7 @@ pub fn mount_leaked_into_an_agent(name: &str) {
     // leaves things as they are here: unmounted on the host, with the folders in place.
     node::stop("kubelet");
     pod.force_delete();
-    cri::stop_sandbox(CONTAINERD, &pod.running().sandbox);
+    cri::stop_sandbox(node::runtime_socket(), &pod.running().sandbox);
     pod.sh("umount $DIR/volumes/*/*");
 
     let finding = await_finding("sweep", "leaked-mount", &pod.uid);
@@ -109,7 +109,9 @@ pub fn mount_hidden_from_the_kubelet(name: &str) {
 
 fn remove_sandbox(pod: &Pod) {
     let remove = RemovePodSandboxRequest { pod_sandbox_id: pod.running().sandbox.clone() };
-    until("the sandbox is removed", || cri::call(cri::v1(CONTAINERD).remove_pod_sandbox(remove.clone())).is_ok());
+    until("the sandbox is removed", || {
+        cri::call(cri::v1(node::runtime_socket()).remove_pod_sandbox(remove.clone())).is_ok()
+    });
 }
 
 /// A runtime that lost a sandbox's record leaves its netns file, its lease and its CNI cache file.
@@ -167,7 +169,7 @@ pub fn sandbox_that_is_being_created(name: &str) {
 pub fn shim_of_no_sandbox(name: &str) {
     let pod = Spec::secret(name).set("/spec", json!({"restartPolicy": "Never"})).start();
     let live = Spec::secret(&format!("{name}-live")).start();
-    pod.running().pause.kill();
+    pod.running().end_sandbox();
     until("the pod has ended", || pod.container_status()["state"]["terminated"].is_object());
     pod.delete();
     until("the pod is deleted", || pod.object().is_none());
@@ -225,7 +227,7 @@ pub fn list_reply_nears_its_limit(name: &str) {
     let annotations = [("large".into(), "x".repeat(13 << 20))].into();
     let config = Some(PodSandboxConfig { metadata: Some(metadata), annotations, ..Default::default() });
     let run = RunPodSandboxRequest { config, ..Default::default() };
-    let pod_sandbox_id = cri::call(cri::v1(CONTAINERD).run_pod_sandbox(run)).unwrap().pod_sandbox_id;
+    let pod_sandbox_id = cri::call(cri::v1(node::runtime_socket()).run_pod_sandbox(run)).unwrap().pod_sandbox_id;
     await_finding("status", "large-list-reply", "13 MiB");
-    cri::call(cri::v1(CONTAINERD).remove_pod_sandbox(RemovePodSandboxRequest { pod_sandbox_id })).unwrap();
+    cri::call(cri::v1(node::runtime_socket()).remove_pod_sandbox(RemovePodSandboxRequest { pod_sandbox_id })).unwrap();
 }

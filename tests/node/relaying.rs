@@ -51,7 +51,10 @@ pub fn statuses_of_twenty_pods_hang(name: &str) {
     });
     assert_eq!(node_readiness()["status"], "True");
     assert_eq!(node_readiness()["lastTransitionTime"], ready_since);
-    assert!(pods.iter().all(|pod| pod.running().pause.is_alive()), "a sandbox was recreated on an invented status");
+    assert!(
+        pods.iter().all(|pod| pod.running().pause.is_some_and(Process::is_alive)),
+        "a sandbox was recreated on an invented status"
+    );
 
     stall::only(Vec::new());
     pods.iter().for_each(|pod| pod.await_restart(1));

@@ -79,14 +79,14 @@ pub fn runtime_restarts(name: &str) {
     let bystander = Spec::secret(&format!("{name}-bystander")).start();
     let pod = nest_bind(runtime::busy_rootfs(name));
     let mut client = cri::v1(SOCKET);
-    node::stop("containerd");
+    node::stop(node::runtime_service());
     let refusal = cri::call(client.version(VersionRequest::default())).unwrap_err();
     assert_eq!(refusal.code(), tonic::Code::Unavailable, "{refusal:?}");
     pod.delete();
     // An unreachable runtime lists no sandbox, which must not make a running pod look finished.
     let mounts = node::mounts_with(&pod.uid);
     throughout(WATCH / 2, || assert_eq!(node::mounts_with(&pod.uid), mounts));
-    node::start("containerd");
+    node::start(node::runtime_service());
     pod.await_gone();
     assert!(bystander.running().process.is_alive() && node::is_mounted(&bystander.running().netns));
     assert_eq!(bystander.restarts(), 0);

@@ -12,7 +12,7 @@ use crate::support::pod::Pod;
 use crate::support::shell::sh;
 use crate::support::spec::Spec;
 use crate::support::wait::{WATCH, throughout, until};
-use crate::support::{api, janitor, node};
+use crate::support::{api, cri, janitor, node};
 
 /// A pod with a volume mounted and busy, and no sandbox or process, as a finished pod has. It starts once its gate,
 /// a folder of the host, exists.
@@ -77,8 +77,8 @@ pub fn old_sandbox_is_collected(name: &str) {
     let mut pod = nest_bind(Spec::memory(name).start());
     pod.hold(pod.volume.clone());
     sees(&mut pod, "data/sub/precious");
-    let old = Path::new("/var/lib/containerd/io.containerd.grpc.v1.cri/sandboxes").join(&pod.running().sandbox);
-    assert!(old.exists());
+    let old = pod.running().sandbox.clone();
+    assert!(cri::lists_sandbox(&old));
     restart_sandbox(&pod);
     let mounts = node::mounts_with(&pod.uid);
     // The kubelet keeps one dead container, and with it its sandbox.
@@ -87,7 +87,7 @@ pub fn old_sandbox_is_collected(name: &str) {
     pod.await_restart(2);
     until("the old sandbox is collected", || {
         assert_eq!(node::mounts_with(&pod.uid), mounts);
-        !old.exists()
+        !cri::lists_sandbox(&old)
     });
     throughout(WATCH / 4, || assert_eq!(node::mounts_with(&pod.uid), mounts));
     assert_eq!(pod.restarts(), 2);
@@ -101,7 +101,7 @@ pub fn api_server_is_down(name: &str) {
     node::stop("apiserver");
     janitor::start(&[]);
     // The relay and the guard go on: the sandbox is stopped, parked, put back and made anew.
-    restarting.running().pause.kill();
+    restarting.running().end_sandbox();
     throughout(WATCH, || waiting.assert_untouched());
     until("the pod restarts on its volume", || restarting.disk.join("starts").exists());
     restarting.assert_unharmed();

@@ -60,7 +60,7 @@ pub fn killed_while_putting_back(name: &str) {
             sees(&mut pod, "data/sub/precious");
             pod
         },
-        begin: |pod| pod.running().pause.kill(),
+        begin: |pod| pod.running().end_sandbox(),
         meddle: |pod, step| {
             if renames(step, "/pods/", "/parked/") {
                 fs::create_dir(&pod.volume).and_then(|()| fs::write(pod.volume.join("file"), "meanwhile")).unwrap();

@@ -8,6 +8,7 @@ use serde_json::json;
 use crate::drills::empty_dirs::nest_bind;
 use crate::support::csi::Backing;
 use crate::support::pod::{ANY_REASON, Pod};
+use crate::support::shell::Process;
 use crate::support::spec::Spec;
 use crate::support::wait::until;
 
@@ -66,7 +67,11 @@ impl Writer {
     /// Returns how many records were checked.
     pub fn verify(&self) -> usize {
         let (pod, before) = (&self.pod, self.records());
-        assert!(pod.running().process.is_alive() && pod.running().pause.is_alive(), "{} was ended", pod.name);
+        assert!(
+            pod.running().process.is_alive() && pod.running().pause.is_some_and(Process::is_alive),
+            "{} was ended",
+            pod.name
+        );
         until(&format!("{} still writes", pod.name), || self.records() > before);
         let checked = self.records();
         pod.sh(&format!("cd $VOLUME/data && sha256sum --check --strict --quiet {}", self.ledger.display()));

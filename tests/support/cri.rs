@@ -1,12 +1,16 @@
 //! Typed CRI clients, for the calls that a kubelet will not make on demand.
 
+use std::time::Duration;
+
+use cri_janitor::cri::{Client, Method};
 use hyper_util::rt::TokioIo;
-use k8s_cri::{v1, v1alpha2};
+use k8s_cri::v1;
+use prost::Message;
 use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Response, Status};
 
-use super::TOKIO;
+use super::{TOKIO, node};
 
 pub fn channel(socket: &'static str) -> Channel {
     let _context = TOKIO.enter();
@@ -18,12 +22,22 @@ pub fn v1(socket: &'static str) -> v1::runtime_service_client::RuntimeServiceCli
     v1::runtime_service_client::RuntimeServiceClient::new(channel(socket))
 }
 
-pub fn v1alpha2(socket: &'static str) -> v1alpha2::runtime_service_client::RuntimeServiceClient<Channel> {
-    v1alpha2::runtime_service_client::RuntimeServiceClient::new(channel(socket))
+/// The dockershim speaks only v1alpha2, and cri-dockerd only v1.
+pub fn call_either_version<Q, R>(socket: &str, method: Method, request: Q) -> Result<R, Status>
+where
+    Q: Message + Clone + 'static,
+    R: Message + Default + 'static,
+{
+    TOKIO.block_on(Client::new(socket.as_ref()).call(method, request, Duration::from_secs(120)))
 }
 
 pub fn stop_sandbox(socket: &'static str, id: &str) {
     call(v1(socket).stop_pod_sandbox(v1::StopPodSandboxRequest { pod_sandbox_id: id.into() })).unwrap();
+}
+
+pub fn lists_sandbox(id: &str) -> bool {
+    let listed = call(v1(node::runtime_socket()).list_pod_sandbox(v1::ListPodSandboxRequest::default())).unwrap();
+    listed.items.iter().any(|sandbox| sandbox.id == id)
 }
 
 pub fn call<T>(call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T, Status> {

@@ -23,17 +23,17 @@ static PROXY: Mutex<Option<Process>> = Mutex::new(None);
 pub fn serve_kubelet(mode: &str) {
     configure(&format!("mode = '{mode}'"));
     if env::var_os("CRI_JANITOR_TEST_NO_PROXY").is_some() {
-        return node::run_kubelet_on(if node::has_docker() { node::DOCKERSHIM } else { node::CONTAINERD });
+        return node::run_kubelet_on(node::runtime_socket());
     }
     start(&[]);
     node::run_kubelet_on(SOCKET);
 }
 
-/// The kubelet straight on containerd, and the binary merely installed.
+/// The kubelet straight on the runtime, and the binary merely installed.
 pub fn stay_out() {
     configure("");
     stop();
-    node::run_kubelet_on(node::CONTAINERD);
+    node::run_kubelet_on(node::runtime_socket());
 }
 
 /// Installs the binary and replaces its config file, which always sets a patience of 5 s.
@@ -43,7 +43,8 @@ pub fn configure(settings: &str) {
         fs::copy(env!("CARGO_BIN_EXE_cri-janitor"), installed).unwrap();
     }
     fs::create_dir_all("/etc/cri-janitor").unwrap();
-    fs::write("/etc/cri-janitor/next", format!("patience = '5s'\n{settings}\n")).unwrap();
+    let listen = if node::has_crio() { format!("listen = '{SOCKET}'\n") } else { String::new() };
+    fs::write("/etc/cri-janitor/next", format!("patience = '5s'\n{listen}{settings}\n")).unwrap();
     fs::rename("/etc/cri-janitor/next", CONFIG).unwrap();
 }
 

@@ -10,6 +10,7 @@ pub mod janitor;
 pub mod node;
 pub mod pod;
 pub mod runner;
+pub mod running;
 pub mod shell;
 pub mod spec;
 pub mod stall;

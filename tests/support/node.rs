@@ -10,6 +10,7 @@ use super::shell::{Process, log_file, sh};
 
 pub const CONTAINERD: &str = "/run/containerd/containerd.sock";
 pub const DOCKERSHIM: &str = "/run/dockershim.sock";
+pub const CRIO: &str = "/run/crio/crio.sock";
 /// The folders and images that stand in for disks.
 pub const DISKS: &str = "/var/lib/disks";
 
@@ -24,7 +25,26 @@ pub fn has_docker() -> bool {
     Path::new(DOCKERSHIM).exists()
 }
 
-/// Starts or restarts `apiserver` or `containerd`.
+pub fn has_crio() -> bool {
+    env::var("NODE_CRIO").is_ok_and(|program| !program.is_empty())
+}
+
+/// The socket that the kubelet would use without the proxy.
+pub fn runtime_socket() -> &'static str {
+    if has_crio() {
+        CRIO
+    } else if has_docker() {
+        DOCKERSHIM
+    } else {
+        CONTAINERD
+    }
+}
+
+pub fn runtime_service() -> &'static str {
+    if has_crio() { "crio" } else { "containerd" }
+}
+
+/// Starts or restarts `apiserver` or the runtime's service.
 #[track_caller]
 pub fn start(service: &str) {
     sh(&format!("nodectl start {service}"));
@@ -47,7 +67,7 @@ pub fn start_kubelet(socket: &str) {
 
 /// Starts whatever an earlier scenario left stopped, or on another socket.
 pub fn run_kubelet_on(socket: &str) {
-    ["apiserver", "containerd"].into_iter().filter(|service| !is_running(service)).for_each(start);
+    ["apiserver", runtime_service()].into_iter().filter(|service| !is_running(service)).for_each(start);
     let command = || fs::read_to_string(format!("/proc/{}/cmdline", Process::from_file("/run/kubelet.pid")));
     if !(is_running("kubelet") && command().is_ok_and(|command| command.contains(socket))) {
         start_kubelet(socket);
@@ -102,7 +122,7 @@ pub fn log(service: &str) -> String {
 /// The last lines of each log about any of the subjects, or about anything if there are none.
 pub fn log_excerpts(subjects: &[String]) -> String {
     let mut excerpts = String::new();
-    for (service, count) in [("janitor", 15), ("kubelet", 5), ("containerd", 3)] {
+    for (service, count) in [("janitor", 15), ("kubelet", 5), (runtime_service(), 3)] {
         let log = log(service);
         let is_about = |line: &&str| subjects.is_empty() || subjects.iter().any(|subject| line.contains(subject));
         let lines: Vec<_> = log.lines().filter(is_about).collect();

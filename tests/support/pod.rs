@@ -1,13 +1,14 @@
 //! A pod on the node: what it owns there, and what must hold when a scenario ends.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::Value;
 
 use super::api::{self, Event};
-use super::shell::{Process, bash, must, output, sh};
+use super::running::Running;
+use super::shell::{Process, bash, must, output};
 use super::wait::{eventually, none_of, until};
 use super::{janitor, node, runner, spec};
 
@@ -30,75 +31,6 @@ pub struct Pod {
     pub cure: String,
     invariants: Vec<(String, Check)>,
     leftovers: Vec<(&'static str, Check)>,
-}
-
-/// What the runtime made for a pod.
-#[derive(Clone)]
-pub struct Running {
-    pub container: String,
-    pub sandbox: String,
-    pub ip: String,
-    /// The pod's cgroup, relative to a hierarchy's root.
-    pub cgroup: PathBuf,
-    pub rootfs: PathBuf,
-    pub shm: PathBuf,
-    pub netns: PathBuf,
-    pub lease: PathBuf,
-    pub process: Process,
-    pub pause: Process,
-    pub shim: Process,
-}
-
-impl Running {
-    pub fn find(container: &str, ip: &str) -> Self {
-        let namespace = if node::has_docker() { "moby" } else { "k8s.io" };
-        let bundle = |id: &str| Path::new("/run/containerd/io.containerd.runtime.v2.task").join(namespace).join(id);
-        let config = |id| serde_json::from_slice::<Value>(&fs::read(bundle(id).join("config.json")).unwrap()).unwrap();
-        let path = |value: &Value| PathBuf::from(value.as_str().unwrap());
-        let find = |list: &Value, key: &str, value: &str| {
-            list.as_array().unwrap().iter().find(|item| item[key] == value).cloned().unwrap()
-        };
-        let own = config(container);
-        let (sandbox, netns);
-        if node::has_docker() {
-            let inspect = |id: &str, field| sh(&format!("docker inspect -f '{{{{{field}}}}}' {id}"));
-            sandbox = inspect(container, r#"index .Config.Labels "io.kubernetes.sandbox.id""#);
-            netns = inspect(&sandbox, ".NetworkSettings.SandboxKey").into();
-        } else {
-            sandbox = own["annotations"]["io.kubernetes.cri.sandbox-id"].as_str().unwrap().to_owned();
-            netns = path(&find(&config(&sandbox)["linux"]["namespaces"], "type", "network")["path"]);
-        }
-        let process = Process::from_file(bundle(container).join("init.pid"));
-        Self {
-            container: container.into(),
-            ip: ip.into(),
-            cgroup: path(&own["linux"]["cgroupsPath"]).parent().unwrap().into(),
-            rootfs: bundle(container).join(path(&own["root"]["path"])),
-            shm: path(&find(&own["mounts"], "destination", "/dev/shm")["source"]),
-            netns: Path::new("/run").join(netns.strip_prefix("/var/run").unwrap()),
-            lease: Path::new("/var/lib/cni/networks/pods").join(ip),
-            process,
-            pause: Process::from_file(bundle(&sandbox).join("init.pid")),
-            shim: process.parent(),
-            sandbox,
-        }
-    }
-
-    pub fn has_lease(&self) -> bool {
-        fs::read_to_string(&self.lease).is_ok_and(|owner| owner.contains(&self.sandbox))
-    }
-
-    fn leftovers(&self) -> [(&'static str, bool); 6] {
-        [
-            ("the sandbox's mounts", !node::mounts_with(&self.sandbox).is_empty()),
-            ("the rootfs", node::is_mounted(&self.rootfs)),
-            // Docker collects the bare file by itself, a minute later.
-            ("the netns", if node::has_docker() { node::is_mounted(&self.netns) } else { self.netns.exists() }),
-            ("the lease", self.has_lease()),
-            ("the process", self.process.is_alive()),
-            ("the shim", self.shim.is_alive()),
-        ]
-    }
 }
 
 impl Pod {

@@ -18,8 +18,8 @@ pub const ALL: &[Drill] = drills! {
 
 /// The namespace and the address must be kept until DEL succeeds.
 fn cni_del_fails(name: &str) -> Pod {
-    let mut pod = Spec::secret(name).start();
     node::chain_obstructive_cni_plugin();
+    let mut pod = Spec::secret(name).start();
     pod.sh("touch /run/refuse-$SANDBOX");
     pod.cure = "rm /run/refuse-$SANDBOX".into();
     pod.blamed.push("network agent is away".into());

@@ -21,7 +21,7 @@ pub const ALL: &[Drill] = drills! {
 
 /// Ends the sandbox, and waits until the kubelet has made another.
 pub fn restart_sandbox(pod: &Pod) {
-    pod.running().pause.kill();
+    pod.running().end_sandbox();
     pod.await_restart(1);
 }
 

@@ -7,6 +7,7 @@ pub mod live;
 pub mod runtime;
 pub mod volumes;
 
+use crate::support::node;
 use crate::support::pod::{ANY_REASON, Pod};
 use crate::support::runner::Scenario;
 use crate::support::shell::sh;
@@ -37,6 +38,18 @@ pub struct Drill {
     pub plant: fn(&str) -> Pod,
 }
 
+impl Drill {
+    /// CRI-O detaches a busy rootfs itself, and gives up on a CNI DEL that fails.
+    fn run(&self, name: &str, judge: fn(Fate, Pod)) {
+        let mut pod = (self.plant)(name);
+        if node::has_crio() && ["busy_rootfs", "busy_sandbox_rootfs", "cni_del_fails"].contains(&self.name) {
+            pod.allow_force();
+            return judge(Fate::Copes, pod);
+        }
+        judge(self.fate, pod);
+    }
+}
+
 macro_rules! drills {
     ($($fate:ident: $($plant:ident),+;)+) => {
         &[$($(super::Drill { name: stringify!($plant), fate: super::Fate::$fate, plant: $plant }),+),+]
@@ -53,7 +66,7 @@ pub fn named(names: &[&str]) -> Vec<Drill> {
 }
 
 pub fn judged(drills: impl IntoIterator<Item = Drill>, judge: fn(Fate, Pod)) -> Vec<Scenario> {
-    let scenario = |drill: Drill| Scenario::new(drill.name, move |name| judge(drill.fate, (drill.plant)(name)));
+    let scenario = |drill: Drill| Scenario::new(drill.name, move |name| drill.run(name, judge));
     drills.into_iter().map(scenario).collect()
 }
 

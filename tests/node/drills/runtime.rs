@@ -1,9 +1,12 @@
 //! Faults in what the runtime made for a pod: rootfs, shm, cgroup, network namespace.
 
+use serde_json::json;
+
 use super::volumes::{held, stack};
 use super::{Drill, drills};
 use crate::support::pod::Pod;
 use crate::support::spec::Spec;
+use crate::support::{node, running};
 
 pub const ALL: &[Drill] = drills! {
     Copes: busy_shm, stacked_shm, busy_netns, unmounted_netns, empty_cni_cache, frozen_unified_cgroup;
@@ -15,11 +18,9 @@ pub fn busy_rootfs(name: &str) -> Pod {
 }
 
 fn busy_sandbox_rootfs(name: &str) -> Pod {
-    let rootfs = |pod: &Pod| {
-        let run = pod.running();
-        run.rootfs.to_str().unwrap().replace(&run.container, &run.sandbox).into()
-    };
-    held(Spec::secret(name).start(), rootfs)
+    // Without this CRI-O would start no process for the sandbox.
+    let spec = Spec::secret(name).set("/spec", json!({"shareProcessNamespace": node::has_crio()}));
+    held(spec.start(), |pod| running::rootfs_of(&pod.running().sandbox))
 }
 
 pub fn busy_shm(name: &str) -> Pod {
@@ -61,7 +62,7 @@ pub fn stacked_netns(name: &str) -> Pod {
 
 fn unmounted_netns(name: &str) -> Pod {
     let pod = Spec::secret(name).start();
-    pod.sh("umount $NETNS");
+    pod.sh("umount -l $NETNS");
     pod
 }
 
