@@ -154,7 +154,8 @@ async fn main() -> Result<()> {
     let filter = Some(ContainerFilter { id: id.clone(), ..Default::default() });
     let large = Case::new("Large reply", "ListContainers", 1, vec![ListContainersRequest { filter }]);
     for callers in [1, 32] {
-        rows.push(measure(&large, callers, &targets, time).await?);
+        // A turn takes far longer, and a median needs its samples.
+        rows.push(measure(&large, callers, &targets, time * 2).await?);
     }
     direct.typed::<()>("RemoveContainer", RemoveContainerRequest { container_id: id }).await?;
 
