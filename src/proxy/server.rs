@@ -21,6 +21,8 @@ use crate::cri::{Method, Status};
 
 /// How long a client may take to say hello, and in a drain to take its last replies and leave.
 const COURTESY: Duration = Duration::from_secs(5);
+/// How long a drained connection stays open. A client whose write fails may never read that its call was not taken.
+const LINGER: Duration = Duration::from_secs(1);
 /// How long a drain waits for a call of an unknown method that has no deadline, and so may be an endless stream.
 const UNKNOWN_CALL_GRACE: Duration = Duration::from_secs(10);
 
@@ -68,22 +70,27 @@ pub async fn serve(listener: Listener, stack: Next, shutdown: impl Future<Output
 
 async fn connection(stream: UnixStream, stack: Next, draining: CancellationToken) {
     let peer_pid = stream.peer_cred().ok().and_then(|peer| peer.pid()).filter(|pid| *pid != 0);
-    let stream = match SlowPongs::new(stream) {
+    let mut stream = match SlowPongs::new(stream) {
         Ok(stream) => stream,
         Err(error) => return tracing::warn!(peer_pid, %error, "cannot accept a connection"),
     };
-    if let Err(error) = accept_calls(stream, peer_pid, stack, draining).await {
-        // Health checks connect and leave, and clients exit without a goodbye.
-        if error.is_io() && error.get_io().is_none_or(|error| error.kind() != io::ErrorKind::InvalidData) {
-            tracing::debug!(peer_pid, %error, "a client left");
-        } else {
-            tracing::warn!(peer_pid, %error, "closed a connection that broke the rules of HTTP/2");
+    match accept_calls(&mut stream, peer_pid, stack, draining.clone()).await {
+        Ok(()) if draining.is_cancelled() => {
+            _ = timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await
         }
+        Ok(()) => {}
+        // Health checks connect and leave, and clients exit without a goodbye.
+        Err(error)
+            if error.is_io() && error.get_io().is_none_or(|error| error.kind() != io::ErrorKind::InvalidData) =>
+        {
+            tracing::debug!(peer_pid, %error, "a client left");
+        }
+        Err(error) => tracing::warn!(peer_pid, %error, "closed a connection that broke the rules of HTTP/2"),
     }
 }
 
 async fn accept_calls(
-    stream: SlowPongs,
+    stream: &mut SlowPongs,
     peer_pid: Option<i32>,
     stack: Next,
     draining: CancellationToken,

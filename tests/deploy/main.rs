@@ -6,6 +6,8 @@ mod canary;
 mod doctor;
 mod harness;
 mod install;
+#[path = "../proxy/not_taken.rs"]
+mod not_taken;
 mod packages;
 mod service;
 

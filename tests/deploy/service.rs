@@ -1,7 +1,6 @@
 //! The units as plain files in a node's image: boot, reloads, crashes and shutdown.
 
 use std::collections::BTreeSet;
-use std::error::Error;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -73,7 +72,7 @@ pub async fn twenty_reloads_fail_no_call(node: Host) {
                 let client = if keeps_connection { kept.clone() } else { Client::new(&socket) };
                 match client.call::<_, ()>(Method::Version, VersionRequest::default(), Duration::from_secs(60)).await {
                     Ok(()) => answered.send_replace(()),
-                    Err(status) if was_never_sent(&status) => {}
+                    Err(status) if crate::not_taken::says(&status) => {}
                     Err(status) => panic!("a call failed (kept connection: {keeps_connection}): {status:?}"),
                 }
                 tokio::time::sleep(Duration::from_millis(5)).await;
@@ -120,13 +119,6 @@ pub async fn twenty_reloads_fail_no_call(node: Host) {
     node.attempt("cri-janitor reload --binary /bin/false").assert_fails(1, "goes on serving");
     assert_eq!(node.main_pid("cri-janitor"), serving);
     node.assert_runs_pods();
-}
-
-/// The call was still in the client's queue when a GOAWAY came. The kubelet's gRPC library then takes a new
-/// connection and tells nobody, but tonic leaves that to its caller.
-fn was_never_sent(status: &tonic::Status) -> bool {
-    let mut causes = std::iter::successors(status.source(), |&error| error.source());
-    causes.any(|cause| cause.downcast_ref().is_some_and(hyper::Error::is_canceled))
 }
 
 /// Returns the code that the stream ends with.

@@ -1,13 +1,17 @@
 //! Stopping without failing a call.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
+use cri_janitor::cri::Client;
 use cri_janitor::proxy::Drain;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::net::UnixStream;
 use tonic::Code;
 
+use crate::not_taken;
 use crate::support::*;
 
 #[tokio::test]
@@ -98,4 +102,46 @@ async fn sigterm_lets_a_call_finish_even_with_the_metrics_port_taken() {
     pull.ok(());
     assert_eq!(Answer::read(response).await.status().code(), Code::Ok);
     assert!(soon(serve.wait()).await.unwrap().success());
+}
+
+/// A call that crosses the GOAWAY must learn that it was not taken, since only then does the kubelet send it again.
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn a_call_that_races_a_drain_is_answered_or_told_that_it_was_not_taken() {
+    for _ in 0..400 {
+        let (mut proxy, reached) = (Proxy::start(), Arc::new(AtomicUsize::new(0)));
+        let counter = reached.clone();
+        let _runtime = proxy.runtime(move |mut call| {
+            let counter = counter.clone();
+            async move {
+                // A runtime does nothing for a call that is withdrawn before its message.
+                if let Some(Ok(_)) = call.body.data().await {
+                    counter.fetch_add(1, SeqCst);
+                    call.ok(());
+                }
+            }
+        });
+        let mut callers = Vec::new();
+        for _ in 0..4 {
+            let client = Client::new(&proxy.socket);
+            client.version().await.unwrap();
+            callers.push(tokio::spawn(async move {
+                let mut answered = 1;
+                loop {
+                    match client.version().await {
+                        Ok(_) => answered += 1,
+                        Err(status) => return (answered, status),
+                    }
+                }
+            }));
+        }
+        tokio::time::sleep(Duration::from_millis(2)).await;
+        proxy.drain(Drain::Fully);
+        let mut answered = 0;
+        for caller in callers {
+            let (count, status) = soon(caller).await.unwrap();
+            assert!(not_taken::says(&status) || status.message().contains("cannot connect"), "{status:?}");
+            answered += count;
+        }
+        assert_eq!(reached.load(SeqCst), answered);
+    }
 }

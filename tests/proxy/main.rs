@@ -4,6 +4,7 @@ mod client;
 mod drain;
 mod listener;
 mod metrics;
+mod not_taken;
 mod old_kubelets;
 mod relay;
 mod status;
