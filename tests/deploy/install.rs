@@ -155,6 +155,25 @@ pub fn the_host_reverts_by_itself_when_the_new_binary_cannot_run(node: Host) {
     node.assert_runs_pods();
 }
 
+pub fn a_failed_upgrade_goes_back_to_the_old_binary_though_calls_keep_arriving(node: Host) {
+    node.sh(&format!(
+        "{BINARY} install --service-only
+         install /dev/stdin /opt/broken <<'WRAPPER'
+#!/bin/sh
+[ \"$*\" != serve ] || set -- serve --runtime-endpoint /run/nowhere.sock
+exec {BINARY} \"$@\"
+WRAPPER"
+    ));
+    // Whenever the service is down, a call makes systemd start the binary that is on the disk at that moment.
+    let caller =
+        node.start("sh -c 'while :; do curl -s --unix-socket /run/cri-janitor/cri.sock localhost; done >/dev/null'");
+    node.attempt(&format!("{BINARY} install --service-only --binary /opt/broken --timeout 2s"))
+        .assert_fails(1, "the installation was reverted");
+    caller.kill();
+    assert_eq!(node.sh(&format!("readlink /proc/{}/exe", node.main_pid("cri-janitor"))), "/usr/local/bin/cri-janitor");
+    assert_eq!(node.sh("cri-janitor install --service-only"), "Already installed, in observe mode");
+}
+
 pub fn another_layout_is_refused_with_the_line_to_add(node: Host) {
     let set_extra_flag = |flag: &str| {
         node.sh(&format!("echo KUBELET_EXTRA_ARGS={flag} >/etc/default/kubelet; systemctl restart kubelet"))

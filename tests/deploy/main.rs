@@ -58,6 +58,7 @@ fn main() -> ExitCode {
         on_a_node(install::the_deb_frees_a_stuck_pod_and_goes_without_a_trace),
         on_a_node(install::the_host_reverts_by_itself_when_the_new_binary_cannot_run),
         on_a_node(install::uninstall_puts_back_parked_volumes_with_the_proxy_and_the_api_server_down),
+        on_a_node(install::a_failed_upgrade_goes_back_to_the_old_binary_though_calls_keep_arriving),
         on_a_node(install::another_layout_is_refused_with_the_line_to_add),
         on_a_node(doctor::each_fault_is_named_with_its_fix),
         on_this_machine(packages::no_setting_of_the_service_makes_a_mount_namespace),

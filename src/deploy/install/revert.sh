@@ -18,14 +18,11 @@ if [ ! -d "$reverting" ]; then
 fi
 echo "Reverting the installation: $(cat "$reverting/reason")"
 
-systemctl stop cri-janitor.service
 if [ ! -e "$reverting/was-running" ]; then
-  systemctl stop cri-janitor.socket
+  systemctl stop cri-janitor.socket cri-janitor.service
   timeout -k 5 15 "$binary" restore-parked || echo "Parked volumes stay where they are"
 fi
 [ -e "$reverting/was-enabled" ] || systemctl --quiet disable cri-janitor.service cri-janitor.socket
-# The old version must not be blamed for the new one's crashes.
-rm -f /run/cri-janitor/service.json
 
 failed=
 for entry in "$reverting"/*.path; do
@@ -41,7 +38,10 @@ for entry in "$reverting"/*.path; do
 done
 
 systemctl daemon-reload
-[ ! -e "$reverting/was-running" ] || systemctl start cri-janitor.socket cri-janitor.service
+# The old version must not be blamed for the new one's crashes.
+rm -f /run/cri-janitor/service.json
+# Not before the old files are back: while the socket listens, any call starts whichever binary is on the disk.
+[ ! -e "$reverting/was-running" ] || systemctl restart cri-janitor.service
 [ ! -e "$reverting/kubelet" ] || systemctl restart kubelet.service
 # The timer will try again.
 [ -z "$failed" ] || exit 1
