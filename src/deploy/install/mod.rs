@@ -55,7 +55,7 @@ pub async fn install(args: &NodeArgs, options: &Options) -> Result<()> {
     let lock = (!options.dry_run).then(Lock::take).transpose()?;
     if lock.is_some() && (undo::is_reverting() || undo::is_armed() && !Mark::Applied.is_set()) {
         say("Reverting an installation that was cut short");
-        undo::revert("the installation was cut short")?;
+        undo::revert("the installation was cut short").await?;
     }
     let args = plan::complete_args(args)?;
     consult_doctor(&doctor::examine(&args).await)?;
@@ -84,7 +84,7 @@ pub async fn install(args: &NodeArgs, options: &Options) -> Result<()> {
     };
     if let Err(error) = attempt.await {
         say(format!("Reverting, because {error:#}"));
-        undo::revert(&format!("{error:#}"))?;
+        undo::revert(&format!("{error:#}")).await?;
         bail!("the installation was reverted: {}", undo::reverted().unwrap_or_else(|| format!("{error:#}")));
     }
     say(format!("Installed, in {} mode", plan.settings.policy.mode));

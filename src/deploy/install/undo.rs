@@ -161,7 +161,7 @@ fn discard() -> Result<()> {
 }
 
 /// Reverts an unconfirmed installation now, if there is one, and waits until that is done.
-pub fn revert(reason: &str) -> Result<()> {
+pub async fn revert(reason: &str) -> Result<()> {
     if fs::rename(UNDO, REVERTING).is_ok() {
         // The reason is only for people, so a full disk must not stop the revert here.
         let _ = fs::write(Path::new(REVERTING).join("reason"), reason);
@@ -169,7 +169,8 @@ pub fn revert(reason: &str) -> Result<()> {
     // The first start may only join a check that was about to end.
     for _ in 0..2 {
         if is_reverting() {
-            systemctl::run(&["start", REVERT_SERVICE])?;
+            // A proxy that stops waits for this process's connections, which close only while its runtime turns.
+            tokio::task::spawn_blocking(|| systemctl::run(&["start", REVERT_SERVICE])).await??;
         }
     }
     if is_reverting() {

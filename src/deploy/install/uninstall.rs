@@ -29,7 +29,7 @@ pub async fn uninstall(args: &NodeArgs, dry_run: bool) -> Result<()> {
     ensure_host()?;
     let lock = (!dry_run).then(Lock::take).transpose()?;
     if lock.is_some() && undo::is_reverting() {
-        undo::revert("")?;
+        undo::revert("").await?;
     }
     let settings = best_settings(args);
     let receipt = Receipt::load().inspect_err(|error| say(format!("Going on without it: {error:#}"))).ok().flatten();

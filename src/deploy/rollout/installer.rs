@@ -124,7 +124,7 @@ impl Installer {
         };
         let message = format!("{error:#}");
         eprintln!("{message}");
-        let reverted = undo::revert(&message);
+        let reverted = undo::revert(&message).await;
         // The report has the reason now.
         undo::forget_revert()?;
         Ok(match reverted {
@@ -137,7 +137,7 @@ impl Installer {
         println!("Order: {}{}", order.mode, if order.trial { ", on trial" } else { "" });
         let args = NodeArgs { node_name: Some(self.node.clone()), mode: order.install_mode(), ..NodeArgs::default() };
         match order.mode.as_str() {
-            REVERT => undo::revert("the rollout was rolled back"),
+            REVERT => undo::revert("the rollout was rolled back").await,
             UNINSTALL => install::uninstall(&args, false).await,
             _ if args.mode.is_none() => bail!("{:?} is not observe, repair, force, revert or uninstall", order.mode),
             _ => install::install(&args, &Options { trial: order.trial, ..self.options.clone() }).await,
