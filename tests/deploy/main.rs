@@ -25,8 +25,11 @@ static CLUSTER: OnceLock<Cluster> = OnceLock::new();
 static POOL: Mutex<Option<Pool>> = Mutex::new(None);
 
 fn on_the_pool(test: fn(&Pool)) {
-    let mut pool = POOL.lock().unwrap_or_else(|_| panic!("an earlier rollout failed, and left the pool unfit"));
-    test(pool.get_or_insert_with(|| Pool::boot(CLUSTER.get_or_init(Cluster::boot))));
+    let mut turn = POOL.lock().unwrap_or_else(|_| panic!("an earlier rollout failed, and left the pool unfit"));
+    // A failure drops the nodes, which then show their logs.
+    let pool = turn.take().unwrap_or_else(|| Pool::boot(CLUSTER.get_or_init(Cluster::boot)));
+    test(&pool);
+    *turn = Some(pool);
 }
 
 fn on_a_node(test: fn(Host)) {
