@@ -65,19 +65,15 @@ impl StatusLayer {
 
     fn handle(self: &Arc<Self>, request: Request, next: &Next) -> BoxFuture<'static, Response> {
         use Method::*;
-        let (kind, is_list) = match request.call.method {
-            ListPodSandbox | StreamPodSandboxes => (Kind::Sandbox, true),
-            ListContainers | StreamContainers => (Kind::Container, true),
-            PodSandboxStatus | StopPodSandbox | RemovePodSandbox => (Kind::Sandbox, false),
-            ContainerStatus | StopContainer | RemoveContainer => (Kind::Container, false),
-            _ => return next.run(request),
-        };
-        if !is_list {
-            self.clone().ask(kind, request, next.clone()).boxed()
-        } else if self.memory.wants_a_list(kind) {
-            self.clone().follow_list(kind, request, next.clone()).boxed()
-        } else {
-            next.run(request)
+        let ask = |kind, request| self.clone().ask(kind, request, next.clone()).boxed();
+        let follow = |kind, request| self.clone().follow_list(kind, request, next.clone()).boxed();
+        let wants = |kind| self.memory.wants_a_list(kind);
+        match request.call.method {
+            ListPodSandbox | StreamPodSandboxes if wants(Kind::Sandbox) => follow(Kind::Sandbox, request),
+            ListContainers | StreamContainers if wants(Kind::Container) => follow(Kind::Container, request),
+            PodSandboxStatus | StopPodSandbox | RemovePodSandbox => ask(Kind::Sandbox, request),
+            ContainerStatus | StopContainer | RemoveContainer => ask(Kind::Container, request),
+            _ => next.run(request),
         }
     }
 
