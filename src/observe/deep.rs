@@ -177,14 +177,18 @@ impl Observer {
         if unended.is_empty() {
             return Vec::new();
         }
-        let all = self.blocking(|_| Ok(shims::find(|_| true))).await.unwrap_or_default();
+        let ids: HashSet<_> = unended.iter().flat_map(|(_, pod)| &pod.tasks).map(|task| task.id.clone()).collect();
+        let found = match snapshot.runtime {
+            Runtime::CriO => Vec::new(),
+            _ => self.blocking(move |_| Ok(shims::find(|id| ids.contains(id)))).await.unwrap_or_default(),
+        };
         let tasks = unended
             .iter()
             .flat_map(|(index, pod)| pod.tasks.iter().enumerate().map(move |(task, each)| (*index, task, each)));
         let asked = tasks.filter_map(|(pod, index, task)| {
             let process = match (snapshot.runtime, task.init) {
                 (Runtime::CriO, Init::Present(pid)) => shims::conmon_of(pid)?,
-                _ => all.iter().find(|shim| shim.id == task.id)?.process.clone(),
+                _ => found.iter().find(|shim| shim.id == task.id)?.process.clone(),
             };
             Some(async move {
                 let can_ask = snapshot.runtime == Runtime::Containerd && task.is_sandbox();
