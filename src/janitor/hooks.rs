@@ -198,12 +198,12 @@ impl Janitor {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::OnceLock;
+
     use super::*;
     use crate::config::{NodeArgs, Settings};
 
-    #[tokio::test(start_paused = true)]
-    async fn a_repair_that_panics_or_hangs_lets_the_call_go_on() {
-        let folder = tempfile::tempdir().unwrap();
+    fn janitor_in(folder: &tempfile::TempDir) -> Janitor {
         let inside = |name| Some(folder.path().join(name));
         let args = NodeArgs {
             runtime_endpoint: inside("runtime.sock"),
@@ -211,7 +211,25 @@ mod tests {
             state_dir: inside("state"),
             ..NodeArgs::default()
         };
-        let janitor = Janitor::new(&Settings::without_file(&args), Default::default(), false);
+        Janitor::new(&Settings::without_file(&args), Default::default(), false)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_check_that_hangs_lets_the_call_go_on() {
+        static IS_NEEDED: OnceLock<bool> = OnceLock::new();
+        let folder = tempfile::tempdir().unwrap();
+        let janitor = janitor_in(&folder);
+        let call = janitor.mend_if("sandbox", |_, _| *IS_NEEDED.wait());
+        // The paused clock does not move by itself while a thread blocks.
+        let (ended, ()) = tokio::join!(biased; timeout(HOLD * 2, call), tokio::time::advance(HOLD * 3));
+        IS_NEEDED.get_or_init(|| false);
+        ended.unwrap();
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_repair_that_panics_or_hangs_lets_the_call_go_on() {
+        let folder = tempfile::tempdir().unwrap();
+        let janitor = janitor_in(&folder);
         let began = Instant::now();
         janitor.hold(|_| async { panic!("a fault in the planner") }).await;
         assert_eq!(began.elapsed(), Duration::ZERO);

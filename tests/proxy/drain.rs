@@ -1,5 +1,6 @@
 //! Stopping without failing a call.
 
+use std::io::{Read, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
@@ -8,6 +9,7 @@ use cri_janitor::cri::Client;
 use cri_janitor::proxy::Drain;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tonic::Code;
 
@@ -102,6 +104,39 @@ async fn sigterm_lets_a_call_finish_even_with_the_metrics_port_taken() {
     pull.ok(());
     assert_eq!(Answer::read(response).await.status().code(), Code::Ok);
     assert!(soon(serve.wait()).await.unwrap().success());
+}
+
+/// A client whose write fails may never read the GOAWAY.
+#[tokio::test]
+async fn a_drained_connection_still_takes_a_write() {
+    const PING: u8 = 6;
+    const SETTINGS: [u8; 9] = [0, 0, 0, 4, 0, 0, 0, 0, 0];
+    let mut proxy = Proxy::start();
+    let mut stream = UnixStream::connect(&proxy.socket).await.unwrap();
+    stream.write_all(&[&b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"[..], &SETTINGS].concat()).await.unwrap();
+    soon(stream.readable()).await.unwrap();
+    proxy.drain(Drain::Fully);
+    let mut stream = stream.into_std().unwrap();
+    stream.set_nonblocking(false).unwrap();
+    // The clock stands still while the client's thread runs, however slow that is.
+    tokio::time::pause();
+    let client = tokio::task::spawn_blocking(move || {
+        stream.set_read_timeout(Some(Duration::from_secs(60)))?;
+        let mut head = [0; 9];
+        while stream.read(&mut head[..1])? > 0 {
+            stream.read_exact(&mut head[1..])?;
+            let mut payload = vec![0; head[2].into()];
+            stream.read_exact(&mut payload)?;
+            if head[3] == PING {
+                head[4] = 1;
+                stream.write_all(&[&head[..], &payload].concat())?;
+            }
+        }
+        // More than the socket's buffer, so the proxy must still be reading.
+        stream.write_all(&vec![0; 8 << 20])
+    });
+    client.await.unwrap().unwrap();
+    soon(&mut proxy.serving).await.unwrap().unwrap();
 }
 
 /// A call that crosses the GOAWAY must learn that it was not taken, since only then does the kubelet send it again.
