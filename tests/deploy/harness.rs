@@ -186,8 +186,12 @@ impl<'a> Host<'a> {
         self.attempt(script).success()
     }
 
+    /// Whether the script succeeds. A host that cannot be entered is a panic, never a "no".
+    #[track_caller]
     pub fn holds(&self, script: &str) -> bool {
-        self.attempt(script).code == Some(0)
+        let outcome = self.attempt(&format!("echo entered\n{script}"));
+        assert!(outcome.stdout.starts_with("entered"), "cannot enter {}: {}", self.name, outcome.stderr);
+        outcome.code == Some(0)
     }
 
     #[track_caller]
