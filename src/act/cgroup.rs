@@ -1,5 +1,6 @@
 //! Thaws and kills a doomed pod's processes.
 
+use std::collections::HashSet;
 use std::io;
 use std::time::{Duration, Instant};
 
@@ -22,15 +23,18 @@ pub fn kill(cgroups: &[NodePath], shims: &[Process]) -> io::Result<bool> {
     let is_shim = |process: &Process| shims.iter().any(|shim| shim.pid == process.pid);
     // Such a process has ended, and waits only for the hung shim to reap it or its children.
     let has_ended = |process: &Process| process.state == 'Z' || process.wait_channel == "zap_pid_ns_processes";
+    let members = || cgroups.iter().flat_map(|path| cgroup::members(path));
     loop {
-        let members = cgroups.iter().flat_map(|path| cgroup::members(path)).filter_map(process::describe);
-        let alive: Vec<_> = members.filter(|process| !is_shim(process) && !has_ended(process)).collect();
+        let described = members().filter_map(process::describe);
+        let alive: Vec<_> = described.filter(|process| !is_shim(process) && !has_ended(process)).collect();
         let Some(survivor) = alive.first() else { break };
         if Instant::now() > deadline {
             let channel = &survivor.wait_channel;
             return Err(io::Error::other(format!("{survivor} outlives SIGKILL at {channel}, so the shim stays")));
         }
-        for process in &alive {
+        // A PID may have passed to a stranger between being listed and being described.
+        let still_listed: HashSet<_> = members().collect();
+        for process in alive.iter().filter(|process| still_listed.contains(&process.pid)) {
             changed |= process::kill_exactly(process)?;
         }
         std::thread::sleep(Duration::from_millis(20));
@@ -39,4 +43,30 @@ pub fn kill(cgroups: &[NodePath], shims: &[Process]) -> io::Result<bool> {
         changed |= process::kill_exactly(shim)?;
     }
     Ok(changed)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::{self, File};
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn a_stranger_that_took_a_listed_pid_is_not_killed() {
+        let mut stranger = std::process::Command::new("sleep").arg("60").spawn().unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        let (list, pid) = (folder.path().join("cgroup.procs"), stranger.id());
+        // Only the first reading has the PID, as when its owner ends right after it.
+        nix::unistd::mkfifo(&list, nix::sys::stat::Mode::S_IRWXU).unwrap();
+        std::thread::spawn(move || {
+            let mut pipe = File::options().write(true).open(&list).unwrap();
+            fs::remove_file(list).unwrap();
+            writeln!(pipe, "{pid}").unwrap();
+        });
+        let killed = kill(&[folder.path().into()], &[]).unwrap();
+        let survived = stranger.try_wait().unwrap().is_none();
+        stranger.kill().and_then(|()| stranger.wait()).unwrap();
+        assert!(!killed && survived);
+    }
 }
