@@ -84,7 +84,8 @@ pub fn network_is_really_gone(name: &str) {
     let before = pod.running().clone();
     pod.sh("nsenter --net=$NETNS ip link del eth0");
     assert_eq!(state_and_ip(SOCKET, &pod).1, "");
-    before.process.kill();
+    // A container's death makes the kubelet ask, but it may have asked already, and ended the container itself.
+    pod.sh(&format!("kill -KILL {} || true", before.process));
     pod.await_restart(1);
     pod.await_ready();
     assert_ne!(pod.running().sandbox, before.sandbox);
