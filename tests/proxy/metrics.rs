@@ -2,13 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use cri_janitor::cri::{Client, Method};
 use cri_janitor::model::{Mode, Repair};
 use cri_janitor::report::metrics::{self, Metrics, Outcome};
+use nix::sys::socket::{Shutdown, shutdown};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpSocket, TcpStream};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tonic::Code;
 
 use crate::support::*;
@@ -61,16 +63,31 @@ async fn get(address: SocketAddr, path: &str) -> std::io::Result<String> {
     soon(stream.read_to_string(&mut text)).await.map(|_| text)
 }
 
-#[tokio::test]
-async fn the_endpoint_waits_for_its_port_and_outlasts_idle_connections() {
-    let proxy = Proxy::start();
-    // A socket that is only bound keeps the port from other tests, and lets the endpoint have it.
+/// The first socket is only bound, which keeps the port from other tests and lets the endpoint have it.
+fn taken_port() -> (TcpSocket, TcpListener, SocketAddr) {
     let [reserved, taken] = [(); 2].map(|()| TcpSocket::new_v4().unwrap());
     [&reserved, &taken].iter().for_each(|socket| socket.set_reuseaddr(true).unwrap());
     reserved.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let address = reserved.local_addr().unwrap();
     taken.bind(address).unwrap();
-    let taken = taken.listen(1).unwrap();
+    (reserved, taken.listen(1).unwrap(), address)
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_endpoint_takes_over_its_port_as_soon_as_a_predecessor_leaves_it() {
+    let (_reserved, taken, address) = taken_port();
+    tokio::spawn(metrics::serve(Metrics::default(), address, Client::new("/nonexistent".as_ref())));
+    tokio::time::sleep(Duration::from_millis(20)).await;
+    // Closing would not do: a process that another test is starting may hold a copy.
+    shutdown(taken.as_raw_fd(), Shutdown::Both).unwrap();
+    tokio::time::sleep(Duration::from_millis(30)).await;
+    std::net::TcpStream::connect(address).unwrap();
+}
+
+#[tokio::test]
+async fn the_endpoint_waits_for_its_port_and_outlasts_idle_connections() {
+    let proxy = Proxy::start();
+    let (_reserved, taken, address) = taken_port();
     tokio::spawn(metrics::serve(proxy.metrics.clone(), address, Client::new(&proxy.socket)));
     tokio::task::yield_now().await;
     drop(taken);

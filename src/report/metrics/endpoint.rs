@@ -20,6 +20,7 @@ use crate::cri::Client;
 const MAX_CONNECTIONS: usize = 32;
 const CONNECTION_LIFE: Duration = Duration::from_secs(10);
 const READY_WITHIN: Duration = Duration::from_secs(3);
+const FIRST_RETRY: Duration = Duration::from_millis(5);
 const RETRY: Duration = Duration::from_millis(500);
 
 const PLAIN: &str = "text/plain; charset=utf-8";
@@ -45,20 +46,21 @@ pub async fn serve(metrics: Metrics, address: SocketAddr, probe: Client) -> Infa
 
 /// A predecessor holds the port for a moment, and another program may for good. Neither must stop the relay.
 async fn listen(address: SocketAddr) -> TcpListener {
-    let mut failures = 0_u64;
+    let (mut pause, mut warned) = (FIRST_RETRY, false);
     loop {
         match TcpListener::bind(address).await {
             Ok(listener) => {
                 tracing::info!(address = %listener.local_addr().unwrap_or(address), "serving metrics");
                 return listener;
             }
-            Err(error) if failures == 2 => {
+            Err(error) if pause == RETRY && !warned => {
+                warned = true;
                 tracing::warn!(%address, %error, "cannot serve metrics, still trying; --metrics-address moves them");
             }
             Err(_) => {}
         }
-        failures += 1;
-        sleep(RETRY).await;
+        sleep(pause).await;
+        pause = RETRY.min(pause * 2);
     }
 }
 
