@@ -69,7 +69,7 @@ impl<'a> Pool<'a> {
     fn imprint(&self, node: Host) -> String {
         let marks = "jq -c '.metadata | [.labels, .annotations]'";
         let labels = self.control.sh(&format!("kubectl get node {} -o json | {marks}", node.name));
-        let sandboxes = node.sh("journalctl -u containerd | grep -c RunPodSandbox || true");
+        let sandboxes = node.journal("-u containerd").matches("RunPodSandbox").count().to_string();
         [labels, sandboxes, node.main_pid("kubelet"), node.main_pid("cri-janitor"), node.kubelet_files(), node.traces()]
             .join("\n")
     }
@@ -109,7 +109,8 @@ pub fn a_good_version_reaches_all_three_in_steps_and_leaves_again(pool: &Pool) {
     assert_eq!(status["rollout"]["phase"], "Done");
     assert!(status["rollout"]["comparison"]["canaries"]["calls"].as_u64().unwrap() > 0);
     for node in pool.nodes {
-        assert!(node.kubelet_uses_proxy() && !node.holds("systemctl is-active cri-janitor-revert.timer"));
+        node.assert_kubelet_uses_proxy();
+        assert!(!node.holds("systemctl is-active cri-janitor-revert.timer"));
     }
 
     // The installer's pod comes and goes, and the node does not notice.
@@ -133,7 +134,7 @@ pub fn a_broken_version_stops_at_the_first_node_which_recovers_by_itself(pool: &
     pool.add_broken_image("localhost/broken:1", "grep -q cri-janitor /var/lib/kubelet/config.yaml");
     let outcome = pool.rollout("start -l pool=a --image localhost/broken:1 --soak 2s --revert-after 10s").finish();
     outcome.assert_fails(3, "was rolled back: n1: ");
-    first.sh("journalctl -u kubelet | grep 'command failed.*nowhere.sock'");
+    first.journal("-u kubelet | grep 'command failed.*nowhere.sock'");
     assert_eq!((first.kubelet_files(), first.traces(), pool.installers()), (files.clone(), String::new(), 0));
     assert_eq!(pool.untouched(), untouched);
     first.assert_runs_pods();
@@ -149,7 +150,7 @@ pub fn a_broken_version_stops_at_the_first_node_which_recovers_by_itself(pool: &
         assert_eq!(pool.status()["nodes"][0]["installer"], "installer");
         assert_eq!(pool.modes(), ["repair", "", ""]);
         first.sh(&format!("cmp /usr/local/bin/cri-janitor {}; cri-janitor doctor", package("linux-*")));
-        assert!(first.kubelet_uses_proxy());
+        first.assert_kubelet_uses_proxy();
     };
     good_is_back();
     pool.control.sh("kubectl -n cri-janitor wait --for=condition=Ready pods --all --timeout=150s");
@@ -162,7 +163,7 @@ pub fn a_broken_version_stops_at_the_first_node_which_recovers_by_itself(pool: &
               kill -KILL $(pgrep -f '^/opt/cri-janitor installer run')");
     driver.finish().assert_fails(3, "CRI calls failed on the canary nodes");
     assert_has(
-        &first.sh("journalctl -t cri-janitor-revert"),
+        &first.journal("-t cri-janitor-revert"),
         "Reverting the installation: cri-janitor: the node was not healthy",
     );
     good_is_back();

@@ -16,6 +16,9 @@ pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub const POOL: [&str; 3] = ["n1", "n2", "n3"];
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/deploy/cluster");
 const PATIENCE: Duration = Duration::from_secs(120);
+/// Asks the kernel, not the files.
+const KUBELET_IS_CONNECTED: &str = r#"peers=$(ss -xH src /run/cri-janitor/cri.sock | awk '{print $8}')
+    ss -xpH | awk '/"kubelet"/ {print $6}' | grep -Fx "$peers""#;
 
 /// The file of the packaged test build whose name ends so.
 pub fn package(ending: &str) -> String {
@@ -242,12 +245,21 @@ impl<'a> Host<'a> {
                  -path '*cri-janitor*' ! -type d ! -name reverted 2>/dev/null || true")
     }
 
-    /// Asks the kernel, not the files, whether the kubelet is connected to the proxy.
-    pub fn kubelet_uses_proxy(&self) -> bool {
-        self.holds(
-            "peers=$(ss -xH src /run/cri-janitor/cri.sock | awk '{print $8}')
-                    ss -xpH | awk '/\"kubelet\"/ {print $6}' | grep -Fx \"$peers\"",
-        )
+    /// Waits, since a reload closes the kubelet's connection, and it makes a new one only with its next call.
+    #[track_caller]
+    pub fn assert_kubelet_uses_proxy(&self) {
+        self.wait_for(KUBELET_IS_CONNECTED);
+    }
+
+    #[track_caller]
+    pub fn assert_kubelet_is_not_connected(&self) {
+        assert!(!self.holds(KUBELET_IS_CONNECTED));
+    }
+
+    /// What was logged up to now, though journald may lag.
+    #[track_caller]
+    pub fn journal(&self, options: &str) -> String {
+        self.sh(&format!("journalctl --sync; journalctl {options}"))
     }
 
     /// The Ready condition's status and the time of its last change.

@@ -25,10 +25,10 @@ pub fn the_deb_frees_a_stuck_pod_and_goes_without_a_trace(node: Host) {
         (node.kubelet_files(), node.main_pid("kubelet"), node.traces()),
         (files.clone(), kubelet, String::new())
     );
-    assert!(!node.kubelet_uses_proxy());
+    node.assert_kubelet_is_not_connected();
 
     assert_has(&node.sh("cri-janitor install"), "Installed, in observe mode");
-    assert!(node.kubelet_uses_proxy());
+    node.assert_kubelet_uses_proxy();
     node.sh(
         "grep -q cri-janitor /var/lib/kubelet/instance-config.yaml; ! systemctl is-active cri-janitor-revert.timer",
     );
@@ -52,8 +52,10 @@ pub fn the_deb_frees_a_stuck_pod_and_goes_without_a_trace(node: Host) {
     let conditions =
         || control.sh(&format!("kubectl get node {} -o 'jsonpath={{.status.conditions[*].type}}'", node.name));
     crate::harness::eventually("the condition is set", || conditions().contains("TeardownStuck"));
+    let before = (node.kubelet_files(), node.traces(), pids());
     assert_has(&node.sh("cri-janitor uninstall --dry-run"), "Would restart kubelet.service");
-    assert!(node.kubelet_uses_proxy());
+    assert_eq!((node.kubelet_files(), node.traces(), pids()), before);
+    node.assert_kubelet_uses_proxy();
     // Removing the package uninstalls first, and keeps what someone else has added meanwhile.
     node.sh("echo 'maxPods: 50' >>/var/lib/kubelet/config.yaml");
     assert_has(&node.sh("dpkg -r cri-janitor"), "Uninstalled");
@@ -107,7 +109,7 @@ pub async fn uninstall_puts_back_parked_volumes_with_the_proxy_and_the_api_serve
              chmod 600 kubeadm-flags.env; systemctl restart kubelet");
     let files = node.kubelet_files();
     node.sh(&format!("{BINARY} install --mode repair; grep -qe {PROXY_FLAG} /var/lib/kubelet/kubeadm-flags.env"));
-    assert!(node.kubelet_uses_proxy());
+    node.assert_kubelet_uses_proxy();
 
     let spec = json!({"volumes": [{"name": "v", "emptyDir": {}}]});
     let uid = cluster.start_pod("parked", node.name, spec, json!({"volumeMounts": [{"name": "v", "mountPath": "/v"}]}));
@@ -151,7 +153,7 @@ pub fn the_host_reverts_by_itself_when_the_new_binary_cannot_run(node: Host) {
     node.wait_for("! test -e /var/lib/cri-janitor/install/revert.sh");
     assert_eq!((node.kubelet_files(), node.traces()), (files, String::new()));
     assert!(!node.holds("test -e /var/lib/cri-janitor/install/reverting"));
-    assert_has(&node.sh("journalctl -t cri-janitor-revert"), "Reverting the installation");
+    assert_has(&node.journal("-t cri-janitor-revert"), "Reverting the installation");
     node.assert_runs_pods();
 }
 
@@ -187,10 +189,10 @@ pub fn another_layout_is_refused_with_the_line_to_add(node: Host) {
     let rpm = "rpm --dbpath /var/lib/rpm --nodeps";
     node.sh(&format!("{rpm} --install {}; cri-janitor install --service-only", package(".rpm")));
     set_extra_flag(PROXY_FLAG);
-    crate::harness::eventually("the kubelet uses the proxy", || node.kubelet_uses_proxy());
+    node.assert_kubelet_uses_proxy();
     node.attempt(&format!("{rpm} --erase cri-janitor"))
         .assert_fails(1, "/etc/default/kubelet points the kubelet at the proxy");
-    assert!(node.kubelet_uses_proxy());
+    node.assert_kubelet_uses_proxy();
     set_extra_flag("");
     assert_has(&node.sh(&format!("{rpm} --erase cri-janitor")), "Uninstalled");
     assert_eq!((node.kubelet_files(), node.traces()), (files, String::new()));

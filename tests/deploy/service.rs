@@ -15,7 +15,7 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use crate::doctor;
-use crate::harness::{BINARY, Host, REPO, assert_has, eventually};
+use crate::harness::{BINARY, Host, REPO, assert_has};
 
 const SOCKET: &str = "/run/cri-janitor/cri.sock";
 
@@ -26,7 +26,7 @@ fn bake(node: Host) {
          sed -i 's|^containerRuntimeEndpoint: .*|containerRuntimeEndpoint: unix://{SOCKET}|' /var/lib/kubelet/config.yaml"
     ));
     node.reboot();
-    eventually("the kubelet uses the proxy", || node.kubelet_uses_proxy());
+    node.assert_kubelet_uses_proxy();
     node.wait_for("cri-janitor doctor");
 }
 
@@ -112,7 +112,7 @@ pub async fn twenty_reloads_fail_no_call(node: Host) {
     // By now the watchdog would have ended a successor that did not feed it.
     assert_eq!(node.sh("systemctl show -P NRestarts cri-janitor"), "0");
     node.wait_for(&format!("[ \"$(pgrep -x cri-janitor)\" = {} ]", node.main_pid("cri-janitor")));
-    node.sh("curl -fs localhost:9464/readyz");
+    node.wait_for("curl -fs localhost:9464/readyz");
 
     // A binary that cannot run fails the reload, and nothing else.
     let serving = node.main_pid("cri-janitor");
@@ -144,7 +144,7 @@ pub fn the_node_stays_ready_through_crashes_a_hang_and_a_broken_config(node: Hos
     assert_eq!(namespace(&node.main_pid("cri-janitor")), namespace("1"));
     assert_eq!(node.sh(&format!("stat -c '%a %U' {SOCKET}")), "600 root");
     assert_has(
-        &node.sh(&format!("journalctl -u cri-janitor -o cat LISTEN={SOCKET} MODE=repair PRIORITY=5 PRIORITY=6")),
+        &node.journal(&format!("-u cri-janitor -o cat LISTEN={SOCKET} MODE=repair PRIORITY=5 PRIORITY=6")),
         "relaying",
     );
     let assert_undisturbed = node.start_bystander();
@@ -160,9 +160,9 @@ pub fn the_node_stays_ready_through_crashes_a_hang_and_a_broken_config(node: Hos
     // systemd must notice the death of a process that it did not start, without the watchdog's help.
     node.sh("systemctl reload cri-janitor");
     signal("KILL");
-    assert_has(&node.sh("journalctl -u cri-janitor"), "code=killed, status=9/KILL");
+    assert_has(&node.journal("-u cri-janitor"), "code=killed, status=9/KILL");
     signal("STOP");
-    assert_has(&node.sh("journalctl -u cri-janitor"), "Watchdog timeout");
+    assert_has(&node.journal("-u cri-janitor"), "Watchdog timeout");
     assert_eq!(status_text(node), "Relaying");
     signal("KILL");
     assert_has(&status_text(node), "Relaying only, with no repairs, because it crashed 3 times");
@@ -179,7 +179,7 @@ pub fn the_node_stays_ready_through_crashes_a_hang_and_a_broken_config(node: Hos
     assert_eq!(status_text(node), "Relaying");
     node.sh("systemctl restart cri-janitor");
     assert_has(&status_text(node), "Relaying only");
-    assert_has(&node.sh("journalctl -u cri-janitor -p err -n 1"), "line 1: unknown field `patiense`");
+    assert_has(&node.journal("-u cri-janitor -p err -n 1"), "line 1: unknown field `patiense`");
     node.assert_runs_pods();
     assert_eq!((node.readiness(), node.main_pid("kubelet")), before);
     assert_undisturbed();
@@ -191,7 +191,9 @@ pub fn the_node_stays_ready_through_crashes_a_hang_and_a_broken_config(node: Hos
 
     node.sh("systemctl start shutdown.target");
     node.wait_for("[ $(systemctl is-active containerd) = inactive ]");
-    let stops = node.sh("journalctl -t systemd -o json | jq -r 'select(.JOB_TYPE == \"stop\") | .UNIT' \
-                         | grep -E '^(kubelet|cri-janitor|containerd).service' | tail -n 6 | cut -d. -f1 | xargs");
+    let stops = node.journal(
+        "-t systemd -o json | jq -r 'select(.JOB_TYPE == \"stop\") | .UNIT' \
+                         | grep -E '^(kubelet|cri-janitor|containerd).service' | tail -n 6 | cut -d. -f1 | xargs",
+    );
     assert_eq!(stops, "kubelet kubelet cri-janitor cri-janitor containerd containerd");
 }
