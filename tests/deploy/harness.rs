@@ -251,9 +251,8 @@ impl<'a> Host<'a> {
         self.wait_for(KUBELET_IS_CONNECTED);
     }
 
-    #[track_caller]
-    pub fn assert_kubelet_is_not_connected(&self) {
-        assert!(!self.holds(KUBELET_IS_CONNECTED));
+    pub fn kubelet_is_connected(&self) -> bool {
+        self.holds(KUBELET_IS_CONNECTED)
     }
 
     /// What was logged up to now, though journald may lag.

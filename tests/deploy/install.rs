@@ -25,10 +25,10 @@ pub fn the_deb_frees_a_stuck_pod_and_goes_without_a_trace(node: Host) {
         (node.kubelet_files(), node.main_pid("kubelet"), node.traces()),
         (files.clone(), kubelet, String::new())
     );
-    node.assert_kubelet_is_not_connected();
+    assert!(!node.kubelet_is_connected());
 
     assert_has(&node.sh("cri-janitor install"), "Installed, in observe mode");
-    node.assert_kubelet_uses_proxy();
+    assert!(node.kubelet_is_connected());
     node.sh(
         "grep -q cri-janitor /var/lib/kubelet/instance-config.yaml; ! systemctl is-active cri-janitor-revert.timer",
     );
@@ -109,7 +109,7 @@ pub async fn uninstall_puts_back_parked_volumes_with_the_proxy_and_the_api_serve
              chmod 600 kubeadm-flags.env; systemctl restart kubelet");
     let files = node.kubelet_files();
     node.sh(&format!("{BINARY} install --mode repair; grep -qe {PROXY_FLAG} /var/lib/kubelet/kubeadm-flags.env"));
-    node.assert_kubelet_uses_proxy();
+    assert!(node.kubelet_is_connected());
 
     let spec = json!({"volumes": [{"name": "v", "emptyDir": {}}]});
     let uid = cluster.start_pod("parked", node.name, spec, json!({"volumeMounts": [{"name": "v", "mountPath": "/v"}]}));
@@ -192,7 +192,7 @@ pub fn another_layout_is_refused_with_the_line_to_add(node: Host) {
     node.assert_kubelet_uses_proxy();
     node.attempt(&format!("{rpm} --erase cri-janitor"))
         .assert_fails(1, "/etc/default/kubelet points the kubelet at the proxy");
-    node.assert_kubelet_uses_proxy();
+    assert!(node.kubelet_is_connected());
     set_extra_flag("");
     assert_has(&node.sh(&format!("{rpm} --erase cri-janitor")), "Uninstalled");
     assert_eq!((node.kubelet_files(), node.traces()), (files, String::new()));

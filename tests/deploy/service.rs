@@ -193,7 +193,7 @@ pub fn the_node_stays_ready_through_crashes_a_hang_and_a_broken_config(node: Hos
     node.wait_for("[ $(systemctl is-active containerd) = inactive ]");
     let stops = node.journal(
         "-t systemd -o json | jq -r 'select(.JOB_TYPE == \"stop\") | .UNIT' \
-                         | grep -E '^(kubelet|cri-janitor|containerd).service' | tail -n 6 | cut -d. -f1 | xargs",
+         | grep -E '^(kubelet|cri-janitor|containerd).service' | tail -n 6 | cut -d. -f1 | xargs",
     );
     assert_eq!(stops, "kubelet kubelet cri-janitor cri-janitor containerd containerd");
 }
