@@ -119,6 +119,7 @@ fn policy(args: &NodeArgs, file: &ConfigFile) -> Policy {
         patience: args.patience.or(file.patience).unwrap_or(default.patience),
         disabled: file.repairs.iter().filter(|(_, on)| !**on).map(|(kind, _)| *kind).collect(),
         max_repairs_per_minute: file.max_repairs_per_minute.map_or(default.max_repairs_per_minute, Into::into),
+        parks_while_observing: default.parks_while_observing,
     }
 }
 

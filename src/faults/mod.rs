@@ -76,6 +76,7 @@ pub fn judge(policy: &Policy, now: SystemTime, pod: Option<&Pod>, finding: Findi
             Verdict::NeedsForce
         }
         Remedy::Act { not_before, .. } if *not_before > now => Verdict::Waiting,
+        Remedy::Act { action, .. } if action.is_guard() && policy.parks() => Verdict::Due,
         Remedy::Act { .. } if policy.mode == Mode::Observe => Verdict::Observed,
         Remedy::Act { .. } => Verdict::Due,
     };

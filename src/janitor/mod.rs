@@ -6,6 +6,7 @@ mod guard;
 mod hooks;
 mod pace;
 mod preview;
+mod reload;
 mod repair;
 mod sweeper;
 mod upkeep;

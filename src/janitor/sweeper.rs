@@ -9,6 +9,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Janitor;
+use super::reload::Reloader;
 use super::upkeep::Upkeep;
 use crate::faults::diagnosis::stuck_pods;
 use crate::faults::plan;
@@ -77,11 +78,11 @@ impl Janitor {
     }
 
     async fn sweeps(&self, state: &watch::Sender<Option<State>>) {
-        let (mut upkeep, mut thorough) = (Upkeep::default(), None);
+        let (mut reloader, mut upkeep, mut thorough) = (Reloader::default(), Upkeep::default(), None);
         let (mut last_good, mut last_error) = (Instant::now(), None);
         loop {
             let began = Instant::now();
-            upkeep.reload_policy(self);
+            reloader.reload_policy(self);
             let has_api = self.observer.cluster.error().is_none();
             let strays = has_api && is_time(&mut self.alarm.strays.lock(), STRAY_INTERVAL);
             let look = Look {

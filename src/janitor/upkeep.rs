@@ -1,4 +1,4 @@
-//! The janitor's own housekeeping between sweeps: its config, its saved copies, its locks, its gauges and its heap.
+//! The janitor's own housekeeping between sweeps: its saved copies, its locks, its gauges and its heap.
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
@@ -16,7 +16,6 @@ const FILES_MEASURED: usize = 50_000;
 
 #[derive(Default)]
 pub struct Upkeep {
-    config_error: Option<String>,
     /// The policy that commands were last told of.
     announced: Option<Policy>,
     has_action_log: bool,
@@ -28,24 +27,6 @@ pub struct Upkeep {
 }
 
 impl Upkeep {
-    /// A config file that has become unreadable changes nothing.
-    pub fn reload_policy(&mut self, janitor: &Janitor) {
-        match janitor.observer.settings.current_policy().map_err(|error| format!("{error:#}")) {
-            Ok(policy) => {
-                self.config_error = None;
-                if std::mem::replace(&mut *janitor.configured.lock(), policy.clone()) != policy {
-                    tracing::info!(mode = %policy.mode, patience = ?policy.patience, switched_off = ?policy.disabled, "the config has changed");
-                    janitor.publish_policy();
-                }
-            }
-            Err(error) if self.config_error.as_ref() == Some(&error) => {}
-            Err(error) => {
-                tracing::error!(error, "the config is not applied; the earlier one still holds");
-                self.config_error = Some(error);
-            }
-        }
-    }
-
     pub async fn after_sweep(&mut self, janitor: &Janitor, snapshot: Snapshot) {
         let (mut upkeep, janitor) = (std::mem::take(self), janitor.clone());
         let work = move || {

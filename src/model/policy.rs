@@ -81,11 +81,13 @@ pub struct Policy {
     pub patience: Duration,
     pub disabled: BTreeSet<Repair>,
     pub max_repairs_per_minute: u32,
+    /// Volumes are parked in `observe` mode too, since a file that was deleted cannot be made up for later.
+    pub parks_while_observing: bool,
 }
 
 impl Policy {
     pub fn parks(&self) -> bool {
-        self.mode != Mode::Observe && !self.disabled.contains(&Repair::Park)
+        (self.mode != Mode::Observe || self.parks_while_observing) && !self.disabled.contains(&Repair::Park)
     }
 }
 
@@ -96,6 +98,7 @@ impl Default for Policy {
             patience: Duration::from_secs(30),
             disabled: BTreeSet::new(),
             max_repairs_per_minute: 600,
+            parks_while_observing: false,
         }
     }
 }
