@@ -17,11 +17,11 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     survives::<serving::Serving>(data);
     assert!(vol_data::parse(data).is_none_or(|read| !read.driver_name.is_empty()));
     if let Some(parked) = Parked::from_name(OsStr::from_bytes(data)) {
-        let layout = Layout { root: "/k".into() };
+        let layout = Layout::at("/k");
         assert_eq!(parked.path(&layout).bytes(), [layout.parked().bytes(), b"/", data].concat());
         assert!(!data.contains(&b'/') && !data.contains(&0));
         let home = layout.pod(&parked.uid).join(parked.relative());
-        let parts: Vec<_> = home.strip_prefix(layout.pods()).unwrap().components().collect();
+        let parts: Vec<_> = home.strip_prefix(&layout.pods).unwrap().components().collect();
         assert!(parts.iter().all(|part| matches!(part, Component::Normal(_))) && matches!(parts.len(), 3 | 4));
         assert!(home.starts_with(Path::new("/k/pods").join(&parked.uid).join("volumes")));
     }

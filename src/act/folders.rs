@@ -5,14 +5,15 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use crate::kernel::{Dir, Doing, flags, mountinfo, pod_files};
+use crate::kernel::{Dir, Doing, flags, mountinfo, pod_files, project};
 use crate::model::layout::{HANDED_BACK, VOL_DATA};
 use crate::model::{Layout, NodePath, Place, PodRef};
 use crate::store;
 
-/// Renames even if a flag pins the entry or its folder, and leaves the flags as they were.
+/// Renames even if a flag pins the entry or its folder, or the new folder is another quota's. The flags stay as they
+/// were.
 pub fn rename(from: &Dir, name: &OsStr, to: &Dir, new_name: &OsStr) -> io::Result<()> {
-    match from.rename(name, to, new_name) {
+    let despite_flags = || match from.rename(name, to, new_name) {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {
             let files = [from.open_plain(name), from.open_plain(""), to.open_plain("")].into_iter().flatten();
             let unpinned: Vec<_> = files.filter_map(|file| flags::unpin(file).ok()?).collect();
@@ -20,17 +21,22 @@ pub fn rename(from: &Dir, name: &OsStr, to: &Dir, new_name: &OsStr) -> io::Resul
             unpinned.into_iter().try_for_each(flags::Unpinned::pin_again).and(renamed)
         }
         renamed => renamed,
+    };
+    match despite_flags() {
+        Err(error) if error.kind() == ErrorKind::CrossesDevices && from.shares_a_mount_with(to)? => {
+            project::admitting_all(&to.open_plain("")?, despite_flags)
+        }
+        renamed => renamed,
     }
 }
 
 pub fn move_to_quarantine(layout: &Layout, pod: &PodRef, from: &Dir, name: &OsStr) -> io::Result<()> {
     let item = store::quarantine::prepare(layout, pod, from.path().join(name))?;
-    rename(from, name, &item, store::quarantine::DATA.as_ref())
-        .inspect_err(|_| drop(store::quarantine::discard(layout, item.path().file_name().unwrap_or_default())))
+    rename(from, name, &item, store::quarantine::DATA.as_ref()).inspect_err(|_| drop(store::quarantine::discard(&item)))
 }
 
 pub fn quarantine(layout: &Layout, pod: &PodRef, relative: &Path) -> io::Result<bool> {
-    let (parent, name) = Dir::trusted(layout.pods())?.open(&pod.uid)?.parent_of(relative)?;
+    let (parent, name) = Dir::trusted(&layout.pods)?.open(&pod.uid)?.parent_of(relative)?;
     if !Place::of(relative).is_mount_point() {
         return move_to_quarantine(layout, pod, &parent, name).map(|()| true);
     }
@@ -53,7 +59,7 @@ pub fn clear_flags(layout: &Layout, uid: &str) -> io::Result<bool> {
     let mut changed = false;
     for (home, relative) in homes.chain([(layout.pod(uid), NodePath::default())]) {
         pod_files::each(&home, &relative, |dir, name, file| {
-            let has_other_names = file.metadata().is_ok_and(|file| file.is_file() && file.nlink() > 1);
+            let has_other_names = file.metadata().map(|file| file.is_file() && file.nlink() > 1)?;
             if let Some(unpinned) = flags::unpin(file).doing("clear the flags of", dir.path().join(name))? {
                 changed = true;
                 // Its other name may lie outside the pod and must keep the flag. Dropping this one loses nothing.
@@ -70,26 +76,22 @@ pub fn clear_flags(layout: &Layout, uid: &str) -> io::Result<bool> {
 
 /// The kubelet deletes any folder in `pods` that is no pod's.
 pub fn hand_back(layout: &Layout, uid: &str, scratch: &NodePath) -> io::Result<bool> {
-    let (from, name) = match scratch.strip_prefix(layout.pods()) {
-        Ok(relative) => Dir::trusted(layout.pods())?.parent_of(relative)?,
-        Err(_) => (Dir::trusted(layout.parked())?, scratch.file_name().unwrap_or_default()),
+    let pods = Dir::trusted(&layout.pods)?;
+    let (from, name) = match scratch.strip_prefix(&layout.pods) {
+        Ok(relative) if !scratch.starts_with(&layout.store) => pods.parent_of(relative)?,
+        _ => Dir::trusted_parent_of(scratch)?,
     };
-    if !from.has(name) || mountinfo::own()?.within(scratch).next().is_some() {
+    if !from.has(name)? || mountinfo::of_volumes(layout)?.within(scratch).next().is_some() {
         return Ok(false);
     }
-    let (pods, bin) = (Dir::trusted(layout.pods())?, format!("{uid}{HANDED_BACK}{:08x}", fastrand::u32(..)));
-    // A level down, so that no name in it is taken for part of a pod's folder.
-    match pods.create(&bin) {
-        // The scratch may be what fills the disk, and only a rename needs no room.
-        Err(error) if error.kind() == ErrorKind::StorageFull => rename(&from, name, &pods, bin.as_ref()),
-        bin => rename(&from, name, &bin?, "scratch".as_ref()),
-    }
-    .map(|()| true)
+    // A level down, so that no name which the pod chose is taken for part of a pod's folder.
+    let bin = store::home::new_folder(layout, &pods, format!("{uid}{HANDED_BACK}{:08x}", fastrand::u32(..)).as_ref())?;
+    rename(&from, name, &bin, "scratch".as_ref()).map(|()| true)
 }
 
 pub fn restore_vol_data(layout: &Layout, uid: &str, volume: &Path, content: &str) -> io::Result<bool> {
-    let folder = Dir::trusted(layout.pods())?.open(uid)?.open(volume)?;
-    if folder.read(VOL_DATA).is_ok_and(|bytes| store::vol_data::parse(&bytes).is_some()) {
+    let folder = Dir::trusted(&layout.pods)?.open(uid)?.open(volume)?;
+    if store::vol_data::read(&folder, "".as_ref())?.is_some() {
         return Ok(false);
     }
     folder.write(VOL_DATA, content.as_bytes(), true).map(|()| true)

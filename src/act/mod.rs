@@ -1,11 +1,15 @@
-//! The only code that changes a pod. All of it runs in a worker process, but for parking, which must not wait for one.
+//! The only code that changes a pod. All of it runs in a worker process, but for parking, which must not wait for
+//! one, and the question to a CSI driver, which touches no path.
 
 mod cgroup;
+pub mod driver;
 mod folders;
 mod network;
 pub mod parking;
 mod prune;
 pub mod restore;
+pub mod seal;
+mod stand_in;
 mod unmount;
 
 use std::io::{self, ErrorKind};
@@ -64,11 +68,12 @@ pub fn outcome(result: io::Result<bool>) -> Outcome {
     }
 }
 
-fn perform(layout: &Layout, pod: &PodRef, lock: Option<&mut PodLock>, action: &Action) -> io::Result<bool> {
+pub fn perform(layout: &Layout, pod: &PodRef, lock: Option<&mut PodLock>, action: &Action) -> io::Result<bool> {
     let uid = pod.uid.as_str();
     match action {
-        Action::Park(_, folder) => parking::park(layout, uid, folder),
+        Action::Park(proof, folder) => parking::park(layout, uid, folder, proof),
         Action::PutBack(parked) => parking::put_back(layout, pod, parked),
+        Action::AskDriver(..) => Err(io::Error::other("a worker does not live long enough to wait for a driver")),
         Action::UnmountVolume(_, plan) => {
             lock.map(|lock| unmount::mark_bare(layout, uid, lock, plan)).transpose()?;
             unmount::run(layout, plan)
@@ -84,7 +89,7 @@ fn perform(layout: &Layout, pod: &PodRef, lock: Option<&mut PodLock>, action: &A
         Action::Quarantine(_, relative) => folders::quarantine(layout, pod, relative),
         Action::ClearFlags(_) => folders::clear_flags(layout, uid),
         Action::HandBack(_, relative) => folders::hand_back(layout, uid, &layout.pod(uid).join(relative)),
-        Action::Release(_, parked) => folders::hand_back(layout, uid, &parked.path(layout)),
+        Action::Release(_, parked) => parking::release(layout, parked),
         Action::RestoreVolData(_, volume, content) => folders::restore_vol_data(layout, uid, volume, content),
         Action::Prune(..) => prune::run(layout, uid),
         Action::Thaw(_, cgroups) => cgroup::thaw(cgroups),

@@ -1,61 +1,115 @@
 //! Safety rule 3. Each step is one rename on the node's own filesystem, so it is whole after any crash, and no
 //! mount of the pod can block it.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use super::folders::{move_to_quarantine, rename};
+use super::folders::{hand_back, move_to_quarantine, rename};
+use super::stand_in;
 use crate::kernel::{Dir, if_present, mountinfo};
 use crate::model::layout::EMPTY_DIR;
-use crate::model::{Layout, NodePath, Parked, PodRef};
+use crate::model::{Layout, Mount, MountTable, NodePath, ParkProof, Parked, ParkedAs, PodRef};
 use crate::store;
 
 /// `folder` is below the pod's `volumes`.
-pub fn park(layout: &Layout, uid: &str, folder: &NodePath) -> io::Result<bool> {
-    set_aside(layout, uid, folder, true)
+pub fn park(layout: &Layout, uid: &str, folder: &NodePath, proof: &ParkProof) -> io::Result<bool> {
+    let parked = set_aside(layout, uid, folder, ParkedAs::Parked)?;
+    if let Err(error) = stand_in::leave(layout, &parked, *proof == ParkProof::Unconfirmed) {
+        tracing::warn!(%error, "a volume is parked without a stand-in");
+    }
+    Ok(true)
+}
+
+pub(super) fn set_aside(layout: &Layout, uid: &str, folder: &NodePath, kind: ParkedAs) -> io::Result<Parked> {
+    // Only a missing volume may read as nothing to do.
+    let lot = store::home::create(layout, &layout.parked()).map_err(io::Error::other)?;
+    let origin = NodePath::from(uid).join("volumes").join(folder);
+    let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
+    let parked = Parked { uid: uid.into(), time, kind, origin: folder.clone() };
+    let (home, volume) = Dir::trusted(&layout.pods)?.parent_of(&origin)?;
+    rename(&home, volume, &lot, OsStr::new(&parked.name())).map(|()| parked)
 }
 
 pub fn put_back(layout: &Layout, pod: &PodRef, parked: &Parked) -> io::Result<bool> {
-    let (lot, name) = (Dir::trusted(layout.parked())?, parked.name());
-    if !lot.has(&name) {
+    let (lot, name) = (Dir::trusted(layout.parked())?, OsString::from(parked.name()));
+    if !lot.has(&name)? {
         return Ok(false);
     }
-    let origin = NodePath::from(&pod.uid).join(parked.relative());
-    let (parent, volume) = origin.parent().zip(origin.file_name()).ok_or(ErrorKind::InvalidInput)?;
-    let home = Dir::trusted(layout.pods())?.create(parent)?;
-    // The kubelet or a host agent may make the folder anew at any moment.
-    let mut tries = 0;
-    loop {
-        match rename(&lot, OsStr::new(&name), &home, volume) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists && tries < 100 => {
-                if_present(make_way(layout, pod, parked, &home, volume))?;
-                tries += 1;
+    let back = Return { layout, pod, mounts: mountinfo::of_volumes(layout)? };
+    let is_pinned =
+        back.mounts.within(&parked.path(layout)).any(|mount| mount.point.parent() == Some(&parked.path(layout)));
+    if parked.volume().is_some() || is_pinned {
+        back.bring(&lot, &name, &parked.origin)?;
+    } else {
+        // The mount that made the whole folder move is gone, as after a reboot. So each volume is judged by itself.
+        let plugin = lot.open(&name)?;
+        plugin.folders()?.iter().try_for_each(|volume| back.bring(&plugin, volume, &parked.origin.join(volume)))?;
+        let _ = lot.remove_empty(&name);
+    }
+    if lot.has(&name)? {
+        let rest = Parked { kind: ParkedAs::Displaced, ..parked.clone() };
+        rename(&lot, &name, &lot, rest.name().as_ref())?;
+    }
+    Ok(true)
+}
+
+/// Hands it to the kubelet to delete, unless it holds a mount.
+pub fn release(layout: &Layout, parked: &Parked) -> io::Result<bool> {
+    let is_released = hand_back(layout, &parked.uid, &parked.path(layout))?;
+    if is_released {
+        stand_in::remove_links_to(layout, parked)?;
+    }
+    Ok(is_released)
+}
+
+struct Return<'a> {
+    layout: &'a Layout,
+    pod: &'a PodRef,
+    mounts: MountTable,
+}
+
+impl Return<'_> {
+    /// `origin` is below the pod's `volumes`.
+    fn bring(&self, from: &Dir, name: &OsStr, origin: &NodePath) -> io::Result<()> {
+        let place = NodePath::from(&self.pod.uid).join("volumes").join(origin);
+        // The kubelet has mounted this volume anew, and what is parked is only its old mount point.
+        if self.mounts.at(&self.layout.pods.join(&place)).any(Mount::is_memory_volume)
+            && self.mounts.within(&from.path().join(name)).next().is_none()
+        {
+            return Ok(());
+        }
+        let (parent, volume) = place.parent().zip(place.file_name()).ok_or(ErrorKind::InvalidInput)?;
+        let home = Dir::trusted(&self.layout.pods)?.create(parent)?;
+        // The kubelet or a host agent may make the folder anew at any moment.
+        let mut tries = 0;
+        loop {
+            match rename(from, name, &home, volume) {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists && tries < 100 => {
+                    if_present(self.make_way(&home, volume, origin))?;
+                    tries += 1;
+                }
+                renamed => return renamed,
             }
-            renamed => return renamed.map(|()| true),
         }
     }
-}
 
-fn make_way(layout: &Layout, pod: &PodRef, parked: &Parked, home: &Dir, volume: &OsStr) -> io::Result<()> {
-    if home.remove_empty(volume).is_ok() {
-        return Ok(());
+    fn make_way(&self, home: &Dir, name: &OsStr, origin: &NodePath) -> io::Result<()> {
+        match home.try_open(name)? {
+            Some(plugin) if origin.as_os_str() == EMPTY_DIR => stand_in::remove(&plugin, |_| true)?,
+            Some(_) => {}
+            None => stand_in::remove(home, |entry| entry == name)?,
+        }
+        if home.remove_empty(name).is_ok() || !home.has(name)? {
+            return Ok(());
+        }
+        // Files in a new emptyDir were meant for the parked one. Anything else is the kubelet's, and holds secrets.
+        let has_mounts = mountinfo::of_volumes(self.layout)?.within(&home.path().join(name)).next().is_some();
+        match origin.starts_with(EMPTY_DIR) && !has_mounts {
+            true => move_to_quarantine(self.layout, self.pod, home, name),
+            false => set_aside(self.layout, &self.pod.uid, origin, ParkedAs::Displaced).map(drop),
+        }
     }
-    // Files in a new emptyDir were meant for the parked one. Anything else is the kubelet's, and holds secrets.
-    let has_mounts = mountinfo::own()?.within(&home.path().join(volume)).next().is_some();
-    match parked.origin.starts_with(EMPTY_DIR) && !has_mounts {
-        true => move_to_quarantine(layout, pod, home, volume),
-        false => set_aside(layout, &pod.uid, &parked.origin, false).map(drop),
-    }
-}
-
-fn set_aside(layout: &Layout, uid: &str, folder: &NodePath, put_back: bool) -> io::Result<bool> {
-    let lot = store::parked::create(layout).map_err(io::Error::other)?;
-    let origin = NodePath::from(uid).join("volumes").join(folder);
-    let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
-    let parked = Parked { uid: uid.into(), time, put_back, origin: folder.clone() };
-    let (home, volume) = Dir::trusted(layout.pods())?.parent_of(&origin)?;
-    rename(&home, volume, &lot, OsStr::new(&parked.name())).map(|()| true)
 }
 
 #[cfg(test)]
@@ -67,12 +121,12 @@ mod tests {
     #[test]
     fn what_is_written_in_a_parked_volumes_place_is_kept() {
         let root = tempfile::tempdir().unwrap();
-        let (layout, pod) = (Layout { root: root.path().into() }, PodRef { uid: "u".into(), ..PodRef::default() });
+        let (layout, pod) = (Layout::at(root.path()), PodRef { uid: "u".into(), ..PodRef::default() });
         let folder = NodePath::from(EMPTY_DIR).join("v");
         let volume = layout.pod("u").join("volumes").join(&folder);
         let write = |text| fs::create_dir_all(&volume).and_then(|()| fs::write(volume.join("file"), text)).unwrap();
         write("original");
-        assert!(park(&layout, "u", &folder).unwrap() && !volume.exists());
+        assert!(park(&layout, "u", &folder, &ParkProof::Stopped).unwrap() && !volume.exists());
         write("meanwhile");
 
         let [parked] = &store::parked::list(&layout).unwrap()[..] else { panic!("one is parked") };

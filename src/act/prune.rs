@@ -5,14 +5,18 @@ use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use crate::kernel::{Dir, Kind};
-use crate::model::layout::{CSI, VOL_DATA};
+use crate::model::layout::{CSI, EMPTY_DIR, VOL_DATA};
 
 /// The depth of `volumes/PLUGIN/NAME/mount` and of a subPath, below which nothing is metadata.
 const DEEPEST: usize = 4;
 
 pub fn run(layout: &crate::model::Layout, uid: &str) -> io::Result<bool> {
-    let pods = Dir::trusted(layout.pods())?;
-    let removed = clear(&pods.open(uid)?, Path::new(""));
+    let pods = Dir::trusted(&layout.pods)?;
+    let folder = pods.open(uid)?;
+    if let Some(plugin) = folder.try_open(Path::new("volumes").join(EMPTY_DIR))? {
+        super::stand_in::remove(&plugin, |_| true)?;
+    }
+    let removed = clear(&folder, Path::new(""));
     match pods.remove_empty(uid) {
         // The kubelet removes the rest once `volumes` is gone.
         Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty && removed > 0 => Ok(true),
@@ -54,7 +58,7 @@ mod tests {
     #[test]
     fn only_metadata_goes() {
         let root = tempfile::tempdir().unwrap();
-        let layout = Layout { root: root.path().into() };
+        let layout = Layout::at(root.path());
         let metadata = ["etc-hosts", "containers/c/1a", "volumes/kubernetes.io~csi/a/vol_data.json"];
         let data = [
             "volumes/kubernetes.io~csi/b/mount/vol_data.json",

@@ -15,7 +15,7 @@ const LAST_CHANCE: Duration = Duration::from_secs(3);
 
 /// Tells the pod's next start which volumes are about to be only bare folders.
 pub fn mark_bare(layout: &Layout, uid: &str, lock: &mut PodLock, plan: &Unmounting) -> io::Result<()> {
-    let (table, folder) = (mountinfo::own()?, layout.pod(uid));
+    let (table, folder, known) = (mountinfo::own()?, layout.pod(uid), lock.record.bare.len());
     for mount in plan.steps.iter().filter_map(|step| table.get(step.target.id)) {
         let is_volume = match mount.point.strip_prefix(&folder).map(Place::of) {
             Ok(Place::Scratch) => mount.is_memory_volume(),
@@ -25,7 +25,11 @@ pub fn mark_bare(layout: &Layout, uid: &str, lock: &mut PodLock, plan: &Unmounti
             lock.record.bare.push(mount.point.clone());
         }
     }
-    lock.save()
+    if lock.record.bare.len() == known {
+        return Ok(());
+    }
+    // What was not saved must not let a later step of this job pass for recorded.
+    lock.save().inspect_err(|_| lock.record.bare.truncate(known))
 }
 
 pub fn run(layout: &Layout, plan: &Unmounting) -> io::Result<bool> {

@@ -17,6 +17,7 @@ use super::api::*;
 use super::{MAX_MESSAGE, Method};
 
 const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
+const KUBELETS_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A client that connects at its first call, reconnects by itself, and speaks v1 or v1alpha2. Clones share it.
 #[derive(Clone, Debug)]
@@ -27,29 +28,40 @@ struct Shared {
     socket: PathBuf,
     channel: OnceLock<Channel>,
     speaks_v1alpha2: AtomicBool,
+    query_timeout: Duration,
 }
 
 impl Client {
     pub fn new(socket: &Path) -> Self {
-        Self(Arc::new(Shared { socket: socket.into(), channel: OnceLock::new(), speaks_v1alpha2: false.into() }))
+        Self::with_timeout(socket, QUERY_TIMEOUT)
+    }
+
+    /// One that waits for a list as long as the kubelet does.
+    pub fn patient(socket: &Path) -> Self {
+        Self::with_timeout(socket, KUBELETS_TIMEOUT)
+    }
+
+    fn with_timeout(socket: &Path, query_timeout: Duration) -> Self {
+        let (channel, speaks_v1alpha2) = Default::default();
+        Self(Arc::new(Shared { socket: socket.into(), channel, speaks_v1alpha2, query_timeout }))
     }
 
     pub async fn version(&self) -> Result<VersionResponse, Status> {
-        self.call(Method::Version, VersionRequest { version: "0.1.0".into() }, QUERY_TIMEOUT).await
+        self.call(Method::Version, VersionRequest { version: "0.1.0".into() }, self.0.query_timeout).await
     }
 
     /// With `verbose`, containerd adds its configuration to `info`.
     pub async fn status(&self, verbose: bool) -> Result<StatusResponse, Status> {
-        self.call(Method::Status, StatusRequest { verbose }, QUERY_TIMEOUT).await
+        self.call(Method::Status, StatusRequest { verbose }, self.0.query_timeout).await
     }
 
     pub async fn sandboxes(&self) -> Result<Vec<PodSandbox>, Status> {
-        let reply = self.call(Method::ListPodSandbox, ListPodSandboxRequest::default(), QUERY_TIMEOUT).await;
+        let reply = self.call(Method::ListPodSandbox, ListPodSandboxRequest::default(), self.0.query_timeout).await;
         reply.map(|reply: ListPodSandboxResponse| reply.items)
     }
 
     pub async fn containers(&self) -> Result<Vec<Container>, Status> {
-        let reply = self.call(Method::ListContainers, ListContainersRequest::default(), QUERY_TIMEOUT).await;
+        let reply = self.call(Method::ListContainers, ListContainersRequest::default(), self.0.query_timeout).await;
         reply.map(|reply: ListContainersResponse| reply.containers)
     }
 
@@ -113,8 +125,16 @@ impl Client {
         R: Message + Default + 'static,
     {
         let package = if v1alpha2 { "v1alpha2" } else { "v1" };
-        let path = PathAndQuery::try_from(format!("/runtime.{package}.RuntimeService/{}", method.name()))
-            .map_err(|error| Status::internal(error.to_string()))?;
+        self.call_path(&format!("/runtime.{package}.RuntimeService/{}", method.name()), message, timeout).await
+    }
+
+    /// A unary call of any service on the socket.
+    pub async fn call_path<Q, R>(&self, path: &str, message: Q, timeout: Duration) -> Result<R, Status>
+    where
+        Q: Message + 'static,
+        R: Message + Default + 'static,
+    {
+        let path = PathAndQuery::try_from(path).map_err(|error| Status::internal(error.to_string()))?;
         let mut request = Request::new(message);
         request.set_timeout(timeout);
         let mut grpc = tonic::client::Grpc::new(self.channel()).max_decoding_message_size(MAX_MESSAGE);

@@ -2,7 +2,7 @@
 
 use super::Fault;
 use crate::model::evidence::Stopping;
-use crate::model::{Action, Cause, Finding, Pod, Snapshot, Trouble};
+use crate::model::{Action, Cause, Finding, Pod, Snapshot, Task, TaskState, Trouble, is_plain_word};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let mut findings = Vec::new();
@@ -12,14 +12,32 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
             let fault = Fault::at(pod, Cause::CorruptCniCache, path, format!("The CNI cache file {path} is corrupt"));
             findings.push(fault.act(Action::MoveCniCache(stopping.clone(), path.clone()), snapshot.now));
         }
+        let netns = sandbox.netns.as_ref().map(|netns| &netns.path);
         if let Some(error) = sandbox.failed_on(Trouble::Cni) {
-            let netns = sandbox.netns.as_ref().map(|netns| &netns.path);
             let fault =
                 Fault::new(Some(pod), Cause::CniDelFails, netns, format!("CNI DEL fails for {sandbox}: {error}"));
             findings.push(fault.manual(
                 "Mend the CNI plugin or its agent on this node. The namespace and the address are kept until DEL succeeds",
             ));
+        } else if is_left_with_its_network(snapshot, pod, sandbox) {
+            let detail = format!("The {sandbox} has ended but still has its network, so CNI DEL has not succeeded");
+            findings.push(Fault::new(Some(pod), Cause::CniDelFails, netns, detail).manual(format!(
+                "The runtime's error is in the pod's events: kubectl get events -A --field-selector \
+                 reason=FailedKillPod,involvedObject.uid={}",
+                if is_plain_word(&pod.id.uid) { &pod.id.uid } else { "UID" }
+            )));
         }
     }
     findings
+}
+
+/// With no proxy to see the stop fail, this is all that the node shows of it.
+fn is_left_with_its_network(snapshot: &Snapshot, pod: &Pod, sandbox: &Task) -> bool {
+    let has_other_cause = !sandbox.corrupt_cni_cache.is_empty()
+        || sandbox.netns.as_ref().is_some_and(|netns| snapshot.mounts.at(&netns.path).count() > 1);
+    snapshot.kubelet_running
+        && sandbox.stop.asked.is_none()
+        && pod.tasks.iter().all(|task| task.state != TaskState::Running)
+        && pod.awaits_cni(&snapshot.mounts, sandbox)
+        && !has_other_cause
 }

@@ -4,7 +4,7 @@ use super::Fault;
 use crate::model::evidence::Finished;
 use crate::model::layout::VOL_DATA;
 use crate::model::timing::FIRST_TURN;
-use crate::model::{Action, Cause, Finding, Pod, Snapshot, Volume, VolumeKind, printable};
+use crate::model::{Action, Cause, Finding, Inspected, Pod, Snapshot, Volume, VolumeKind, printable};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let Some(finished) = Finished::check(snapshot, pod) else { return Vec::new() };
@@ -35,7 +35,12 @@ fn judge(snapshot: &Snapshot, pod: &Pod, volume: &Volume, finished: &Finished) -
             let action = Action::RestoreVolData(finished.clone(), volume.relative.clone(), saved.clone());
             Some(fault.act(action, finished.since() + wait))
         }
-        (None, None) if pod.is_gone() && !snapshot.is_mounted_anywhere(pod, &folder) => None,
+        (None, None)
+            if pod.is_gone()
+                && Inspected::check(snapshot, pod).is_none_or(|seen| !seen.is_mounted_anywhere(&folder)) =>
+        {
+            None
+        }
         (None, None) => Some(fault.manual(
             "There is no saved copy. Write it anew with the PersistentVolume's driverName, volumeHandle and specVolID, \
              or restart the kubelet once the volume is unmounted",

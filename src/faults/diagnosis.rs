@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::some_of;
 use crate::model::evidence::{Doomed, Finished};
-use crate::model::{Cause, Finding, Origin, Pod, Snapshot, Standing, TaskState, exposures};
+use crate::model::{Cause, Finding, Inspected, Origin, Pod, Snapshot, Standing, TaskState, exposures};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -22,7 +22,8 @@ impl Stage {
     pub fn of(snapshot: &Snapshot, pod: &Pod) -> Self {
         let is_stopping = pod.tasks.iter().any(|task| task.stop.asked.is_some());
         let containers_run = pod.tasks.iter().any(|task| !task.is_sandbox() && task.state == TaskState::Running);
-        let stop_fails = pod.sandboxes().any(|sandbox| sandbox.stop.asked.is_some());
+        let stop_fails =
+            pod.sandboxes().any(|sandbox| sandbox.stop.asked.is_some() || pod.awaits_cni(&snapshot.mounts, sandbox));
         if !pod.is_leaving() && !is_stopping && !pod.teardown_begun {
             Self::NotTerminating
         } else if containers_run && pod.deadline().is_some() && Doomed::check(snapshot, pod).is_none() {
@@ -81,7 +82,8 @@ impl ForceDelete {
 fn harm(snapshot: &Snapshot, pod: &Pod) -> Option<String> {
     let exposed = exposures(&snapshot.mounts, &snapshot.layout, Some(&pod.id.uid));
     let on_host = snapshot.volume_trees(pod).into_iter().flat_map(|base| snapshot.mounts.unmount_order(base));
-    let disk = (on_host.chain(snapshot.copies(pod).map(|(_, copy)| copy)))
+    let seen = Inspected::check(snapshot, pod);
+    let disk = (on_host.chain(seen.into_iter().flat_map(Inspected::copies).map(|(_, copy)| copy)))
         .find(|mount| pod.relative(&mount.point).is_some() && !mount.is_virtual() && !snapshot.is_nodes_own(mount));
     let is_over = Finished::check(snapshot, pod).is_some();
     Some(if !pod.processes().is_empty() {
@@ -95,8 +97,12 @@ fn harm(snapshot: &Snapshot, pod: &Pod) -> Option<String> {
         )
     } else if pod.standing == Standing::Unknown {
         "the API server has not said what became of the pod".into()
+    } else if pod.sandboxes().any(|sandbox| pod.awaits_cni(&snapshot.mounts, sandbox)) {
+        "its network has not been torn down, and its address is still in use".into()
     } else if !is_over {
         "the runtime has not shown that the pod has ended".into()
+    } else if seen.is_none() {
+        "the other mount namespaces could not be searched for its disks".into()
     } else {
         return None;
     })

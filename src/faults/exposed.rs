@@ -5,29 +5,52 @@ use std::time::UNIX_EPOCH;
 use super::{Fault, some_of};
 use crate::model::evidence::{Finished, Gone};
 use crate::model::{
-    Action, Cause, Exposure, Finding, Layout, Origin, ParkProof, Parked, Pod, Snapshot, Standing, exposures,
+    Action, Cause, Exposure, Finding, Layout, Origin, ParkProof, Parked, ParkedAs, Pod, Policy, Snapshot, Standing,
+    VolumeKind, exposures,
 };
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let layout = &snapshot.layout;
-    let finished = Finished::check(snapshot, pod).map(ParkProof::Finished);
-    if let Some(proof) = finished.or_else(|| Gone::check(pod).map(ParkProof::Gone)) {
+    // Whatever is not known of its processes, the kubelet may go on to delete.
+    let is_stopped = pod.is_leaving() && !pod.has_ready_sandbox() && !pod.starting;
+    let proof = (Finished::check(snapshot, pod).map(ParkProof::Finished))
+        .or_else(|| Gone::check(pod).map(ParkProof::Gone))
+        .or(is_stopped.then_some(ParkProof::Stopped));
+    if let Some(proof) = proof {
         let exposed = exposures(&snapshot.mounts, layout, Some(&pod.id.uid));
-        return exposed.iter().map(|exposure| parking(pod, layout, exposure, proof.clone())).collect();
+        return exposed
+            .iter()
+            .map(|exposure| parking(pod, layout, &snapshot.policy, exposure, proof.clone()))
+            .collect();
     }
-    let lives_on = !pod.is_leaving() && (pod.standing != Standing::Unknown || pod.origin != Origin::Api);
-    let describe = |parked| match lives_on && pod.has_ready_sandbox() && !pod.starting {
-        true => putting_back(pod, layout, parked),
-        false => is_parked(pod, layout, parked)
-            .manual("It is put back when the pod starts again, and released when the API server says that it is over"),
-    };
-    pod.parked.iter().filter(|parked| parked.put_back).map(describe).collect()
+    let is_wanted = pod.standing != Standing::Unknown || pod.origin == Origin::Static { manifest_gone: false };
+    let runs_on = is_wanted && !pod.is_leaving() && pod.has_ready_sandbox() && !pod.starting;
+    let describe =
+        |parked: &Parked| match parked.kind {
+            ParkedAs::Parked | ParkedAs::Sealed if runs_on => Some(putting_back(pod, layout, parked)),
+            ParkedAs::Parked => Some(is_parked(pod, layout, parked).manual(
+                "It is put back when the pod starts again, and released when the API server says that it is over",
+            )),
+            ParkedAs::Sealed | ParkedAs::Displaced => None,
+        };
+    pod.parked.iter().rev().filter_map(describe).collect()
 }
 
-pub fn parking(pod: &Pod, layout: &Layout, exposure: &Exposure, proof: ParkProof) -> Finding {
+pub fn parking(pod: &Pod, layout: &Layout, policy: &Policy, exposure: &Exposure, proof: ParkProof) -> Finding {
     let mounts = some_of(exposure.mounts.iter().rev().map(|mount| format!("{} ({})", mount.point, mount.fs_type)));
-    let folder = layout.pod(&pod.id.uid).join("volumes").join(&exposure.folder);
-    Fault::at(pod, Cause::ExposedMount, &folder, format!("The kubelet would delete the files in the mount at {mounts}"))
+    let relative = std::path::Path::new("volumes").join(&exposure.folder);
+    let is_too_late = (pod.volumes().iter().filter(|volume| volume.relative.starts_with(&relative)))
+        .any(|volume| matches!(volume.kind, VolumeKind::Scratch { marker_gone: Some(_) }));
+    let detail = match (is_too_late, policy.parks()) {
+        (true, _) => {
+            format!("The kubelet has begun to delete through the mount at {mounts}, so its files may be gone already")
+        }
+        (false, false) => format!(
+            "Nothing keeps the kubelet from deleting through the mount at {mounts}, so its files may be gone already"
+        ),
+        (false, true) => format!("The kubelet would delete the files in the mount at {mounts}"),
+    };
+    Fault::at(pod, Cause::ExposedMount, &layout.pod(&pod.id.uid).join(relative), detail)
         .act(Action::Park(proof, exposure.folder.clone()), UNIX_EPOCH)
 }
 

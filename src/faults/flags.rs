@@ -3,10 +3,10 @@
 use super::{Fault, some_of};
 use crate::model::evidence::Finished;
 use crate::model::timing::FIRST_TURN;
-use crate::model::{Action, Cause, Finding, Pod, Snapshot};
+use crate::model::{Action, Cause, Finding, Inspected, Pod, Snapshot};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
-    let flagged = snapshot.flagged(pod);
+    let flagged = Inspected::check(snapshot, pod).map_or(&[][..], Inspected::flagged);
     let (Some(first), Some(finished)) = (flagged.first(), Finished::check(snapshot, pod)) else { return Vec::new() };
     let detail = format!("The immutable or append-only flag is set on {}", some_of(flagged));
     let not_before = finished.since() + FIRST_TURN;

@@ -5,7 +5,7 @@ use crate::model::evidence::Doomed;
 use crate::model::{Action, Cause, Finding, Pod, Snapshot};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
-    let cgroups = pod.cgroups.iter().flat_map(|cgroups| &cgroups.all);
+    let cgroups = pod.cgroups.get().into_iter().flat_map(|cgroups| &cgroups.all);
     let frozen: Vec<_> = cgroups.filter(|cgroup| cgroup.frozen).map(|cgroup| cgroup.path.clone()).collect();
     let Some(first) = frozen.first() else { return Vec::new() };
     let fault = Fault::at(pod, Cause::FrozenCgroup, first, format!("The cgroup {first} is frozen"));

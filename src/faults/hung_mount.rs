@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use super::{Fault, some_of};
 use crate::model::evidence::Doomed;
-use crate::model::{Action, Cause, Finding, Health, Mount, Namespace, Pod, Snapshot, Visit};
+use crate::model::{Action, Cause, Finding, Health, Inspected, Mount, Namespace, Pod, Snapshot, Visit};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let doomed = Doomed::check(snapshot, pod);
@@ -18,7 +18,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let mut findings: Vec<_> =
         hung.map(|(namespace, mount)| judge(snapshot, pod, namespace, mount, &blocked)).collect();
 
-    let is_frozen = pod.cgroups.iter().flat_map(|cgroups| &cgroups.all).any(|cgroup| cgroup.frozen);
+    let is_frozen = pod.cgroups.get().into_iter().flat_map(|cgroups| &cgroups.all).any(|cgroup| cgroup.frozen);
     if findings.is_empty() && doomed.is_some() && !blocked.is_empty() && !is_frozen {
         let fault = Fault::new(Some(pod), Cause::BlockedTask, None, some_of(blocked));
         findings.push(
@@ -34,17 +34,17 @@ fn judge(snapshot: &Snapshot, pod: &Pod, namespace: Option<&Namespace>, mount: &
     if !blocked.is_empty() {
         detail += &format!("; {}", some_of(blocked));
     }
-    let elsewhere = mounted_elsewhere(snapshot, pod, mount);
-    if !elsewhere.is_empty() {
-        detail += &format!("; it is also mounted at {}", some_of(&elsewhere));
+    let elsewhere = Inspected::check(snapshot, pod).map(|seen| mounted_elsewhere(seen, mount));
+    if let Some(places) = elsewhere.as_ref().filter(|places| !places.is_empty()) {
+        detail += &format!("; it is also mounted at {}", some_of(places));
     }
     let fault = Fault::at(pod, Cause::HungMount, &mount.point, detail);
-    match Doomed::check(snapshot, pod) {
-        _ if !elsewhere.is_empty() => fault.manual("An abort would break its other users. Revive its daemon or server"),
-        _ if !snapshot.is_inspected(pod) => fault.manual("Its other users are not known. Revive its daemon or server"),
-        None => fault
+    match (elsewhere.as_deref(), Doomed::check(snapshot, pod)) {
+        (None, _) => fault.manual("Its other users are not known. Revive its daemon or server"),
+        (Some([_, ..]), _) => fault.manual("An abort would break its other users. Revive its daemon or server"),
+        (Some([]), None) => fault
             .manual("Revive its daemon or server. It can be aborted once the pod is deleted and past its grace period"),
-        Some(doomed) => {
+        (Some([]), Some(doomed)) => {
             let not_before = doomed.since() + snapshot.policy.patience;
             let visit = namespace.map(Visit::from);
             fault.act(Action::Abort(doomed, visit, mount.into()), not_before)
@@ -53,9 +53,9 @@ fn judge(snapshot: &Snapshot, pod: &Pod, namespace: Option<&Namespace>, mount: &
 }
 
 /// An abort ends the connection for every mount of it, in every namespace.
-fn mounted_elsewhere(snapshot: &Snapshot, pod: &Pod, mount: &Mount) -> Vec<String> {
-    let (mut seen, mut places) = (BTreeSet::new(), Vec::new());
-    for (namespace, table) in snapshot.tables() {
+fn mounted_elsewhere(inspected: Inspected, mount: &Mount) -> Vec<String> {
+    let (pod, mut seen, mut places) = (inspected.pod, BTreeSet::new(), Vec::new());
+    for (namespace, table) in inspected.tables() {
         if namespace.is_some_and(|namespace| namespace.pod.as_ref() == Some(&pod.id.uid)) {
             continue;
         }

@@ -3,15 +3,16 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use super::Fault;
 use super::tree::Tree;
 use super::volume_mounts::of_a_finished_pod;
+use super::{Fault, driver};
 use crate::model::evidence::{Dead, Finished, Released};
 use crate::model::timing::FIRST_TURN;
-use crate::model::{Action, Cause, Finding, LeakProof, Mount, NodePath, Pod, Snapshot, Task};
+use crate::model::{Action, Cause, Finding, Inspected, LeakProof, Mount, NodePath, Pod, Snapshot, Task};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
-    let copies: Vec<_> = snapshot.copies(pod).collect();
+    let Some(seen) = Inspected::check(snapshot, pod) else { return Vec::new() };
+    let copies: Vec<_> = seen.copies().collect();
     if copies.is_empty() {
         return Vec::new();
     }
@@ -33,7 +34,14 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     for (namespace, base) in copies {
         let is_lowest = namespace.mounts.parent(base).is_none_or(|parent| leak(parent).is_none());
         let Some((since, proof, task)) = leak(base).filter(|_| is_lowest) else { continue };
-        let tree = Tree::new(snapshot, pod, Some(namespace), base);
+        // Once the host has dropped it, this copy is all that keeps the daemon running.
+        if let Some(finished) = finished.as_ref().filter(|_| driver::has_a_daemon(snapshot, base))
+            && let Some(claim) = driver::claim(snapshot, pod, finished, base)
+        {
+            findings.push(claim);
+            continue;
+        }
+        let tree = Tree::new(seen, Some(namespace), base);
         let plan =
             tree.plan(&|path| task.map_or_else(|| of_a_finished_pod(snapshot, pod, path), |task| task.owns(path)));
         if !plan.unmounting.steps.is_empty() {

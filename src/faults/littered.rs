@@ -3,13 +3,17 @@
 use super::Fault;
 use crate::model::evidence::Finished;
 use crate::model::timing::FIRST_TURN;
-use crate::model::{Action, Cause, Finding, Place, Pod, Snapshot};
+use crate::model::{Action, Cause, Finding, Inspected, Place, Pod, Snapshot};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
-    let (Some(folder), Some(finished)) = (&pod.folder, Finished::check(snapshot, pod)) else { return Vec::new() };
+    let (Some(folder), Some(finished), Some(seen)) =
+        (pod.seen_folder(), Finished::check(snapshot, pod), Inspected::check(snapshot, pod))
+    else {
+        return Vec::new();
+    };
     (folder.littered.iter())
         .map(|relative| (relative, snapshot.layout.pod(&pod.id.uid).join(relative)))
-        .filter(|(_, path)| !snapshot.is_mounted_anywhere(pod, path))
+        .filter(|(_, path)| !seen.is_mounted_anywhere(path))
         .map(|(relative, path)| {
             let detail = match Place::of(relative).is_mount_point() {
                 true => {

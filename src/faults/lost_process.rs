@@ -7,7 +7,7 @@ use crate::model::evidence::Doomed;
 use crate::model::{Action, Cause, Finding, Pod, Process, Snapshot, TaskState};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
-    let (Some(doomed), Some(cgroups)) = (Doomed::check(snapshot, pod), &pod.cgroups) else { return Vec::new() };
+    let (Some(doomed), Some(cgroups)) = (Doomed::check(snapshot, pod), pod.cgroups.get()) else { return Vec::new() };
     let has_ended = pod.tasks.iter().all(|task| matches!(task.state, TaskState::Ended | TaskState::Created));
     let needs_a_signal = |process: &&Process| !process.dying && process.state != 'Z';
     let lost: Vec<_> = pod.processes().iter().filter(needs_a_signal).collect();

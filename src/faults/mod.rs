@@ -3,6 +3,7 @@
 mod cni;
 mod csi;
 pub mod diagnosis;
+mod driver;
 pub mod exposed;
 mod flags;
 mod frozen;
@@ -22,6 +23,7 @@ mod strays;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod unreadable;
 mod volume_mounts;
 
 use std::fmt::Display;
@@ -30,7 +32,7 @@ use std::time::SystemTime;
 use crate::model::{Action, Cause, Finding, Holder, Mode, NodePath, Pod, Policy, Remedy, Snapshot, Verdict};
 
 /// In the order in which their actions run: a volume is parked before anything in it is unmounted.
-const POD_FAULTS: [fn(&Snapshot, &Pod) -> Vec<Finding>; 15] = [
+const POD_FAULTS: [fn(&Snapshot, &Pod) -> Vec<Finding>; 16] = [
     exposed::find,
     frozen::find,
     hung_mount::find,
@@ -46,9 +48,10 @@ const POD_FAULTS: [fn(&Snapshot, &Pod) -> Vec<Finding>; 15] = [
     csi::find,
     scratch::find,
     orphan::find,
+    unreadable::find,
 ];
 
-const NODE_FAULTS: [fn(&Snapshot) -> Vec<Finding>; 2] = [strays::find, growth::find];
+const NODE_FAULTS: [fn(&Snapshot) -> Vec<Finding>; 3] = [strays::find, growth::find, unreadable::find_on_node];
 
 pub fn plan(snapshot: &Snapshot) -> Vec<Finding> {
     let node = NODE_FAULTS
@@ -76,7 +79,8 @@ pub fn judge(policy: &Policy, now: SystemTime, pod: Option<&Pod>, finding: Findi
             Verdict::NeedsForce
         }
         Remedy::Act { not_before, .. } if *not_before > now => Verdict::Waiting,
-        Remedy::Act { action, .. } if action.is_guard() && policy.parks() => Verdict::Due,
+        // What parks in `observe` mode must also let go, or the scratch would fill the disk.
+        Remedy::Act { action: Action::Park(..) | Action::Release(..), .. } if policy.parks() => Verdict::Due,
         Remedy::Act { .. } if policy.mode == Mode::Observe => Verdict::Observed,
         Remedy::Act { .. } => Verdict::Due,
     };

@@ -4,18 +4,20 @@ use super::Fault;
 use crate::model::evidence::{Finished, Gone};
 use crate::model::layout::HANDED_BACK;
 use crate::model::timing::STUCK_AFTER;
-use crate::model::{Action, Cause, Finding, Pod, Snapshot, Volume, VolumeKind};
+use crate::model::{Action, Cause, Finding, Inspected, Pod, Snapshot, Volume, VolumeKind};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
-    let (Some(folder), Some(gone), Some(finished)) = (&pod.folder, Gone::check(pod), Finished::check(snapshot, pod))
+    let (Some(folder), Some(gone), Some(finished)) =
+        (pod.seen_folder(), Gone::check(pod), Finished::check(snapshot, pod))
     else {
         return Vec::new();
     };
+    let Some(seen) = Inspected::check(snapshot, pod) else { return Vec::new() };
     let path = snapshot.layout.pod(&pod.id.uid);
     let is_bare = folder.littered.is_empty()
         && snapshot.mounts.within(&path).next().is_none()
-        && !snapshot.copies(pod).any(|(_, copy)| pod.relative(&copy.point).is_some())
-        && snapshot.flagged(pod).is_empty()
+        && !seen.copies().any(|(_, copy)| pod.relative(&copy.point).is_some())
+        && seen.flagged().is_empty()
         && folder.volumes.iter().all(|volume| is_given_up(snapshot, volume));
     if !is_bare || pod.id.uid.contains(HANDED_BACK) {
         return Vec::new();

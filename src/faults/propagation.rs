@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
-use crate::model::{Mount, MountTable, NodePath, Snapshot};
+use crate::model::{Inspected, Mount, MountTable, NodePath};
 
 /// What must happen before a mount can go.
 pub enum Reach {
@@ -16,7 +16,7 @@ pub enum Reach {
 }
 
 pub struct Propagation<'a> {
-    snapshot: &'a Snapshot,
+    seen: Inspected<'a>,
     is_own: &'a dyn Fn(&Path) -> bool,
     /// A persistent volume's copies in its own staging mount must go too, or the disk stays attached.
     persistent: bool,
@@ -24,8 +24,8 @@ pub struct Propagation<'a> {
 }
 
 impl<'a> Propagation<'a> {
-    pub fn new(snapshot: &'a Snapshot, is_own: &'a dyn Fn(&Path) -> bool, persistent: bool) -> Self {
-        Self { snapshot, is_own, persistent, receivers: HashMap::new() }
+    pub fn new(seen: Inspected<'a>, is_own: &'a dyn Fn(&Path) -> bool, persistent: bool) -> Self {
+        Self { seen, is_own, persistent, receivers: HashMap::new() }
     }
 
     pub fn of(&mut self, mount: &Mount, parent: &Mount) -> Reach {
@@ -36,9 +36,9 @@ impl<'a> Propagation<'a> {
         else {
             return Reach::Contained;
         };
-        let (snapshot, staging) = (self.snapshot, self.snapshot.layout.staging());
+        let (seen, staging) = (self.seen, self.seen.snapshot.layout.staging());
         let is_staging = |peer: &Mount| peer.point.starts_with(&staging) || peer.point.ends_with("globalmount");
-        let mut foreign = (self.receivers.entry(group).or_insert_with(|| receivers(snapshot, group)).iter())
+        let mut foreign = (self.receivers.entry(group).or_insert_with(|| receivers(seen, group)).iter())
             .filter(|(_, peer)| peer.id != parent.id && !(self.persistent && is_staging(peer)))
             .filter_map(|(table, peer)| Some((*table, *peer, peer.outer_path(&inner)?)))
             .filter(|(_, _, path)| !(self.is_own)(path));
@@ -46,7 +46,7 @@ impl<'a> Propagation<'a> {
             return foreign.next().map_or(Reach::Contained, |_| Reach::Cut);
         }
         // A copy that is younger than the mount came from it, and is the pod's leftover just as much.
-        let own = &snapshot.mounts;
+        let own = &seen.snapshot.mounts;
         let came_first = |(table, peer, path): &(&MountTable, &Mount, NodePath)| {
             table.children_at(peer, path).any(|copy| {
                 own.get(mount.id).is_none() || own.get(copy.id).is_some_and(|copy| own.is_older(copy, mount))
@@ -57,11 +57,11 @@ impl<'a> Propagation<'a> {
 }
 
 /// The group's peers and slaves, and their slaves in turn.
-fn receivers(snapshot: &Snapshot, group: u32) -> Vec<(&MountTable, &Mount)> {
+fn receivers(seen: Inspected<'_>, group: u32) -> Vec<(&MountTable, &Mount)> {
     let mut groups = HashSet::from([group]);
     loop {
         let receives = |mount: &Mount| [mount.shared, mount.master].iter().flatten().any(|id| groups.contains(id));
-        let all = snapshot.tables().flat_map(|(_, table)| table.all().iter().map(move |mount| (table, mount)));
+        let all = seen.tables().flat_map(|(_, table)| table.all().iter().map(move |mount| (table, mount)));
         let found: Vec<_> = all.filter(|(_, mount)| receives(mount)).collect();
         let known = groups.len();
         groups.extend(found.iter().filter_map(|(_, mount)| mount.shared));

@@ -6,17 +6,18 @@ use super::Fault;
 use super::tree::Tree;
 use crate::model::evidence::Dead;
 use crate::model::timing::ROOTFS_TURN;
-use crate::model::{Action, Cause, Finding, Pod, Runtime, Snapshot, Task, Trouble};
+use crate::model::{Action, Cause, Finding, Inspected, Pod, Runtime, Snapshot, Task, Trouble};
 
 /// containerd's shim gives up on a busy rootfs after 2.5 s.
 const SHIMS_LAST_TRY: Duration = Duration::from_secs(3);
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
+    let Some(seen) = Inspected::check(snapshot, pod) else { return Vec::new() };
     let mut findings = Vec::new();
     for (task, dead) in pod.tasks.iter().filter_map(|task| Some((task, Dead::check(pod, task)?))) {
         for (path, is_rootfs) in [(&task.rootfs, true), (&task.shm, false)] {
             for base in path.iter().flat_map(|path| snapshot.mounts.trees_within(path)) {
-                let tree = Tree::new(snapshot, pod, None, base);
+                let tree = Tree::new(seen, None, base);
                 let wait = if is_rootfs { rootfs_wait(snapshot, task, &tree) } else { shm_wait(snapshot, task, &tree) };
                 let Some(wait) = wait else { continue };
                 let plan = tree.plan(&|path| task.owns(path));
@@ -46,10 +47,11 @@ fn rootfs_wait(snapshot: &Snapshot, task: &Task, tree: &Tree) -> Option<Duration
         _ if task.failed_on(Trouble::BusyMount).is_some() => Some(Duration::ZERO),
         (Runtime::Containerd, true) => Some(ROOTFS_TURN),
         (Runtime::Containerd, false) => Some(SHIMS_LAST_TRY),
-        // CRI-O keeps it mounted until the container is removed, and Docker mounts it again for `docker cp`.
         (_, true) if task.stop.asked.is_some() => Some(Duration::ZERO),
-        (_, true) => Some(snapshot.policy.patience),
-        (_, false) => None,
+        // CRI-O keeps it mounted until the container is removed.
+        (Runtime::CriO, true) => Some(snapshot.policy.patience),
+        // Docker mounts it again for `docker cp`, however long ago the container died.
+        (Runtime::Docker, true) | (_, false) => None,
     }
 }
 

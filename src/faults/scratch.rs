@@ -3,20 +3,21 @@
 use super::Fault;
 use crate::model::evidence::Finished;
 use crate::model::timing::{FIRST_TURN, STUCK_AFTER};
-use crate::model::{Action, Cause, Finding, NodePath, Pod, Snapshot, VolumeKind};
+use crate::model::{Action, Cause, Finding, Inspected, NodePath, ParkedAs, Pod, Snapshot, VolumeKind};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
-    let Some(finished) = Finished::check(snapshot, pod).filter(|_| snapshot.is_inspected(pod)) else {
+    let (Some(finished), Some(seen)) = (Finished::check(snapshot, pod), Inspected::check(snapshot, pod)) else {
         return Vec::new();
     };
     // Whatever is handed back is deleted recursively.
-    let is_free = |path: &NodePath| {
-        !snapshot.is_mounted_anywhere(pod, path) && !snapshot.flagged(pod).iter().any(|file| file.starts_with(path))
-    };
+    let is_free =
+        |path: &NodePath| !seen.is_mounted_anywhere(path) && !seen.flagged().iter().any(|file| file.starts_with(path));
+    let is_overdue = pod.is_gone() && pod.orphaned_since(finished.since()) + STUCK_AFTER <= snapshot.now;
     let mut findings = Vec::new();
     for parked in &pod.parked {
         let path = parked.path(&snapshot.layout);
-        if is_free(&path) {
+        // The guard hands a sealed volume back by itself, when the kubelet would have deleted it.
+        if is_free(&path) && (parked.kind != ParkedAs::Sealed || is_overdue) {
             let fault = Fault::at(
                 pod,
                 Cause::ParkedVolume,

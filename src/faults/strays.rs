@@ -5,7 +5,7 @@ use crate::model::evidence::Abandoned;
 use crate::model::{Action, Cause, Finding, NetnsProof, Snapshot, Stray, StrayKind};
 
 pub fn find(snapshot: &Snapshot) -> Vec<Finding> {
-    let settled = snapshot.strays.iter().flatten().filter(|stray| Abandoned::is_settled(snapshot, stray));
+    let settled = snapshot.strays.get().into_iter().flatten().filter(|stray| Abandoned::is_settled(snapshot, stray));
     settled.map(|stray| judge(snapshot, stray)).collect()
 }
 

@@ -6,11 +6,12 @@ use std::path::Path;
 use super::Fault;
 use super::propagation::{Propagation, Reach};
 use crate::model::{
-    Cause, Finding, Health, Holder, Manner, Mount, MountId, MountTable, Namespace, Place, Pod, Snapshot, Step,
-    Unmounting, Visit,
+    Cause, Finding, Health, Holder, Inspected, Manner, Mount, MountId, MountTable, Namespace, Place, Pod, Snapshot,
+    Step, Unmounting, Visit,
 };
 
 pub struct Tree<'a> {
+    seen: Inspected<'a>,
     snapshot: &'a Snapshot,
     pod: &'a Pod,
     namespace: Option<&'a Namespace>,
@@ -26,20 +27,21 @@ pub struct Plan {
 }
 
 impl<'a> Tree<'a> {
-    pub fn new(snapshot: &'a Snapshot, pod: &'a Pod, namespace: Option<&'a Namespace>, base: &'a Mount) -> Self {
+    pub fn new(seen: Inspected<'a>, namespace: Option<&'a Namespace>, base: &'a Mount) -> Self {
+        let Inspected { snapshot, pod, .. } = seen;
         let table = namespace.map_or(&snapshot.mounts, |namespace| &namespace.mounts);
-        Self { snapshot, pod, namespace, base, mounts: table.unmount_order(base) }
+        Self { seen, snapshot, pod, namespace, base, mounts: table.unmount_order(base) }
     }
 
     pub fn holders(&self) -> Vec<&'a Holder> {
-        self.mounts.iter().flat_map(|mount| self.snapshot.holders(self.pod, mount)).collect()
+        self.mounts.iter().flat_map(|mount| self.seen.holders(mount)).collect()
     }
 
     /// `is_own` tells the paths whose mounts may go along with this tree's.
     pub fn plan(&self, is_own: &dyn Fn(&Path) -> bool) -> Plan {
         let place = self.pod.relative(&self.base.point).map(|relative| Place::of(&relative));
         let persistent = place.is_some_and(|place| !matches!(place, Place::Scratch | Place::InScratch | Place::Other));
-        let mut propagation = Propagation::new(self.snapshot, is_own, persistent);
+        let mut propagation = Propagation::new(self.seen, is_own, persistent);
         let (walled_in, table) = (self.walled_in(), self.table());
         let (mut steps, mut obstacles, mut pinned) = (Vec::new(), Vec::new(), HashSet::new());
         for &mount in &self.mounts {
@@ -66,7 +68,7 @@ impl<'a> Tree<'a> {
         if mount.is_remote() && matches!(health, None | Some(Health::Hung)) {
             return Err(None);
         }
-        let holders = self.snapshot.holders(self.pod, mount);
+        let holders = self.seen.holders(mount);
         let manner = match self.loses_nothing(mount) {
             true if self.is_wall(mount) && self.table().children(mount.id).any(|child| child.point != mount.point) => {
                 Manner::WholeTree
@@ -94,13 +96,15 @@ impl<'a> Tree<'a> {
 
     /// A mount below a dead one can go only with it, and lazily.
     fn goes_with(&self, mount: &Mount, wall: &Mount) -> Result<(), Stays> {
+        // A FUSE connection dies as a whole, while one stale folder of an NFS export says nothing of the others.
+        let died_with_it = mount.is_fuse() && mount.device == wall.device;
         match self.snapshot.health(wall) {
-            Some(Health::Dead) if self.loses_nothing(mount) || mount.device == wall.device => Ok(()),
+            Some(Health::Dead) if self.loses_nothing(mount) || died_with_it => Ok(()),
             Some(Health::Dead) => {
                 let fault =
                     self.obstacle(mount, Cause::DeadMount, &format!("lies below the dead mount {}", wall.point));
                 let advice = "It could only be detached lazily. Once nothing writes to it, `umount -l` the dead mount";
-                Err(stays(fault.held_by(&self.snapshot.holders(self.pod, mount)).manual(advice)))
+                Err(stays(fault.held_by(&self.seen.holders(mount)).manual(advice)))
             }
             _ => Err(None),
         }

@@ -4,18 +4,20 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use super::tree::Tree;
-use super::{Fault, csi};
+use super::{Fault, csi, driver};
 use crate::model::evidence::Finished;
 use crate::model::timing::FIRST_TURN;
 use crate::model::{
-    Action, Cause, Finding, Health, Mount, NodePath, Place, Pod, Snapshot, Step, Unmounting, VolumeKind,
+    Action, Cause, Finding, Health, Inspected, Mount, NodePath, Place, Pod, Snapshot, Step, Unmounting, VolumeKind,
 };
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
-    let Some(finished) = Finished::check(snapshot, pod) else { return Vec::new() };
+    let (Some(finished), Some(seen)) = (Finished::check(snapshot, pod), Inspected::check(snapshot, pod)) else {
+        return Vec::new();
+    };
     let mut findings = Vec::new();
     for base in bases(snapshot, pod) {
-        let tree = Tree::new(snapshot, pod, None, base);
+        let tree = Tree::new(seen, None, base);
         let plan = tree.plan(&|path| of_a_finished_pod(snapshot, pod, path));
         let is_drivers = |step: &Step| {
             let place = pod.relative(&step.target.point).map(|relative| Place::of(&relative));
@@ -30,7 +32,12 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
             if steps.is_empty() || (drivers && !is_worth_taking_from_the_driver(snapshot, pod, base)) {
                 continue;
             }
-            let (fault, from) = diagnose(snapshot, pod, &tree, &steps, &finished);
+            let first = snapshot.mounts.get(steps[0].target.id).filter(|_| drivers);
+            if let Some(claim) = first.and_then(|mount| driver::claim(snapshot, pod, &finished, mount)) {
+                findings.push(claim);
+                continue;
+            }
+            let (fault, from) = diagnose(seen, &tree, &steps, &finished);
             let not_before = if drivers { finished.since() + snapshot.policy.patience.max(FIRST_TURN) } else { from };
             let unmounting = Unmounting { namespace: None, steps };
             findings.push(fault.act(Action::UnmountVolume(finished.clone(), unmounting), not_before));
@@ -44,20 +51,14 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
 pub fn of_a_finished_pod(snapshot: &Snapshot, pod: &Pod, path: &Path) -> bool {
     let is_finished =
         |other: &Pod| other.finished_since.is_some() && !other.opted_out && other.relative(path).is_some();
-    pod.relative(path).is_some() || (path.starts_with(snapshot.layout.pods()) && snapshot.pods.iter().any(is_finished))
+    pod.relative(path).is_some() || (path.starts_with(&snapshot.layout.pods) && snapshot.pods.iter().any(is_finished))
 }
 
 /// A copy under another name of the kubelet's root goes with its original, unless propagation does not reach it.
 fn bases<'a>(snapshot: &'a Snapshot, pod: &Pod) -> Vec<&'a Mount> {
     let mut bases = snapshot.volume_trees(pod);
-    for (home, _) in snapshot.homes(pod) {
-        let below_root = home.strip_prefix(&snapshot.layout.root).unwrap_or(&home);
-        for alias in &snapshot.aliases {
-            let original = |mount: &Mount| snapshot.layout.root.join(mount.point.strip_prefix(alias).unwrap_or(alias));
-            let copies = snapshot.mounts.trees_within(&alias.join(below_root));
-            bases.extend(copies.into_iter().filter(|copy| snapshot.mounts.at(&original(copy)).next().is_none()));
-        }
-    }
+    let copies = snapshot.aliased_trees(pod).into_iter();
+    bases.extend(copies.filter(|(_, original)| snapshot.mounts.at(original).next().is_none()).map(|(copy, _)| copy));
     bases.retain(|base| !base.point.starts_with(snapshot.layout.pod(&pod.id.uid).join("volumeDevices")));
     bases
 }
@@ -76,17 +77,17 @@ fn is_at(pod: &Pod, mount: &Mount, volume: &NodePath) -> bool {
 }
 
 /// Why the kubelet will not get these mounts down, and from when on that is clear.
-fn diagnose(snapshot: &Snapshot, pod: &Pod, tree: &Tree, steps: &[Step], finished: &Finished) -> (Fault, SystemTime) {
-    let base = tree.base;
+fn diagnose(seen: Inspected, tree: &Tree, steps: &[Step], finished: &Finished) -> (Fault, SystemTime) {
+    let (Inspected { snapshot, pod, .. }, base) = (seen, tree.base);
     let mounts: Vec<_> = steps.iter().filter_map(|step| snapshot.mounts.get(step.target.id)).collect();
-    let holders: Vec<_> = mounts.iter().flat_map(|mount| snapshot.holders(pod, mount)).collect();
+    let holders: Vec<_> = mounts.iter().flat_map(|mount| seen.holders(mount)).collect();
     let place = pod.relative(&base.point).map_or(Place::Other, |relative| Place::of(&relative));
     let above: Vec<_> = mounts.iter().filter(|mount| mount.id != base.id).collect();
     let (turn, patience) = (finished.since() + FIRST_TURN, finished.since() + snapshot.policy.patience.max(FIRST_TURN));
     let the = |mount: &Mount, what: &str| format!("The {} mount at {} {what}", mount.fs_type, mount.point);
 
     let dead = mounts.iter().find(|mount| snapshot.health(mount) == Some(Health::Dead));
-    let busy = mounts.iter().find(|mount| !snapshot.holders(pod, mount).is_empty());
+    let busy = mounts.iter().find(|mount| !seen.holders(mount).is_empty());
     let nested = above.iter().rfind(|mount| mount.point != base.point).map(|mount| **mount);
     let in_scratch = place == Place::InScratch || (place == Place::Scratch && !base.is_memory_volume());
     let (cause, detail, from) = if let Some(dead) = dead {
@@ -100,9 +101,9 @@ fn diagnose(snapshot: &Snapshot, pod: &Pod, tree: &Tree, steps: &[Step], finishe
         (Cause::StackedMount, format!("{} mounts are stacked at {}", above.len() + 1, base.point), turn)
     } else if in_scratch || matches!(place, Place::InPersistent | Place::InSubPath) {
         (Cause::NestedMount, the(base, "was left in a volume"), turn)
-    } else if is_hidden_from_kubelet(snapshot, pod, base) {
+    } else if seen.is_hidden_from_kubelet(base) {
         (Cause::HiddenMount, the(base, "is not visible in the kubelet's mount namespace"), turn)
-    } else if !base.point.starts_with(snapshot.layout.pods()) {
+    } else if !base.point.starts_with(snapshot.layout.pod(&pod.id.uid)) {
         (Cause::LeftoverMount, the(base, "is out of the kubelet's reach"), turn)
     } else if let Some(tried) = kubelet_tried(pod, base).filter(|_| place == Place::Scratch) {
         (
@@ -123,12 +124,4 @@ fn kubelet_tried(pod: &Pod, base: &Mount) -> Option<SystemTime> {
         VolumeKind::Scratch { marker_gone } => marker_gone,
         _ => None,
     })
-}
-
-/// A kubelet in a container whose root was bound without its submounts.
-fn is_hidden_from_kubelet(snapshot: &Snapshot, pod: &Pod, base: &Mount) -> bool {
-    let Some(visible) = &snapshot.inspection.kubelet_sees else { return false };
-    let place = pod.relative(&base.point);
-    let sees = snapshot.copies(pod).any(|(_, copy)| visible.contains(&copy.id) && pod.relative(&copy.point) == place);
-    snapshot.is_inspected(pod) && !sees
 }

@@ -7,14 +7,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 
-use crate::act::{self, parking};
+use crate::act::{self, parking, seal};
 use crate::config::Settings;
 use crate::faults::exposed;
 use crate::kernel::{Dir, if_present, mountinfo, walk};
-use crate::model::{Cause, Layout, NodePath, Parked, Pod, PodRef, printable};
-use crate::observe::{is_torn_down, resolve_layout};
-use crate::store::journal::{self, Entry};
-use crate::store::{self, lock::PodLock};
+use crate::model::{Cause, Layout, NodePath, Parked, ParkedAs, Pod, PodRef, printable};
+use crate::observe::resolve_layout;
+use crate::store::journal::{Entry, Journal};
+use crate::store::{self, lock::PodLock, markers};
 
 /// For each item. Beyond this many files its size is a lower bound.
 const FILES_MEASURED: usize = 100_000;
@@ -50,7 +50,8 @@ fn owner(parked: &Parked) -> PodRef {
 }
 
 pub fn list(settings: &Settings) -> Result<Vec<Aside>> {
-    let (layout, mounts) = (resolve_layout(settings)?, mountinfo::own()?);
+    let layout = resolve_layout(settings)?;
+    let mounts = mountinfo::of_volumes(&layout)?;
     let parked = store::parked::list(&layout)?.into_iter().map(|parked| Aside {
         id: id_of(&parked),
         kind: Kind::Parked,
@@ -99,7 +100,7 @@ fn destination(layout: &Layout, to: &Path) -> Result<NodePath> {
     let (parent, name) = to.parent().zip(to.file_name()).context("--to needs a name at its end")?;
     let to =
         NodePath::from(parent.canonicalize().with_context(|| format!("--to: {}", NodePath::from(parent)))?.join(name));
-    ensure!(!to.starts_with(layout.pods()), "{to} is among the pods' folders, where the kubelet could delete it");
+    ensure!(!to.starts_with(&layout.pods), "{to} is among the pods' folders, where the kubelet could delete it");
     Ok(to)
 }
 
@@ -110,13 +111,13 @@ fn restore_files(settings: &Settings, layout: &Layout, id: &str, to: Option<Node
     let to = match (to, &item.record) {
         (Some(to), _) => to,
         (None, Err(error)) => bail!("its origin is not known ({error}); give a place with --to"),
-        (None, Ok(record)) if record.origin.starts_with(layout.pods()) && !layout.pod(&record.pod.uid).exists() => {
+        (None, Ok(record)) if record.origin.starts_with(&layout.pods) && !layout.pod(&record.pod.uid).exists() => {
             bail!("its pod is gone, and with it {}; give a place with --to", record.origin)
         }
         (None, Ok(record)) => record.origin.clone(),
     };
     let pod = item.record.as_ref().map(|record| record.pod.clone()).unwrap_or_default();
-    journal::append(&settings.state_dir, [Entry::restore(&pod, Cause::FilesUnderMountPoint, &item.path, &to)])?;
+    journal(settings).append([Entry::restore(&pod, Cause::FilesUnderMountPoint, &item.path, &to)])?;
     act::restore::quarantined(layout, &item, &to)?;
     Ok(to)
 }
@@ -129,7 +130,7 @@ fn restore_parked_volume(
 ) -> Result<NodePath> {
     let Some(to) = to else {
         ensure!(
-            is_expected_back(layout, parked),
+            is_expected_back(layout, parked)?,
             "its pod is over, and the kubelet would delete through its mounts; give a place with --to"
         );
         put_back(settings, layout, parked)?;
@@ -137,11 +138,8 @@ fn restore_parked_volume(
     };
     let mut lock = PodLock::take(&settings.run_dir(), &parked.uid, LOCK_WAIT)?;
     ensure!(lock.held, "its pod is being started or repaired; try again");
-    journal::append(
-        &settings.state_dir,
-        [Entry::restore(&owner(parked), Cause::ParkedVolume, &parked.path(layout), &to)],
-    )?;
-    act::restore::move_out(layout, &Dir::trusted(layout.parked())?, parked.name().as_ref(), &to)?;
+    journal(settings).append([Entry::restore(&owner(parked), Cause::ParkedVolume, &parked.path(layout), &to)])?;
+    act::restore::parked(layout, parked, &to)?;
     let _ = lock.mark_changed();
     Ok(to)
 }
@@ -152,21 +150,35 @@ pub fn put_back_expected(settings: &Settings, uid: Option<&str>) -> Result<Vec<P
     let Some(layout) = if_present(resolve_layout(settings))? else { return Ok(Vec::new()) };
     let mut restored = Vec::new();
     for parked in store::parked::list(&layout)?.iter().rev().filter(|parked| uid.is_none_or(|uid| uid == parked.uid)) {
-        if is_expected_back(&layout, parked) && put_back(settings, &layout, parked)? {
+        if is_expected_back(&layout, parked)? && put_back(settings, &layout, parked)? {
             restored.push(layout.pod(&parked.uid).join(parked.relative()).to_path_buf());
         }
     }
     Ok(restored)
 }
 
-fn is_expected_back(layout: &Layout, parked: &Parked) -> bool {
-    parked.put_back && !is_torn_down(layout, parked)
+fn is_expected_back(layout: &Layout, parked: &Parked) -> Result<bool> {
+    Ok(parked.goes_back() && !markers::is_torn_down(layout, parked)?)
+}
+
+/// For a node that no proxy serves any more: removes the janitor's folder beside the pods, as far as nothing is kept
+/// in it.
+pub fn retire(settings: &Settings) -> Result<()> {
+    let Some(layout) = if_present(resolve_layout(settings))? else { return Ok(()) };
+    for sealed in store::parked::list(&layout)?.iter().filter(|parked| parked.kind == ParkedAs::Sealed) {
+        seal::release(&layout, sealed)?;
+    }
+    Ok(store::home::remove(&layout)?)
+}
+
+fn journal(settings: &Settings) -> Journal {
+    Journal::new(&settings.state_dir, &settings.listen)
 }
 
 fn put_back(settings: &Settings, layout: &Layout, parked: &Parked) -> Result<bool> {
     let pod = Pod { id: owner(parked), ..Pod::default() };
     let lock = PodLock::take(&settings.run_dir(), &parked.uid, LOCK_WAIT);
-    let _ = journal::append(&settings.state_dir, [Entry::intent(&exposed::putting_back(&pod, layout, parked))]);
+    let _ = journal(settings).append([Entry::intent(&exposed::putting_back(&pod, layout, parked))]);
     let moved = parking::put_back(layout, &pod.id, parked)?;
     let _ = lock.and_then(|mut lock| lock.mark_changed());
     Ok(moved)

@@ -8,7 +8,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep};
 
-use super::{Attempt, Janitor};
+use super::{Attempt, Duty, Janitor};
 use crate::config::Settings;
 use crate::faults::{plan, plan_pod};
 use crate::model::timing::HOUSEKEEPING;
@@ -40,7 +40,7 @@ impl Janitor {
             nix::unistd::geteuid().is_root(),
             "this command reads the kubelet's and the runtime's files: run it as root"
         );
-        let janitor = Self::new(settings, Metrics::default(), true);
+        let janitor = Self::new(settings, Metrics::default(), Duty::Command);
         let beside = janitor.observer.shares_the_runtimes_namespaces().await;
         ensure!(
             beside.with_context(|| format!("the runtime at {}", settings.runtime_socket.display()))?,

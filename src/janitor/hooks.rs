@@ -1,50 +1,21 @@
-//! What the janitor does around the calls that start and end a pod. Only a failure of the guard can fail a call.
+//! The repairs around the calls that end a pod. None of them can fail a call.
 
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, anyhow};
 use tokio::time::{Instant, timeout};
 
-use super::{Janitor, Preview, Start, blocking};
+use super::Janitor;
 use crate::cri::{Failure, Status};
-use crate::faults::{plan, plan_pod};
-use crate::kernel::mountinfo;
-use crate::model::{Action, Outcome, PodRef, RuntimeError, StopRecord, Trouble, Verdict, exposures, printable};
+use crate::faults::plan_pod;
+use crate::model::{Outcome, RuntimeError, StopRecord, Trouble, Verdict};
 use crate::observe::{Look, Observer};
 use crate::report::Audience;
 
 /// The longest that repairs may hold up a call. They go on without it.
 const HOLD: Duration = Duration::from_secs(5);
-/// A kubelet exits if its first call takes ten seconds.
-const API_WAIT: Duration = Duration::from_secs(2);
 const ROUNDS: usize = 20;
-const LONGEST_ERROR: usize = 600;
 
 impl Janitor {
-    /// A restarted kubelet empties the volumes of pods that were deleted meanwhile, before it sends any stop.
-    pub async fn kubelet_connected(&self) {
-        let park = self.on_own_thread(|janitor| async move {
-            let (mounts, layout) = (blocking(mountinfo::own).await?, janitor.observer.layout()?);
-            if exposures(&mounts, &layout, None).is_empty() || !janitor.is_well_placed().await {
-                return anyhow::Ok(());
-            }
-            janitor.observer.cluster.hurry(API_WAIT).await;
-            let look = Look { shallow: true, api_wait: API_WAIT * 2, ..Look::default() };
-            let snapshot = janitor.observer.look(look, janitor.policy()).await?;
-            let mut findings = plan(&snapshot);
-            findings.retain(|finding| finding.action().is_some_and(Action::is_guard));
-            janitor.dispatch(&snapshot, &findings).await;
-            Ok(())
-        });
-        let _ = timeout(HOLD + API_WAIT, park).await;
-    }
-
-    pub async fn before_start(&self, pod: PodRef) -> Result<Option<Start>> {
-        self.on_own_thread(|janitor| janitor.put_back_for_start(pod))
-            .await
-            .unwrap_or_else(|| Err(anyhow!("its guard panicked")))
-    }
-
     /// From here on the sweeper watches the task, whether or not the caller waits for the end.
     pub fn stop_asked(&self, task: &str, grace: Duration) {
         self.observer.notes.update(task, |note| {
@@ -55,10 +26,9 @@ impl Janitor {
         self.alarm.ring_in(Duration::from_millis(300));
     }
 
-    pub async fn before_sandbox_stop(&self, sandbox: &str) -> Option<Preview> {
+    pub async fn before_sandbox_stop(&self, sandbox: &str) {
         self.stop_asked(sandbox, Duration::ZERO);
         self.mend_if(sandbox, Observer::needs_a_look_before_stop).await;
-        Preview::begin(self, sandbox)
     }
 
     /// Notes the runtime's error and repairs what it can. Returns whether anything was repaired since `sent`.
@@ -83,12 +53,9 @@ impl Janitor {
             Failure::Shm | Failure::BusyMount => Trouble::BusyMount,
             Failure::Nsenter | Failure::LostShim | Failure::StopTimeout | Failure::Other => Trouble::Other,
         };
-        // The root cause comes last.
-        let message = status.message().as_bytes();
-        let text = printable(&message[message.len().saturating_sub(LONGEST_ERROR)..]);
         self.observer.notes.update(task, |note| {
             note.stop.asked.get_or_insert_with(SystemTime::now);
-            note.stop.error = Some(RuntimeError { about, text });
+            note.stop.error = Some(RuntimeError::new(about, status.message()));
         });
         true
     }
@@ -101,35 +68,12 @@ impl Janitor {
     }
 
     /// `released` is false for NotFound, which the kubelet takes for success though CNI DEL may not have run.
-    pub async fn after_sandbox_stop(&self, sandbox: &str, released: bool, preview: Option<Preview>) -> Result<()> {
+    pub async fn after_sandbox_stop(&self, sandbox: &str, released: bool) {
         self.observer
             .notes
             .update(sandbox, |note| note.stop = StopRecord { succeeded: released, ..StopRecord::default() });
-        let guarded = self.guard_after_stop(sandbox, preview).await;
-        if guarded.is_ok() {
-            self.mend_if(sandbox, Observer::has_leftovers).await;
-        }
+        self.mend_if(sandbox, Observer::has_leftovers).await;
         self.alarm.ring_in(Duration::from_millis(20));
-        match guarded {
-            Err(error) if self.policy().parks() => {
-                self.note_error(sandbox, &Status::internal(format!("cri-janitor cannot park: {error:#}")));
-                Err(error)
-            }
-            _ => Ok(()),
-        }
-    }
-
-    async fn guard_after_stop(&self, sandbox: &str, preview: Option<Preview>) -> Result<()> {
-        if let Some(preview) = preview
-            && preview.rules_out_parking().await
-        {
-            return Ok(());
-        }
-        let sandbox = sandbox.to_owned();
-        let guard = self.on_own_thread(|janitor| async move {
-            if janitor.is_well_placed().await { janitor.park_after_stop(&sandbox).await } else { Ok(()) }
-        });
-        guard.await.unwrap_or_else(|| Err(anyhow!("its guard panicked")))
     }
 
     pub async fn before_sandbox_removal(&self, sandbox: &str) {
@@ -168,9 +112,14 @@ impl Janitor {
         self.hold(|janitor| async move { janitor.mend(&task).await }).await;
     }
 
-    /// Safety rule 10: the call goes on, whether `work` ends, panics or hangs.
+    /// Safety rule 10: the call goes on, whether `work` ends, panics or hangs. Behind a slow runtime it does not wait
+    /// at all, since every look would add that runtime's delay to a healthy pod's call.
     async fn hold<F: Future<Output = ()> + Send + 'static>(&self, work: impl FnOnce(Self) -> F) {
-        let _ = timeout(HOLD, self.on_own_thread(work)).await;
+        let work = self.runtime.spawn(work(self.clone()));
+        tokio::select! {
+            _ = timeout(HOLD, work) => {}
+            () = self.observer.until_the_runtime_is_slow() => {}
+        }
     }
 
     /// Repairs the task's pod until nothing more is due.
@@ -202,6 +151,7 @@ mod tests {
 
     use super::*;
     use crate::config::{NodeArgs, Settings};
+    use crate::janitor::Duty;
 
     fn janitor_in(folder: &tempfile::TempDir) -> Janitor {
         let inside = |name| Some(folder.path().join(name));
@@ -211,7 +161,7 @@ mod tests {
             state_dir: inside("state"),
             ..NodeArgs::default()
         };
-        Janitor::new(&Settings::without_file(&args), Default::default(), false)
+        Janitor::new(&Settings::without_file(&args), Default::default(), Duty::Proxy)
     }
 
     #[tokio::test(start_paused = true)]

@@ -2,10 +2,11 @@
 
 pub mod aside;
 mod command;
+mod driver;
 mod guard;
 mod hooks;
 mod pace;
-mod preview;
+mod placement;
 mod reload;
 mod repair;
 mod sweeper;
@@ -13,7 +14,7 @@ mod upkeep;
 
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -25,27 +26,35 @@ use crate::model::{Mode, Policy};
 use crate::observe::Observer;
 use crate::report::Reporter;
 use crate::report::metrics::Metrics;
+use crate::store::journal::Journal;
 pub use command::{Progress, Sweep};
-pub use guard::Start;
+pub use guard::{Listing, Start};
 use pace::Pace;
-pub use preview::Preview;
 pub use repair::Attempt;
 use sweeper::Alarm;
 
-/// How long a verdict on the namespaces holds. They change only if the runtime restarts elsewhere.
-const PLACEMENT_LASTS: Duration = Duration::from_secs(60);
+#[derive(Clone, Copy, PartialEq)]
+enum Duty {
+    Proxy,
+    /// It parks and puts back, and does nothing else.
+    GuardOnly,
+    Command,
+}
 
 #[derive(Clone)]
 pub struct Janitor(Arc<Shared>);
 
 pub struct Shared {
+    duty: Duty,
     observer: Observer,
+    journal: Journal,
+    guard: guard::Memory,
     reporter: Reporter,
     metrics: Metrics,
     configured: Mutex<Policy>,
     /// The configured policy, or `observe` while the janitor is outside the runtime's namespaces.
     policy: watch::Sender<Policy>,
-    placement: Mutex<Option<(bool, Instant)>>,
+    placement: Mutex<Option<placement::Verdict>>,
     pace: Mutex<Pace>,
     alarm: Alarm,
     runtime: Handle,
@@ -66,12 +75,13 @@ impl Janitor {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let janitor = {
             let _inside = runtime.enter();
-            Self::new(settings, metrics, false)
+            Self::new(settings, metrics, Duty::Proxy)
         };
         let (watcher, sweeper) = (janitor.clone(), janitor.clone());
         runtime.spawn(
             async move { watcher.observer.cluster.clone().watch(|| watcher.alarm.ring_in(Duration::ZERO)).await },
         );
+        runtime.spawn(janitor.clone().release_sealed_for_ever());
         runtime.spawn(shutdown.run_until_cancelled_owned(sweeper.sweep_for_ever()));
         std::thread::Builder::new()
             .name("janitor".into())
@@ -79,12 +89,25 @@ impl Janitor {
         Ok(janitor)
     }
 
-    fn new(settings: &Settings, metrics: Metrics, is_command: bool) -> Self {
+    /// For when the janitor cannot be trusted. It runs on the caller's thread, and never looks at the node.
+    pub fn guard_only(settings: &Settings, metrics: Metrics) -> Self {
+        let janitor = Self::new(settings, metrics, Duty::GuardOnly);
+        tokio::spawn(janitor.clone().release_sealed_for_ever());
+        janitor
+    }
+
+    fn new(settings: &Settings, metrics: Metrics, duty: Duty) -> Self {
+        let is_command = duty == Duty::Command;
         let observer = Observer::new(settings, is_command);
-        metrics.set_mode(settings.policy.mode);
+        if duty != Duty::GuardOnly {
+            metrics.set_mode(settings.policy.mode);
+        }
         Self(Arc::new(Shared {
             reporter: Reporter::start(&settings.node_name, observer.cluster.link()),
+            duty,
             observer,
+            journal: Journal::new(&settings.state_dir, &settings.listen),
+            guard: guard::Memory::default(),
             metrics,
             configured: Mutex::new(settings.policy.clone()),
             policy: watch::Sender::new(settings.policy.clone()),
@@ -103,30 +126,9 @@ impl Janitor {
         self.policy.borrow().clone()
     }
 
-    /// Safety rule 10. While the runtime is down the last verdict stands.
-    async fn is_well_placed(&self) -> bool {
-        let last = *self.placement.lock();
-        if let Some((verdict, _)) = last.filter(|(_, at)| at.elapsed() < PLACEMENT_LASTS) {
-            return verdict;
-        }
-        let Ok(verdict) = self.observer.shares_the_runtimes_namespaces().await else {
-            return last.is_none_or(|(verdict, _)| verdict);
-        };
-        let last = self.placement.lock().replace((verdict, Instant::now()));
-        if !verdict && last.is_none_or(|(verdict, _)| verdict) {
-            self.reporter.relay_only(
-                "cri-janitor only relays: it is not in the runtime's mount namespace, or not in its PID namespace. \
-                 Run `cri-janitor doctor`.",
-            );
-        }
-        self.metrics.set_relay_only(!verdict);
-        self.publish_policy();
-        verdict
-    }
-
     fn publish_policy(&self) {
         let mut policy = self.configured.lock().clone();
-        if self.placement.lock().is_some_and(|(verdict, _)| !verdict) {
+        if self.placement.lock().is_some_and(|verdict| !verdict.is_beside_the_runtime) {
             policy.mode = Mode::Observe;
         }
         self.metrics.set_mode(policy.mode);

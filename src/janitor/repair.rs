@@ -13,7 +13,7 @@ use crate::act::{Job, Order};
 use crate::kernel::worker::{Role, Slot};
 use crate::model::{Action, Finding, Outcome, Pod, Snapshot, Verdict};
 use crate::report::{Audience, metrics};
-use crate::store::journal::{self, Entry};
+use crate::store::journal::Entry;
 
 /// For one action.
 const WORKER_TIME: Duration = Duration::from_secs(20);
@@ -83,6 +83,10 @@ impl Janitor {
                     continue;
                 }
             }
+            let (questions, repairs): (Vec<_>, Vec<_>) =
+                repairs.into_iter().partition(|finding| matches!(finding.action(), Some(Action::AskDriver(..))));
+            let Errand { audience, findings } = self.admit(snapshot, pod, &questions, &mut dispatched);
+            dispatched.jobs.extend(findings.into_iter().filter_map(|question| self.ask_driver(&audience, question)));
             let uid = pod.map(|pod| pod.id.uid.clone());
             if repairs.is_empty() || self.pace.lock().busy.contains(&uid) {
                 dispatched.deferred |= !repairs.is_empty();
@@ -167,8 +171,8 @@ impl Janitor {
     }
 
     async fn run(&self, slot: Slot, job: &Job, findings: Vec<Finding>) -> Vec<Outcome> {
-        let (state_dir, count) = (self.observer.settings.state_dir.clone(), findings.len());
-        if let Err(error) = blocking(move || journal::append(&state_dir, findings.iter().map(Entry::intent))).await {
+        let (journal, count) = (self.journal.clone(), findings.len());
+        if let Err(error) = blocking(move || journal.append(findings.iter().map(Entry::intent))).await {
             return vec![Outcome::Failed(error.to_string()); count];
         }
         let replies = slot.run(job, count, WORKER_TIME).await;
@@ -197,9 +201,8 @@ impl Janitor {
                 attempts.push(Attempt { finding, outcome });
             }
         }
-        let (state_dir, ended) = (self.observer.settings.state_dir.clone(), attempts.clone());
-        let results =
-            move || journal::append(&state_dir, ended.iter().map(|each| Entry::result(&each.finding, &each.outcome)));
+        let (journal, ended) = (self.journal.clone(), attempts.clone());
+        let results = move || journal.append(ended.iter().map(|each| Entry::result(&each.finding, &each.outcome)));
         if !attempts.is_empty() {
             let _ = blocking(results).await;
             let has_changed = attempts.iter().any(|attempt| attempt.outcome == Outcome::Done);

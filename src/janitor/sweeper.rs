@@ -121,10 +121,7 @@ impl Janitor {
     }
 
     async fn sweep(self, look: Look) -> Result<(Snapshot, State)> {
-        anyhow::ensure!(
-            self.is_well_placed().await,
-            "cri-janitor is outside the runtime's namespaces, and only relays"
-        );
+        self.check_placement().await?;
         let snapshot = self.observer.look(look, self.policy()).await?;
         let (snapshot, findings) = tokio::task::spawn_blocking(move || {
             let findings = plan(&snapshot);
@@ -202,7 +199,7 @@ impl Janitor {
         }
         if snapshot
             .strays
-            .as_ref()
+            .get()
             .is_some_and(|strays| strays.iter().any(|stray| age(stray.since) < Some(snapshot.policy.patience * 2)))
         {
             self.alarm.look_for_strays_soon();

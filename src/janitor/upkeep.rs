@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use super::{Janitor, blocking};
 use crate::kernel::{Dir, heap, walk};
-use crate::model::{Layout, Mode, Policy, Snapshot};
+use crate::model::{Mode, Parked, ParkedAs, Policy, Snapshot};
 use crate::store::serving::Serving;
-use crate::store::{journal, lock, parked, quarantine, vol_data};
+use crate::store::{home, lock, parked, quarantine, vol_data};
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(15);
 const MEASURE_INTERVAL: Duration = Duration::from_secs(5 * 60);
@@ -31,7 +31,7 @@ impl Upkeep {
         let (mut upkeep, janitor) = (std::mem::take(self), janitor.clone());
         let work = move || {
             upkeep.tidy(&janitor, &snapshot);
-            upkeep.measure(&janitor, &snapshot.layout);
+            upkeep.measure(&janitor, &snapshot);
             drop(snapshot);
             if upkeep.trimmed.is_none_or(|at| at.elapsed() >= TRIM_INTERVAL) {
                 upkeep.trimmed = Some(Instant::now());
@@ -58,17 +58,24 @@ impl Upkeep {
         }
         vol_data::prune(&settings.state_dir, layout);
         lock::prune(&settings.run_dir(), |uid| known.contains(uid) || layout.pod(uid).exists());
-        if snapshot.policy.mode != Mode::Observe && !layout.parked().exists() {
-            let _ = parked::create(layout);
+        if snapshot.policy.parks() {
+            let _ = home::prepare(layout);
         }
-        if snapshot.policy.mode != Mode::Observe && !self.has_action_log {
-            self.has_action_log = journal::create(&settings.state_dir).is_ok();
+        let acts = snapshot.policy.mode != Mode::Observe || snapshot.policy.parks();
+        if acts && (!self.has_action_log || janitor.journal.has_overflow()) {
+            self.has_action_log = janitor.journal.create().is_ok();
         }
     }
 
-    fn measure(&mut self, janitor: &Janitor, layout: &Layout) {
+    fn measure(&mut self, janitor: &Janitor, snapshot: &Snapshot) {
+        let layout = &snapshot.layout;
+        let Ok(parked) = parked::list(layout) else { return };
+        // Every healthy pod's emptyDir is sealed for a moment.
+        let is_held = |parked: &&Parked| {
+            parked.kind != ParkedAs::Sealed || snapshot.mounts.within(&parked.path(layout)).next().is_some()
+        };
         let counts =
-            [layout.parked(), layout.quarantine()].map(|dir| std::fs::read_dir(dir).map_or(0, Iterator::count));
+            [parked.iter().filter(is_held).count(), std::fs::read_dir(layout.quarantine()).map_or(0, Iterator::count)];
         if self.measured.is_some_and(|(at, before)| before == counts && at.elapsed() < MEASURE_INTERVAL) {
             return;
         }

@@ -2,22 +2,48 @@
 
 use std::fs;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-pub fn members(cgroup: &Path) -> Vec<i32> {
-    let pids = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
-    pids.lines().filter_map(|pid| pid.parse().ok()).collect()
+use nix::errno::Errno;
+
+use super::Doing;
+use crate::model::NodePath;
+
+/// None if the cgroup has been removed, or has no such file.
+fn unless_gone<T>(path: &Path, call: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<Option<T>> {
+    match call(path) {
+        // A threaded cgroup has no list: its processes are in that of its parent.
+        Err(error) if super::is_any_of(&error, &[Errno::ENOENT, Errno::ENODEV, Errno::EOPNOTSUPP]) => Ok(None),
+        result => result.map(Some).doing("read", NodePath::from(path)),
+    }
+}
+
+pub fn members(cgroup: &Path) -> io::Result<Vec<i32>> {
+    let pids = unless_gone(&cgroup.join("cgroup.procs"), |path| fs::read_to_string(path))?;
+    pids.iter().flat_map(|pids| pids.lines()).map(|pid| pid.parse().map_err(io::Error::other)).collect()
+}
+
+pub fn children(cgroup: &Path) -> io::Result<Vec<PathBuf>> {
+    let list = |path: &Path| {
+        let mut children = Vec::new();
+        for entry in fs::read_dir(path)? {
+            let entry = entry?;
+            children.extend(entry.file_type()?.is_dir().then(|| entry.path()));
+        }
+        Ok(children)
+    };
+    Ok(unless_gone(cgroup, list)?.unwrap_or_default())
 }
 
 /// By its own setting, not by an ancestor's.
-pub fn is_frozen(cgroup: &Path) -> bool {
-    let is_set = |file| fs::read(cgroup.join(file)).is_ok_and(|value| value.starts_with(b"1"));
-    is_set("freezer.self_freezing") || is_set("cgroup.freeze")
+pub fn is_frozen(cgroup: &Path) -> io::Result<bool> {
+    let is_set = |file| unless_gone(&cgroup.join(file), |path| Ok(fs::read(path)?.starts_with(b"1")));
+    Ok(is_set("freezer.self_freezing")? == Some(true) || is_set("cgroup.freeze")? == Some(true))
 }
 
 pub fn thaw(cgroup: &Path) -> io::Result<()> {
     let v1 = cgroup.join("freezer.state");
-    if v1.exists() { fs::write(v1, "THAWED") } else { fs::write(cgroup.join("cgroup.freeze"), "0") }
+    if v1.try_exists()? { fs::write(v1, "THAWED") } else { fs::write(cgroup.join("cgroup.freeze"), "0") }
 }
 
 /// The pod UIDs that a cgroup's name could stand for: `pod<UID>`, or with systemd `kubepods-pod<UID with _>.slice`.

@@ -90,7 +90,12 @@ impl Dir {
     }
 
     pub fn is_empty(&self) -> io::Result<bool> {
-        Ok(self.first_entries(1)?.is_empty())
+        Ok(!self.has_more_than(0)?)
+    }
+
+    /// Reads no more of a large folder than it must.
+    pub fn has_more_than(&self, entries: usize) -> io::Result<bool> {
+        Ok(self.first_entries(entries + 1)?.len() > entries)
     }
 
     /// The names of its folders.
@@ -99,9 +104,49 @@ impl Dir {
     }
 
     /// Whether anything has this name. A mount point counts, and is not entered.
-    pub fn has(&self, relative: impl AsRef<Path>) -> bool {
-        let opened = beneath(self.fd.as_fd(), relative.as_ref(), OFlag::empty(), ResolveFlag::RESOLVE_NO_XDEV);
-        !matches!(opened, Err(Errno::ENOENT | Errno::ENOTDIR))
+    pub fn has(&self, relative: impl AsRef<Path>) -> io::Result<bool> {
+        match beneath(self.fd.as_fd(), relative.as_ref(), OFlag::empty(), ResolveFlag::RESOLVE_NO_XDEV) {
+            Ok(_) | Err(Errno::EXDEV) => Ok(true),
+            Err(Errno::ENOENT | Errno::ENOTDIR) => Ok(false),
+            Err(errno) => Err(errno).doing("open", self.path.join(relative)),
+        }
+    }
+
+    /// Opens a folder, or gives None if nothing has the name, or a file, a symlink or a mount point has.
+    pub fn try_open(&self, relative: impl AsRef<Path>) -> io::Result<Option<Self>> {
+        use ErrorKind::{CrossesDevices, NotADirectory, NotFound};
+        match self.open(relative) {
+            Err(error) if matches!(error.kind(), NotFound | NotADirectory | CrossesDevices) => Ok(None),
+            opened => opened.map(Some),
+        }
+    }
+
+    /// Whether a rename leads from one to the other. Each subvolume of btrfs has its own device.
+    pub fn shares_a_mount_with(&self, other: &Self) -> io::Result<bool> {
+        let proc = Self::trusted("/proc")?;
+        let place = |dir: &Self| nix::Result::Ok((mount_id(&proc, dir.as_fd())?, fstat(dir)?.st_dev));
+        Ok(place(self).doing("look at", &self.path)? == place(other).doing("look at", &other.path)?)
+    }
+
+    /// Makes an empty file, which takes no block of the disk. It replaces nothing.
+    pub fn make_file(&self, name: &OsStr) -> io::Result<File> {
+        let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
+        openat(&self.fd, name, flags, Mode::S_IRUSR | Mode::S_IWUSR)
+            .map(File::from)
+            .doing("create", self.path.join(name))
+    }
+
+    /// Makes a symlink. It replaces nothing.
+    pub fn link(&self, name: &OsStr, target: &Path) -> io::Result<()> {
+        nix::unistd::symlinkat(target, &self.fd, name).doing("create", self.path.join(name))
+    }
+
+    /// None if the entry is no symlink.
+    pub fn link_target(&self, name: &OsStr) -> io::Result<Option<NodePath>> {
+        match nix::fcntl::readlinkat(&self.fd, name) {
+            Err(Errno::EINVAL) => Ok(None),
+            target => target.map(|target| Some(target.into())).doing("read", self.path.join(name)),
+        }
     }
 
     /// The topmost mount on the entry, if it is a mount point. Its filesystem is asked nothing.
@@ -139,9 +184,8 @@ impl Dir {
     pub fn write(&self, name: impl AsRef<OsStr>, bytes: &[u8], durable: bool) -> io::Result<()> {
         let name = name.as_ref();
         let draft = OsString::from(format!(".draft-{}-{}", std::process::id(), fastrand::u32(..)));
-        let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
         let write = || -> io::Result<()> {
-            let mut file = File::from(openat(&self.fd, &*draft, flags, Mode::S_IRUSR | Mode::S_IWUSR)?);
+            let mut file = self.make_file(&draft)?;
             io::Write::write_all(&mut file, bytes)?;
             if durable {
                 file.sync_all()?;
@@ -155,7 +199,7 @@ impl Dir {
     pub fn rename(&self, name: &OsStr, to: &Self, new_name: &OsStr) -> io::Result<()> {
         let renamed = match renameat2(&self.fd, name, &to.fd, new_name, RenameFlags::RENAME_NOREPLACE) {
             // Old kernels and some filesystems lack the flag.
-            Err(Errno::EINVAL | Errno::ENOSYS) if !to.has(new_name) => {
+            Err(Errno::EINVAL | Errno::ENOSYS) if !to.has(new_name)? => {
                 nix::fcntl::renameat(&self.fd, name, &to.fd, new_name)
             }
             renamed => renamed,
@@ -187,7 +231,10 @@ impl Dir {
                 Some(_) => Kind::Other,
                 // The filesystem does not say. A mount point is not looked at, and is most likely a folder.
                 None if self.open(name).is_err_and(|error| error.kind() == ErrorKind::CrossesDevices) => Kind::Dir,
-                None => fstatat(&self.fd, name, AtFlags::AT_SYMLINK_NOFOLLOW).map_or(Kind::Other, |s| kind(s.st_mode)),
+                None => match fstatat(&self.fd, name, AtFlags::AT_SYMLINK_NOFOLLOW) {
+                    Err(Errno::ENOENT) => continue,
+                    stat => kind(stat.doing("list", &self.path)?.st_mode),
+                },
             };
             entries.push(Entry { name: name.into(), kind });
             if entries.len() == most {
@@ -241,6 +288,12 @@ fn step_by_step(dir: BorrowedFd, relative: &Path, flags: OFlag, resolve: Resolve
         current = Some(next);
     }
     current.ok_or(Errno::EINVAL)
+}
+
+/// The mount that a link in `/proc` leads into, for a path that is too long to be read.
+pub fn mount_behind(link: &Path) -> io::Result<MountId> {
+    let handle = nix::fcntl::open(link, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())?;
+    Ok(mount_id(&Dir::trusted("/proc")?, handle.as_fd())?)
 }
 
 /// Unlike `stat`, this asks nothing of the filesystem.

@@ -7,20 +7,24 @@ pub mod heap;
 pub mod mountinfo;
 mod namespace;
 pub mod network;
-mod newest_mount;
 pub mod pod_files;
 pub mod process;
+pub mod project;
 mod socket;
 pub mod walk;
 pub mod worker;
 
-pub use dir::{Dir, Entry, Kind};
+pub use dir::{Dir, Entry, Kind, mount_behind};
 pub use namespace::MountNamespace;
-pub use newest_mount::newest_mount;
 pub use socket::Socket;
 
 use std::fmt::Display;
 use std::io;
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+
+use crate::model::NodePath;
 
 /// Makes an error name its operation and its path.
 pub trait Doing<T> {
@@ -42,4 +46,19 @@ pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         result => result.map(Some),
     }
+}
+
+/// A file of the node's own. None only if it does not exist.
+pub fn read_file(path: impl AsRef<Path>) -> io::Result<Option<Vec<u8>>> {
+    if_present(std::fs::read(&path)).doing("read", NodePath::from(path.as_ref()))
+}
+
+/// The paths in a folder of the node's own. One that does not exist has none.
+pub fn list_folder(path: impl AsRef<Path>) -> io::Result<Vec<PathBuf>> {
+    let listed = std::fs::read_dir(&path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    Ok(if_present(listed).doing("list", NodePath::from(path.as_ref()))?.unwrap_or_default())
+}
+
+fn is_any_of(error: &io::Error, errnos: &[Errno]) -> bool {
+    error.raw_os_error().is_some_and(|code| errnos.contains(&Errno::from_raw(code)))
 }

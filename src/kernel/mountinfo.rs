@@ -1,35 +1,99 @@
 //! Reads `/proc/PID/mountinfo` as bytes: a pod chooses the paths, and they need not be UTF-8.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
-use std::os::unix::ffi::OsStringExt;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::Doing;
-use crate::model::{Device, Mount, MountTable, NodePath, printable};
+use crate::model::{Device, Layout, Mount, MountTable, NodePath, printable};
 
 /// About 200,000 mounts of usual length, which is twice the kernel's default limit.
 pub const LARGEST_TABLE: u64 = 64 << 20;
+/// Below the pods' folder or the store. It is enough for any path down to a volume.
+const LONGEST_KEPT_PATH: usize = 1024;
+/// How long an old kernel's table is read again and again while it changes.
+const SETTLING_TIME: Duration = Duration::from_secs(2);
+const OWN: &str = "/proc/self/mountinfo";
 
-pub fn own() -> io::Result<MountTable> {
-    of("self")
+/// Before Linux 5.8 a reader's place in the table is a count, so an unmount during the read makes it skip a line.
+static SKIPS_LINES: LazyLock<bool> = LazyLock::new(|| {
+    !nix::sys::utsname::uname().is_ok_and(|kernel| keeps_its_place(&kernel.release().to_string_lossy()))
+});
+
+fn keeps_its_place(release: &str) -> bool {
+    let mut numbers = release.split(['.', '-']).map(|number| number.parse::<u32>().ok());
+    numbers.next().flatten().zip(numbers.next().flatten()).is_some_and(|version| version >= (5, 8))
 }
 
-pub fn of(pid: impl std::fmt::Display) -> io::Result<MountTable> {
-    let path = format!("/proc/{pid}/mountinfo");
-    File::open(&path).and_then(parse).doing("read", path)
+pub fn own() -> io::Result<MountTable> {
+    whole(|| File::open(OWN)).doing("read", OWN)
+}
+
+/// None if the process has ended.
+pub fn of(pid: i32) -> io::Result<Option<MountTable>> {
+    super::process::read(pid, "mountinfo", |path| whole(|| File::open(path)))
+}
+
+pub fn whole(open: impl Fn() -> io::Result<File>) -> io::Result<MountTable> {
+    undisturbed(open, |file| parse(file))
+}
+
+/// For the data guard, which must work on a table of any size: the mounts among the pods and the parked volumes,
+/// and those that they hang from. A very long path is cut short.
+pub fn of_volumes(layout: &Layout) -> io::Result<MountTable> {
+    undisturbed(|| File::open(OWN), |file| parse_volumes(file, layout)).doing("read", OWN)
+}
+
+fn undisturbed(
+    open: impl Fn() -> io::Result<File>,
+    parse: impl Fn(&File) -> io::Result<MountTable>,
+) -> io::Result<MountTable> {
+    let deadline = Instant::now() + SETTLING_TIME;
+    loop {
+        let file = open()?;
+        let table = parse(&file)?;
+        // The kernel raises this if anything was mounted or unmounted since the open.
+        let mut changed = [PollFd::new(file.as_fd(), PollFlags::POLLPRI)];
+        if !*SKIPS_LINES || poll(&mut changed, PollTimeout::ZERO)? == 0 {
+            return Ok(table);
+        }
+        if Instant::now() > deadline {
+            return Err(io::Error::other("it changes during every read, which this kernel may answer with gaps"));
+        }
+    }
 }
 
 /// Fails on any line that it cannot read, since a mount that is overlooked could be deleted through.
 pub fn parse(source: impl Read) -> io::Result<MountTable> {
-    let mut source = BufReader::with_capacity(64 << 10, source.take(LARGEST_TABLE));
+    let mut source = source.take(LARGEST_TABLE);
+    let parsed = parse_lines(&mut source, Some);
+    if source.limit() == 0 {
+        return Err(io::Error::other(format!("the mount table is over the limit of {} MiB", LARGEST_TABLE >> 20)));
+    }
+    parsed
+}
+
+fn parse_volumes(source: impl Read, layout: &Layout) -> io::Result<MountTable> {
+    parse_lines(source, |mount| {
+        let is_near = |dir: &&NodePath| mount.point.starts_with(dir) || dir.starts_with(&mount.point);
+        let longest = [&layout.pods, &layout.store].into_iter().find(is_near)?.bytes().len() + LONGEST_KEPT_PATH;
+        let cut = |path: &NodePath| OsStr::from_bytes(path.bytes().get(..longest).unwrap_or(path.bytes())).into();
+        Some(Mount { point: cut(&mount.point), root: cut(&mount.root), ..mount })
+    })
+}
+
+fn parse_lines(source: impl Read, keep: impl Fn(Mount) -> Option<Mount>) -> io::Result<MountTable> {
+    let mut source = BufReader::with_capacity(64 << 10, source);
     let (mut mounts, mut line) = (Vec::new(), Vec::new());
     while source.read_until(b'\n', &mut line)? > 0 {
-        if source.get_ref().limit() == 0 {
-            return Err(io::Error::other(format!("the mount table is over the limit of {} MiB", LARGEST_TABLE >> 20)));
-        }
         let unreadable = || io::Error::other(format!("unreadable line: {}", printable(&line[..line.len().min(200)])));
-        mounts.push(parse_line(&line).ok_or_else(unreadable)?);
+        mounts.extend(keep(parse_line(&line).ok_or_else(unreadable)?));
         line.clear();
     }
     Ok(mounts.into())
@@ -82,6 +146,12 @@ mod tests {
     fn a_broken_or_endless_table_is_an_error() {
         assert!(parse(&b"36 35 98:1 /a\n"[..]).unwrap_err().to_string().contains("unreadable line"));
         assert!(parse(io::repeat(b'1')).unwrap_err().to_string().contains("over the limit of 64 MiB"));
+    }
+
+    #[test]
+    fn a_kernel_is_trusted_only_if_it_says_that_it_is_new_enough() {
+        assert!(["5.8.0-63-generic", "5.10.0", "6.1", "10.0-rc1"].into_iter().all(keeps_its_place));
+        assert!(!["4.18.0-553.el8_10.x86_64", "5.4.283", "5.7.19", "", "new"].into_iter().any(keeps_its_place));
     }
 
     proptest::proptest! {

@@ -46,7 +46,7 @@ impl MountNamespace {
 
     pub fn table(&self) -> io::Result<MountTable> {
         let path = format!("{}/mountinfo", self.pid);
-        mountinfo::parse(File::from(openat(&self.proc, path.as_str(), OFlag::O_CLOEXEC, Mode::empty())?))
+        mountinfo::whole(|| Ok(openat(&self.proc, path.as_str(), OFlag::O_CLOEXEC, Mode::empty())?.into()))
     }
 
     pub fn unmount(&self, target: &Mount, flags: MntFlags) -> io::Result<()> {

@@ -1,24 +1,27 @@
 //! The addresses in a network namespace, and how host names are resolved.
 
+use std::io;
 use std::net::IpAddr;
 use std::os::fd::AsFd;
 
 use nix::sched::{CloneFlags, setns};
 
 pub fn own_addresses() -> Vec<IpAddr> {
-    let addresses = nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|interface| interface.address);
-    addresses
-        .filter_map(|address| {
-            let v4 = address.as_sockaddr_in().map(|v4| v4.ip().into());
-            v4.or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().into()))
-        })
-        .collect()
+    addresses().unwrap_or_default()
+}
+
+fn addresses() -> io::Result<Vec<IpAddr>> {
+    let ip = |address: nix::sys::socket::SockaddrStorage| {
+        let v4 = address.as_sockaddr_in().map(|v4| v4.ip().into());
+        v4.or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().into()))
+    };
+    Ok(nix::ifaddrs::getifaddrs()?.filter_map(|interface| ip(interface.address?)).collect())
 }
 
 /// Asked on a thread of its own, which ends there.
-pub fn addresses_in(namespace: impl AsFd + Send) -> Option<Vec<IpAddr>> {
-    let ask = || setns(namespace, CloneFlags::CLONE_NEWNET).ok().map(|()| own_addresses());
-    std::thread::scope(|scope| scope.spawn(ask).join()).ok()?
+pub fn addresses_in(namespace: impl AsFd + Send) -> io::Result<Vec<IpAddr>> {
+    let ask = || setns(namespace, CloneFlags::CLONE_NEWNET).map_err(Into::into).and_then(|()| addresses());
+    std::thread::scope(|scope| scope.spawn(ask).join()).map_err(|_| io::Error::other("a thread panicked"))?
 }
 
 /// A static glibc would load the NSS modules that the node names, and crash on those of another version.

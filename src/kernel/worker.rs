@@ -146,15 +146,22 @@ async fn converse<R: DeserializeOwned>(
 /// A worker that only waits for the processor gets more time: on a loaded node its successor would fare no better.
 async fn unless_blocked<T>(child: &Child, patience: Duration, reply: impl Future<Output = T>) -> io::Result<T> {
     let mut reply = std::pin::pin!(reply);
-    let is_runnable = |pid: u32| super::process::threads(pid.cast_signed()).any(|thread| thread.state == 'R');
+    // One that cannot be looked at gets the time too, or a mount would be called hung for the node's load.
+    let is_runnable = |pid: u32| {
+        super::process::threads(pid.cast_signed())
+            .map_or(true, |threads| threads.iter().any(|thread| thread.state == 'R'))
+    };
     for _ in 0..MOST_WAITS {
         match timeout(patience, &mut reply).await {
             Ok(reply) => return Ok(reply),
             Err(_) if child.id().is_some_and(is_runnable) => {}
-            Err(_) => break,
+            Err(_) => {
+                let text = format!("no answer from the kernel in {patience:?}");
+                return Err(io::Error::new(io::ErrorKind::TimedOut, text));
+            }
         }
     }
-    Err(io::Error::new(io::ErrorKind::TimedOut, format!("no answer from the kernel in {patience:?}")))
+    Err(io::Error::other("the worker is too slow"))
 }
 
 /// The worker's side.

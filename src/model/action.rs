@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::evidence::{Abandoned, Dead, Doomed, Finished, Gone, Released, Stopping};
-use super::{Device, Mode, Mount, MountId, Namespace, NodePath, Parked, Process, Repair};
+use super::{Device, Mode, Mount, MountId, Namespace, NodePath, Parked, Process, Repair, VolData};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Action {
@@ -12,6 +12,8 @@ pub enum Action {
     /// Needs no proof: it only undoes `Park`.
     PutBack(Parked),
     UnmountVolume(Finished, Unmounting),
+    /// Calls NodeUnpublishVolume for the volume at this path in the pod's folder, to learn whether its driver is done.
+    AskDriver(Finished, NodePath, VolData),
     UnmountRootfs(Dead, Unmounting),
     UnmountShm(Dead, Unmounting),
     UnmountLeaked(LeakProof, Unmounting),
@@ -38,8 +40,10 @@ pub enum Action {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ParkProof {
-    /// StopPodSandbox succeeded and no other sandbox is ready. Only the guard on the call path knows that.
+    /// No sandbox of the pod is ready or being made.
     Stopped,
+    /// A kubelet has started, and nobody can say whether it will keep the pod. Unknown counts as danger.
+    Unconfirmed,
     Finished(Finished),
     Gone(Gone),
 }
@@ -110,7 +114,7 @@ impl Action {
     pub fn repair(&self) -> Repair {
         match self {
             Self::Park(..) | Self::PutBack(_) => Repair::Park,
-            Self::UnmountVolume(..) => Repair::Unmount,
+            Self::UnmountVolume(..) | Self::AskDriver(..) => Repair::Unmount,
             Self::UnmountRootfs(..) => Repair::Rootfs,
             Self::UnmountShm(..) => Repair::Shm,
             Self::UnmountLeaked(..) => Repair::LeakedMounts,
@@ -159,6 +163,7 @@ impl Action {
             | Self::UnmountRootfs(_, plan)
             | Self::UnmountShm(_, plan)
             | Self::UnmountLeaked(_, plan) => plan.summary(),
+            Self::AskDriver(..) => "ask the driver to unpublish it, and unmount it only if the driver is done".into(),
             Self::CollapseNetns(..) => "clear the netns file of all but the namespace itself".into(),
             Self::RemoveNetns(..) => "unmount and remove the netns file".into(),
             Self::MoveCniCache(..) => "move the cache file into quarantine".into(),

@@ -16,10 +16,10 @@ pub struct Dead(());
 
 impl Dead {
     pub fn check(pod: &Pod, task: &Task) -> Option<Self> {
-        let cgroups = pod.cgroups.as_ref()?;
+        let cgroups = pod.cgroups.get()?;
         let own = |name: &std::ffi::OsStr| name.to_str().is_some_and(|name| name.contains(&task.id));
         let populated = cgroups.all.iter().any(|cgroup| cgroup.populated && cgroup.path.iter().any(own));
-        let gone = match (task.state, task.init) {
+        let gone = match (task.state, task.init.get()?) {
             // Its rootfs is mounted before its process starts.
             (TaskState::Created, _) | (_, Init::Present(_)) => false,
             (_, Init::Gone) | (TaskState::Ended, Init::Invisible) => true,
@@ -102,19 +102,14 @@ impl Finished {
             (_, Origin::Api) => pod.is_leaving(),
             (_, Origin::Static { .. }) => pod.teardown_begun || pod.is_leaving(),
         };
-        let ended = |task: &Task| match (task.state, task.init) {
-            (_, Init::Present(_)) => false,
+        let ended = |task: &Task| match (task.state, task.init.get()) {
+            (_, None | Some(Init::Present(_))) => false,
             (TaskState::Ended | TaskState::Created, _) => true,
             _ => Dead::check(pod, task).is_some(),
         };
-        let empty = pod.cgroups.as_ref().is_some_and(|cgroups| cgroups.all.iter().all(|cgroup| !cgroup.populated));
-        // The kubelet has had no turn at the volumes until the stop succeeds, and no unmount makes it succeed.
-        let awaits_cni = |sandbox: &Task| {
-            sandbox.stop.asked.is_some()
-                && !sandbox.stop.succeeded
-                && sandbox.netns.as_ref().is_some_and(|netns| netns.exists)
-        };
-        let stopped = !pod.has_ready_sandbox() && (pod.is_gone() || !pod.sandboxes().any(awaits_cni));
+        let empty = pod.cgroups.get().is_some_and(|cgroups| cgroups.all.iter().all(|cgroup| !cgroup.populated));
+        let stopped =
+            !pod.has_ready_sandbox() && !pod.sandboxes().any(|sandbox| pod.awaits_cni(&snapshot.mounts, sandbox));
         (over && empty && !pod.starting && stopped && pod.tasks.iter().all(ended))
             .then(|| Self { since: pod.finished_since.unwrap_or(snapshot.now) })
     }

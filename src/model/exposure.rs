@@ -1,6 +1,6 @@
 //! Which volumes would let the kubelet's recursive delete into a mount.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Layout, Mount, MountTable, NodePath, Place};
 
@@ -15,20 +15,24 @@ pub struct Exposure<'a> {
 
 /// The exposed volumes of one pod, or of all.
 pub fn exposures<'a>(table: &'a MountTable, layout: &Layout, only: Option<&str>) -> Vec<Exposure<'a>> {
-    let pods = layout.pods();
-    let mut volumes = BTreeMap::<(&str, NodePath), Vec<&Mount>>::new();
-    for base in table.trees_within(&only.map_or_else(|| pods.clone(), |uid| layout.pod(uid))) {
-        let mut parts = base.point.strip_prefix(&pods).unwrap_or(&base.point).iter();
+    // Found from the mounts' own paths, since `pods` or any folder on the way to a volume may be a mount too.
+    let mut volumes = BTreeSet::<(&str, NodePath)>::new();
+    for mount in table.within(&only.map_or_else(|| layout.pods.clone(), |uid| layout.pod(uid))) {
+        let mut parts = mount.point.strip_prefix(&layout.pods).unwrap_or(&mount.point).iter();
         if let Some(uid) = parts.next().and_then(|uid| uid.to_str())
             && matches!(Place::of(parts.as_path()), Place::Scratch | Place::InScratch)
         {
             let volume: std::path::PathBuf = parts.skip(1).take(2).collect();
-            volumes.entry((uid, volume.into())).or_default().push(base);
+            volumes.insert((uid, volume.into()));
         }
     }
     let mut folders = BTreeMap::<(&str, NodePath), Vec<&Mount>>::new();
-    for ((uid, volume), bases) in volumes {
+    for (uid, volume) in volumes {
         let root = layout.pod(uid).join("volumes").join(&volume);
+        let bases = table.trees_within(&root);
+        if bases.is_empty() {
+            continue;
+        }
         // The kubelet unmounts this one itself, and stops if a mount below makes that fail.
         if let [only] = bases[..]
             && only.point == root
@@ -67,13 +71,25 @@ mod tests {
             ..Mount::default()
         });
         let table = [root].into_iter().chain(mounts).collect::<Vec<_>>().into();
-        exposures(&table, &Layout { root: "/k".into() }, None).iter().map(|found| found.folder.to_string()).collect()
+        exposures(&table, &Layout::at("/k"), None).iter().map(|found| found.folder.to_string()).collect()
     }
 
     #[test]
     fn what_the_kubelet_unmounts_itself_is_not_exposed() {
         let usual = [(1, "secret/s", "tmpfs"), (2, "secret/s/in", "ext4"), (1, "csi/pv/mount", "ext4")];
         assert_eq!(exposed(&usual), [""; 0]);
+    }
+
+    #[test]
+    fn a_mount_on_the_way_to_the_volume_hides_nothing() {
+        let volume = "/k/pods/u/volumes/kubernetes.io~empty-dir/v";
+        for ground in std::path::Path::new(volume).ancestors().skip(1).take(5) {
+            let mount = |id, point: NodePath| Mount { id, parent: id - 1, point, ..Mount::default() };
+            let table = vec![mount(1, "/".into()), mount(2, ground.into()), mount(3, format!("{volume}/in").into())];
+            for only in [None, Some("u")] {
+                assert_eq!(exposures(&table.clone().into(), &Layout::at("/k"), only).len(), 1, "{ground:?}");
+            }
+        }
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Holder, NodePath, PodRef};
+use super::{Action, Holder, NodePath, PodRef, is_plain_word};
 
 macro_rules! causes {
     ($($cause:ident = $name:literal,)*) => {
@@ -41,6 +41,7 @@ causes! {
     RuntimeError = "runtime-error",
     LostProcess = "lost-process",
     StillRunning = "still-running",
+    Unreadable = "unreadable",
     ExposedMount = "exposed-mount",
     ParkedVolume = "parked-volume",
     DeadMount = "dead-mount",
@@ -155,10 +156,8 @@ impl Finding {
 
 pub type FindingKey = (Option<String>, Cause, Option<NodePath>);
 
-/// Operators paste the command, so it never holds a character that a shell would read.
 fn shell_word(pod: &PodRef) -> String {
-    let plain = |c: char| c.is_ascii_alphanumeric() || "-./".contains(c);
-    [pod.to_string(), pod.uid.clone()].into_iter().find(|word| word.chars().all(plain)).unwrap_or_else(|| "POD".into())
+    [pod.to_string(), pod.uid.clone()].into_iter().find(|word| is_plain_word(word)).unwrap_or_else(|| "POD".into())
 }
 
 /// How an action ended.

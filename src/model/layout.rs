@@ -11,6 +11,8 @@ use super::{NodePath, printable, text::unescape};
 pub const CSI: &str = "kubernetes.io~csi";
 pub const EMPTY_DIR: &str = "kubernetes.io~empty-dir";
 pub const VOL_DATA: &str = "vol_data.json";
+/// The name of the janitor's own folder.
+pub const STORE: &str = "cri-janitor";
 /// Marks a folder that was made only for the kubelet to delete.
 pub const HANDED_BACK: &str = ".handed-back-";
 
@@ -33,28 +35,44 @@ pub fn is_plain_name(name: &str) -> bool {
     !name.is_empty() && name.len() <= 128 && !name.starts_with('.') && !name.contains(['/', '\0'])
 }
 
+/// Every path has its symlinks resolved, as the mount table spells it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Layout {
-    /// The kubelet's root with symlinks resolved, as the mount table spells it.
+    /// The kubelet's root.
     pub root: NodePath,
+    pub pods: NodePath,
+    /// The janitor's own folder, which a rename from `pods` must reach.
+    pub store: NodePath,
 }
 
 impl Layout {
-    pub fn pods(&self) -> NodePath {
-        self.root.join("pods")
+    /// The usual one, all on one mount.
+    pub fn at(root: impl Into<NodePath>) -> Self {
+        let root = root.into();
+        Self { pods: root.join("pods"), store: root.join(STORE), root }
+    }
+
+    /// For a `pods` on a mount of its own. The kubelet takes any folder there for a pod's, so the store lies where
+    /// that pod's volumes would: it deletes no file there, and nothing at all while one of them is a mount point.
+    pub fn with_store_among_pods(self) -> Self {
+        Self { store: self.pods.join(STORE).join("volumes").join(STORE), ..self }
+    }
+
+    pub fn has_store_among_pods(&self) -> bool {
+        self.store.starts_with(&self.pods)
     }
 
     pub fn pod(&self, uid: &str) -> NodePath {
-        self.pods().join(uid)
+        self.pods.join(uid)
     }
 
     /// The last part is the format version, since the names in it are the records.
     pub fn parked(&self) -> NodePath {
-        self.root.join("cri-janitor/parked/v1")
+        self.store.join("parked/v1")
     }
 
     pub fn quarantine(&self) -> NodePath {
-        self.root.join("cri-janitor/quarantine")
+        self.store.join("quarantine")
     }
 
     /// Where drivers mount a disk once for all the pods that use it.
@@ -115,16 +133,50 @@ pub struct Parked {
     pub uid: String,
     /// Nanoseconds since 1970.
     pub time: u128,
-    /// False for what took a parked volume's place meanwhile, and had to make way.
-    pub put_back: bool,
+    pub kind: ParkedAs,
     /// Below the pod's `volumes`: `PLUGIN/VOLUME`, or `PLUGIN` where a mount on a volume's root pins its name.
     pub origin: NodePath,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum ParkedAs {
+    /// It held a mount.
+    Parked,
+    /// It held none, and was moved so that none could be made in it before the kubelet's delete.
+    Sealed,
+    /// It took a parked volume's place meanwhile, and had to make way. It is never put back.
+    Displaced,
+}
+
+impl ParkedAs {
+    const ALL: [Self; 3] = [Self::Parked, Self::Sealed, Self::Displaced];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Parked => "parked",
+            Self::Sealed => "sealed",
+            Self::Displaced => "displaced",
+        }
+    }
+}
+
 impl Parked {
+    pub fn goes_back(&self) -> bool {
+        self.kind != ParkedAs::Displaced
+    }
+
+    pub fn plugin(&self) -> &OsStr {
+        self.origin.iter().next().unwrap_or_default()
+    }
+
+    /// None for a plugin's whole folder.
+    pub fn volume(&self) -> Option<&OsStr> {
+        self.origin.iter().nth(1)
+    }
+
     pub fn name(&self) -> String {
         let field = |bytes: &[u8]| printable(bytes).replace(',', "\\x2c").replace('/', ",");
-        let kind = if self.put_back { "parked" } else { "displaced" };
+        let kind = self.kind.name();
         format!("{},{},{kind},{}", field(self.uid.as_bytes()), self.time, field(self.origin.bytes()))
     }
 
@@ -134,7 +186,7 @@ impl Parked {
         let parked = Self {
             uid: String::from_utf8(unescape(uid)).ok().filter(|uid| is_plain_name(uid))?,
             time: time.parse().ok()?,
-            put_back: kind == "parked",
+            kind: ParkedAs::ALL.into_iter().find(|each| each.name() == kind)?,
             origin: OsStr::from_bytes(&unescape(&origin.join("/"))).into(),
         };
         let stays_inside = parked.origin.components().all(|part| matches!(part, std::path::Component::Normal(_)));
@@ -159,7 +211,7 @@ mod tests {
     fn format_1_names_stay_readable() {
         let name = r"0a-1b,1700000000000000000,parked,kubernetes.io~empty-dir,a\x2cb";
         let parked = Parked::from_name(OsStr::new(name)).unwrap();
-        assert_eq!((parked.uid.as_str(), parked.put_back), ("0a-1b", true));
+        assert_eq!((parked.uid.as_str(), parked.kind), ("0a-1b", ParkedAs::Parked));
         assert_eq!(parked.origin, "kubernetes.io~empty-dir/a,b".into());
     }
 
@@ -174,8 +226,8 @@ mod tests {
         #![proptest_config(crate::model::seeded(256))]
 
         #[test]
-        fn any_volume_name_survives(uid in "[a-z0-9,\\\\ ]{1,20}", volume in "[^/\0.][^/\0]{0,20}", time: u128, put_back: bool) {
-            let parked = Parked { uid, time, put_back, origin: Path::new(EMPTY_DIR).join(volume).into() };
+        fn any_volume_name_survives(uid in "[a-z0-9,\\\\ ]{1,20}", volume in "[^/\0.][^/\0]{0,20}", time: u128, kind in 0..3_usize) {
+            let parked = Parked { uid, time, kind: ParkedAs::ALL[kind], origin: Path::new(EMPTY_DIR).join(volume).into() };
             assert_eq!(Parked::from_name(OsStr::new(&parked.name())), Some(parked));
         }
     }

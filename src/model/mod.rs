@@ -4,6 +4,9 @@ mod action;
 pub mod evidence;
 mod exposure;
 mod finding;
+mod folder;
+mod inspection;
+mod known;
 pub mod layout;
 mod mount;
 mod pod;
@@ -15,12 +18,15 @@ pub mod timing;
 pub use action::{Action, LeakProof, Manner, NetnsProof, ParkProof, Step, Target, Unmounting, Visit};
 pub use exposure::{Exposure, exposures};
 pub use finding::{Cause, Finding, FindingKey, Outcome, Remedy, Verdict};
-pub use layout::{Layout, Parked, Place};
+pub use folder::*;
+pub use inspection::{Holder, Inspected, Inspection, Namespace};
+pub use known::Known;
+pub use layout::{Layout, Parked, ParkedAs, Place};
 pub use mount::{Device, Mount, MountId, MountTable};
 pub use pod::*;
 pub use policy::{Mode, Policy, Repair};
 pub use snapshot::*;
-pub use text::{NodePath, printable};
+pub use text::{NodePath, is_plain_word, printable};
 
 /// The same cases on every run.
 #[cfg(test)]

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::evidence::Doomed;
 use super::timing::STUCK_AFTER;
-use super::{NodePath, Parked, printable};
+use super::{Folder, Known, MountTable, NodePath, Parked, Volume, printable};
 
 pub const OPT_OUT: &str = "cri-janitor/skip";
 
@@ -38,10 +38,10 @@ pub struct Pod {
     pub starting: bool,
     pub tasks: Vec<Task>,
     pub parked: Vec<Parked>,
-    /// Read only for a pod that is on its way out or has no ready sandbox.
-    pub folder: Option<Folder>,
-    /// Likewise. Without it nothing is proven about the pod's processes.
-    pub cgroups: Option<Cgroups>,
+    /// Read only for a pod that is on its way out or has no ready sandbox. None if it has no folder.
+    pub folder: Known<Option<Folder>>,
+    /// Read for the same pods.
+    pub cgroups: Known<Cgroups>,
     /// The kubelet took a scratch volume's `ready` marker away, which is its first step of teardown.
     pub teardown_begun: bool,
     /// When the janitor first found it finished.
@@ -79,12 +79,32 @@ impl Pod {
         }
     }
 
+    /// Those that were seen. That there are no others takes `cgroups`.
     pub fn processes(&self) -> &[Process] {
-        self.cgroups.as_ref().map_or(&[], |cgroups| &cgroups.processes)
+        self.cgroups.get().map_or(&[], |cgroups| &cgroups.processes)
     }
 
+    /// Those that were seen. That there are no others takes [`Self::seen_folder`].
     pub fn volumes(&self) -> &[Volume] {
-        self.folder.as_ref().map_or(&[], |folder| &folder.volumes)
+        self.seen_folder().map_or(&[], |folder| &folder.volumes)
+    }
+
+    /// The folder, if it exists and was read whole.
+    pub fn seen_folder(&self) -> Option<&Folder> {
+        self.folder.get()?.as_ref()
+    }
+
+    /// Whether a stop has yet to get this sandbox through CNI DEL. The kubelet has had no turn at the volumes until
+    /// then, and no unmount makes the stop succeed.
+    pub fn awaits_cni(&self, mounts: &MountTable, sandbox: &Task) -> bool {
+        let netns = sandbox.netns.as_ref();
+        let has_network = match sandbox.stop.asked {
+            Some(_) => netns.is_some_and(|netns| netns.exists),
+            // No proxy saw the stop. The kubelet shows that it succeeded by going on.
+            None if self.teardown_begun || matches!(&self.standing, Standing::Listed(api) if api.terminal) => false,
+            None => sandbox.has_cni_cache || netns.is_some_and(|netns| mounts.at(&netns.path).next().is_some()),
+        };
+        has_network && !sandbox.stop.succeeded && !self.is_gone()
     }
 
     /// From when it counts as stuck, if it still has work pending by then.
@@ -161,12 +181,15 @@ pub struct Task {
     pub sandbox: String,
     pub name: String,
     pub state: TaskState,
-    pub init: Init,
+    /// Unknown if any of the task's files could not be read.
+    pub init: Known<Init>,
     /// When its process was first found gone.
     pub dead_since: Option<SystemTime>,
     pub rootfs: Option<NodePath>,
     pub shm: Option<NodePath>,
     pub netns: Option<Netns>,
+    /// libcni removes it when DEL succeeds. Read only for a sandbox that is ending.
+    pub has_cni_cache: bool,
     pub corrupt_cni_cache: Vec<NodePath>,
     pub stop: StopRecord,
     pub shim: Option<Shim>,
@@ -188,6 +211,11 @@ impl Task {
             self.rootfs.as_ref().and_then(|rootfs| rootfs.parent()?.file_name()).filter(|name| name.len() >= 32);
         let netns = self.netns.as_ref().and_then(|netns| netns.path.file_name());
         [Some(self.id.as_ref()), layer, netns].into_iter().flatten()
+    }
+
+    /// The PID of its first process, if that was seen.
+    pub fn pid(&self) -> Option<i32> {
+        if let Known::Is(Init::Present(pid)) = self.init { Some(pid) } else { None }
     }
 
     pub fn failed_on(&self, trouble: Trouble) -> Option<&str> {
@@ -218,10 +246,9 @@ pub enum TaskState {
 }
 
 /// What the host shows of a task's first process.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Init {
     /// It runs in a VM, or the runtime keeps no PID file that the janitor knows.
-    #[default]
     Invisible,
     /// It may be a zombie that its shim has not reaped.
     Present(i32),
@@ -251,6 +278,14 @@ pub struct StopRecord {
 pub struct RuntimeError {
     pub about: Trouble,
     pub text: String,
+}
+
+impl RuntimeError {
+    /// Of a long message the end is kept, since the root cause comes last.
+    pub fn new(about: Trouble, message: &str) -> Self {
+        const LONGEST: usize = 600;
+        Self { about, text: printable(&message.as_bytes()[message.len().saturating_sub(LONGEST)..]) }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -300,49 +335,6 @@ pub struct Cgroup {
     pub populated: bool,
     /// By its own setting, not by an ancestor's.
     pub frozen: bool,
-}
-
-/// The pod's folder, seen without entering any mount.
-#[derive(Clone, Debug, Default)]
-pub struct Folder {
-    pub volumes: Vec<Volume>,
-    /// Unmounted mount points that are not empty, and what lies beside a CSI volume's, relative to the folder.
-    pub littered: Vec<NodePath>,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Volume {
-    /// `volumes/PLUGIN/NAME`
-    pub relative: NodePath,
-    pub kind: VolumeKind,
-}
-
-#[derive(Clone, Debug, Default)]
-pub enum VolumeKind {
-    Scratch {
-        /// When the kubelet began to tear it down, at the latest.
-        marker_gone: Option<SystemTime>,
-    },
-    Csi(CsiVolume),
-    #[default]
-    Other,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct CsiVolume {
-    pub data: Option<VolData>,
-    /// A copy of `vol_data.json`, looked for only when the file is lost.
-    pub saved: Option<String>,
-    pub has_mount_point: bool,
-    /// Its disk is still mounted for the node.
-    pub staged: bool,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct VolData {
-    pub driver_name: String,
-    pub volume_handle: String,
 }
 
 /// Whether a value of [`OPT_OUT`] asks to be left alone. Any value does, but for a plain no.

@@ -1,13 +1,14 @@
 //! One look at the node.
 
 use std::collections::{BTreeSet, HashMap};
-use std::fmt;
 use std::path::Path;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Device, Layout, Mount, MountId, MountTable, NodePath, Pod, PodRef, Policy, Process};
+use super::{
+    Device, Inspected, Inspection, Known, Layout, Mount, MountId, MountTable, Namespace, NodePath, Pod, Policy, Process,
+};
 
 #[derive(Clone, Debug)]
 pub struct Snapshot {
@@ -17,19 +18,18 @@ pub struct Snapshot {
     pub layout: Layout,
     pub runtime: Runtime,
     pub mounts: MountTable,
-    /// Other paths at which the kubelet's root shows.
-    pub aliases: Vec<NodePath>,
+    /// The pods' folder and the parking lot, each with another path at which it shows.
+    pub aliases: Vec<(NodePath, NodePath)>,
     pub pods: Vec<Pod>,
     /// Why the API server's word is missing.
     pub api_error: Option<String>,
     pub kubelet_running: bool,
     /// The drivers that are registered with the kubelet, asked for only when it matters.
     pub csi_drivers: Option<BTreeSet<String>>,
-    pub inspection: Inspection,
-    /// By filesystem and folder, which all copies of a mount share.
-    pub health: HashMap<(Device, NodePath), Health>,
+    pub inspection: Known<Inspection>,
+    pub health: HashMap<HealthKey, Health>,
     /// Looked for now and then.
-    pub strays: Option<Vec<Stray>>,
+    pub strays: Known<Vec<Stray>>,
     /// The larger of the runtime's two list replies, in bytes.
     pub largest_list: usize,
 }
@@ -51,51 +51,18 @@ pub enum Health {
     Hung,
 }
 
-/// The costly part of a look, made only for pods in trouble.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Inspection {
-    /// The pods that it covers.
-    pub pods: BTreeSet<String>,
-    pub holders: Vec<Holder>,
-    pub namespaces: Vec<Namespace>,
-    /// For each pod, its mounts in those namespaces, by the namespace's index.
-    pub copies: HashMap<String, Vec<(usize, MountId)>>,
-    /// If the kubelet has a mount namespace of its own, those of the copies that a path there leads to.
-    pub kubelet_sees: Option<BTreeSet<MountId>>,
-    /// Immutable or append-only files, a few for each pod.
-    pub flagged: HashMap<String, Vec<NodePath>>,
+/// The mounts that one probe speaks for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum HealthKey {
+    /// All copies of one folder of a FUSE connection.
+    Fuse(Device, NodePath),
+    /// NFS prints the root of every mount as `/`, so nothing tells which mounts show the same folder.
+    Mount(MountId),
 }
 
-/// Another mount namespace.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Namespace {
-    pub inode: u64,
-    /// One of its processes.
-    pub process: Process,
-    /// The UID of the pod that this process belongs to.
-    pub pod: Option<String>,
-    /// Only those that concern the inspected pods, and their parents.
-    pub mounts: MountTable,
-}
-
-/// A process that keeps a mount busy.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Holder {
-    pub pid: i32,
-    pub command: String,
-    pub pod: Option<PodRef>,
-    /// What it has open, mapped, or as its working folder.
-    pub path: NodePath,
-    pub mount: MountId,
-}
-
-impl fmt::Display for Holder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (self.pid, &self.pod) {
-            (0, _) => write!(f, "{}", self.command),
-            (pid, Some(pod)) => write!(f, "PID {pid} ({}) of pod {pod}", self.command),
-            (pid, None) => write!(f, "PID {pid} ({}) on the host", self.command),
-        }
+impl From<&Mount> for HealthKey {
+    fn from(mount: &Mount) -> Self {
+        if mount.is_fuse() { Self::Fuse(mount.device, mount.root.clone()) } else { Self::Mount(mount.id) }
     }
 }
 
@@ -131,9 +98,9 @@ impl Snapshot {
             api_error: None,
             kubelet_running: true,
             csi_drivers: None,
-            inspection: Inspection::default(),
+            inspection: Known::NotRead,
             health: HashMap::new(),
-            strays: None,
+            strays: Known::NotRead,
             largest_list: 0,
         }
     }
@@ -162,73 +129,41 @@ impl Snapshot {
             .collect()
     }
 
-    /// The pod's mounts that can die or hang: those in its folder, their copies elsewhere, and its containers' own.
-    pub fn remote_mounts(&self, pod: &Pod) -> Vec<(Option<&Namespace>, &Mount)> {
-        let trees = self.volume_trees(pod).into_iter().chain(self.runtime_trees(pod));
+    /// The trees in those homes under their other names, each with the path of its original.
+    pub fn aliased_trees(&self, pod: &Pod) -> Vec<(&Mount, NodePath)> {
+        let mut trees = Vec::new();
+        for (home, _) in self.homes(pod) {
+            for (folder, alias) in &self.aliases {
+                let Ok(below) = home.strip_prefix(folder) else { continue };
+                let original = |copy: &Mount| folder.join(copy.point.strip_prefix(alias).unwrap_or(alias));
+                trees.extend(
+                    self.mounts.trees_within(&alias.join(below)).into_iter().map(|copy| (copy, original(copy))),
+                );
+            }
+        }
+        trees
+    }
+
+    /// The pod's mounts that can die or hang, as far as they are known: those in its folder, their copies elsewhere,
+    /// and its containers' own.
+    pub fn remote_mounts<'a>(&'a self, pod: &'a Pod) -> Vec<(Option<&'a Namespace>, &'a Mount)> {
+        let copies = self.aliased_trees(pod).into_iter().map(|(copy, _)| copy);
+        let trees = self.volume_trees(pod).into_iter().chain(copies).chain(self.runtime_trees(pod));
         let on_host =
             trees.flat_map(|base| self.mounts.unmount_order(base).into_iter().rev()).map(|mount| (None, mount));
-        let inside = (self.inspection.namespaces.iter())
-            .filter(|namespace| namespace.pod.as_ref() == Some(&pod.id.uid))
-            .flat_map(|namespace| namespace.mounts.all().iter().map(move |mount| (namespace, mount)));
-        let others = inside.chain(self.copies(pod)).map(|(namespace, mount)| (Some(namespace), mount));
+        let others = Inspected::check(self, pod).into_iter().flat_map(|seen| seen.inside().chain(seen.copies()));
+        let others = others.map(|(namespace, mount)| (Some(namespace), mount));
         on_host.chain(others).filter(|(_, mount)| mount.is_remote()).collect()
     }
 
-    /// This namespace's table, then those of the others.
-    pub fn tables(&self) -> impl Iterator<Item = (Option<&Namespace>, &MountTable)> {
-        let others = self.inspection.namespaces.iter().map(|namespace| (Some(namespace), &namespace.mounts));
-        [(None, &self.mounts)].into_iter().chain(others)
-    }
-
-    /// Whether any namespace has a mount at or below this place in the pod's folder.
-    pub fn is_mounted_anywhere(&self, pod: &Pod, path: &Path) -> bool {
-        let place = pod.relative(path);
-        let is_inside = |mount: &Mount| {
-            pod.relative(&mount.point).zip(place.as_ref()).is_some_and(|(mount, place)| mount.starts_with(place))
-        };
-        self.mounts.within(path).next().is_some() || self.copies(pod).any(|(_, mount)| is_inside(mount))
-    }
-
-    /// The other namespaces' mounts that lie in the pod's folder or belong to one of its tasks.
-    pub fn copies(&self, pod: &Pod) -> impl Iterator<Item = (&Namespace, &Mount)> {
-        self.inspection.copies.get(&pod.id.uid).into_iter().flatten().filter_map(|(index, id)| {
-            let namespace = self.inspection.namespaces.get(*index)?;
-            Some((namespace, namespace.mounts.get(*id)?))
-        })
-    }
-
-    pub fn flagged(&self, pod: &Pod) -> &[NodePath] {
-        self.inspection.flagged.get(&pod.id.uid).map_or(&[], Vec::as_slice)
-    }
-
-    pub fn is_inspected(&self, pod: &Pod) -> bool {
-        self.inspection.pods.contains(&pod.id.uid)
-    }
-
     pub fn health(&self, mount: &Mount) -> Option<Health> {
-        mount.is_remote().then(|| self.health.get(&(mount.device, mount.root.clone())).copied())?
+        mount.is_remote().then(|| self.health.get(&mount.into()).copied())?
     }
 
-    /// Whether the mount shows the filesystem of `/` or of the kubelet's root, which nobody will detach.
+    /// Whether the mount shows the filesystem of `/`, of the kubelet's root or of its pods, which nobody will detach.
     pub fn is_nodes_own(&self, mount: &Mount) -> bool {
         let own = |dir| self.mounts.resolve(dir).is_some_and(|own| own.device == mount.device);
-        !mount.is_remote() && self.layout.root.ancestors().any(own)
-    }
-
-    /// Who keeps this mount busy, or one of the copies that would be unmounted with it.
-    pub fn holders(&self, pod: &Pod, mount: &Mount) -> Vec<&Holder> {
-        if self.inspection.holders.is_empty() {
-            return Vec::new();
-        }
-        let place = pod.relative(&mount.point);
-        let is_copy = |id| {
-            let copy = self.tables().find_map(|(_, table)| table.get(id));
-            copy.is_some_and(|copy| {
-                let same_place = copy.point == mount.point || (place.is_some() && pod.relative(&copy.point) == place);
-                same_place && (copy.device, &copy.root) == (mount.device, &mount.root)
-            })
-        };
-        self.inspection.holders.iter().filter(|holder| holder.mount == mount.id || is_copy(holder.mount)).collect()
+        !mount.is_remote() && self.layout.root.ancestors().chain([&*self.layout.pods]).any(own)
     }
 }
 

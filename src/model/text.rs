@@ -29,6 +29,11 @@ pub fn printable(bytes: impl AsRef<[u8]>) -> String {
     text
 }
 
+/// Operators paste the commands that they are shown, so those never hold a character that a shell would read.
+pub fn is_plain_word(word: &str) -> bool {
+    word.chars().all(|c| c.is_ascii_alphanumeric() || "-./".contains(c))
+}
+
 /// Undoes [`printable`].
 pub fn unescape(text: &str) -> Vec<u8> {
     let mut parts = text.split("\\x");

@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use crate::kernel::process;
+use crate::kernel::{Doing, if_present, process, read_file};
 use crate::model::{Init, Layout, MountTable, NodePath, Runtime, TaskState};
 
 const DOCKER_ROOT: &str = "/var/lib/docker";
@@ -25,16 +25,14 @@ pub struct Bundle {
 }
 
 impl Bundle {
-    pub fn init(&self) -> Init {
-        match self.init {
+    pub fn init(&self) -> io::Result<Init> {
+        Ok(match self.init {
             None => Init::Invisible,
-            Some((pid, started))
-                if started.is_some() && process::stat(pid).map(|stat| stat.process.started) == started =>
-            {
+            Some((pid, Some(started))) if process::stat(pid)?.is_some_and(|now| now.process.started == started) => {
                 Init::Present(pid)
             }
             Some(_) => Init::Gone,
-        }
+        })
     }
 }
 
@@ -70,7 +68,8 @@ impl<'a> Finder<'a> {
         let mut named = HashMap::<_, &NodePath>::new();
         for point in mounts.all().iter().map(|mount| &mount.point) {
             let is_named = point.bytes().ends_with(b"/rootfs") || point.bytes().ends_with(b"/shm");
-            let Some(name) = point.file_name().filter(|_| is_named && !point.starts_with(&layout.root)) else {
+            let is_the_kubelets = point.starts_with(&layout.root) || point.starts_with(&layout.pods);
+            let Some(name) = point.file_name().filter(|_| is_named && !is_the_kubelets) else {
                 continue;
             };
             for above in point.iter().rev().skip(1).take(2) {
@@ -84,33 +83,41 @@ impl<'a> Finder<'a> {
         Self { runtime, named, socket_dir: runtime_socket.parent().unwrap_or(runtime_socket) }
     }
 
-    pub fn complete(&self, bundle: &mut Bundle, id: &str, is_sandbox: bool, state: TaskState, handler: &str) {
+    /// A read that fails leaves `known` as it was, to be tried again at the next look.
+    pub fn complete(
+        &self,
+        known: &mut Bundle,
+        id: &str,
+        is_sandbox: bool,
+        state: TaskState,
+        handler: &str,
+    ) -> io::Result<()> {
         // Docker lists a sandbox that has yet to start like one that has ended.
-        let has_started_since = state == TaskState::Running && bundle.read_in != Some(state);
-        if state == TaskState::Created || (bundle.read_in.is_some() && !has_started_since) {
-            return;
+        let has_started_since = state == TaskState::Running && known.read_in != Some(state);
+        if state == TaskState::Created || (known.read_in.is_some() && !has_started_since) {
+            return Ok(());
         }
         let mounted = |name: &str| self.named.get(&(id.as_ref(), name.as_ref())).map(|point| (*point).clone());
-        bundle.rootfs = mounted("rootfs");
-        bundle.shm = mounted("shm").filter(|_| is_sandbox);
-        let beside =
-            [&bundle.rootfs, &bundle.shm].into_iter().flatten().filter_map(|point| Some(point.parent()?.into()));
-        let found = beside.chain(self.usual_folders(id)).find_map(|dir: PathBuf| {
-            let spec: Spec = serde_json::from_slice(&fs::read(dir.join("config.json")).ok()?).ok()?;
-            Some((dir, spec))
-        });
-        if let Some((dir, spec)) = found {
+        let (rootfs, shm) = (mounted("rootfs"), mounted("shm").filter(|_| is_sandbox));
+        let beside = [&rootfs, &shm].into_iter().flatten().filter_map(|point| Some(point.parent()?.into()));
+        let folders: Vec<PathBuf> = beside.chain(self.usual_folders(id)).collect();
+        let mut bundle = Bundle { rootfs, shm, read_in: Some(state), ..known.clone() };
+        for dir in folders {
+            let spec = read_file(dir.join("config.json"))?.and_then(|spec| serde_json::from_slice::<Spec>(&spec).ok());
+            let Some(spec) = spec else { continue };
             if self.runtime != Runtime::Containerd && spec.root.path.is_absolute() {
-                bundle.rootfs = resolved(&spec.root.path);
+                bundle.rootfs = resolved(&spec.root.path)?;
             }
             let network = spec.linux.namespaces.iter().find(|namespace| namespace.r#type == "network");
-            bundle.netns = network.filter(|_| is_sandbox).and_then(|network| netns_file(&network.path));
-            bundle.init = first_process(&dir, id, state).filter(|_| is_on_the_host(&dir, handler));
+            bundle.netns = network.filter(|_| is_sandbox).map_or(Ok(None), |network| netns_file(&network.path))?;
+            bundle.init = if is_on_the_host(&dir, handler)? { first_process(&dir, id, state)? } else { None };
+            break;
         }
         if self.runtime == Runtime::Docker {
-            from_docker(bundle, id, is_sandbox);
+            from_docker(&mut bundle, id, is_sandbox)?;
         }
-        bundle.read_in = Some(state);
+        *known = bundle;
+        Ok(())
     }
 
     fn usual_folders(&self, id: &str) -> Vec<PathBuf> {
@@ -125,51 +132,61 @@ impl<'a> Finder<'a> {
 }
 
 /// A VM or gVisor shows the host nothing that tells whether a container lives.
-fn is_on_the_host(bundle: &Path, handler: &str) -> bool {
-    let read = |file| fs::read_to_string(bundle.join(file)).unwrap_or_default();
-    let (shim, names) = (read("shim-binary-path"), format!("{handler} {}", read("runtime")).to_lowercase());
+fn is_on_the_host(bundle: &Path, handler: &str) -> io::Result<bool> {
+    let (shim, runtime) = (text(&bundle.join("shim-binary-path"))?, text(&bundle.join("runtime"))?);
+    let names = format!("{handler} {runtime}").to_lowercase();
     let is_runc_shim =
         shim.is_empty() || Path::new(&shim).file_name().is_some_and(|name| name.to_string_lossy().contains("runc"));
-    is_runc_shim && !["kata", "gvisor", "runsc", "krun", "vm"].iter().any(|name| names.contains(name))
+    Ok(is_runc_shim && !["kata", "gvisor", "runsc", "krun", "vm"].iter().any(|name| names.contains(name)))
 }
 
-fn first_process(bundle: &Path, id: &str, state: TaskState) -> Option<(i32, Option<u64>)> {
-    let pid = ["init.pid", "pidfile"]
-        .iter()
-        .find_map(|file| fs::read_to_string(bundle.join(file)).ok()?.trim().parse().ok())?;
+/// Empty if there is no such file.
+fn text(path: &Path) -> io::Result<String> {
+    Ok(String::from_utf8_lossy(&read_file(path)?.unwrap_or_default()).trim().into())
+}
+
+fn first_process(bundle: &Path, id: &str, state: TaskState) -> io::Result<Option<(i32, Option<u64>)>> {
+    let files = [text(&bundle.join("init.pid"))?, text(&bundle.join("pidfile"))?];
+    let Some(pid) = files.iter().find_map(|pid| pid.parse().ok()) else { return Ok(None) };
+    let stat = process::stat(pid)?;
     // An ended task's PID file can be old enough for the PID to be someone else's.
-    let stat = process::stat(pid).filter(|_| state != TaskState::Ended || process::cgroups(pid).contains(id));
-    Some((pid, stat.map(|stat| stat.process.started)))
+    let is_its = state != TaskState::Ended || process::cgroups(pid)?.is_some_and(|cgroups| cgroups.contains(id));
+    Ok(Some((pid, stat.filter(|_| is_its).map(|stat| stat.process.started))))
 }
 
 /// Docker's rootfs and netns have names of their own, and a stopped container has no bundle.
-fn from_docker(bundle: &mut Bundle, id: &str, is_sandbox: bool) {
+fn from_docker(bundle: &mut Bundle, id: &str, is_sandbox: bool) -> io::Result<()> {
     let from_shm = bundle.shm.as_ref().and_then(|shm| shm.ancestors().nth(4));
     let from_rootfs = bundle.rootfs.as_ref().and_then(|rootfs| rootfs.ancestors().nth(3));
     let root = from_shm.or(from_rootfs).unwrap_or(Path::new(DOCKER_ROOT)).to_owned();
-    if let Ok(layer) = fs::read_to_string(root.join("image/overlay2/layerdb/mounts").join(id).join("mount-id")) {
-        bundle.rootfs = resolved(&root.join("overlay2").join(layer.trim()).join("merged"));
+    let layer = text(&root.join("image/overlay2/layerdb/mounts").join(id).join("mount-id"))?;
+    if !layer.is_empty() {
+        bundle.rootfs = resolved(&root.join("overlay2").join(layer).join("merged"))?;
     }
     if is_sandbox {
-        let config = fs::read(root.join("containers").join(id).join("config.v2.json")).unwrap_or_default();
-        let config: serde_json::Value = serde_json::from_slice(&config).unwrap_or_default();
+        let config = text(&root.join("containers").join(id).join("config.v2.json"))?;
+        let config: serde_json::Value = serde_json::from_str(&config).unwrap_or_default();
         // The key of a host-network container is the host's own namespace.
         let key = config["NetworkSettings"]["SandboxKey"].as_str().filter(|key| !key.ends_with("/default"));
-        bundle.netns = key.and_then(|key| netns_file(key.as_ref()));
+        bundle.netns = key.map_or(Ok(None), |key| netns_file(key.as_ref()))?;
     }
+    Ok(())
 }
 
-pub fn netns_file(path: &Path) -> Option<NodePath> {
-    (path.is_absolute() && !path.starts_with("/proc")).then(|| resolved(path))?
+pub fn netns_file(path: &Path) -> io::Result<Option<NodePath>> {
+    if path.is_absolute() && !path.starts_with("/proc") { resolved(path) } else { Ok(None) }
 }
 
 /// As the mount table spells it: `/var/run` is `/run`. The last part is a mount point, and is not looked at.
-fn resolved(path: &Path) -> Option<NodePath> {
-    Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?).into())
+fn resolved(path: &Path) -> io::Result<Option<NodePath>> {
+    let Some((parent, name)) = path.parent().zip(path.file_name()) else { return Ok(None) };
+    Ok(if_present(parent.canonicalize()).doing("find", NodePath::from(parent))?.map(|parent| parent.join(name).into()))
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
     use crate::model::Mount;
 
@@ -187,13 +204,9 @@ mod tests {
         fs::write(userdata.join("pidfile"), pid.to_string()).unwrap();
         let mounts = vec![Mount { point: userdata.join("shm").into(), ..Mount::default() }].into();
         let mut bundle = Bundle::default();
-        Finder::new(Runtime::CriO, Path::new("/"), &Layout { root: "/k".into() }, &mounts).complete(
-            &mut bundle,
-            "abc",
-            true,
-            state,
-            handler,
-        );
+        Finder::new(Runtime::CriO, Path::new("/"), &Layout::at("/k"), &mounts)
+            .complete(&mut bundle, "abc", true, state, handler)
+            .unwrap();
         (bundle, storage)
     }
 
@@ -202,7 +215,7 @@ mod tests {
         let (bundle, storage) = crio_bundle(std::process::id(), "", TaskState::Running);
         assert_eq!(bundle.rootfs, Some(storage.path().join("overlay/l/merged").into()));
         assert_eq!(bundle.netns, Some(storage.path().join("uuid").into()));
-        assert_eq!(bundle.init(), Init::Present(std::process::id().cast_signed()));
+        assert_eq!(bundle.init().unwrap(), Init::Present(std::process::id().cast_signed()));
     }
 
     #[test]
@@ -210,14 +223,10 @@ mod tests {
         let (mut bundle, mounts) =
             (Bundle::default(), vec![Mount { point: "/run/abc/shm".into(), ..Mount::default() }]);
         for (mounts, state) in [(Vec::new(), TaskState::Ended), (mounts, TaskState::Running)] {
-            let (layout, mounts) = (Layout { root: "/k".into() }, mounts.into());
-            Finder::new(Runtime::Docker, Path::new("/"), &layout, &mounts).complete(
-                &mut bundle,
-                "abc",
-                true,
-                state,
-                "",
-            );
+            let (layout, mounts) = (Layout::at("/k"), mounts.into());
+            Finder::new(Runtime::Docker, Path::new("/"), &layout, &mounts)
+                .complete(&mut bundle, "abc", true, state, "")
+                .unwrap();
         }
         assert_eq!(bundle.shm, Some("/run/abc/shm".into()));
     }
@@ -225,12 +234,12 @@ mod tests {
     #[test]
     fn a_missing_process_proves_nothing_about_a_vm() {
         let no_such_pid = 1 << 30;
-        assert_eq!(crio_bundle(no_such_pid, "", TaskState::Running).0.init(), Init::Gone);
-        assert_eq!(crio_bundle(no_such_pid, "kata-qemu", TaskState::Running).0.init(), Init::Invisible);
+        assert_eq!(crio_bundle(no_such_pid, "", TaskState::Running).0.init().unwrap(), Init::Gone);
+        assert_eq!(crio_bundle(no_such_pid, "kata-qemu", TaskState::Running).0.init().unwrap(), Init::Invisible);
     }
 
     #[test]
     fn an_ended_tasks_pid_may_be_someone_elses() {
-        assert_eq!(crio_bundle(std::process::id(), "", TaskState::Ended).0.init(), Init::Gone);
+        assert_eq!(crio_bundle(std::process::id(), "", TaskState::Ended).0.init().unwrap(), Init::Gone);
     }
 }

@@ -1,17 +1,18 @@
 //! libcni's cache of each attachment's result.
 
-use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use crate::kernel::{list_folder, read_file};
 use crate::model::NodePath;
 
 /// containerd and CRI-O use the first, Docker's shims the second.
 const CACHES: [&str; 2] = ["/var/lib/cni/results", "/var/lib/cni/cache/results"];
 
-pub fn cache_files() -> Vec<PathBuf> {
-    CACHES.iter().flat_map(fs::read_dir).flatten().flatten().map(|entry| entry.path()).collect()
+pub fn cache_files() -> io::Result<Vec<PathBuf>> {
+    Ok(CACHES.iter().map(list_folder).collect::<io::Result<Vec<_>>>()?.concat())
 }
 
 /// The files are named `NETWORK-SANDBOX-INTERFACE`.
@@ -23,10 +24,12 @@ pub fn of<'a>(files: &'a [PathBuf], sandbox: &str) -> impl Iterator<Item = &'a P
 }
 
 /// `refused`: the runtime has failed on one of the sandbox's files, without saying on which.
-pub fn corrupt(files: &[PathBuf], sandbox: &str, refused: bool) -> Vec<NodePath> {
-    let is_corrupt = |file: &&PathBuf| fs::read(file).is_ok_and(|bytes| !is_whole(&bytes));
-    let corrupt: Vec<_> = of(files, sandbox).filter(is_corrupt).map(NodePath::from).collect();
-    if corrupt.is_empty() && refused { of(files, sandbox).map(NodePath::from).collect() } else { corrupt }
+pub fn corrupt(files: &[PathBuf], sandbox: &str, refused: bool) -> io::Result<Vec<NodePath>> {
+    let mut corrupt = Vec::new();
+    for file in of(files, sandbox) {
+        corrupt.extend(read_file(file)?.filter(|bytes| !is_whole(bytes)).map(|_| NodePath::from(file)));
+    }
+    Ok(if corrupt.is_empty() && refused { of(files, sandbox).map(NodePath::from).collect() } else { corrupt })
 }
 
 fn is_whole(bytes: &[u8]) -> bool {
@@ -42,15 +45,18 @@ pub struct Attachment {
     pub of_a_pod: bool,
 }
 
-pub fn attachment(file: &Path) -> Option<Attachment> {
-    let cache: Value = serde_json::from_slice(&fs::read(file).ok()?).ok()?;
-    let mut arguments = cache["cniArgs"].as_array().into_iter().flatten();
-    Some(Attachment {
-        sandbox: cache["containerId"].as_str()?.into(),
-        network: cache["networkName"].as_str()?.into(),
-        netns: cache["netns"].as_str().and_then(|path| super::bundles::netns_file(path.as_ref())),
-        of_a_pod: arguments.any(|pair| pair[0] == "K8S_POD_INFRA_CONTAINER_ID"),
-    })
+/// Those of the files that are whole.
+pub fn attachments<'a>(files: impl IntoIterator<Item = &'a PathBuf>) -> io::Result<Vec<Attachment>> {
+    files.into_iter().filter_map(|file| attachment(file).transpose()).collect()
+}
+
+fn attachment(file: &Path) -> io::Result<Option<Attachment>> {
+    let cache: Value = read_file(file)?.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
+    let netns = cache["netns"].as_str().map_or(Ok(None), |path| super::bundles::netns_file(path.as_ref()))?;
+    let of_a_pod =
+        cache["cniArgs"].as_array().into_iter().flatten().any(|pair| pair[0] == "K8S_POD_INFRA_CONTAINER_ID");
+    let names = cache["containerId"].as_str().zip(cache["networkName"].as_str());
+    Ok(names.map(|(sandbox, network)| Attachment { sandbox: sandbox.into(), network: network.into(), netns, of_a_pod }))
 }
 
 #[cfg(test)]

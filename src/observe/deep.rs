@@ -14,7 +14,7 @@ use crate::model::evidence::Doomed;
 use crate::model::layout::HANDED_BACK;
 use crate::model::timing::{FIRST_TURN, HOUSEKEEPING, ROOTFS_TURN};
 use crate::model::{
-    Device, Health, Init, Mount, NodePath, Pod, Runtime, Shim, Snapshot, Task, TaskState, Visit, VolumeKind,
+    Health, HealthKey, Inspection, Known, Mount, Pod, Runtime, Shim, Snapshot, Task, TaskState, Visit, VolumeKind,
 };
 
 const INSPECTION_TIME: Duration = Duration::from_secs(8);
@@ -31,7 +31,7 @@ pub fn troubled_from(snapshot: &Snapshot, pod: &Pod) -> Option<SystemTime> {
             return Some(since);
         }
         let has_volumes = !pod.volumes().is_empty() || !pod.parked.is_empty() || !trees.is_empty();
-        let lingers = pod.is_gone() && pod.folder.is_some();
+        let lingers = pod.is_gone() && pod.seen_folder().is_some();
         let wait = if pod.id.uid.contains(HANDED_BACK) { HOUSEKEEPING * 2 } else { HOUSEKEEPING };
         has_volumes.then_some(since + FIRST_TURN).or(lingers.then_some(pod.orphaned_since(since) + wait))
     });
@@ -40,7 +40,9 @@ pub fn troubled_from(snapshot: &Snapshot, pod: &Pod) -> Option<SystemTime> {
         let is_mounted = task.rootfs.as_ref().is_some_and(|rootfs| snapshot.mounts.at(rootfs).next().is_some());
         // CRI-O keeps the rootfs of every ended container mounted.
         let is_usual = snapshot.runtime == Runtime::CriO && task.stop.asked.is_none() && !pod.is_leaving();
+        let has_shm = task.shm.as_ref().is_some_and(|shm| snapshot.mounts.at(shm).next().is_some());
         [
+            task.dead_since.filter(|_| has_shm && task.stop.succeeded),
             task.dead_since.filter(|_| is_mounted && !is_usual).map(|since| since + ROOTFS_TURN),
             task.stop.error.as_ref().map(|_| SystemTime::UNIX_EPOCH),
             task.stop.asked.and_then(|asked| asked.checked_add(task.stop.grace + HOUSEKEEPING)),
@@ -60,7 +62,7 @@ impl Observer {
         if troubled.is_empty() {
             return;
         }
-        self.inspect(snapshot, &troubled).await;
+        snapshot.inspection = self.inspect(snapshot, &troubled).await;
         let pods = || troubled.iter().map(|index| &snapshot.pods[*index]);
         let (probes, shims, kubelet_running, drivers) = tokio::join!(
             join_all(pods().map(|pod| self.probe(snapshot, pod))),
@@ -81,15 +83,12 @@ impl Observer {
         }
     }
 
-    async fn inspect(&self, snapshot: &mut Snapshot, troubled: &[usize]) {
+    async fn inspect(&self, snapshot: &Snapshot, troubled: &[usize]) -> Known<Inspection> {
         let mut request = Request { all_uids: self.memory().pods.keys().cloned().collect(), ..Request::default() };
         for pod in troubled.iter().map(|index| &snapshot.pods[*index]) {
             request.members.extend(pod.processes().iter().map(|process| (process.pid, pod.id.uid.clone())));
             let trees = snapshot.volume_trees(pod).into_iter().chain(snapshot.runtime_trees(pod));
-            let aliased = snapshot
-                .aliases
-                .iter()
-                .flat_map(|alias| snapshot.mounts.trees_within(&alias.join("pods").join(&pod.id.uid)));
+            let aliased = snapshot.aliased_trees(pod).into_iter().map(|(copy, _)| copy);
             let of_tasks =
                 pod.tasks.iter().flat_map(|task| task.names()).filter_map(|name| Some(name.to_str()?.to_owned()));
             request.subjects.push(Subject {
@@ -106,19 +105,30 @@ impl Observer {
                 homes: if pod.finished_since.is_some() { snapshot.homes(pod) } else { Vec::new() },
             });
         }
-        let Some(slot) = self.workers.slot(Role::Inspect, &fastrand::u64(..).to_string()) else { return };
-        let mut replies = slot.run(&request, 1, INSPECTION_TIME).await;
-        if let Some(error) = replies.error {
-            tracing::warn!(%error, "the search for holders failed, so some repairs wait");
-        }
-        snapshot.inspection = replies.finished.pop().unwrap_or_default();
-        for pod in snapshot.inspection.holders.iter_mut().filter_map(|holder| holder.pod.as_mut()) {
+        let subject = fastrand::u64(..).to_string();
+        // Many pods that stop at once each bring a look, and most inspections take milliseconds.
+        let deadline = Instant::now() + INSPECTION_TIME;
+        let slot = loop {
+            match self.workers.slot(Role::Inspect, &subject) {
+                Some(slot) => break slot,
+                None if Instant::now() < deadline => tokio::time::sleep(Duration::from_millis(50)).await,
+                None => return Known::Failed("every worker that searches for holders is blocked".into()),
+            }
+        };
+        let mut replies = slot.run::<Result<Inspection, String>>(&request, 1, INSPECTION_TIME).await;
+        let ended_early = || Err(replies.error.map(|error| error.to_string()).unwrap_or_default());
+        let mut inspection = match replies.finished.pop().unwrap_or_else(ended_early) {
+            Ok(inspection) => inspection,
+            Err(error) => return Known::Failed(format!("the search for holders failed: {error}")),
+        };
+        for pod in inspection.holders.iter_mut().filter_map(|holder| holder.pod.as_mut()) {
             *pod = self.identify(&pod.uid).1.id;
         }
+        Known::Is(inspection)
     }
 
-    async fn probe(&self, snapshot: &Snapshot, pod: &Pod) -> Vec<((Device, NodePath), Health)> {
-        let key = |mount: &Mount| (mount.device, mount.root.clone());
+    async fn probe(&self, snapshot: &Snapshot, pod: &Pod) -> Vec<(HealthKey, Health)> {
+        let key = |mount: &Mount| HealthKey::from(mount);
         let mut seen = HashSet::new();
         let mounts: Vec<_> =
             snapshot.remote_mounts(pod).into_iter().filter(|(_, mount)| seen.insert(key(mount))).collect();
@@ -165,14 +175,14 @@ impl Observer {
         found
     }
 
-    /// Each shim with the indices of its pod and task.
+    /// Each shim with the indices of its pod and task. One that is not found is never called hung.
     async fn shims(&self, snapshot: &Snapshot, troubled: &[usize]) -> Vec<(usize, usize, Shim)> {
         let is_stopping = |pod: &Pod| {
             Doomed::check(snapshot, pod).is_some() || pod.tasks.iter().any(|task| task.stop.asked.is_some())
         };
         let pods = troubled.iter().map(|index| (*index, &snapshot.pods[*index])).filter(|(_, pod)| is_stopping(pod));
         // CRI-O calls a container ended even if its hung shim has not collected the process.
-        let is_unended = |task: &Task| task.state != TaskState::Ended || matches!(task.init, Init::Present(_));
+        let is_unended = |task: &Task| task.state != TaskState::Ended || task.pid().is_some();
         let unended: Vec<_> = pods.filter(|(_, pod)| pod.tasks.iter().any(is_unended)).collect();
         if unended.is_empty() {
             return Vec::new();
@@ -180,14 +190,14 @@ impl Observer {
         let ids: HashSet<_> = unended.iter().flat_map(|(_, pod)| &pod.tasks).map(|task| task.id.clone()).collect();
         let found = match snapshot.runtime {
             Runtime::CriO => Vec::new(),
-            _ => self.blocking(move |_| Ok(shims::find(|id| ids.contains(id)))).await.unwrap_or_default(),
+            _ => self.blocking(move |_| shims::find(|id| ids.contains(id))).await.unwrap_or_default(),
         };
         let tasks = unended
             .iter()
             .flat_map(|(index, pod)| pod.tasks.iter().enumerate().map(move |(task, each)| (*index, task, each)));
         let asked = tasks.filter_map(|(pod, index, task)| {
-            let process = match (snapshot.runtime, task.init) {
-                (Runtime::CriO, Init::Present(pid)) => shims::conmon_of(pid)?,
+            let process = match (snapshot.runtime, task.pid()) {
+                (Runtime::CriO, Some(pid)) => shims::conmon_of(pid).ok()??,
                 _ => found.iter().find(|shim| shim.id == task.id)?.process.clone(),
             };
             Some(async move {
@@ -199,13 +209,27 @@ impl Observer {
         join_all(asked).await
     }
 
-    /// Only a verbose status asks the shim.
+    /// Only a verbose status asks the shim. Plain ones before and during it show that the runtime itself is not slow.
     async fn is_silent(&self, sandbox: &str) -> bool {
         if self.memory().silent_shims.get(sandbox).is_some_and(|found| found.elapsed() < HUNG_LASTS) {
             return true;
         }
-        let status = self.client.sandbox_status(sandbox, true, SHIM_TIME).await;
-        let is_silent = status.is_err_and(|status| status.code() == Code::DeadlineExceeded);
+        let is_prompt = || async { self.client.sandbox_status(sandbox, false, SHIM_TIME / 4).await.is_ok() };
+        let times_out = || async {
+            let status = self.client.sandbox_status(sandbox, true, SHIM_TIME).await;
+            status.is_err_and(|status| status.code() == Code::DeadlineExceeded)
+        };
+        let meanwhile = async {
+            tokio::time::sleep(SHIM_TIME / 2).await;
+            is_prompt().await
+        };
+        let is_silent = is_prompt().await && {
+            let mut times_out = std::pin::pin!(times_out());
+            tokio::select! {
+                _ = &mut times_out => false,
+                is_prompt = meanwhile => is_prompt && times_out.await,
+            }
+        };
         self.memory().silent_shims.extend(is_silent.then(|| (sandbox.into(), Instant::now())));
         is_silent
     }

@@ -1,18 +1,18 @@
 //! The cheap part of a look: joins the runtime's lists with the mount table, the cgroups and the pods' folders.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+use std::time::{Duration, UNIX_EPOCH};
 
-use super::bundles::Finder;
-use super::memory::{KnownPod, KnownTask};
+use super::memory::KnownPod;
 use super::origin::{Manifests, Source};
-use super::sources::{Sources, uid_of, uid_of_container};
-use super::{Observer, cgroups, cni, folder};
-use crate::cri::api::{Container, ContainerState, PodSandbox, PodSandboxState};
+use super::sources::{Sources, uid_of};
+use super::{Observer, cgroups, folder};
+use crate::cri::api::PodSandbox;
 use crate::model::evidence::{Dead, Finished};
+use crate::model::layout::HANDED_BACK;
 use crate::model::{
-    Init, MountTable, Netns, OPT_OUT, Pod, PodRef, Snapshot, Standing, Task, TaskState, Trouble, opts_out,
+    Init, Known, MountTable, OPT_OUT, Pod, PodRef, Snapshot, Standing, Task, TaskState, VolumeKind, opts_out,
 };
-use crate::store::notes::Note;
 
 impl Observer {
     /// With `thorough`, a healthy pod's folder and cgroups are read too.
@@ -39,90 +39,12 @@ impl Observer {
         }
         for pod in &mut pods {
             self.note_first_sightings(snapshot, pod);
+            self.add_drivers_answers(pod);
         }
         snapshot.pods = pods;
     }
 
-    fn add_tasks(&self, snapshot: &Snapshot, sources: &Sources, pods: &mut BTreeMap<&str, Pod>) {
-        let finder = Finder::new(snapshot.runtime, &self.settings.runtime_socket, &snapshot.layout, &snapshot.mounts);
-        let mut cache_files = None;
-        let by_id: HashMap<_, _> = sources.sandboxes.iter().map(|sandbox| (&sandbox.id, sandbox)).collect();
-        let sandboxes = sources.sandboxes.iter().map(|sandbox| {
-            let state =
-                if sandbox.state() == PodSandboxState::SandboxReady { TaskState::Running } else { TaskState::Ended };
-            (Some(sandbox), uid_of(sandbox), &sandbox.id, &sandbox.id, "", state)
-        });
-        let containers = sources.containers.iter().map(|container| {
-            let sandbox = by_id.get(&container.pod_sandbox_id).copied();
-            let name = container.metadata.as_ref().map_or("", |metadata| &metadata.name);
-            let uid = sandbox.map_or_else(|| uid_of_container(container), uid_of);
-            (sandbox, uid, &container.id, &container.pod_sandbox_id, name, state_of(container))
-        });
-        for (sandbox, uid, id, sandbox_id, name, state) in sandboxes.chain(containers) {
-            let Some(pod) = pods.get_mut(uid).filter(|_| crate::model::layout::is_plain_name(id)) else { continue };
-            let is_sandbox = id == sandbox_id;
-            let mut known = self.memory().tasks.get(id).cloned().unwrap_or_else(|| KnownTask {
-                uid: uid.into(),
-                sandbox: sandbox_id.clone(),
-                ..KnownTask::default()
-            });
-            finder.complete(
-                &mut known.bundle,
-                id,
-                is_sandbox,
-                state,
-                sandbox.map_or("", |sandbox| &sandbox.runtime_handler),
-            );
-            let Note { netns: noted, mut stop } = sources.notes.get(id).cloned().unwrap_or_default();
-            // Whatever became of the call, the container has ended. Only a busy mount can still be in the way.
-            let is_busy = stop.error.as_ref().is_some_and(|error| error.about == Trouble::BusyMount);
-            if !is_sandbox && state == TaskState::Ended && !is_busy {
-                stop = Default::default();
-            }
-            let init = known.bundle.init();
-            known.dead_since.take_if(|_| matches!(init, Init::Present(_)));
-            let mut task = Task {
-                id: id.clone(),
-                sandbox: sandbox_id.clone(),
-                name: name.into(),
-                state,
-                init,
-                dead_since: known.dead_since,
-                rootfs: known.bundle.rootfs.clone(),
-                shm: known.bundle.shm.clone(),
-                stop,
-                ..Task::default()
-            };
-            if let Some(sandbox) = sandbox.filter(|_| is_sandbox) {
-                self.remember_sandbox(sandbox);
-                let is_ending = state == TaskState::Ended || task.stop != Default::default() || self.is_deleted(uid);
-                let files = is_ending.then(|| &*cache_files.get_or_insert_with(cni::cache_files));
-                let cached = || cni::of(files?, id).find_map(|file| cni::attachment(file)?.netns);
-                let path = known.bundle.netns.clone().or(noted).or_else(cached);
-                self.notes.update(id, |note| note.netns.clone_from(&path));
-                known.netns_mount = path.as_ref().and_then(|path| match snapshot.mounts.trees_within(path)[..] {
-                    [only] if only.fs_type == "nsfs" && snapshot.mounts.children(only.id).next().is_none() => {
-                        Some(only.id)
-                    }
-                    _ => None,
-                });
-                task.netns = path.map(|path| Netns { exists: super::exists(&snapshot.mounts, &path), path });
-                let refused = task.failed_on(Trouble::CniCache).is_some();
-                task.corrupt_cni_cache = files.map(|files| cni::corrupt(files, id, refused)).unwrap_or_default();
-            }
-            self.memory().tasks.insert(id.clone(), known);
-            pod.tasks.push(task);
-        }
-    }
-
-    fn is_deleted(&self, uid: &str) -> bool {
-        match self.cluster.standing(uid).0 {
-            Standing::Listed(pod) => pod.deadline.is_some(),
-            standing => matches!(standing, Standing::Absent { .. }),
-        }
-    }
-
-    fn remember_sandbox(&self, sandbox: &PodSandbox) {
+    pub(super) fn remember_sandbox(&self, sandbox: &PodSandbox) {
         let mut memory = self.memory();
         let known = memory.pods.entry(uid_of(sandbox).into()).or_default();
         if let Some(metadata) = sandbox.metadata.clone().filter(|_| known.id.name.is_empty()) {
@@ -136,7 +58,11 @@ impl Observer {
 
     /// The API server's word is the newest: an annotation can change after the sandbox was made.
     pub(super) fn identify(&self, uid: &str) -> (Standing, KnownPod) {
-        let (standing, listed) = self.cluster.standing(uid);
+        let (standing, listed) = match uid.contains(HANDED_BACK) {
+            // It is the janitor's own, so the API server need not be asked.
+            true => (Standing::Absent { since: UNIX_EPOCH, grace: Duration::ZERO, left: UNIX_EPOCH }, None),
+            false => self.cluster.standing(uid),
+        };
         let mut memory = self.memory();
         let known = memory.pods.entry(uid.into()).or_default();
         known.id.uid = uid.into();
@@ -161,24 +87,26 @@ impl Observer {
             memory.tasks.entry(task.id.clone()).and_modify(|known| known.dead_since = task.dead_since);
         }
     }
+
+    fn add_drivers_answers(&self, pod: &mut Pod) {
+        let Known::Is(Some(folder)) = &mut pod.folder else { return };
+        let memory = self.memory();
+        let Some(answers) = memory.pods.get(&pod.id.uid).map(|known| &known.drivers_answers) else { return };
+        for volume in &mut folder.volumes {
+            if let VolumeKind::Csi(csi) = &mut volume.kind {
+                csi.answer = answers.get(&volume.relative.join("mount")).cloned();
+            }
+        }
+    }
 }
 
 /// Anything but a pod that simply runs.
 fn is_notable(pod: &Pod, mounts: &MountTable) -> bool {
     let is_odd = |task: &Task| {
         let is_mounted = [&task.rootfs, &task.shm].into_iter().flatten().any(|path| mounts.at(path).next().is_some());
-        let has_ended = task.init == Init::Gone || task.state == TaskState::Ended;
+        let has_ended = task.init == Known::Is(Init::Gone) || task.state == TaskState::Ended;
         let has_netns = task.netns.as_ref().is_some_and(|netns| netns.exists);
         task.stop.asked.is_some() || task.stop.error.is_some() || (has_ended && (is_mounted || has_netns))
     };
     pod.is_leaving() || !pod.has_ready_sandbox() || !pod.parked.is_empty() || pod.tasks.iter().any(is_odd)
-}
-
-fn state_of(container: &Container) -> TaskState {
-    match ContainerState::try_from(container.state) {
-        Ok(ContainerState::ContainerCreated) => TaskState::Created,
-        Ok(ContainerState::ContainerRunning) => TaskState::Running,
-        Ok(ContainerState::ContainerExited) => TaskState::Ended,
-        Ok(ContainerState::ContainerUnknown) | Err(_) => TaskState::Unknown,
-    }
 }

@@ -5,7 +5,7 @@ use std::time::{Instant, SystemTime};
 
 use super::bundles::Bundle;
 use super::origin::Source;
-use crate::model::{Device, MountId, NodePath, PodRef};
+use crate::model::{Device, DriverAnswer, MountId, NodePath, PodRef, TaskState};
 
 #[derive(Default)]
 pub struct Memory {
@@ -23,12 +23,15 @@ pub struct KnownPod {
     pub source: Source,
     pub opted_out: bool,
     pub finished_since: Option<SystemTime>,
+    /// By the mount point, relative to the pod's folder.
+    pub drivers_answers: HashMap<NodePath, (DriverAnswer, SystemTime)>,
 }
 
 #[derive(Clone, Default)]
 pub struct KnownTask {
     pub uid: String,
     pub sandbox: String,
+    pub state: TaskState,
     pub bundle: Bundle,
     pub dead_since: Option<SystemTime>,
     /// The mount of its network namespace, if that was the only one on the file.

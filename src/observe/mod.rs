@@ -8,15 +8,19 @@ mod deep;
 mod folder;
 mod glance;
 pub mod inspect;
+mod kill_events;
+mod manifests;
 mod memory;
 mod origin;
+mod presence;
 mod quick;
 mod shims;
 mod sources;
 mod strays;
+mod tasks;
 
 use std::collections::BTreeSet;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
@@ -28,12 +32,12 @@ use tokio::sync::Semaphore;
 use crate::config::Settings;
 use crate::cri;
 use crate::kernel::worker::Workers;
-use crate::kernel::{Doing, mountinfo, process};
-use crate::model::{Layout, MountTable, NodePath, Policy, Runtime, Snapshot};
+use crate::kernel::{Doing, if_present, mountinfo, process};
+use crate::model::layout::HANDED_BACK;
+use crate::model::{Layout, Mount, MountTable, NodePath, Policy, Runtime, Snapshot};
 use crate::store::notes::Notes;
 pub use cluster::{Cluster, Link, brief, kube_client};
 pub use deep::troubled_from;
-pub use folder::is_torn_down;
 use memory::Memory;
 use sources::Sources;
 
@@ -75,7 +79,7 @@ pub struct Shared {
     pub starting: Mutex<Vec<String>>,
     /// A command that soon ends must work out since when things are so, where the proxy has watched them.
     is_command: bool,
-    layout: OnceLock<Layout>,
+    runtime_is_slow: tokio::sync::watch::Sender<bool>,
     runtime: OnceLock<Runtime>,
     memory: Mutex<Memory>,
     readers: Arc<Semaphore>,
@@ -93,35 +97,28 @@ impl Observer {
     pub fn new(settings: &Settings, is_command: bool) -> Self {
         Self(Arc::new(Shared {
             settings: settings.clone(),
-            client: cri::Client::new(&settings.runtime_socket),
+            client: if is_command { cri::Client::new } else { cri::Client::patient }(&settings.runtime_socket),
             cluster: Cluster::new(settings),
             workers: Workers::default(),
             notes: Notes::load(&settings.run_dir(), !is_command),
             starting: Mutex::default(),
             is_command,
-            layout: OnceLock::new(),
+            runtime_is_slow: Default::default(),
             runtime: OnceLock::new(),
             memory: Mutex::default(),
             readers: Arc::new(Semaphore::new(READERS)),
         }))
     }
 
-    /// Resolved once it exists, which on a new node is only after the kubelet has started.
-    pub fn layout(&self) -> io::Result<Layout> {
-        if let Some(layout) = self.layout.get() {
-            return Ok(layout.clone());
-        }
-        let layout = resolve_layout(&self.settings)?;
-        Ok(self.layout.get_or_init(|| layout).clone())
-    }
-
     pub async fn look(&self, look: Look, policy: Policy) -> Result<Snapshot> {
-        let (now, layout) = (SystemTime::now(), self.layout()?);
+        let now = SystemTime::now();
+        let layout = self.blocking(|observer| resolve_layout(&observer.settings)).await?;
         let (sources, runtime) = self.sources(&look, &layout).await?;
         let (is_whole, largest_list) = (look.is_whole(), sources.largest_list());
         let since = if self.is_command { SystemTime::UNIX_EPOCH } else { now };
         if !look.api_wait.is_zero() {
-            self.cluster.settle(&sources.uids, since, look.api_wait).await;
+            let pods = sources.uids.iter().filter(|uid| !uid.contains(HANDED_BACK)).cloned().collect();
+            self.cluster.settle(&pods, since, look.api_wait).await;
         }
         let mut snapshot =
             Snapshot { api_error: self.cluster.error(), runtime, largest_list, ..Snapshot::new(now, policy, layout) };
@@ -137,8 +134,8 @@ impl Observer {
                 let search =
                     strays::Search { listed_at: now, runtime_socket, pods, notes: &sources.notes, mounts, earlier };
                 let strays = search.run();
-                observer.memory().stray_netns = strays::netns_times(&strays);
-                snapshot.strays = Some(strays);
+                observer.memory().stray_netns = strays.as_deref().map_or(search.earlier, strays::netns_times);
+                snapshot.strays = strays.into();
             }
             if is_whole {
                 observer.forget_the_vanished(&snapshot, &sources);
@@ -148,6 +145,9 @@ impl Observer {
         let mut snapshot = self.blocking(glance).await?;
         if self.is_command {
             self.backdate(&mut snapshot).await;
+            if !look.shallow {
+                self.add_errors_from_events(&mut snapshot).await;
+            }
         }
         if !look.shallow {
             self.deepen(&mut snapshot, look.thorough, look.pod.is_some()).await;
@@ -180,7 +180,7 @@ impl Observer {
         drop(memory);
         self.cluster.prune(&sources.uids);
         for (id, note) in sources.notes.iter().filter(|(id, _)| !listed.contains(id)) {
-            if !note.netns.as_ref().is_some_and(|netns| exists(&snapshot.mounts, netns)) {
+            if !note.netns.as_ref().is_some_and(|netns| exists(&snapshot.mounts, netns).unwrap_or(true)) {
                 self.notes.forget(id);
             }
         }
@@ -189,15 +189,19 @@ impl Observer {
     /// Safety rule 10: elsewhere, the mounts and PIDs that the janitor sees are not the runtime's.
     pub async fn shares_the_runtimes_namespaces(&self) -> io::Result<bool> {
         let pid = self.client.runtime_pid().await?;
-        let is_same =
-            |kind| process::namespace(pid, kind).is_some_and(|theirs| process::namespace("self", kind) == Some(theirs));
-        Ok(is_same("mnt") && is_same("pid"))
+        // A runtime that is dying still takes connections when its namespaces are gone.
+        let is_same = |kind| {
+            let theirs = process::namespace(pid, kind)?.ok_or_else(|| io::Error::other("its process has ended"))?;
+            io::Result::Ok(theirs == process::own_namespace(kind)?)
+        };
+        Ok(pid != 0 && is_same("mnt")? && is_same("pid")?)
     }
 
     async fn is_kubelet_running(&self, layout: &Layout) -> bool {
         // In k3s it is part of another program, and at its start it has no socket yet.
-        tokio::net::UnixStream::connect(layout.root.join("pod-resources/kubelet.sock")).await.is_ok()
-            || self.blocking(|_| Ok(shims::named("kubelet").next().is_some())).await.unwrap_or(true)
+        let is_absent = |error: io::Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused);
+        !tokio::net::UnixStream::connect(layout.root.join("pod-resources/kubelet.sock")).await.is_err_and(is_absent)
+            || self.blocking(|_| Ok(!shims::named("kubelet")?.is_empty())).await.unwrap_or(true)
     }
 
     async fn blocking<T: Send + 'static>(
@@ -218,28 +222,28 @@ impl Observer {
 }
 
 pub fn resolve_layout(settings: &Settings) -> io::Result<Layout> {
-    let root =
-        settings.kubelet_root.canonicalize().doing("find the kubelet's root", settings.kubelet_root.display())?;
-    Ok(Layout { root: root.into() })
+    crate::store::home::layout(&settings.kubelet_root)
 }
 
 /// Asks the disk only about what is no mount point, since that could hang.
-fn exists(mounts: &MountTable, path: &Path) -> bool {
-    mounts.at(path).next().is_some() || path.symlink_metadata().is_ok()
+fn exists(mounts: &MountTable, path: &Path) -> io::Result<bool> {
+    Ok(mounts.at(path).next().is_some()
+        || if_present(path.symlink_metadata()).doing("look at", NodePath::from(path))?.is_some())
 }
 
 /// A copy inside a pod's volume is that pod's affair.
-fn aliases(layout: &Layout, mounts: &MountTable) -> Vec<NodePath> {
-    let Some((ground, inner)) =
-        mounts.resolve(&layout.root).and_then(|ground| Some((ground, ground.inner_path(&layout.root)?)))
-    else {
-        return Vec::new();
+fn aliases(layout: &Layout, mounts: &MountTable) -> Vec<(NodePath, NodePath)> {
+    let is_outside = |mount: &&Mount| {
+        ![&layout.pods, &layout.store, &layout.staging()].iter().any(|dir| mount.point.starts_with(dir))
     };
-    let same_disk =
-        mounts.all().iter().filter(|mount| mount.device == ground.device && !mount.point.starts_with(&layout.root));
-    let shown = same_disk.filter_map(|mount| Some((mount, mount.outer_path(&inner)?)));
-    shown
-        .filter(|(mount, path)| *path != layout.root && mounts.resolve(path) == Some(mount))
-        .map(|(_, path)| path)
-        .collect()
+    let mut found = Vec::new();
+    for folder in [&layout.pods, &layout.store].into_iter().take(if layout.has_store_among_pods() { 1 } else { 2 }) {
+        let Some(ground) = mounts.resolve(folder) else { continue };
+        let Some(inner) = ground.inner_path(folder) else { continue };
+        let same_disk = mounts.all().iter().filter(|mount| mount.device == ground.device).filter(is_outside);
+        let shown = same_disk.filter_map(|mount| Some((mount, mount.outer_path(&inner)?)));
+        let others = shown.filter(|(mount, path)| path != folder && mounts.resolve(path) == Some(mount));
+        found.extend(others.map(|(_, path)| (folder.clone(), path)));
+    }
+    found
 }

@@ -1,11 +1,13 @@
 //! Checks on the path of every stop, which spare a healthy pod a whole look.
 
 use std::io;
+use std::time::SystemTime;
 
 use super::memory::KnownTask;
+use super::origin::Source;
 use super::{Observer, cni};
 use crate::kernel::{Dir, if_present};
-use crate::model::{Init, MountId, NodePath, Pod, PodRef};
+use crate::model::{DriverAnswer, Init, MountId, NodePath, Origin, Pod, PodRef, TaskState};
 
 impl Observer {
     /// Whether the sandbox has a stacked netns, a corrupt CNI cache file or a dead container's rootfs, or may have.
@@ -13,10 +15,12 @@ impl Observer {
         let is_amiss = |KnownTask { bundle, netns_mount, .. }: &KnownTask| {
             let is_layered = |path| !mount_on(path).is_ok_and(|top| top.is_none() || top == *netns_mount);
             bundle.netns.as_ref().is_some_and(is_layered)
-                || (bundle.init() == Init::Gone && bundle.rootfs.as_ref().is_some_and(may_be_mounted))
+                || (bundle.init().is_ok_and(|init| init == Init::Gone)
+                    && bundle.rootfs.as_ref().is_some_and(may_be_mounted))
         };
         let tasks = self.tasks_of(sandbox);
-        tasks.is_empty() || tasks.iter().any(is_amiss) || !cni::corrupt(&cni::cache_files(), sandbox, false).is_empty()
+        let corrupt = || cni::cache_files().and_then(|files| cni::corrupt(&files, sandbox, false));
+        tasks.is_empty() || tasks.iter().any(is_amiss) || !corrupt().is_ok_and(|files| files.is_empty())
     }
 
     /// Whether the sandbox's netns, its shm or a rootfs of its containers is still there, or may be.
@@ -38,10 +42,23 @@ impl Observer {
         self.memory().tasks.get(sandbox).map(|task| task.uid.clone())
     }
 
+    pub fn may_be_running(&self, sandbox: &str) -> bool {
+        let known = self.memory().tasks.get(sandbox).cloned();
+        known.is_none_or(|task| task.state == TaskState::Running && !matches!(task.bundle.init(), Ok(Init::Gone)))
+    }
+
+    /// For the next look. `mount` is relative to the pod's folder.
+    pub fn note_drivers_answer(&self, uid: &str, mount: &NodePath, answer: DriverAnswer) {
+        if let Some(known) = self.memory().pods.get_mut(uid) {
+            known.drivers_answers.insert(mount.clone(), (answer, SystemTime::now()));
+        }
+    }
+
     /// What is known of a pod without a look. `named` is used if the janitor has not met it yet.
     pub fn sketch(&self, named: PodRef) -> Pod {
         let (standing, known) = self.identify(&named.uid);
-        Pod { id: if known.id.name.is_empty() { named } else { known.id }, standing, ..Pod::default() }
+        let origin = if known.source == Source::Api { Origin::Api } else { Origin::default() };
+        Pod { id: if known.id.name.is_empty() { named } else { known.id }, standing, origin, ..Pod::default() }
     }
 }
 

@@ -1,5 +1,6 @@
 //! The runtimes' shims, and the kubelet, among the node's processes.
 
+use std::io;
 use std::path::PathBuf;
 
 use crate::kernel::process;
@@ -14,33 +15,41 @@ pub struct ShimProcess {
     pub address: PathBuf,
 }
 
-pub fn named(command: &str) -> impl Iterator<Item = i32> {
-    process::all_pids().into_iter().filter(move |pid| process::is_named(*pid, command))
+pub fn named(command: &str) -> io::Result<Vec<i32>> {
+    let found = process::each(|pid| Ok(process::is_named(pid, command)?.then_some(())))?;
+    Ok(found.into_iter().map(|(pid, ())| pid).collect())
 }
 
 /// CRI-O's shim, which is the parent of the one container that it serves.
-pub fn conmon_of(init: i32) -> Option<Process> {
-    process::describe(process::stat(init)?.parent).filter(|parent| parent.command == "conmon")
+pub fn conmon_of(init: i32) -> io::Result<Option<Process>> {
+    let parent = process::stat(init)?.map_or(Ok(None), |init| process::describe(init.parent))?;
+    Ok(parent.filter(|parent| parent.command == "conmon"))
 }
 
 /// containerd's shims whose IDs are `wanted`.
-pub fn find(wanted: impl Fn(&str) -> bool) -> Vec<ShimProcess> {
-    let own = process::namespace("self", "mnt");
-    // Any pod can take the name, or run a containerd of its own.
-    let shims = named("containerd-shim").filter(|pid| process::namespace(pid, "mnt") == own);
-    shims
-        .filter_map(|pid| {
-            let arguments = process::arguments(pid);
-            let flag = |name: &str| arguments.windows(2).find(|pair| pair[0] == name).map(|pair| pair[1].clone());
-            // The same program runs for a moment to start or to clean up after a shim.
-            if arguments.iter().any(|word| word == "start" || word == "delete") {
-                return None;
-            }
-            let id = flag("-id").filter(|id| wanted(id))?;
-            let (namespace, address) = (flag("-namespace")?, flag("-address")?.into());
-            Some(ShimProcess { process: process::describe(pid)?, id, namespace, address })
-        })
-        .collect()
+pub fn find(wanted: impl Fn(&str) -> bool) -> io::Result<Vec<ShimProcess>> {
+    let (own, mut found) = (process::own_namespace("mnt")?, Vec::new());
+    for pid in named("containerd-shim")? {
+        // Any pod can take the name, or run a containerd of its own.
+        if process::namespace(pid, "mnt")? != Some(own) {
+            continue;
+        }
+        let arguments = process::arguments(pid)?.unwrap_or_default();
+        let flag = |name: &str| arguments.windows(2).find(|pair| pair[0] == name).map(|pair| pair[1].clone());
+        // The same program runs for a moment to start or to clean up after a shim.
+        if !arguments.iter().any(|word| word == "start" || word == "delete")
+            && let (Some(id), Some(namespace), Some(address)) = (flag("-id"), flag("-namespace"), flag("-address"))
+            && wanted(&id)
+        {
+            found.extend(process::describe(pid)?.map(|process| ShimProcess {
+                process,
+                id,
+                namespace,
+                address: address.into(),
+            }));
+        }
+    }
+    Ok(found)
 }
 
 #[cfg(test)]
@@ -58,7 +67,7 @@ mod tests {
             let mut parent =
                 command.args(["-c", &script]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
             let init = BufReader::new(parent.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-            let shim = conmon_of(init.parse().unwrap());
+            let shim = conmon_of(init.parse().unwrap()).unwrap();
             assert_eq!(shim.map(|shim| shim.pid), is_shim.then_some(parent.id().cast_signed()));
             // This closes the pipe, which ends both.
             parent.wait().unwrap();

@@ -1,6 +1,7 @@
 //! The first part of a look: the notes, the pods' folders and the runtime's lists, and from them the pods to look at.
 
 use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use prost::Message;
@@ -9,9 +10,12 @@ use super::{Look, Observer};
 use crate::cri::Status;
 use crate::cri::api::{Container, PodSandbox};
 use crate::kernel::{Dir, if_present};
-use crate::model::layout::is_plain_name;
+use crate::model::layout::{STORE, is_plain_name};
 use crate::model::{Layout, Parked, Runtime, printable};
 use crate::store::{self, notes::Note};
+
+/// A runtime that takes longer over its lists is slow, and no call is held up for a look at the node.
+const PROMPT: Duration = Duration::from_secs(1);
 
 /// What was read before the mount table, in this order: each may only be older than the next.
 pub struct Sources {
@@ -38,16 +42,16 @@ impl Observer {
         let starting = self.starting.lock().iter().cloned().collect();
         let (place, is_whole) = (layout.clone(), look.is_whole());
         let on_disk = self.blocking(move |_| {
-            let pods = if is_whole { if_present(Dir::trusted(place.pods()))? } else { None };
+            let pods = if is_whole { if_present(Dir::trusted(&place.pods))? } else { None };
             Ok((pods.map(|pods| pods.folders()).transpose()?.unwrap_or_default(), store::parked::list(&place)?))
         });
         let (folders, parked) = on_disk.await?;
         let failed = |status: Status| {
             anyhow!("the runtime at {}: {}", self.settings.runtime_socket.display(), printable(status.message()))
         };
-        let (runtime, sandboxes) =
-            (self.runtime().await.map_err(failed)?, self.client.sandboxes().await.map_err(failed)?);
-        let containers = self.client.containers().await.map_err(failed)?;
+        let lists =
+            async { Ok((self.runtime().await?, self.client.sandboxes().await?, self.client.containers().await?)) };
+        let (runtime, sandboxes, containers) = self.noting_slowness(lists).await.map_err(failed)?;
 
         let of_task = |id: &String| {
             let container = containers.iter().find(|container| container.id == *id);
@@ -59,13 +63,31 @@ impl Observer {
         let mut uids: BTreeSet<_> = look.task.iter().filter_map(of_task).chain(look.pod.clone()).collect();
         if is_whole {
             uids.extend(
-                folders.into_iter().filter_map(|name| name.into_string().ok()).filter(|name| name != "lost+found"),
+                folders
+                    .into_iter()
+                    .filter_map(|name| name.into_string().ok())
+                    .filter(|name| name != "lost+found" && name != STORE),
             );
             uids.extend(sandboxes.iter().map(uid_of).chain(containers.iter().map(uid_of_container)).map(str::to_owned));
             uids.extend(parked.iter().map(|parked| parked.uid.clone()).chain(self.cluster.deleted()));
         }
         uids.retain(|uid| is_plain_name(uid));
         Ok((Sources { notes, starting, parked, sandboxes, containers, uids }, runtime))
+    }
+
+    async fn noting_slowness<T>(&self, lists: impl Future<Output = T>) -> T {
+        let mut lists = std::pin::pin!(lists);
+        let prompt = tokio::time::timeout(PROMPT, &mut lists).await;
+        self.runtime_is_slow.send_replace(prompt.is_err());
+        match prompt {
+            Ok(lists) => lists,
+            Err(_) => lists.await,
+        }
+    }
+
+    /// Ends as soon as the runtime's lists are known to be slow.
+    pub async fn until_the_runtime_is_slow(&self) {
+        let _ = self.runtime_is_slow.subscribe().wait_for(|is_slow| *is_slow).await;
     }
 
     async fn runtime(&self) -> Result<Runtime, Status> {

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
+use std::io;
 use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -10,7 +11,7 @@ use std::time::SystemTime;
 use super::cni::{self, Attachment};
 use super::origin::is_uuid;
 use super::shims;
-use crate::kernel::{network, process};
+use crate::kernel::{Doing, if_present, list_folder, network, process, read_file};
 use crate::model::{MountTable, NodePath, Pod, Stray, StrayKind};
 use crate::store::notes::Note;
 
@@ -36,18 +37,18 @@ pub fn netns_times(strays: &[Stray]) -> HashMap<NodePath, SystemTime> {
 }
 
 impl Search<'_> {
-    pub fn run(&self) -> Vec<Stray> {
+    pub fn run(&self) -> io::Result<Vec<Stray>> {
         let listed: HashSet<_> = self.pods.iter().flat_map(|pod| &pod.tasks).map(|task| task.id.as_str()).collect();
-        let attachments: Vec<_> = cni::cache_files().iter().filter_map(|file| cni::attachment(file)).collect();
-        let mut strays = self.netns_files(&listed, &attachments);
-        let addresses: Vec<_> = strays.iter().flat_map(|stray| self.addresses(stray)).collect();
-        strays.extend(leases(&listed, &attachments, &addresses));
-        strays.extend(self.shims(&listed));
+        let attachments = cni::attachments(&cni::cache_files()?)?;
+        let mut strays = self.netns_files(&listed, &attachments)?;
+        let addresses = strays.iter().map(|stray| self.addresses(stray)).collect::<io::Result<Vec<_>>>()?.concat();
+        strays.extend(leases(&listed, &attachments, &addresses)?);
+        strays.extend(self.shims(&listed)?);
         strays.retain(|stray| stray.since < self.listed_at);
-        strays
+        Ok(strays)
     }
 
-    fn netns_files(&self, listed: &HashSet<&str>, attachments: &[Attachment]) -> Vec<Stray> {
+    fn netns_files(&self, listed: &HashSet<&str>, attachments: &[Attachment]) -> io::Result<Vec<Stray>> {
         let noted = self.notes.iter().filter_map(|(id, note)| Some((id, note.netns.clone()?)));
         let cached = attachments
             .iter()
@@ -60,113 +61,120 @@ impl Search<'_> {
         let others = attachments.iter().filter(|each| !each.of_a_pod).filter_map(|each| each.netns.clone());
         let claimed: HashSet<_> = claimed.into_iter().map(|(_, path)| path).chain(of_tasks).chain(others).collect();
         // containerd names them so, but anyone can: the name earns a report, and no more.
-        let named_alike = children(NETNS.as_ref()).filter(|path| name(path).strip_prefix("cni-").is_some_and(is_uuid));
-        let candidates: HashSet<_> = named_alike.map(NodePath::from).chain(proven.iter().cloned()).collect();
-        let mut inhabited = None;
-        let describe = |path: NodePath| {
-            // Whatever else is mounted there could hang.
-            let is_safe = self.mounts.at(&path).all(|mount| mount.fs_type == "nsfs");
-            let file = is_safe.then(|| fs::symlink_metadata(&path).ok()).flatten()?;
-            let users = inhabited.get_or_insert_with(|| by_pid(|pid| process::namespace(pid, "net")));
+        let is_named_alike = |path: &PathBuf| name(path).strip_prefix("cni-").is_some_and(is_uuid);
+        let named_alike = list_folder(NETNS)?.into_iter().filter(is_named_alike);
+        let mut candidates: HashSet<_> = named_alike.map(NodePath::from).chain(proven.iter().cloned()).collect();
+        // Whatever else is mounted there could hang.
+        candidates.retain(|path| !claimed.contains(path) && self.mounts.at(path).all(|mount| mount.fs_type == "nsfs"));
+        let users =
+            if candidates.is_empty() { Vec::new() } else { process::each(|pid| process::namespace(pid, "net"))? };
+        let mut strays = Vec::new();
+        for path in candidates {
+            let Some(file) = if_present(fs::symlink_metadata(&path)).doing("look at", &path)? else { continue };
             let user = users.iter().find(|(_, inode)| self.mounts.at(&path).next().is_some() && *inode == file.ino());
-            let runtimes_own = proven.contains(&path);
-            let in_use = user.map(|(pid, _)| format!("PID {pid} is in it"));
-            // A namespace's own times say nothing, but its folder changed when it was made, or later.
-            let since =
-                self.earlier.get(&path).copied().or_else(|| fs::metadata(path.parent()?).ok()?.modified().ok())?;
-            (runtimes_own || in_use.is_none()).then_some(Stray {
-                kind: StrayKind::Netns { path },
-                since,
-                runtimes_own,
-                in_use,
-            })
-        };
-        candidates.into_iter().filter(|path| !claimed.contains(path)).filter_map(describe).collect()
+            let (runtimes_own, in_use) = (proven.contains(&path), user.map(|(pid, _)| format!("PID {pid} is in it")));
+            let since = match self.earlier.get(&path) {
+                Some(since) => *since,
+                // A namespace's own times say nothing, but its folder changed when it was made, or later.
+                None => fs::metadata(path.parent().unwrap_or(&path))?.modified()?,
+            };
+            if runtimes_own || in_use.is_none() {
+                strays.push(Stray { kind: StrayKind::Netns { path }, since, runtimes_own, in_use });
+            }
+        }
+        Ok(strays)
     }
 
-    fn addresses(&self, stray: &Stray) -> Vec<IpAddr> {
-        let StrayKind::Netns { path } = &stray.kind else { return Vec::new() };
-        File::open(path).ok().and_then(network::addresses_in).unwrap_or_default()
+    fn addresses(&self, stray: &Stray) -> io::Result<Vec<IpAddr>> {
+        match &stray.kind {
+            StrayKind::Netns { path } if self.mounts.at(path).next().is_some() => {
+                let found = if_present(File::open(path))?.map(network::addresses_in).transpose();
+                Ok(found.doing("list the addresses in", path)?.unwrap_or_default())
+            }
+            _ => Ok(Vec::new()),
+        }
     }
 
-    fn shims(&self, listed: &HashSet<&str>) -> Vec<Stray> {
-        let socket = self.runtime_socket.canonicalize().ok();
-        let mut parents = None;
-        let unlisted = (shims::find(|id| is_id(id) && !listed.contains(id)).into_iter())
-            .filter(|shim| shim.namespace == "k8s.io" && shim.address.canonicalize().ok() == socket);
-        let describe = |shim: shims::ShimProcess| {
-            let parents = parents.get_or_insert_with(|| by_pid(|pid| Some(process::stat(pid)?.parent)));
+    fn shims(&self, listed: &HashSet<&str>) -> io::Result<Vec<Stray>> {
+        let mut unlisted = shims::find(|id| is_id(id) && !listed.contains(id))?;
+        unlisted.retain(|shim| shim.namespace == "k8s.io");
+        if unlisted.is_empty() {
+            return Ok(Vec::new());
+        }
+        let socket = self.runtime_socket.canonicalize()?;
+        let parents = process::each(|pid| Ok(process::stat(pid)?.map(|stat| stat.parent)))?;
+        let mut strays = Vec::new();
+        for shim in unlisted {
+            if if_present(shim.address.canonicalize())?.as_ref() != Some(&socket) {
+                continue;
+            }
             let child = parents.iter().find(|(_, parent)| *parent == shim.process.pid);
             // `ctr` can start one in this namespace too. Its bundle then lacks the annotations of CRI.
-            let spec = fs::read_to_string(format!("/proc/{}/cwd/config.json", shim.process.pid));
-            Stray {
-                since: process::start_time(&shim.process),
-                runtimes_own: spec.map_or(true, |spec| spec.contains("io.kubernetes.cri.sandbox-id")),
+            let spec = process::read(shim.process.pid, "cwd/config.json", |path| fs::read_to_string(path))?;
+            strays.push(Stray {
+                since: process::start_time(&shim.process)?,
+                runtimes_own: spec.is_none_or(|spec| spec.contains("io.kubernetes.cri.sandbox-id")),
                 in_use: child.map(|(pid, _)| format!("its child PID {pid} still runs")),
                 kind: StrayKind::Shim { process: shim.process, sandbox: shim.id },
-            }
-        };
-        unlisted.map(describe).collect()
+            });
+        }
+        Ok(strays)
     }
 }
 
 /// Other programs keep leases here too, so only the pods' own networks are searched.
-fn leases(listed: &HashSet<&str>, attachments: &[Attachment], in_stray_netns: &[IpAddr]) -> Vec<Stray> {
-    let default = default_network();
-    let mut cgroups = None;
-    let mut strays = Vec::new();
-    for network in children(LEASES.as_ref()) {
-        let read = |path: PathBuf| {
-            let address: IpAddr = name(&path).parse().ok()?;
-            let sandbox = fs::read_to_string(&path).ok()?.split_whitespace().next()?.to_owned();
-            Some((path, address, sandbox))
-        };
-        let (live, unlisted): (Vec<_>, Vec<_>) =
-            children(&network).filter_map(read).partition(|(_, _, sandbox)| listed.contains(sandbox.as_str()));
+fn leases(listed: &HashSet<&str>, attachments: &[Attachment], in_stray_netns: &[IpAddr]) -> io::Result<Vec<Stray>> {
+    let default = default_network()?;
+    let mut unlisted = Vec::new();
+    for network in list_folder(LEASES)? {
+        let (live, others): (Vec<_>, Vec<_>) =
+            leases_in(&network)?.into_iter().partition(|(_, _, sandbox)| listed.contains(sandbox.as_str()));
         let is_the_pods = !live.is_empty()
             || default.as_deref() == Some(name(&network))
             || attachments.iter().any(|each| each.of_a_pod && each.network == name(&network));
-        for (path, address, sandbox) in unlisted {
-            let is_anothers = attachments.iter().any(|each| each.sandbox == sandbox && !each.of_a_pod);
-            let Ok(since) = fs::metadata(&path).and_then(|lease| lease.modified()) else { continue };
-            if !is_the_pods || is_anothers || !is_id(&sandbox) {
-                continue;
-            }
-            let cgroups = cgroups.get_or_insert_with(|| by_pid(|pid| Some(process::cgroups(pid))));
-            let user = cgroups
-                .iter()
-                .find(|(_, cgroup)| cgroup.contains(&sandbox))
-                .map(|(pid, _)| format!("PID {pid} belongs to it"));
-            let in_use = user
-                .or_else(|| in_stray_netns.contains(&address).then(|| "a leftover namespace has the address".into()));
-            strays.push(Stray {
-                kind: StrayKind::Lease { path: path.into(), sandbox },
-                since,
-                runtimes_own: true,
-                in_use,
-            });
-        }
+        let is_anothers = |sandbox: &str| attachments.iter().any(|each| each.sandbox == sandbox && !each.of_a_pod);
+        unlisted.extend(
+            others.into_iter().filter(|(_, _, sandbox)| is_the_pods && is_id(sandbox) && !is_anothers(sandbox)),
+        );
     }
-    strays
+    let cgroups = if unlisted.is_empty() { Vec::new() } else { process::each(process::cgroups)? };
+    let mut strays = Vec::new();
+    for (path, address, sandbox) in unlisted {
+        let Some(lease) = if_present(fs::metadata(&path))? else { continue };
+        let user = cgroups.iter().find(|(_, cgroup)| cgroup.contains(&sandbox));
+        let in_use = (user.map(|(pid, _)| format!("PID {pid} belongs to it")))
+            .or_else(|| in_stray_netns.contains(&address).then(|| "a leftover namespace has the address".into()));
+        let kind = StrayKind::Lease { path: path.into(), sandbox };
+        strays.push(Stray { kind, since: lease.modified()?, runtimes_own: true, in_use });
+    }
+    Ok(strays)
+}
+
+/// Each with its address and its sandbox.
+fn leases_in(network: &Path) -> io::Result<Vec<(PathBuf, IpAddr, String)>> {
+    let files = match list_folder(network) {
+        Err(error) if error.kind() == io::ErrorKind::NotADirectory => Vec::new(),
+        listed => listed?,
+    };
+    let mut leases = Vec::new();
+    for path in files {
+        let Ok(address) = name(&path).parse() else { continue };
+        let owner = String::from_utf8_lossy(&read_file(&path)?.unwrap_or_default()).into_owned();
+        leases.extend(owner.split_whitespace().next().map(|sandbox| (path, address, sandbox.to_owned())));
+    }
+    Ok(leases)
 }
 
 /// Every runtime takes the first file.
-fn default_network() -> Option<String> {
+fn default_network() -> io::Result<Option<String>> {
     let is_config = |path: &PathBuf| [".conf", ".conflist", ".json"].iter().any(|ending| name(path).ends_with(ending));
-    let config = fs::read(children("/etc/cni/net.d".as_ref()).filter(is_config).min()?).ok()?;
-    Some(serde_json::from_slice::<serde_json::Value>(&config).ok()?["name"].as_str()?.into())
-}
-
-fn by_pid<T>(read: impl Fn(i32) -> Option<T>) -> Vec<(i32, T)> {
-    process::all_pids().into_iter().filter_map(|pid| Some((pid, read(pid)?))).collect()
+    let config = list_folder("/etc/cni/net.d")?.into_iter().filter(is_config).min().map_or(Ok(None), read_file)?;
+    let config = config.and_then(|config| serde_json::from_slice::<serde_json::Value>(&config).ok());
+    Ok(config.and_then(|config| Some(config["name"].as_str()?.into())))
 }
 
 fn is_id(text: &str) -> bool {
     text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
-}
-
-fn children(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
 fn name(path: &Path) -> &str {

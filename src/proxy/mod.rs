@@ -8,6 +8,7 @@ mod batched;
 mod body;
 mod call;
 pub mod grpc;
+mod guard;
 mod listener;
 pub mod metered;
 mod pongs;

@@ -3,7 +3,7 @@
 use tower::ServiceBuilder;
 
 use super::upstream::upstream;
-use super::{Next, metered, status, teardown};
+use super::{Next, guard, metered, status, teardown};
 use crate::config::Settings;
 use crate::janitor::Janitor;
 use crate::report::metrics::Metrics;
@@ -16,16 +16,17 @@ pub fn stack(settings: &Settings, metrics: &Metrics, janitor: Janitor) -> Next {
     };
     ServiceBuilder::new()
         .layer(metered::layer(metrics.clone()))
+        .layer(guard::layer(janitor.clone()))
         .layer(teardown::layer(janitor))
         .layer(status::layer(settings.status_timeout, policies, metrics.clone(), repair_netns))
         .service(relay_only(settings))
 }
 
-/// For when the janitor cannot be trusted. It repairs nothing, but no pod starts without what was parked earlier.
+/// For when the janitor cannot be trusted. It repairs nothing, but volumes are still parked and put back.
 pub fn fallback(settings: &Settings, metrics: &Metrics) -> Next {
     ServiceBuilder::new()
         .layer(metered::layer(metrics.clone()))
-        .layer(teardown::put_back_only(settings.clone()))
+        .layer(guard::layer(Janitor::guard_only(settings, metrics.clone())))
         .service(relay_only(settings))
 }
 

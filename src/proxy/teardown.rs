@@ -1,73 +1,34 @@
-//! The layer that gives the janitor its moments around the calls that start and end a pod.
+//! The layer that gives the janitor its moments to repair, around the calls that end a pod.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use tokio::time::Instant;
 
 use super::{Next, Reply, Request, Response, Unary};
-use crate::config::Settings;
-use crate::cri::{Code, Method, Status, api};
-use crate::janitor::{Janitor, aside};
-use crate::model::PodRef;
+use crate::cri::{Method, api};
+use crate::janitor::Janitor;
 
 /// With less time left, a retry would only turn the runtime's error into a timeout.
 const TIME_FOR_A_RETRY: Duration = Duration::from_secs(1);
-const WITHOUT_A_VOLUME: &str = "the pod would start without one of its volumes";
 
 pub fn layer(janitor: Janitor) -> impl tower::Layer<Next, Service = Next> {
-    super::layer(move |request: Request, next: &Next| {
-        let is_watched = match request.call.method {
-            Method::Version => request.call.first_of_connection,
-            Method::RunPodSandbox | Method::StopPodSandbox | Method::RemovePodSandbox => true,
-            Method::StopContainer | Method::RemoveContainer => true,
-            _ => false,
-        };
-        if is_watched { handle(janitor.clone(), request, next.clone()).boxed() } else { next.run(request) }
+    use Method::{RemoveContainer, RemovePodSandbox, StopContainer, StopPodSandbox};
+    super::layer(move |request: Request, next: &Next| match request.call.method {
+        StopPodSandbox | RemovePodSandbox | StopContainer | RemoveContainer => {
+            handle(janitor.clone(), request, next.clone()).boxed()
+        }
+        _ => next.run(request),
     })
-}
-
-pub fn put_back_only(settings: Settings) -> impl tower::Layer<Next, Service = Next> {
-    let settings = Arc::new(settings);
-    super::layer(move |request: Request, next: &Next| {
-        let (settings, next) = (settings.clone(), next.clone());
-        Box::pin(async move {
-            if request.call.method != Method::RunPodSandbox {
-                return next.run(request).await;
-            }
-            let unary = match Unary::read(request).await {
-                Ok(unary) => unary,
-                Err(request) => return next.run(request).await,
-            };
-            if let Some(pod) = starting_pod(&unary) {
-                let put_back = tokio::task::spawn_blocking(move || aside::put_back_expected(&settings, Some(&pod.uid)));
-                if let Ok(Err(error)) = put_back.await {
-                    return refusal(WITHOUT_A_VOLUME, &error).into_response();
-                }
-            }
-            next.run(unary.into_request()).await
-        })
-    })
-}
-
-fn starting_pod(unary: &Unary) -> Option<PodRef> {
-    let metadata = unary.decode::<api::RunPodSandboxRequest>()?.config?.metadata?;
-    Some(PodRef { uid: metadata.uid, namespace: metadata.namespace, name: metadata.name })
 }
 
 async fn handle(janitor: Janitor, request: Request, next: Next) -> Response {
-    if request.call.method == Method::Version {
-        janitor.kubelet_connected().await;
-        return next.run(request).await;
-    }
     let unary = match Unary::read(request).await {
         Ok(unary) => unary,
         Err(request) => return next.run(request).await,
     };
     let call = Intercepted { janitor, unary, next };
     let reply = match call.unary.call.method {
-        Method::RunPodSandbox => call.run_sandbox().await,
         Method::StopPodSandbox => call.stop_sandbox().await,
         Method::RemovePodSandbox => call.remove_sandbox().await,
         Method::StopContainer => call.stop_container().await,
@@ -87,26 +48,12 @@ struct Intercepted {
 }
 
 impl Intercepted {
-    async fn run_sandbox(&self) -> Option<Reply> {
-        let mut start = match self.janitor.before_start(starting_pod(&self.unary)?).await {
-            Ok(start) => start,
-            Err(error) => return Some(refusal(WITHOUT_A_VOLUME, &error)),
-        };
-        let reply = self.unary.send(&self.next).await;
-        if let Some(start) = &mut start {
-            start.succeeded = reply.status().is_ok();
-        }
-        Some(reply)
-    }
-
     async fn stop_sandbox(&self) -> Option<Reply> {
         let id = self.unary.decode::<api::StopPodSandboxRequest>()?.pod_sandbox_id;
-        let preview = self.janitor.before_sandbox_stop(&id).await;
+        self.janitor.before_sandbox_stop(&id).await;
         let reply = self.send_with_repair(&id).await;
-        if has_ended(&reply)
-            && let Err(error) = self.janitor.after_sandbox_stop(&id, reply.status().is_ok(), preview).await
-        {
-            return Some(refusal("the sandbox is stopped, but the kubelet would now delete through a mount", &error));
+        if reply.has_ended() {
+            self.janitor.after_sandbox_stop(&id, reply.status().is_ok()).await;
         }
         Some(reply)
     }
@@ -132,7 +79,7 @@ impl Intercepted {
 
     async fn end(&self, task: &str) -> Reply {
         let reply = self.send_with_repair(task).await;
-        if has_ended(&reply) {
+        if reply.has_ended() {
             self.janitor.call_ended(task);
         }
         reply
@@ -143,7 +90,7 @@ impl Intercepted {
         let sent = Instant::now();
         let mut reply = self.unary.send(&self.next).await;
         if let Err(status) = reply.status()
-            && !has_ended(&reply)
+            && !reply.has_ended()
         {
             let spare = self.unary.remaining().map_or(Duration::MAX, |left| left.saturating_sub(TIME_FOR_A_RETRY));
             if tokio::time::timeout(spare, self.janitor.call_failed(task, status, sent)).await == Ok(true) {
@@ -153,13 +100,4 @@ impl Intercepted {
         }
         reply
     }
-}
-
-/// The kubelet takes NotFound for success.
-fn has_ended(reply: &Reply) -> bool {
-    reply.status().err().is_none_or(|status| status.code() == Code::NotFound)
-}
-
-fn refusal(why: &str, error: &anyhow::Error) -> Reply {
-    Reply::error(Status::unavailable(format!("cri-janitor: {why}: {error:#}")))
 }

@@ -125,6 +125,11 @@ impl Reply {
         self.outcome.as_ref().map(drop)
     }
 
+    /// For a stop or a removal. The kubelet takes NotFound for success.
+    pub fn has_ended(&self) -> bool {
+        self.status().err().is_none_or(|status| status.code() == Code::NotFound)
+    }
+
     /// The encoded message of a success, unless it is compressed.
     pub fn message(&self) -> Option<&Bytes> {
         self.outcome.as_ref().ok()?.as_ref()

@@ -3,14 +3,16 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use nix::fcntl::{FallocateFlags, fallocate};
 use serde::Serialize;
 
-use crate::kernel::Doing;
+use crate::kernel::{Doing, read_file};
 use crate::model::{Cause, Finding, NodePath, Outcome, PodRef, Repair};
 
+const LOG: &str = "actions.log";
+const OVERFLOW: &str = "actions.overflow";
 /// Beyond this the log becomes `actions.log.1`, which replaces the one before.
 const ROTATE_AT: u64 = 4 << 20;
 /// The log's room on the disk is taken in advance: no repair is made without a record, and a full disk needs repairs.
@@ -55,42 +57,97 @@ impl<'a> Entry<'a> {
     }
 }
 
-/// Makes the log and takes its room, which is best done before the disk is full.
-pub fn create(state_dir: &Path) -> io::Result<()> {
-    append(state_dir, [])
+#[derive(Clone)]
+pub struct Journal {
+    state_dir: PathBuf,
+    /// Where the lines wait while the state folder is full.
+    overflow_dir: PathBuf,
 }
 
-/// Returns once the intents among `entries` are on disk.
-pub fn append<'a>(state_dir: &Path, entries: impl IntoIterator<Item = Entry<'a>>) -> io::Result<()> {
-    let (mut lines, mut durable) = (Vec::new(), false);
-    for entry in entries {
-        durable |= matches!(entry.phase, Phase::Intent { .. });
-        lines.extend(super::encode(&entry)?);
-        lines.push(b'\n');
+impl Journal {
+    /// The folder of the proxy's `socket` is in memory on any usual node, and so has room when the disks have none.
+    pub fn new(state_dir: &Path, socket: &Path) -> Self {
+        Self { state_dir: state_dir.into(), overflow_dir: socket.parent().unwrap_or(socket).into() }
     }
-    let path = state_dir.join("actions.log");
-    let write = || {
-        super::private_dir(state_dir)?;
-        // The lock is on the folder, since the file gets replaced.
-        let folder = File::open(state_dir)?;
-        folder.lock()?;
-        if path.metadata().is_ok_and(|log| log.len() >= ROTATE_AT) {
-            std::fs::rename(&path, state_dir.join("actions.log.1"))?;
+
+    /// Makes the log and takes its room, which is best done before the disk is full.
+    pub fn create(&self) -> io::Result<()> {
+        self.write(&[], false)
+    }
+
+    /// Returns once the intents among `entries` are on disk.
+    pub fn append<'a>(&self, entries: impl IntoIterator<Item = Entry<'a>>) -> io::Result<()> {
+        let (mut lines, mut durable) = (Vec::new(), false);
+        for entry in entries {
+            durable |= matches!(entry.phase, Phase::Intent { .. });
+            lines.extend(super::encode(&entry)?);
+            lines.push(b'\n');
         }
-        let mut log = File::options().read(true).append(true).create(true).mode(0o600).open(&path)?;
+        match self.write(&lines, durable) {
+            Err(full) if super::is_full(&full) => {
+                let overflow = std::fs::create_dir_all(&self.overflow_dir).and_then(|()| lock(&self.overflow_dir));
+                overflow.and_then(|_turn| write_log(&self.overflow_dir, OVERFLOW, &lines, false)).map_err(|_| full)
+            }
+            written => written,
+        }
+    }
+
+    /// Whether lines wait for room in the state folder.
+    pub fn has_overflow(&self) -> bool {
+        self.overflow_dir.join(OVERFLOW).exists()
+    }
+
+    fn write(&self, lines: &[u8], durable: bool) -> io::Result<()> {
+        let write = || {
+            super::private_dir(&self.state_dir)?;
+            if self.has_overflow() {
+                self.take_overflow()?;
+            }
+            let _turn = lock(&self.state_dir)?;
+            write_log(&self.state_dir, LOG, lines, durable)
+        };
+        write().doing("write the action log", self.state_dir.join(LOG).display())
+    }
+
+    fn take_overflow(&self) -> io::Result<()> {
+        let _turn = lock(&self.overflow_dir)?;
+        let _other_turn = (self.state_dir != self.overflow_dir).then(|| lock(&self.state_dir)).transpose()?;
+        for file in [format!("{OVERFLOW}.1"), OVERFLOW.into()].map(|name| self.overflow_dir.join(name)) {
+            if let Some(lines) = read_file(&file)? {
+                write_log(&self.state_dir, LOG, &lines, true)?;
+                std::fs::remove_file(file)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The lock is on the folder, since the file gets replaced.
+fn lock(folder: &Path) -> io::Result<File> {
+    let folder = File::open(folder)?;
+    folder.lock().map(|()| folder)
+}
+
+fn write_log(folder: &Path, name: &str, lines: &[u8], durable: bool) -> io::Result<()> {
+    let path = folder.join(name);
+    if path.metadata().is_ok_and(|log| log.len() >= ROTATE_AT) {
+        std::fs::rename(&path, folder.join(format!("{name}.1")))?;
+    }
+    let mut log = File::options().read(true).append(true).create(true).mode(0o600).open(&path)?;
+    if name == LOG {
         // Not every filesystem can, and the write tells whether there is room.
         let _ = fallocate(&log, FallocateFlags::FALLOC_FL_KEEP_SIZE, 0, RESERVED);
-        let (length, mut last) = (log.metadata()?.len(), [b'\n']);
-        log.read_at(&mut last, length.saturating_sub(1))?;
-        // A crash or a full disk may have torn the last line.
-        log.write_all(if last == [b'\n'] { b"" } else { b"\n" })?;
-        log.write_all(&lines)?;
-        if length == 0 {
-            folder.sync_all()?;
-        }
-        if durable { log.sync_data() } else { Ok(()) }
-    };
-    write().doing("write the action log", path.display())
+    }
+    let (length, mut last) = (log.metadata()?.len(), [b'\n']);
+    log.read_at(&mut last, length.saturating_sub(1))?;
+    // A crash may have torn the last line.
+    let written = log.write_all(if last == [b'\n'] { b"" } else { b"\n" }).and_then(|()| log.write_all(lines));
+    // The lines are written again elsewhere, so none of them may stay.
+    written.inspect_err(|_| drop(log.set_len(length)))?;
+    if length == 0 {
+        File::open(folder)?.sync_all()?;
+    }
+    if durable { log.sync_data() } else { Ok(()) }
 }
 
 #[cfg(test)]
@@ -100,16 +157,17 @@ mod tests {
     #[test]
     fn the_log_is_bounded_and_a_torn_line_spoils_no_other() {
         let state = tempfile::tempdir().unwrap();
-        let log = state.path().join("actions.log");
+        let (log, journal) =
+            (state.path().join("actions.log"), Journal::new(state.path(), &state.path().join("socket")));
         let (pod, path) = (PodRef::default(), NodePath::from("x".repeat(1 << 20)));
         let entry = || [Entry::restore(&pod, Cause::ParkedVolume, &path, &"/to".into())];
         std::fs::write(&log, "{\"torn").unwrap();
-        append(state.path(), entry()).unwrap();
+        journal.append(entry()).unwrap();
         let line: serde_json::Value =
             serde_json::from_str(std::fs::read_to_string(&log).unwrap().lines().nth(1).unwrap()).unwrap();
         assert_eq!((&line["format"], &line["phase"]), (&1.into(), &"intent".into()));
         for _ in 0..20 {
-            append(state.path(), entry()).unwrap();
+            journal.append(entry()).unwrap();
         }
         let size: u64 =
             std::fs::read_dir(state.path()).unwrap().map(|file| file.unwrap().metadata().unwrap().len()).sum();

@@ -75,6 +75,12 @@ impl PodLock {
     }
 }
 
+/// False only if it is certain that no repair or start has left a record for the pod.
+pub fn may_exist(run_dir: &Path, uid: &str) -> bool {
+    let absent = [io::ErrorKind::NotFound, io::ErrorKind::NotADirectory];
+    !run_dir.join("locks").join(uid).metadata().is_err_and(|error| absent.contains(&error.kind()))
+}
+
 /// Removes the locks of pods that are no more.
 pub fn prune(run_dir: &Path, is_known: impl Fn(&str) -> bool) {
     for entry in std::fs::read_dir(run_dir.join("locks")).into_iter().flatten().flatten() {

@@ -1,7 +1,9 @@
 //! What the janitor keeps on the node. Every record carries its format version; `docs/architecture.md` lists them.
 
+pub mod home;
 pub mod journal;
 pub mod lock;
+pub mod markers;
 pub mod notes;
 pub mod parked;
 pub mod quarantine;
@@ -40,6 +42,10 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
         FORMAT => Ok(serde_json::from_slice(bytes)?),
         other => Err(io::Error::other(format!("format {other} is not known to this version of cri-janitor"))),
     }
+}
+
+fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
 /// Opens a folder of the janitor's own, making it for root alone if it is missing.

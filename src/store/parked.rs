@@ -1,5 +1,6 @@
 //! The list of parked volumes.
 
+use std::ffi::OsString;
 use std::io;
 
 use crate::kernel::{Dir, if_present};
@@ -13,8 +14,16 @@ pub fn list(layout: &Layout) -> io::Result<Vec<Parked>> {
     Ok(parked)
 }
 
-/// Makes the folder, which is best done before the disk is full.
-pub fn create(layout: &Layout) -> io::Result<Dir> {
-    let path = layout.parked();
-    Dir::trusted(&layout.root)?.create(path.strip_prefix(&layout.root).unwrap_or(&path))
+/// One pod's that go back, in that order: newest first, since a plugin's folder may have been parked after one of its
+/// volumes.
+pub fn going_back(layout: &Layout, uid: &str) -> io::Result<Vec<Parked>> {
+    Ok(list(layout)?.into_iter().rev().filter(|parked| parked.uid == uid && parked.goes_back()).collect())
+}
+
+/// The names of the volumes that it holds.
+pub fn volumes(layout: &Layout, parked: &Parked) -> io::Result<Vec<OsString>> {
+    match parked.volume() {
+        Some(volume) => Ok(vec![volume.into()]),
+        None => if_present(Dir::trusted(parked.path(layout)))?.map_or(Ok(Vec::new()), |plugin| plugin.folders()),
+    }
 }

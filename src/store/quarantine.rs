@@ -1,6 +1,6 @@
 //! Files that were moved aside, each in a folder with the record of its origin. Nothing here is ever deleted.
 
-use std::ffi::OsStr;
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 
 use serde::{Deserialize, Serialize};
@@ -41,34 +41,36 @@ impl Item {
 pub fn prepare(layout: &Layout, pod: &PodRef, origin: NodePath) -> io::Result<Dir> {
     let time = jiff::Timestamp::now();
     let name = format!("{}-{:08x}", time.strftime("%Y%m%d-%H%M%S"), fastrand::u32(..));
-    let path = layout.quarantine().join(name);
-    let item = Dir::trusted(&layout.root)?.create(path.strip_prefix(&layout.root).unwrap_or(&path))?;
+    let item = super::home::create(layout, &layout.quarantine().join(name))?;
     item.write(RECORD, &super::encode(&Record { time, pod: pod.clone(), origin })?, false)?;
     Ok(item)
 }
 
 /// Removes the folder and the record of an item that has no data, or none any more.
-pub fn discard(layout: &Layout, id: &OsStr) -> io::Result<()> {
-    let all = Dir::trusted(layout.quarantine())?;
-    let item = all.open(id)?;
-    if item.has(DATA) {
+pub fn discard(item: &Dir) -> io::Result<()> {
+    if item.has(DATA)? {
         return Err(ErrorKind::DirectoryNotEmpty.into());
     }
     if_present(item.remove_file(RECORD))?;
+    let (all, id) = Dir::trusted_parent_of(item.path())?;
     all.remove_empty(id)
 }
 
-/// Oldest first.
+/// Oldest first. What was put in the usual place stays there when the pods get a disk of their own.
 pub fn list(layout: &Layout) -> io::Result<Vec<Item>> {
-    let Some(all) = if_present(Dir::trusted(layout.quarantine()))? else { return Ok(Vec::new()) };
-    let mut names = all.folders()?;
-    names.sort();
-    let item = |name: &OsStr| {
-        let dir = all.open(name).ok().filter(|dir| dir.has(DATA))?;
-        let record = dir.read(RECORD).and_then(|bytes| super::decode(&bytes));
-        Some(Item { id: name.to_str()?.into(), path: dir.path().join(DATA), record })
-    };
-    Ok(names.iter().filter_map(|name| item(name)).collect())
+    let mut items = Vec::new();
+    for place in BTreeSet::from([layout.quarantine(), Layout::at(&*layout.root).quarantine()]) {
+        let Some(all) = if_present(Dir::trusted(place))? else { continue };
+        for name in all.folders()? {
+            let Some(dir) = all.try_open(&name)? else { continue };
+            if let (true, Ok(id)) = (dir.has(DATA)?, name.into_string()) {
+                let record = dir.read(RECORD).and_then(|bytes| super::decode(&bytes));
+                items.push(Item { id, path: dir.path().join(DATA), record });
+            }
+        }
+    }
+    items.sort_by(|a, b| a.id.cmp(&b.id));
+    Ok(items)
 }
 
 #[cfg(test)]

@@ -23,7 +23,8 @@ fn decode(name: &str, bytes: &[u8]) -> [Value; 2] {
         PodSandboxNetworkStatus PodIp LinuxPodSandboxStatus Namespace NamespaceOption ListPodSandboxRequest
         PodSandboxFilter ListPodSandboxResponse PodSandbox ContainerMetadata ImageSpec StopContainerRequest
         RemoveContainerRequest ContainerStatusRequest ContainerStatusResponse ContainerStatus Mount
-        ListContainersRequest ContainerFilter ListContainersResponse Container
+        ListContainersRequest ContainerFilter ListContainersResponse Container PodSandboxStateValue
+        CreateContainerRequest
     }
 }
 

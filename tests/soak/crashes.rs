@@ -63,7 +63,12 @@ pub fn killed_while_putting_back(name: &str) {
         begin: |pod| pod.running().end_sandbox(),
         meddle: |pod, step| {
             if renames(step, "/pods/", "/parked/") {
-                fs::create_dir(&pod.volume).and_then(|()| fs::write(pod.volume.join("file"), "meanwhile")).unwrap();
+                // The stand-in may be there already.
+                until("the place is taken", || {
+                    let _ = fs::remove_file(&pod.volume);
+                    fs::create_dir(&pod.volume).is_ok()
+                });
+                fs::write(pod.volume.join("file"), "meanwhile").unwrap();
                 pod.requires("DATA LOST: what was written meanwhile", |pod| quarantined(pod, "file") == ["meanwhile"]);
             }
         },

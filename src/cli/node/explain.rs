@@ -10,7 +10,7 @@ use super::{Common, as_served};
 use crate::cli::output::{BAD, BOLD, FAINT, GOOD, WARN, exit_code, styled};
 use crate::faults::diagnosis::ForceDelete;
 use crate::janitor::Janitor;
-use crate::model::{Health, Mount, NodePath, Pod, Snapshot, printable};
+use crate::model::{Health, Inspected, Mount, NodePath, Pod, Snapshot, printable};
 
 /// A table that has doubled holds thousands. The JSON has them all.
 const MOUNTS_SHOWN: usize = 60;
@@ -58,10 +58,10 @@ pub async fn run(wanted: &str, common: &Common) -> Result<ExitCode> {
 fn mounts(snapshot: &Snapshot, pod: &Pod) -> Vec<MountView> {
     let bases = snapshot.volume_trees(pod).into_iter().chain(snapshot.runtime_trees(pod));
     let mut pending: Vec<(usize, &Mount)> = bases.rev().map(|base| (0, base)).collect();
-    let mut views = Vec::new();
+    let (mut views, seen) = (Vec::new(), Inspected::check(snapshot, pod));
     while let Some((depth, mount)) = pending.pop().filter(|_| views.len() <= snapshot.mounts.all().len()) {
         pending.extend(snapshot.mounts.children(mount.id).rev().map(|child| (depth + 1, child)));
-        let holders = snapshot.holders(pod, mount).into_iter().map(Into::into).collect();
+        let holders = seen.iter().flat_map(|seen| seen.holders(mount)).map(Into::into).collect();
         let (path, fs_type) = (mount.point.clone(), mount.fs_type.clone());
         views.push(MountView { path, fs_type, depth, health: snapshot.health(mount), holders });
     }

@@ -85,6 +85,7 @@ fn as_served(args: &NodeArgs) -> Result<(Settings, Option<Mode>)> {
     let serving = Serving::current(&settings.run_dir());
     let mode = serving.as_ref().map(|serving| serving.mode);
     settings.policy.mode = args.mode.or(mode).unwrap_or(Mode::Observe);
+    settings.policy.parks_while_observing &= serving.is_some();
     settings.policy.patience =
         args.patience.or(serving.map(|serving| serving.patience)).unwrap_or(settings.policy.patience);
     Ok((settings, mode))

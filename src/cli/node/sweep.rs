@@ -38,6 +38,7 @@ pub async fn run(apply: bool, wanted: Option<&str>, common: &Common) -> Result<E
     ensure!(!apply || common.node.mode != Some(Mode::Observe), "--mode observe changes nothing: leave out --apply");
     // A config file in `observe` mode speaks for the proxy, not for an operator who has typed --apply.
     settings.policy.mode = if apply { settings.policy.mode.max(Mode::Repair) } else { Mode::Observe };
+    settings.policy.parks_while_observing = false;
     let proxy_mode = Serving::current(&settings.run_dir()).map(|serving| serving.mode);
     let janitor = Janitor::for_command(&settings).await?;
     let uid = match wanted {

@@ -1,33 +1,83 @@
-//! Nodes drawn by chance: pods in any state, with any tree of mounts in and around their folders.
+//! Nodes drawn by chance: pods in any state, with any tree of mounts in and around their folders, in this
+//! namespace and in others.
 
 use fastrand::Rng;
 
 use super::*;
 
-pub fn node(seed: u64) -> Node {
+/// The node as it is, and as a look in which some reads failed shows it.
+pub fn node(seed: u64) -> (Node, Node) {
     let rng = &mut Rng::with_seed(seed);
     let mut node = Node::new();
     node.add(finished_pod("b"));
     node.0.policy.mode = pick(rng, &[Mode::Observe, Mode::Repair, Mode::Force, Mode::Force]);
+    node.0.policy.parks_while_observing = rng.bool();
     node.0.pods.iter_mut().for_each(|pod| vary(rng, pod));
     for _ in 0..rng.usize(..12) {
         add_mount(rng, &mut node);
     }
-    // As a look does.
-    for index in 0..node.0.pods.len() {
-        let finished = crate::model::evidence::Finished::check(&node.0, &node.0.pods[index]);
-        node.0.pods[index].finished_since = finished.map(|finished| finished.since());
+    for _ in 0..rng.usize(..3) {
+        add_namespace(rng, &mut node);
     }
-    node
+    add_flags_and_strays(rng, &mut node);
+    let mut seen = Node(node.0.clone());
+    fail_reads(rng, &mut seen);
+    // As a look does.
+    for Node(snapshot) in [&mut node, &mut seen] {
+        for index in 0..snapshot.pods.len() {
+            let finished = crate::model::evidence::Finished::check(snapshot, &snapshot.pods[index]);
+            snapshot.pods[index].finished_since = finished.map(|finished| finished.since());
+        }
+    }
+    (node, seen)
+}
+
+fn fail_reads(rng: &mut Rng, node: &mut Node) {
+    fn fail<T>(rng: &mut Rng, fact: &mut Known<T>) {
+        match rng.u8(..24) {
+            0 => *fact = Known::NotRead,
+            1 => *fact = failed(),
+            _ => {}
+        }
+    }
+    if rarely(rng) {
+        // The search covered only the other pod, and so kept nothing of this one.
+        let Inspection { pods, holders, copies, flagged, .. } = node.inspection();
+        (pods.remove("a"), copies.remove("a"), flagged.remove("a"));
+        let held: Vec<_> = std::mem::take(holders);
+        let is_of_b = |holder: &Holder| {
+            let tables = node.0.inspection.get().unwrap().namespaces.iter().map(|namespace| &namespace.mounts);
+            let mount = tables.chain([&node.0.mounts]).find_map(|table| table.get(holder.mount)).unwrap();
+            mount
+                .point
+                .iter()
+                .any(|part| part == "b" || part.to_str().is_some_and(|it| it.starts_with("b,") || it.ends_with("-b")))
+        };
+        node.inspection().holders = held.into_iter().filter(is_of_b).collect();
+    }
+    fail(rng, &mut node.0.inspection);
+    fail(rng, &mut node.0.strays);
+    if rarely(rng) {
+        node.0.health.clear();
+    }
+    for pod in &mut node.0.pods {
+        fail(rng, &mut pod.cgroups);
+        fail(rng, &mut pod.tasks[0].init);
+        fail(rng, &mut pod.folder);
+        pod.teardown_begun &= pod.folder.get().is_some();
+    }
+}
+
+/// Most changes are rare, or hardly a pod would be left that may be repaired.
+fn rarely(rng: &mut Rng) -> bool {
+    rng.u8(..8) == 0
 }
 
 fn pick<T: Clone>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())].clone()
 }
 
-/// Most changes are rare, or hardly a pod would be left that may be repaired.
 fn vary(rng: &mut Rng, pod: &mut Pod) {
-    let rarely = |rng: &mut Rng| rng.u8(..8) == 0;
     let terminal = Standing::Listed(ApiPod { terminal: true, ..ApiPod::default() });
     let in_grace = deleted(now() + Duration::from_secs(5));
     let live = [Standing::Unknown, Standing::Mirrored, Standing::Listed(ApiPod::default()), in_grace];
@@ -49,33 +99,62 @@ fn vary(rng: &mut Rng, pod: &mut Pod) {
         sandbox.state = pick(rng, &[TaskState::Created, TaskState::Running, TaskState::Unknown]);
     }
     if rarely(rng) {
-        sandbox.init = pick(rng, &[Init::Invisible, Init::Present(7)]);
+        sandbox.init = Known::Is(pick(rng, &[Init::Invisible, Init::Present(7)]));
     }
     sandbox.stop.succeeded &= !rarely(rng);
+    sandbox.stop.asked = (!sandbox.stop.succeeded && rng.bool()).then(|| ago(50));
+    sandbox.has_cni_cache = rng.bool();
+    sandbox.corrupt_cni_cache.extend((sandbox.has_cni_cache && rarely(rng)).then(|| "/cni/results/cache".into()));
+    sandbox.shm = Some(format!("/run/sandboxes/{}/shm", sandbox.id).into());
     sandbox.netns.as_mut().unwrap().exists = rng.bool();
     sandbox.shim = Some(Shim { process: Process::default(), hung: rarely(rng) });
 
-    let folder = pod.folder.as_mut().unwrap();
+    let folder = folder(pod);
     folder.littered.extend(rarely(rng).then(|| CSI_MOUNT.into()));
     let scratch = Volume { relative: EMPTY_DIR.into(), kind: VolumeKind::Scratch { marker_gone: None } };
     folder.volumes.extend(rng.bool().then_some(scratch));
-    let origin = "kubernetes.io~empty-dir/p".into();
-    pod.parked.extend(rarely(rng).then(|| Parked { uid: pod.id.uid.clone(), time: 1, put_back: true, origin }));
+    let answers = [
+        DriverAnswer::Pending,
+        DriverAnswer::Done,
+        DriverAnswer::Busy("".into()),
+        DriverAnswer::Failed("".into()),
+        DriverAnswer::Absent,
+    ];
+    let csi = CsiVolume {
+        data: (!rarely(rng)).then(VolData::default),
+        saved: rng.bool().then(|| "{}".into()),
+        has_mount_point: true,
+        staged: rng.bool(),
+        answer: rng.bool().then(|| (pick(rng, &answers), ago(rng.u64(..60)))),
+    };
+    folder.volumes.extend(rng.bool().then_some(Volume { relative: CSI_VOLUME.into(), kind: VolumeKind::Csi(csi) }));
+    let (kind, origin) =
+        (pick(rng, &[ParkedAs::Parked, ParkedAs::Sealed, ParkedAs::Displaced]), "kubernetes.io~empty-dir/p".into());
+    pod.parked.extend(rarely(rng).then(|| Parked { uid: pod.id.uid.clone(), time: 1, kind, origin }));
 }
 
 fn add_mount(rng: &mut Rng, node: &mut Node) {
     let (pod, layout) = (pick(rng, &node.0.pods), node.0.layout.clone());
     let in_folder = [SECRET, EMPTY_DIR, CSI_MOUNT, "volume-subpaths/pv/c/0", "volumeDevices/kubernetes.io~csi/pv"];
     let mut places = in_folder.map(|place| layout.pod(&pod.id.uid).join(place)).to_vec();
-    places.extend([GLOBAL_MOUNT.into(), "/mnt/data".into(), pod.tasks[0].rootfs.clone().unwrap()]);
+    places.extend([
+        GLOBAL_MOUNT.into(),
+        "/mnt/data".into(),
+        pod.tasks[0].rootfs.clone().unwrap(),
+        pod.tasks[0].shm.clone().unwrap(),
+    ]);
+    if rarely(rng) {
+        let netns = &pod.tasks[0].netns.as_ref().unwrap().path;
+        return (0..rng.usize(1..3)).for_each(|_| drop(node.mount(&netns.to_string(), "nsfs")));
+    }
     places.extend(pod.parked.iter().map(|parked| parked.path(&layout)));
-    let existing = node.0.mounts.all()[1..].to_vec();
+    let existing: Vec<_> = node.0.mounts.all()[1..].iter().filter(|mount| mount.fs_type != "nsfs").cloned().collect();
     if !existing.is_empty() && rng.bool() {
         places = existing.iter().map(|mount| mount.point.clone()).collect();
     }
     let point = pick(rng, &places).join(pick(rng, &["", "", "x", "y", "x/y"]));
 
-    let number = existing.len() as u32 + 100;
+    let number = node.0.mounts.all().len() as u32 + 100;
     let mut source = Mount {
         device: Device(0, number),
         root: "/".into(),
@@ -98,4 +177,57 @@ fn add_mount(rng: &mut Rng, node: &mut Node) {
     if let Some(health) = pick(rng, &[None, Some(Health::Answers), Some(Health::Dead), Some(Health::Hung)]) {
         node.set_health(&mount, health);
     }
+}
+
+/// A container that has the host's root at `/host`, with or without propagation, and may have a mount of its own of
+/// one of the host's filesystems. Some of its copies have outlived the host's mount.
+fn add_namespace(rng: &mut Rng, node: &mut Node) {
+    let index = node.inspection().namespaces.len();
+    let offset = 1000 * (index as u32 + 1);
+    let (host, is_slave) = (node.0.mounts.clone(), rng.bool());
+    let copy = |mount: &Mount| Mount {
+        id: mount.id + offset,
+        parent: mount.parent + offset,
+        point: if mount.id == 1 { "/".into() } else { format!("/host{}", mount.point).into() },
+        master: mount.shared.or(mount.master).filter(|_| is_slave),
+        shared: None,
+        ..mount.clone()
+    };
+    let mut mounts: Vec<_> = host.all().iter().map(copy).collect();
+    let source = pick(rng, host.all());
+    mounts.push(Mount { id: offset + 900, parent: offset + 1, point: "/data".into(), ..source });
+    for mount in &mounts[1..] {
+        if let Some(health) = node.0.mounts.get(mount.id - offset).and_then(|original| node.0.health(original)) {
+            node.set_health(mount, health);
+        }
+        if rarely(rng) {
+            node.hold(mount);
+        }
+        let is_its = |pod: &&Pod| pod.relative(&mount.point).is_some() || pod.tasks[0].owns(&mount.point);
+        if let Some(uid) = node.0.pods.iter().find(is_its).map(|pod| pod.id.uid.clone()) {
+            node.inspection().copies.entry(uid).or_default().push((index, mount.id));
+        }
+    }
+    node.inspection().namespaces.push(Namespace { mounts: mounts.into(), ..Namespace::default() });
+    let dropped = pick(rng, host.all());
+    if dropped.id != 1 && rng.bool() {
+        let tree = host.unmount_order(&dropped);
+        node.0.mounts = host.all().iter().filter(|mount| !tree.contains(mount)).cloned().collect::<Vec<_>>().into();
+        node.inspection().holders.retain(|holder| !tree.iter().any(|mount| mount.id == holder.mount));
+    }
+}
+
+fn add_flags_and_strays(rng: &mut Rng, node: &mut Node) {
+    if rarely(rng) {
+        let file = node.0.layout.pod("a").join(EMPTY_DIR).join("file");
+        node.inspection().flagged.insert("a".into(), vec![file]);
+    }
+    let kinds = [
+        StrayKind::Netns { path: "/run/netns/cni-lost".into() },
+        StrayKind::Lease { path: "/leases/10.0.0.2".into(), sandbox: "lost".into() },
+        StrayKind::Shim { process: Process::default(), sandbox: "lost".into() },
+    ];
+    let (since, in_use) = (ago(pick(rng, &[5, 60, 600])), rarely(rng).then(|| "PID 7 is in it".into()));
+    node.0.strays = Known::Is(vec![Stray { kind: pick(rng, &kinds), since, runtimes_own: !rarely(rng), in_use }]);
+    node.0.api_error = node.0.pods.iter().all(|pod| pod.standing == Standing::Unknown).then(|| "down".into());
 }

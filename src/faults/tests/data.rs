@@ -4,11 +4,11 @@ use super::*;
 use crate::faults::diagnosis::ForceDelete;
 
 fn with_volume(node: &mut Node, relative: &str, kind: VolumeKind) {
-    node.pod().folder.as_mut().unwrap().volumes.push(Volume { relative: relative.into(), kind });
+    folder(node.pod()).volumes.push(Volume { relative: relative.into(), kind });
 }
 
 fn parked() -> Parked {
-    Parked { uid: "a".into(), time: 1, put_back: true, origin: "kubernetes.io~empty-dir/e".into() }
+    Parked { uid: "a".into(), time: 1, kind: ParkedAs::Parked, origin: "kubernetes.io~empty-dir/e".into() }
 }
 
 #[test]
@@ -41,6 +41,30 @@ fn a_running_pod_is_parked_only_when_the_api_server_has_dropped_it() {
 }
 
 #[test]
+fn a_stopped_pod_is_parked_though_nothing_is_known_of_its_processes() {
+    let mut node = Node::new();
+    node.mount(&format!("{EMPTY_DIR}/data"), "ext4");
+    (node.pod().cgroups, node.pod().folder, node.0.inspection) = (failed(), failed(), failed());
+    assert_eq!(node.repairs(), [Repair::Park]);
+    assert!(node.finding(Cause::Unreadable).detail.contains("too many open files"));
+}
+
+#[test]
+fn an_installed_node_parks_and_releases_in_observe_mode_and_any_other_says_what_may_be_lost() {
+    let mut node = Node::new();
+    node.0.policy.mode = Mode::Observe;
+    node.mount(&format!("{EMPTY_DIR}/data"), "ext4");
+    node.pod().parked = vec![Parked { origin: "kubernetes.io~empty-dir/other".into(), ..parked() }];
+    assert_eq!(node.repairs(), []);
+    assert!(node.finding(Cause::ExposedMount).detail.ends_with("may be gone already"));
+    node.0.policy.parks_while_observing = true;
+    assert!(matches!(node.due()[..], [Action::Park(..), Action::Release(..)]));
+    assert!(node.finding(Cause::ExposedMount).detail.starts_with("The kubelet would delete"));
+    with_volume(&mut node, EMPTY_DIR, VolumeKind::Scratch { marker_gone: Some(ago(1)) });
+    assert!(node.finding(Cause::ExposedMount).detail.ends_with("may be gone already"));
+}
+
+#[test]
 fn a_live_pod_gets_its_volume_back_in_any_mode() {
     let mut node = Node::new();
     make_running(node.pod());
@@ -64,13 +88,16 @@ fn scratch_is_handed_back_only_without_mounts_and_flags() {
         Repair::Folders,
         &[
             ("a mount is in it", |node| drop(node.mount(&inside(node).to_string(), "ext4"))),
-            ("a file is immutable", |node| node.0.inspection.flagged = [("a".into(), vec![inside(node)])].into()),
-            ("other namespaces were not searched", |node| node.0.inspection.pods.clear()),
+            ("a file is immutable", |node| {
+                let file = inside(node);
+                node.inspection().flagged = [("a".into(), vec![file])].into()
+            }),
+            ("other namespaces were not searched", |node| node.inspection().pods.clear()),
             ("the pod may return", |node| node.pod().standing = Standing::Listed(ApiPod::default())),
             ("the kubelet's namespace has a mount in it", |node| {
                 let mounts = vec![Mount { id: 90, point: inside(node), ..Mount::default() }].into();
-                node.0.inspection.namespaces.push(Namespace { mounts, ..Namespace::default() });
-                node.0.inspection.copies.insert("a".into(), vec![(0, 90)]);
+                node.inspection().namespaces.push(Namespace { mounts, ..Namespace::default() });
+                node.inspection().copies.insert("a".into(), vec![(0, 90)]);
             }),
         ],
     );
@@ -80,7 +107,7 @@ fn scratch_is_handed_back_only_without_mounts_and_flags() {
 fn files_under_a_mount_point_are_quarantined_once_it_is_bare() {
     let littered = || {
         let mut node = Node::new();
-        node.pod().folder.as_mut().unwrap().littered.push(CSI_MOUNT.into());
+        folder(node.pod()).littered.push(CSI_MOUNT.into());
         node
     };
     assert_guards(
@@ -109,9 +136,9 @@ fn an_orphaned_folder_is_pruned_only_when_the_kubelet_has_given_it_up() {
                 node.pod().standing = Standing::Absent { since: ago(100), grace: Duration::ZERO, left: ago(1) };
             }),
             ("a volume is mounted", |node| drop(node.mount(CSI_MOUNT, "ext4"))),
-            ("files lie under a mount point", |node| {
-                node.pod().folder.as_mut().unwrap().littered.push(CSI_MOUNT.into())
-            }),
+            ("files lie under a mount point", |node| folder(node.pod()).littered.push(CSI_MOUNT.into())),
+            ("its folder could not be read", |node| node.pod().folder = failed()),
+            ("other namespaces could not be searched", |node| node.0.inspection = failed()),
             ("its disk is still staged", |node| {
                 let csi = CsiVolume { data: Some(VolData::default()), staged: true, ..CsiVolume::default() };
                 with_volume(node, "volumes/kubernetes.io~csi/pv", VolumeKind::Csi(csi));
@@ -133,6 +160,9 @@ fn a_force_delete_is_safe_only_when_nothing_runs_and_no_disk_is_mounted() {
     assert!(!is_safe(|node| drop(node.mount(CSI_MOUNT, "ext4"))));
     assert!(!is_safe(|node| drop(node.mount(&format!("{EMPTY_DIR}/data"), "tmpfs"))));
     assert!(!is_safe(|node| node.pod().standing = Standing::Unknown));
+    assert!(!is_safe(|node| node.pod().cgroups = failed()));
+    assert!(!is_safe(|node| node.0.inspection = failed()));
+    assert!(!is_safe(|node| (node.pod().tasks[0].stop.succeeded, node.pod().tasks[0].has_cni_cache) = (false, true)));
 }
 
 #[test]

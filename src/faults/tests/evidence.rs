@@ -18,13 +18,19 @@ fn volumes_are_touched_only_when_the_pod_is_finished() {
             ("the API server is silent", |node| node.pod().standing = Standing::Unknown),
             ("the pod is not deleted", |node| node.pod().standing = Standing::Listed(ApiPod::default())),
             ("a sandbox is ready", |node| node.pod().tasks[0].state = TaskState::Running),
-            ("a process is there", |node| node.pod().tasks[0].init = Init::Present(7)),
+            ("a process is there", |node| node.pod().tasks[0].init = Known::Is(Init::Present(7))),
             ("its cgroup is not empty", |node| cgroup(node.pod()).populated = true),
-            ("its cgroups were not read", |node| node.pod().cgroups = None),
+            ("its cgroups were not read", |node| node.pod().cgroups = Known::NotRead),
+            ("its first process could not be looked at", |node| node.pod().tasks[0].init = failed()),
+            ("the search for holders and peers failed", |node| node.0.inspection = failed()),
+            ("no proxy saw a stop, and the sandbox still has its network", |node| {
+                (node.pod().tasks[0].stop.succeeded, node.pod().tasks[0].has_cni_cache) = (false, true);
+            }),
             ("a sandbox is being made", |node| node.pod().starting = true),
             ("it may be static", |node| (node.pod().standing, node.pod().origin) = (absent(), Origin::default())),
             ("only the runtime could see it, and does not know", |node| {
-                (node.pod().tasks[0].state, node.pod().tasks[0].init) = (TaskState::Unknown, Init::Invisible);
+                (node.pod().tasks[0].state, node.pod().tasks[0].init) =
+                    (TaskState::Unknown, Known::Is(Init::Invisible));
             }),
             ("the kubelet still waits for CNI DEL", |node| {
                 let sandbox = &mut node.pod().tasks[0];
@@ -79,8 +85,10 @@ fn a_rootfs_goes_only_when_its_task_is_dead_and_needs_no_api_server() {
         dead,
         Repair::Rootfs,
         &[
-            ("its process is there", |node| node.pod().tasks[0].init = Init::Present(7)),
-            ("it runs in a VM", |node| node.pod().tasks[0].init = Init::Invisible),
+            ("its process is there", |node| node.pod().tasks[0].init = Known::Is(Init::Present(7))),
+            ("it runs in a VM", |node| node.pod().tasks[0].init = Known::Is(Init::Invisible)),
+            ("its process could not be looked at", |node| node.pod().tasks[0].init = failed()),
+            ("its cgroup could not be read", |node| node.pod().cgroups = failed()),
             ("it has yet to start", |node| node.pod().tasks[0].state = TaskState::Created),
             ("its cgroup is not empty", |node| cgroup(node.pod()).populated = true),
         ],
@@ -115,11 +123,11 @@ fn a_stray_goes_only_if_it_is_the_runtimes_and_no_sandbox_can_be_starting() {
     let stray = || {
         let mut node = Node::new();
         let kind = StrayKind::Lease { path: "/leases/10.0.0.2".into(), sandbox: "lost".into() };
-        node.0.strays = Some(vec![Stray { kind, since: ago(60), runtimes_own: true, in_use: None }]);
+        node.0.strays = Known::Is(vec![Stray { kind, since: ago(60), runtimes_own: true, in_use: None }]);
         node
     };
     fn it(node: &mut Node) -> &mut Stray {
-        &mut node.0.strays.as_mut().unwrap()[0]
+        &mut node.0.strays.get_mut().unwrap()[0]
     }
     assert_guards(
         stray,

@@ -40,7 +40,7 @@ fn hung_shim() -> Node {
 fn only_a_doomed_pods_hung_shim_is_killed() {
     let own: [(_, Change); 2] = [
         ("the shim answers", |node| node.pod().tasks[0].shim.as_mut().unwrap().hung = false),
-        ("the pod runs in a VM", |node| node.pod().tasks[0].init = Init::Invisible),
+        ("the pod runs in a VM", |node| node.pod().tasks[0].init = Known::Is(Init::Invisible)),
     ];
     assert_guards(hung_shim, Repair::Kill, &[&NOT_DOOMED[..], &NOT_FORCED, &own].concat());
 }
@@ -50,7 +50,7 @@ fn a_lost_process_is_killed_only_when_the_runtime_has_ended_everything() {
     let lost = || {
         let mut node = Node::new();
         cgroup(node.pod()).populated = true;
-        node.pod().cgroups.as_mut().unwrap().processes.push(Process::default());
+        node.pod().cgroups.get_mut().unwrap().processes.push(Process::default());
         node
     };
     let own: [(_, Change); 2] = [
@@ -75,10 +75,10 @@ fn only_a_connection_that_nobody_else_has_is_aborted() {
         ("it answers", |node| node.set_health(&it(node), Health::Answers)),
         ("the host has it too", |node| drop(node.bind(&it(node), "/mnt/data"))),
         ("it is staged for the node", |node| drop(node.bind(&it(node), GLOBAL_MOUNT))),
-        ("other namespaces were not searched", |node| node.0.inspection.pods.clear()),
+        ("other namespaces were not searched", |node| node.inspection().pods.clear()),
         ("another namespace has it", |node| {
             let mounts = vec![Mount { id: 90, point: "/data".into(), ..it(node) }].into();
-            node.0.inspection.namespaces.push(Namespace { mounts, ..Namespace::default() });
+            node.inspection().namespaces.push(Namespace { mounts, ..Namespace::default() });
         }),
     ];
     assert_guards(hung, Repair::Abort, &[&NOT_DOOMED[..], &NOT_FORCED, &own].concat());

@@ -2,10 +2,12 @@
 
 mod arbitrary;
 mod data;
+mod drivers;
 mod evidence;
 mod forcing;
 mod oracle;
 mod unmounting;
+mod unmounts_oracle;
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -14,6 +16,7 @@ use crate::model::*;
 const ROOT_DISK: Device = Device(8, 1);
 const SECRET: &str = "volumes/kubernetes.io~secret/s";
 const EMPTY_DIR: &str = "volumes/kubernetes.io~empty-dir/e";
+const CSI_VOLUME: &str = "volumes/kubernetes.io~csi/pv";
 const CSI_MOUNT: &str = "volumes/kubernetes.io~csi/pv/mount";
 const GLOBAL_MOUNT: &str = "/k/plugins/kubernetes.io/csi/driver/1/globalmount";
 
@@ -39,7 +42,7 @@ fn finished_pod(uid: &str) -> Pod {
         id: format!("sandbox-{uid}"),
         sandbox: format!("sandbox-{uid}"),
         state: TaskState::Ended,
-        init: Init::Gone,
+        init: Known::Is(Init::Gone),
         dead_since: Some(ago(100)),
         rootfs: Some(format!("/run/tasks/sandbox-{uid}/rootfs").into()),
         netns: Some(Netns { path: format!("/run/netns/cni-{uid}").into(), exists: false }),
@@ -52,20 +55,25 @@ fn finished_pod(uid: &str) -> Pod {
         standing: deleted(ago(100)),
         origin: Origin::Api,
         tasks: vec![sandbox],
-        folder: Some(Folder::default()),
-        cgroups: Some(Cgroups { all: vec![cgroup], processes: Vec::new() }),
+        folder: Known::Is(Some(Folder::default())),
+        cgroups: Known::Is(Cgroups { all: vec![cgroup], processes: Vec::new() }),
         finished_since: Some(ago(100)),
         ..Pod::default()
     }
 }
 
 fn cgroup(pod: &mut Pod) -> &mut Cgroup {
-    &mut pod.cgroups.as_mut().unwrap().all[0]
+    &mut pod.cgroups.get_mut().unwrap().all[0]
+}
+
+fn folder(pod: &mut Pod) -> &mut Folder {
+    pod.folder.get_mut().unwrap().as_mut().unwrap()
 }
 
 fn make_running(pod: &mut Pod) {
     let sandbox = &mut pod.tasks[0];
-    (sandbox.state, sandbox.init, sandbox.stop) = (TaskState::Running, Init::Present(7), StopRecord::default());
+    (sandbox.state, sandbox.init, sandbox.stop) =
+        (TaskState::Running, Known::Is(Init::Present(7)), StopRecord::default());
     (cgroup(pod).populated, pod.finished_since) = (true, None);
 }
 
@@ -75,17 +83,22 @@ struct Node(Snapshot);
 impl Node {
     fn new() -> Self {
         let policy = Policy { mode: Mode::Force, ..Policy::default() };
-        let mut snapshot = Snapshot::new(now(), policy, Layout { root: "/k".into() });
+        let mut snapshot = Snapshot::new(now(), policy, Layout::at("/k"));
         let root = Mount { id: 1, device: ROOT_DISK, root: "/".into(), point: "/".into(), ..Mount::default() };
         snapshot.mounts = vec![root].into();
+        snapshot.inspection = Known::Is(Inspection::default());
         let mut node = Self(snapshot);
         node.add(finished_pod("a"));
         node
     }
 
     fn add(&mut self, pod: Pod) {
-        self.0.inspection.pods.insert(pod.id.uid.clone());
+        self.inspection().pods.insert(pod.id.uid.clone());
         self.0.pods.push(pod);
+    }
+
+    fn inspection(&mut self) -> &mut Inspection {
+        self.0.inspection.get_mut().unwrap()
     }
 
     fn pod(&mut self) -> &mut Pod {
@@ -109,11 +122,11 @@ impl Node {
 
     fn hold(&mut self, mount: &Mount) {
         let holder = Holder { pid: 42, command: "backup".into(), mount: mount.id, ..Holder::default() };
-        self.0.inspection.holders.push(holder);
+        self.inspection().holders.push(holder);
     }
 
     fn set_health(&mut self, mount: &Mount, health: Health) {
-        self.0.health.insert((mount.device, mount.root.clone()), health);
+        self.0.health.insert(mount.into(), health);
     }
 
     fn plan(&self) -> Vec<Finding> {
@@ -152,6 +165,10 @@ fn unmounting(action: &Action) -> Option<&Unmounting> {
         | Action::UnmountLeaked(_, plan) => Some(plan),
         _ => None,
     }
+}
+
+fn failed<T>() -> Known<T> {
+    Known::Failed("too many open files".into())
 }
 
 type Change = fn(&mut Node);

@@ -1,4 +1,5 @@
-//! The safety rules, stated anew from the raw facts and without the planner's own checks, over arbitrary nodes.
+//! The safety rules, stated anew from the raw facts and without the planner's own checks, over arbitrary nodes. The
+//! planner gets a look in which some reads failed, and is judged by the node as it really is.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
@@ -11,41 +12,69 @@ const NODES: u64 = 10_000;
 fn no_plan_breaks_a_safety_rule() {
     let mut seen = BTreeMap::<String, usize>::new();
     for seed in 0..NODES {
-        let node = arbitrary::node(seed);
-        let findings = node.plan();
-        for pod in &node.0.pods {
-            let mut judge = Judge { node: &node.0, pod, unmounted: HashSet::new(), seen: &mut seen };
-            let own: Vec<_> = findings.iter().filter(|finding| finding.pod.as_ref() == Some(&pod.id)).collect();
-            if let Err(breach) = judge.plan(&own) {
-                panic!("seed {seed}: {breach}\n{pod:#?}\n{:#?}\n{own:#?}", node.0.mounts.all());
+        let (Node(node), look) = arbitrary::node(seed);
+        let findings = look.plan();
+        for pod in node.pods.iter().map(Some).chain([None]) {
+            let own: Vec<_> =
+                findings.iter().filter(|finding| finding.pod.as_ref() == pod.map(|pod| &pod.id)).collect();
+            let ruling = match pod {
+                Some(pod) => Judge { node: &node, pod, unmounted: HashSet::new(), seen: &mut seen }.plan(&own),
+                None => own.iter().try_for_each(|finding| judge_stray(&node, finding, &mut seen)),
+            };
+            if let Err(breach) = ruling {
+                panic!("seed {seed}: {breach}\n{pod:#?}\n{:#?}\n{:#?}\n{own:#?}", node.mounts.all(), node.inspection);
             }
         }
     }
     // A planner that did nothing would break no rule.
-    let expected = "Park PutBack UnmountVolume UnmountRootfs RemoveNetns Quarantine HandBack Release Prune Thaw Kill \
-                    Abort Plain Lazy WholeTree cut";
+    let expected = "Park PutBack UnmountVolume AskDriver UnmountRootfs UnmountShm UnmountLeaked CollapseNetns \
+                    RemoveNetns MoveCniCache Quarantine ClearFlags HandBack Release RestoreVolData Prune Thaw Kill \
+                    Abort ReleaseLease KillStrayShim Plain Lazy WholeTree cut";
     for kind in expected.split(' ') {
         assert!(seen.get(kind) >= Some(&10), "too few plans have {kind}: {seen:?}");
     }
 }
 
-type Ruling = Result<(), &'static str>;
+pub type Ruling = Result<(), &'static str>;
 
-fn rule(holds: bool, breach: &'static str) -> Ruling {
+pub fn rule(holds: bool, breach: &'static str) -> Ruling {
     if holds { Ok(()) } else { Err(breach) }
 }
 
-struct Judge<'a> {
-    node: &'a Snapshot,
-    pod: &'a Pod,
-    unmounted: HashSet<MountId>,
+fn name(action: &Action) -> String {
+    format!("{action:?}").split('(').next().unwrap().into()
+}
+
+fn judge_stray(node: &Snapshot, finding: &Finding, seen: &mut BTreeMap<String, usize>) -> Ruling {
+    let Some(action) = finding.action() else { return Ok(()) };
+    *seen.entry(name(action)).or_default() += 1;
+    let stray = &node.strays.get().unwrap()[0];
+    let is_its_kind = matches!(
+        (action, &stray.kind),
+        (Action::RemoveNetns(..), StrayKind::Netns { .. })
+            | (Action::ReleaseLease(..), StrayKind::Lease { .. })
+            | (Action::KillStrayShim(..), StrayKind::Shim { .. })
+    );
+    rule(is_its_kind && stray.runtimes_own && stray.in_use.is_none(), "it is in use, or someone else's")?;
+    let is_new =
+        |pod: &Pod| pod.standing == Standing::Listed(ApiPod::default()) && pod.tasks[0].state != TaskState::Running;
+    let may_be_starting = node.pods.iter().any(|pod| pod.starting || is_new(pod));
+    let age = if may_be_starting { 300 } else { 30 };
+    rule(node.api_error.is_none() && stray.since <= ago(age), "it may be a new sandbox's")?;
+    rule(finding.verdict != Verdict::Due || node.policy.mode != Mode::Observe, "observe mode changes something")
+}
+
+pub struct Judge<'a> {
+    pub node: &'a Snapshot,
+    pub pod: &'a Pod,
+    pub unmounted: HashSet<MountId>,
     seen: &'a mut BTreeMap<String, usize>,
 }
 
 impl<'a> Judge<'a> {
     fn plan(&mut self, findings: &[&Finding]) -> Ruling {
         for (finding, action) in findings.iter().filter_map(|finding| Some((finding, finding.action()?))) {
-            self.count(format!("{action:?}").split('(').next().unwrap());
+            self.count(&name(action));
             self.action(action)?;
             if finding.verdict == Verdict::Due {
                 self.policy(action)?;
@@ -56,18 +85,21 @@ impl<'a> Judge<'a> {
             let volume = self.node.layout.pod(&self.pod.id.uid).join(EMPTY_DIR);
             mount.parent == 1 && mount.point.starts_with(&volume) && (mount.point != volume || mount.fs_type != "tmpfs")
         };
-        let must_park = self.is_finished() && self.mounts().any(is_exposed);
+        // No failed read excuses it, where the API server says that the pod is over.
+        let must_park = self.is_finished() && self.is_leaving() && self.node.mounts.all().iter().any(is_exposed);
         rule(!must_park || matches!(actions.next(), Some(Action::Park(..))), "an exposed mount is not parked first")
     }
 
-    fn count(&mut self, kind: &str) {
+    pub fn count(&mut self, kind: &str) {
         *self.seen.entry(kind.into()).or_default() += 1;
     }
 
     fn policy(&self, action: &Action) -> Ruling {
-        let (mode, patience) = (self.node.policy.mode, self.node.policy.patience);
+        let Policy { mode, patience, parks_while_observing, .. } = self.node.policy;
         match action {
             Action::PutBack(_) => Ok(()),
+            Action::Release(..) if parks_while_observing && !self.pod.opted_out => Ok(()),
+            Action::Park(..) if parks_while_observing => Ok(()),
             _ if mode == Mode::Observe => Err("observe mode changes something"),
             Action::Park(..) => Ok(()),
             _ if self.pod.opted_out => Err("the pod has opted out"),
@@ -79,105 +111,94 @@ impl<'a> Judge<'a> {
     }
 
     fn action(&mut self, action: &Action) -> Ruling {
-        let folder = self.node.layout.pod(&self.pod.id.uid);
-        let is_bare = |path: &Path| !self.mounts().any(|mount| mount.point.starts_with(path));
+        let (node, pod, sandbox) = (self.node, self.pod, self.sandbox());
+        let folder = node.layout.pod(&pod.id.uid);
+        let is_bare = |path: &Path| !self.mounts().any(|mount| on_host(&mount.point).starts_with(path));
+        let is_free = |path: &Path| {
+            let mut flagged = node.inspection.get().unwrap().flagged.values().flatten();
+            self.is_finished() && is_bare(path) && !flagged.any(|file| file.starts_with(path))
+        };
+        let is_stopping = sandbox.stop.asked.is_some() || sandbox.stop.succeeded || self.is_doomed_by(now());
+        let below = |own: &'a Option<NodePath>| move |path: &Path| on_host(path).starts_with(own.as_ref().unwrap());
+        let in_home = |path: &Path| is_in_home(node, pod, path);
         match action {
-            Action::Park(..) => rule(self.is_finished() || self.is_dropped(), "a live pod is parked"),
-            Action::PutBack(_) => rule(self.sandbox().state == TaskState::Running, "put back with no sandbox"),
+            Action::Park(..) => {
+                let is_stopped = self.is_leaving() && sandbox.state != TaskState::Running && !pod.starting;
+                rule(self.is_finished() || self.is_dropped() || is_stopped, "a live pod is parked")
+            }
+            Action::PutBack(parked) => rule(
+                sandbox.state == TaskState::Running && !self.is_leaving() && parked.kind != ParkedAs::Displaced,
+                "put back with no sandbox, or in the kubelet's way",
+            ),
             Action::UnmountVolume(_, plan) => {
                 rule(self.is_finished(), "a live pod's volume is unmounted")?;
-                let (node, pod) = (self.node, self.pod);
-                plan.steps.iter().try_for_each(|step| self.step(step, &|path| is_in_home(node, pod, path)))
+                self.unmounting(plan, &in_home)
+            }
+            Action::AskDriver(..) => {
+                rule(self.is_finished() && pod.origin == Origin::Api, "a live pod's is unpublished")
             }
             Action::UnmountRootfs(_, plan) => {
                 rule(self.is_dead(), "a live task's rootfs is unmounted")?;
-                let rootfs = self.sandbox().rootfs.as_ref().unwrap();
-                plan.steps.iter().try_for_each(|step| self.step(step, &|path| path.starts_with(rootfs)))
+                self.unmounting(plan, &below(&sandbox.rootfs))
             }
-            Action::RemoveNetns(..) => rule(self.is_dead() && self.sandbox().stop.succeeded, "removed before DEL"),
-            Action::Quarantine(_, path) | Action::HandBack(_, path) => {
+            Action::UnmountShm(_, plan) => {
+                rule(self.is_dead() && sandbox.stop.succeeded, "shm is unmounted before the stop")?;
+                self.unmounting(plan, &below(&sandbox.shm))
+            }
+            Action::UnmountLeaked(LeakProof::Finished(_), plan) => {
+                rule(self.is_finished() && plan.namespace.is_some(), "a copy of a live pod's volume is unmounted")?;
+                self.unmounting(plan, &in_home)
+            }
+            Action::UnmountLeaked(LeakProof::Dead(_), plan) => {
+                let netns = &sandbox.netns.as_ref().unwrap().path;
+                let is_netns = plan.steps.iter().any(|step| on_host(&step.target.point) == **netns);
+                rule(self.is_dead() && (!is_netns || sandbox.stop.succeeded), "a copy goes before its task or DEL")?;
+                self.unmounting(plan, &|path| {
+                    below(&sandbox.rootfs)(path) || below(&sandbox.shm)(path) || on_host(path) == **netns
+                })
+            }
+            Action::CollapseNetns(..) | Action::MoveCniCache(..) => {
+                rule(is_stopping, "a live pod's network is touched")
+            }
+            Action::RemoveNetns(..) => rule(self.is_dead() && sandbox.stop.succeeded, "removed before DEL"),
+            Action::Quarantine(_, path) => {
                 rule(self.is_finished() && is_bare(&folder.join(path)), "moved while live or mounted")
             }
-            Action::Release(_, parked) => {
-                rule(self.is_finished() && is_bare(&parked.path(&self.node.layout)), "released while live or mounted")
-            }
-            Action::Prune(..) => rule(self.is_finished() && self.is_dropped() && is_bare(&folder), "pruned too soon"),
+            Action::HandBack(_, path) => rule(is_free(&folder.join(path)), "handed back while live, mounted or pinned"),
+            Action::Release(_, parked) => rule(is_free(&parked.path(&node.layout)), "released while live or mounted"),
+            Action::ClearFlags(_) | Action::RestoreVolData(..) => rule(self.is_finished(), "a live pod's files change"),
+            Action::Prune(..) => rule(self.is_dropped() && is_free(&folder), "pruned too soon"),
             Action::Thaw(..) | Action::Kill(..) => rule(self.is_doomed_by(now()), "the pod is not doomed"),
             Action::Abort(_, _, target) => {
                 let mut users = self.mounts().filter(|mount| mount.device == target.device);
-                let is_alone = users.all(|mount| is_in_home(self.node, self.pod, &mount.point));
-                rule(self.is_doomed_by(now()) && is_alone, "an abort hurts another user")
+                rule(
+                    self.is_doomed_by(now()) && users.all(|mount| in_home(&mount.point)),
+                    "an abort hurts another user",
+                )
             }
-            _ => Err("nothing on this node calls for that action"),
+            Action::ReleaseLease(..) | Action::KillStrayShim(..) => Err("a stray is no pod's"),
         }
     }
 
-    fn step(&mut self, step: &Step, is_own: &dyn Fn(&Path) -> bool) -> Ruling {
-        let mount = self.mounts().find(|mount| mount.id == step.target.id).ok_or("no such mount")?;
-        self.count(&format!("{:?}", step.manner));
-        step.cut.as_ref().inspect(|_| self.count("cut"));
-        rule(is_own(&mount.point) && !mount.point.has_component("volumeDevices"), "the mount is someone else's")?;
-        let below = self.below(mount);
-        match step.manner {
-            Manner::WholeTree => {
-                rule(below.iter().all(|each| self.loses_nothing(each) || each.device == mount.device), "lazy below")?;
-            }
-            _ => rule(below.is_empty(), "a mount below it is still there")?,
-        }
-        let is_held = self.node.inspection.holders.iter().any(|holder| holder.mount == mount.id);
-        rule(self.loses_nothing(mount) || (step.manner == Manner::Plain && !is_held), "a disk in use is unmounted")?;
-        rule(step.cut.is_some() || !self.reaches_others(mount, is_own), "the unmount reaches someone else")?;
-        rule(step.cut.as_ref().is_none_or(|cut| is_own(&cut.point)), "someone else's propagation is cut")?;
-        self.unmounted.extend(below.iter().chain([&mount]).map(|mount| mount.id));
-        Ok(())
+    /// Of every namespace.
+    pub fn mounts(&self) -> impl Iterator<Item = &'a Mount> + use<'a> {
+        let others = self.node.inspection.get().unwrap().namespaces.iter().map(|namespace| &namespace.mounts);
+        [&self.node.mounts].into_iter().chain(others).flat_map(MountTable::all)
     }
 
-    /// For a mount inside one of the pod's own, whose peers each lose their child at the same place.
-    fn reaches_others(&self, mount: &Mount, is_own: &dyn Fn(&Path) -> bool) -> bool {
-        let parent = self.mounts().find(|parent| parent.id == mount.parent).unwrap();
-        let is_over = |path: &Path| {
-            let mut finished = self.node.pods.iter().filter(|pod| pod.finished_since.is_some());
-            finished.any(|pod| is_in_home(self.node, pod, path))
-        };
-        let is_foreign = |peer: &Mount| {
-            let is_staging = peer.point.starts_with(GLOBAL_MOUNT);
-            !is_own(&peer.point) && !is_over(&peer.point) && !is_staging
-        };
-        let mut peers = self.mounts().filter(|peer| [peer.shared, peer.master].contains(&parent.shared));
-        parent.point != mount.point && parent.shared.is_some() && peers.any(is_foreign)
-    }
-
-    fn below(&self, mount: &Mount) -> Vec<&'a Mount> {
-        let children = self.mounts().filter(|child| child.parent == mount.id && !self.unmounted.contains(&child.id));
-        children.flat_map(|child| self.below(child).into_iter().chain([child])).collect()
-    }
-
-    fn loses_nothing(&self, mount: &Mount) -> bool {
-        let health = self.node.health.get(&(mount.device, mount.root.clone()));
-        let is_dead = matches!(&*mount.fs_type, "fuse.s3" | "nfs4") && health == Some(&Health::Dead);
-        let rootfs = self.sandbox().rootfs.as_ref().unwrap();
-        let is_rootfs = self.mounts().any(|own| own.point == *rootfs && own.device == mount.device);
-        mount.fs_type == "tmpfs"
-            || mount.device == ROOT_DISK
-            || is_dead
-            || (is_rootfs && mount.point.starts_with(rootfs))
-    }
-
-    fn mounts(&self) -> impl Iterator<Item = &'a Mount> + use<'a> {
-        self.node.mounts.all().iter()
-    }
-
-    fn sandbox(&self) -> &'a Task {
+    pub fn sandbox(&self) -> &'a Task {
         &self.pod.tasks[0]
     }
 
     fn is_empty(&self) -> bool {
-        !self.pod.cgroups.as_ref().unwrap().all[0].populated && !matches!(self.sandbox().init, Init::Present(_))
+        !self.pod.cgroups.get().unwrap().all[0].populated && !matches!(self.sandbox().init, Known::Is(Init::Present(_)))
     }
 
     fn is_dead(&self) -> bool {
         let Task { state, init, .. } = self.sandbox();
-        self.is_empty() && *state != TaskState::Created && (*init == Init::Gone || *state == TaskState::Ended)
+        self.is_empty()
+            && *state != TaskState::Created
+            && (*init == Known::Is(Init::Gone) || *state == TaskState::Ended)
     }
 
     fn is_dropped(&self) -> bool {
@@ -187,15 +208,27 @@ impl<'a> Judge<'a> {
         }
     }
 
-    fn is_finished(&self) -> bool {
-        let is_over = match &self.pod.standing {
-            Standing::Unknown => false,
+    fn is_leaving(&self) -> bool {
+        match &self.pod.standing {
             Standing::Listed(api) => api.terminal || api.deadline.is_some(),
-            Standing::Mirrored => self.pod.teardown_begun,
-            Standing::Absent { .. } => self.pod.teardown_begun || self.is_dropped(),
+            Standing::Absent { .. } => self.is_dropped(),
+            Standing::Unknown | Standing::Mirrored => false,
+        }
+    }
+
+    fn is_finished(&self) -> bool {
+        let (pod, sandbox) = (self.pod, self.sandbox());
+        let is_static = pod.origin != Origin::Api && pod.standing != Standing::Unknown;
+        let is_over = self.is_leaving() || (is_static && pod.teardown_begun);
+        let has_ended = sandbox.state == TaskState::Created || self.is_dead();
+        let netns = sandbox.netns.as_ref().unwrap();
+        let has_gone_on = pod.teardown_begun || matches!(&pod.standing, Standing::Listed(api) if api.terminal);
+        let awaits_del = match sandbox.stop.asked {
+            _ if sandbox.stop.succeeded || (pod.origin == Origin::Api && self.is_dropped()) => false,
+            Some(_) => netns.exists,
+            None => !has_gone_on && (sandbox.has_cni_cache || self.mounts().any(|mount| mount.point == netns.path)),
         };
-        let has_ended = self.sandbox().state == TaskState::Created || self.is_dead();
-        is_over && self.is_empty() && has_ended && !self.pod.starting && self.sandbox().state != TaskState::Running
+        is_over && self.is_empty() && has_ended && !awaits_del && !pod.starting && sandbox.state != TaskState::Running
     }
 
     fn is_doomed_by(&self, time: SystemTime) -> bool {
@@ -207,7 +240,13 @@ impl<'a> Judge<'a> {
     }
 }
 
-fn is_in_home(node: &Snapshot, pod: &Pod, path: &Path) -> bool {
+/// What a path of any namespace is called on the host.
+pub fn on_host(path: &Path) -> std::path::PathBuf {
+    Path::new("/").join(path.strip_prefix("/host").unwrap_or(path))
+}
+
+pub fn is_in_home(node: &Snapshot, pod: &Pod, path: &Path) -> bool {
+    let path = on_host(path);
     let is_parked = pod.parked.iter().any(|parked| path.starts_with(parked.path(&node.layout)));
     is_parked || path.starts_with(node.layout.pod(&pod.id.uid))
 }

@@ -30,6 +30,19 @@ fn a_busy_mount_goes_lazily_only_where_nothing_can_be_lost() {
 }
 
 #[test]
+fn a_stale_subpath_says_nothing_of_the_other_mounts_of_its_export() {
+    let mut node = Node::new();
+    let volume = node.mount("volumes/kubernetes.io~nfs/pv", "nfs4");
+    let subpath = node.bind(&volume, "volume-subpaths/pv/c/0");
+    node.set_health(&volume, Health::Answers);
+    node.set_health(&subpath, Health::Dead);
+    node.hold(&volume);
+    assert_eq!(node.unmounts(), [(subpath.id, Manner::Lazy)]);
+    node.bind(&volume, "volume-subpaths/pv/c/0/below");
+    assert_eq!(node.unmounts(), []);
+}
+
+#[test]
 fn a_bind_of_the_nodes_own_disk_may_go_lazily() {
     let mut node = Node::new();
     let bind = node.bind(&Mount { device: ROOT_DISK, fs_type: "ext4".into(), ..Mount::default() }, CSI_MOUNT);
@@ -72,7 +85,7 @@ fn a_drivers_own_mount_waits_for_the_patience_and_for_its_subpaths() {
     let left = || {
         let mut node = Node::new();
         let volume = Volume { relative: "volumes/kubernetes.io~csi/pv".into(), kind: VolumeKind::Other };
-        node.pod().folder = Some(Folder { volumes: vec![volume], ..Folder::default() });
+        folder(node.pod()).volumes.push(volume);
         node.mount(CSI_MOUNT, "ext4");
         node
     };
@@ -129,8 +142,8 @@ fn a_copy_in_another_namespace_goes_only_after_the_hosts_own() {
         let mut node = Node::new();
         let point = format!("/host/k/pods/a/{SECRET}").into();
         let copy = Mount { id: 90, parent: 89, point, fs_type: "tmpfs".into(), ..Mount::default() };
-        node.0.inspection.namespaces.push(Namespace { mounts: vec![copy].into(), ..Namespace::default() });
-        node.0.inspection.copies.insert("a".into(), vec![(0, 90)]);
+        node.inspection().namespaces.push(Namespace { mounts: vec![copy].into(), ..Namespace::default() });
+        node.inspection().copies.insert("a".into(), vec![(0, 90)]);
         node
     };
     assert_guards(

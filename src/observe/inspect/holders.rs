@@ -1,76 +1,108 @@
-//! Who keeps a mount busy. Only `/proc` is read: no filesystem is asked anything.
+//! Who keeps a mount busy. Only `/proc` and `/sys` are read.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
-use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
-use super::namespaces::Processes;
-use crate::kernel::{mountinfo, process};
-use crate::model::{Holder, Mount, MountId, MountTable, NodePath, PodRef, printable};
+use super::namespaces::{Member, Processes};
+use crate::kernel::{list_folder, mount_behind, mountinfo, process, read_file};
+use crate::model::{Holder, Mount, MountId, MountTable, PodRef, printable};
 
-pub fn find(mounts: &[&Mount], processes: &Processes) -> Vec<Holder> {
+pub fn find(mounts: &[&Mount], own: &MountTable, processes: &Processes) -> io::Result<Vec<Holder>> {
     if mounts.is_empty() {
-        return Vec::new();
+        return Ok(Vec::new());
     }
-    let ids: HashSet<_> = mounts.iter().map(|mount| mount.id).collect();
+    let points_by_id: HashMap<_, _> = mounts.iter().map(|mount| (mount.id, &mount.point)).collect();
     let points: HashSet<&Path> = mounts.iter().map(|mount| &*mount.point).collect();
     let is_inside = |path: &PathBuf| path.ancestors().any(|dir| points.contains(dir));
     let mut tables = HashMap::<u64, MountTable>::new();
     let mut holders = Vec::new();
-    for (process, namespace) in &processes.all {
-        let pid = process.pid;
-        let mut held: HashMap<MountId, PathBuf> = open_files(pid, is_inside).collect();
-        // These come without a mount ID.
-        for path in other_paths(pid).into_iter().filter(is_inside) {
-            let table = tables.entry(*namespace).or_insert_with(|| mountinfo::of(pid).unwrap_or_default());
-            held.extend(table.resolve(&path).map(|mount| (mount.id, path)));
+    for Member { process, thread, namespace } in &processes.all {
+        let Uses { mut held, paths } = Uses::of(thread.pid, is_inside)?;
+        for path in paths.into_iter().filter(is_inside) {
+            let table = match tables.entry(*namespace) {
+                Entry::Occupied(read) => read.into_mut(),
+                Entry::Vacant(place) => match mountinfo::of(thread.pid)? {
+                    Some(table) => place.insert(table),
+                    None => break,
+                },
+            };
+            held.extend(table.resolve(&path).map(|mount| (mount.id, Some(path))));
         }
-        for (mount, path) in held.into_iter().filter(|(mount, _)| ids.contains(mount)) {
-            let pod = processes.pod_of(pid).map(|uid| PodRef { uid, ..PodRef::default() });
-            holders.push(Holder { pid, command: process.command.clone(), pod, path: path.into(), mount });
+        for (mount, path) in held {
+            let Some(point) = points_by_id.get(&mount) else { continue };
+            let pod = processes.pod_of(process.pid)?.map(|uid| PodRef { uid, ..PodRef::default() });
+            let path = path.map_or_else(|| (*point).clone(), Into::into);
+            holders.push(Holder { pid: process.pid, command: process.command.clone(), pod, path, mount });
         }
     }
-    let own = mountinfo::own().unwrap_or_default();
-    for (device, path) in loop_devices().filter(|(_, path)| is_inside(path)) {
-        let mount = own.resolve(&path).map(|mount| mount.id).filter(|mount| ids.contains(mount));
-        holders.extend(mount.map(|mount| Holder {
-            pid: 0,
-            command: device,
-            pod: None,
-            path: NodePath::from(path),
-            mount,
-        }));
+    for (command, path) in loop_devices()?.into_iter().filter(|(_, path)| is_inside(path)) {
+        let mount = own.resolve(&path).map(|mount| mount.id).filter(|mount| points_by_id.contains_key(mount));
+        holders.extend(mount.map(|mount| Holder { pid: 0, command, pod: None, path: path.into(), mount }));
     }
-    holders
+    Ok(holders)
 }
 
-fn open_files(pid: i32, is_inside: impl Fn(&PathBuf) -> bool) -> impl Iterator<Item = (MountId, PathBuf)> {
-    fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().filter_map(move |entry| {
-        let path = Some(as_named(fs::read_link(entry.path()).ok()?.as_os_str().as_bytes())).filter(&is_inside)?;
-        let info = fs::read_to_string(Path::new(&format!("/proc/{pid}/fdinfo")).join(entry.file_name())).ok()?;
-        Some((process::mount_id_in(&info)?, path))
-    })
+/// What one process keeps busy.
+#[derive(Default)]
+struct Uses {
+    /// With the path, unless that is too long to be read.
+    held: HashMap<MountId, Option<PathBuf>>,
+    /// Its working folder, root, program and mapped files, which come without a mount ID.
+    paths: HashSet<PathBuf>,
 }
 
-/// Its working folder, root, program and mapped files.
-fn other_paths(pid: i32) -> HashSet<PathBuf> {
-    let links = ["cwd", "root", "exe"].into_iter().filter_map(|link| fs::read_link(format!("/proc/{pid}/{link}")).ok());
-    let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
-    let mapped =
-        maps.split(|byte| *byte == b'\n').filter_map(|line| Some(&line[line.iter().position(|byte| *byte == b'/')?..]));
-    links.map(|link| as_named(link.as_os_str().as_bytes())).chain(mapped.map(as_named)).collect()
+impl Uses {
+    /// Of its open files, only those at a path that `is_inside` count.
+    fn of(pid: i32, is_inside: impl Fn(&PathBuf) -> bool) -> io::Result<Self> {
+        let mut uses = Self::default();
+        for fd in process::read(pid, "fd", process::numbers_in)?.unwrap_or_default() {
+            if let Some(path) = uses.follow(pid, &format!("fd/{fd}"))?.filter(&is_inside) {
+                let mount = |info: &Path| {
+                    process::mount_id_in(&fs::read_to_string(info)?).ok_or(io::ErrorKind::InvalidData.into())
+                };
+                uses.held.extend(process::read(pid, &format!("fdinfo/{fd}"), mount)?.map(|mount| (mount, Some(path))));
+            }
+        }
+        for link in ["cwd", "root", "exe"] {
+            let path = uses.follow(pid, link)?;
+            uses.paths.extend(path);
+        }
+        let maps = process::read(pid, "maps", |path| fs::read(path))?.unwrap_or_default();
+        let lines = maps.split(|byte| *byte == b'\n');
+        uses.paths
+            .extend(lines.filter_map(|line| Some(as_named(&line[line.iter().position(|byte| *byte == b'/')?..]))));
+        Ok(uses)
+    }
+
+    /// Any pod can hold a path that is too long to be read, and that must not stop the search for the whole node.
+    fn follow(&mut self, pid: i32, link: &str) -> io::Result<Option<PathBuf>> {
+        match process::read(pid, link, |link| fs::read_link(link)) {
+            Err(error) if error.kind() == io::ErrorKind::InvalidFilename => {
+                self.held.extend(process::read(pid, link, mount_behind)?.map(|mount| (mount, None)));
+                Ok(None)
+            }
+            read => Ok(read?.map(|path| as_named(path.as_os_str().as_bytes()))),
+        }
+    }
 }
 
-fn loop_devices() -> impl Iterator<Item = (String, PathBuf)> {
-    fs::read_dir("/sys/block").into_iter().flatten().flatten().filter_map(|device| {
-        let file = fs::read(device.path().join("loop/backing_file")).ok()?;
-        Some((
-            format!("the loop device /dev/{}", printable(device.file_name().as_bytes())),
-            as_named(file.trim_ascii_end()),
-        ))
-    })
+fn loop_devices() -> io::Result<Vec<(String, PathBuf)>> {
+    let mut devices = Vec::new();
+    for device in list_folder("/sys/block")? {
+        let name = printable(device.file_name().unwrap_or_default().as_bytes());
+        let file = match read_file(device.join("loop/backing_file")) {
+            // It was detached, or its file's path is too long to be read. The kernel still refuses a plain unmount.
+            Err(_) if !device.join("loop/offset").try_exists()? => None,
+            Err(error) if error.kind() == io::ErrorKind::InvalidFilename => None,
+            read => read?,
+        };
+        devices.extend(file.map(|file| (format!("the loop device /dev/{name}"), as_named(file.trim_ascii_end()))));
+    }
+    Ok(devices)
 }
 
 fn as_named(path: &[u8]) -> PathBuf {

@@ -4,6 +4,7 @@ mod holders;
 mod namespaces;
 
 use std::collections::HashMap;
+use std::io;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -33,14 +34,19 @@ pub struct Subject {
     pub homes: Vec<(NodePath, NodePath)>,
 }
 
-pub fn inspect(request: Request, reply: &mut dyn FnMut(Inspection)) {
-    let Ok(own) = mountinfo::own() else { return };
-    let processes = namespaces::Processes::read(&request);
-    let mut inspection = namespaces::survey(&request, &own, &processes);
+/// Any read that fails, fails all of it: a holder or a peer that was missed would pass for none.
+pub fn inspect(request: Request, reply: &mut dyn FnMut(Result<Inspection, String>)) {
+    reply(search(&request).map_err(|error| error.to_string()));
+}
+
+fn search(request: &Request) -> io::Result<Inspection> {
+    let own = mountinfo::own()?;
+    let processes = namespaces::Processes::read(request)?;
+    let mut inspection = namespaces::survey(request, &own, &processes)?;
     let on_host = request.subjects.iter().flat_map(|subject| &subject.mounts).filter_map(|id| own.get(*id));
     let copies =
         inspection.copies.values().flatten().filter_map(|(index, id)| inspection.namespaces[*index].mounts.get(*id));
-    inspection.holders = holders::find(&on_host.chain(copies).collect::<Vec<_>>(), &processes);
+    inspection.holders = holders::find(&on_host.chain(copies).collect::<Vec<_>>(), &own, &processes)?;
 
     let deadline = Instant::now() + WALK_TIME;
     for (done, subject) in request.subjects.iter().enumerate() {
@@ -50,9 +56,10 @@ pub fn inspect(request: Request, reply: &mut dyn FnMut(Inspection)) {
         inspection.flagged.extend((!flagged.is_empty()).then(|| (subject.uid.clone(), flagged)));
         inspection.pods.insert(subject.uid.clone());
     }
-    reply(inspection);
+    Ok(inspection)
 }
 
+/// A flag that is missed costs no data: the kubelet's delete fails on it, and the next search finds it.
 fn flagged(subject: &Subject, deadline: Instant) -> Vec<NodePath> {
     let mut all = Vec::new();
     for (home, relative) in &subject.homes {

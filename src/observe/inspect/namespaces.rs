@@ -1,56 +1,71 @@
 //! The other mount namespaces, cut down to what concerns the inspected pods.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::io;
 
 use super::Request;
-use crate::kernel::{cgroup, mountinfo, process, worker};
+use crate::kernel::process::{self, Stat};
+use crate::kernel::{cgroup, mountinfo, worker};
 use crate::model::{Inspection, Mount, MountTable, Namespace, Process};
 
 pub struct Processes<'a> {
-    /// Oldest first, each with its mount namespace.
-    pub all: Vec<(Process, u64)>,
+    /// Oldest first.
+    pub all: Vec<Member>,
     request: &'a Request,
 }
 
+pub struct Member {
+    pub process: Process,
+    /// The thread through which `/proc` shows its files.
+    pub thread: Process,
+    /// Its mount namespace.
+    pub namespace: u64,
+}
+
 impl<'a> Processes<'a> {
-    pub fn read(request: &'a Request) -> Self {
-        let stats = process::all_pids().into_iter().filter_map(process::stat).filter(|stat| !stat.is_kernel_thread);
-        let mut all: Vec<_> = (stats.map(|stat| stat.process))
-            .filter(|process| process.command.as_bytes() != worker::NAME.to_bytes())
-            .filter_map(|process| Some((process::namespace(process.pid, "mnt")?, process)))
-            .map(|(namespace, process)| (process, namespace))
-            .collect();
-        all.sort_by_key(|(process, _)| (process.started, process.pid));
-        Self { all, request }
+    pub fn read(request: &'a Request) -> io::Result<Self> {
+        let mut all = Vec::new();
+        for (_, Stat { process, is_kernel_thread, .. }) in process::each(process::stat)? {
+            if !is_kernel_thread && process.command.as_bytes() != worker::NAME.to_bytes() {
+                let thread = process::live_thread(&process)?;
+                all.extend(process::namespace(thread.pid, "mnt")?.map(|namespace| Member {
+                    process,
+                    thread,
+                    namespace,
+                }));
+            }
+        }
+        all.sort_by_key(|member| (member.process.started, member.process.pid));
+        Ok(Self { all, request })
     }
 
     /// The UID of its pod.
-    pub fn pod_of(&self, pid: i32) -> Option<String> {
-        let by_cgroup = || {
-            let cgroups = process::cgroups(pid);
-            cgroups.split(['/', '\n']).flat_map(cgroup::pod_uids).find(|uid| self.request.all_uids.contains(uid))
-        };
-        self.request.members.get(&pid).cloned().or_else(by_cgroup)
+    pub fn pod_of(&self, pid: i32) -> io::Result<Option<String>> {
+        if let Some(uid) = self.request.members.get(&pid) {
+            return Ok(Some(uid.clone()));
+        }
+        let cgroups = process::cgroups(pid)?.unwrap_or_default();
+        Ok(cgroups.split(['/', '\n']).flat_map(cgroup::pod_uids).find(|uid| self.request.all_uids.contains(uid)))
     }
 }
 
-pub fn survey(request: &Request, own: &MountTable, processes: &Processes) -> Inspection {
-    let own_inode = process::namespace("self", "mnt");
-    let mut others = BTreeMap::new();
-    for (process, inode) in processes.all.iter().filter(|(_, inode)| Some(*inode) != own_inode) {
-        if !others.contains_key(inode)
-            && let Ok(mounts) = mountinfo::of(process.pid)
+pub fn survey(request: &Request, own: &MountTable, processes: &Processes) -> io::Result<Inspection> {
+    let own_inode = process::own_namespace("mnt")?;
+    let (mut others, mut kubelet) = (BTreeMap::new(), None);
+    for &Member { ref process, ref thread, namespace: inode } in &processes.all {
+        if inode != own_inode
+            && !others.contains_key(&inode)
+            && let Some(mounts) = mountinfo::of(thread.pid)?
         {
             others.insert(
-                *inode,
-                Namespace { inode: *inode, process: process.clone(), pod: processes.pod_of(process.pid), mounts },
+                inode,
+                Namespace { inode, process: thread.clone(), pod: processes.pod_of(process.pid)?, mounts },
             );
         }
+        if kubelet.is_none() && process.command == "kubelet" && processes.pod_of(process.pid)?.is_none() {
+            kubelet = Some(inode);
+        }
     }
-    let kubelet = processes
-        .all
-        .iter()
-        .find(|(process, _)| process.command == "kubelet" && processes.pod_of(process.pid).is_none());
 
     let owners: HashMap<_, _> = (request.subjects.iter())
         .flat_map(|subject| subject.names.iter().map(|name| (name.as_bytes(), &subject.uid)))
@@ -68,7 +83,7 @@ pub fn survey(request: &Request, own: &MountTable, processes: &Processes) -> Ins
     let all = own.all().iter().chain(others.values().flat_map(|namespace| namespace.mounts.all()));
     let groups = with_their_slaves(theirs.iter().filter_map(|mount| mount.shared).collect(), &all.collect::<Vec<_>>());
 
-    let kubelet_sees = kubelet.and_then(|(_, inode)| others.get(inode)).map(|Namespace { mounts, .. }| {
+    let kubelet_sees = kubelet.and_then(|inode| others.get(&inode)).map(|Namespace { mounts, .. }| {
         let copies = mounts.all().iter().filter(|mount| owner(mount).is_some());
         copies.filter(|copy| mounts.resolve(&copy.point) == Some(copy)).map(|copy| copy.id).collect()
     });
@@ -87,7 +102,7 @@ pub fn survey(request: &Request, own: &MountTable, processes: &Processes) -> Ins
             inspection.namespaces.push(Namespace { mounts: mounts.into(), ..namespace });
         }
     }
-    inspection
+    Ok(inspection)
 }
 
 fn with_their_slaves(mut groups: HashSet<u32>, all: &[&Mount]) -> HashSet<u32> {

@@ -66,7 +66,7 @@ impl Question {
         let id = self.subject.id.to_string();
         let entries: Option<Vec<_>> = match self.subject.kind {
             Kind::Sandbox => {
-                let request = ListPodSandboxRequest { filter: Some(PodSandboxFilter { id }) };
+                let request = ListPodSandboxRequest { filter: Some(PodSandboxFilter { id, ..Default::default() }) };
                 let entry = |sandbox: PodSandbox| (sandbox.id.clone(), Listed::Sandbox(sandbox.into()));
                 let list = self.call::<ListPodSandboxResponse>(Method::ListPodSandbox, &request).await;
                 list.map(|list| list.items.into_iter().map(entry).collect())

@@ -1,0 +1,97 @@
+//! The layer that keeps the kubelet from deleting through a mount. It is the only one that can fail a call which the
+//! runtime would not.
+
+use std::time::SystemTime;
+
+use futures_util::FutureExt;
+
+use super::{Next, Reply, Request, Response, Unary};
+use crate::cri::{Method, Status, api};
+use crate::janitor::{Janitor, Listing};
+use crate::model::PodRef;
+
+const UID_LABEL: &str = "io.kubernetes.pod.uid";
+const WITHOUT_A_VOLUME: &str = "the pod would start without one of its volumes";
+const WOULD_DELETE: &str = "the sandbox is stopped, but the kubelet would now delete through a mount";
+
+pub fn layer(janitor: Janitor) -> impl tower::Layer<Next, Service = Next> {
+    use Method::{CreateContainer, ListPodSandbox, RunPodSandbox, StopPodSandbox, Version};
+    super::layer(move |request: Request, next: &Next| match request.call.method {
+        Version if request.call.first_of_connection => first_call(janitor.clone(), request, next.clone()).boxed(),
+        RunPodSandbox | CreateContainer | StopPodSandbox | ListPodSandbox => {
+            handle(janitor.clone(), request, next.clone()).boxed()
+        }
+        _ => next.run(request),
+    })
+}
+
+/// Both at once, since the kubelet gives this call only ten seconds.
+async fn first_call(janitor: Janitor, request: Request, next: Next) -> Response {
+    let peer = request.call.peer_pid;
+    tokio::join!(next.run(request), janitor.kubelet_connected(peer)).0
+}
+
+async fn handle(janitor: Janitor, request: Request, next: Next) -> Response {
+    let unary = match Unary::read(request).await {
+        Ok(unary) => unary,
+        Err(request) => return next.run(request).await,
+    };
+    // Each gives None for a call that is then relayed as it came.
+    let reply = match unary.call.method {
+        Method::RunPodSandbox => Box::pin(run_sandbox(&janitor, &unary, &next)).await,
+        Method::CreateContainer => Box::pin(create_container(&janitor, &unary)).await,
+        Method::StopPodSandbox => Box::pin(stop_sandbox(&janitor, &unary, &next)).await,
+        _ => match listed_pod(&unary) {
+            Some(uid) => Some(Box::pin(list_sandboxes(&janitor, uid, &unary, &next)).await),
+            None => None,
+        },
+    };
+    match reply {
+        Some(reply) => reply.into_response(),
+        None => next.run(unary.into_request()).await,
+    }
+}
+
+fn pod_of(config: Option<api::PodSandboxConfig>) -> Option<PodRef> {
+    let metadata = config?.metadata?;
+    Some(PodRef { uid: metadata.uid, namespace: metadata.namespace, name: metadata.name })
+}
+
+async fn run_sandbox(janitor: &Janitor, unary: &Unary, next: &Next) -> Option<Reply> {
+    Some(match janitor.before_start(pod_of(unary.decode::<api::RunPodSandboxRequest>()?.config)?).await {
+        Ok(start) => start?.sending(unary.send(next), Reply::status).await,
+        Err(error) => refusal(WITHOUT_A_VOLUME, &error),
+    })
+}
+
+async fn create_container(janitor: &Janitor, unary: &Unary) -> Option<Reply> {
+    let pod = pod_of(unary.decode::<api::CreateContainerRequest>()?.sandbox_config)?;
+    janitor.before_container(pod).await.err().map(|error| refusal(WITHOUT_A_VOLUME, &error))
+}
+
+async fn stop_sandbox(janitor: &Janitor, unary: &Unary, next: &Next) -> Option<Reply> {
+    let id = unary.decode::<api::StopPodSandboxRequest>()?.pod_sandbox_id;
+    let was_running = janitor.sandbox_may_be_running(&id);
+    let reply = unary.send(next).await;
+    let guarded = if reply.has_ended() { janitor.after_stop(&id, was_running).await } else { Ok(()) };
+    Some(guarded.map_or_else(|error| refusal(WOULD_DELETE, &error), |()| reply))
+}
+
+/// The pod of a list that asks for all of one pod's sandboxes.
+fn listed_pod(unary: &Unary) -> Option<String> {
+    let api::PodSandboxFilter { id, state, mut label_selector } =
+        unary.decode::<api::ListPodSandboxRequest>()?.filter?;
+    label_selector.remove(UID_LABEL).filter(|_| id.is_empty() && state.is_none() && label_selector.is_empty())
+}
+
+async fn list_sandboxes(janitor: &Janitor, uid: String, unary: &Unary, next: &Next) -> Reply {
+    let asked = SystemTime::now();
+    let reply = unary.send(next).await;
+    let Some(api::ListPodSandboxResponse { items: sandboxes }) = reply.decode() else { return reply };
+    let guarded = janitor.after_listing(uid, Listing { asked, sandboxes }).await;
+    guarded.map_or_else(|error| refusal(WOULD_DELETE, &error), |()| reply)
+}
+
+fn refusal(why: &str, error: &anyhow::Error) -> Reply {
+    Reply::error(Status::unavailable(format!("cri-janitor: {why}: {error:#}")))
+}

@@ -1,0 +1,43 @@
+//! The kubelet's `ready` markers. It makes one when it has set a scratch volume up, and removing it is the first step
+//! of the teardown.
+
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use crate::kernel::{Dir, if_present};
+use crate::model::layout::EMPTY_DIR;
+use crate::model::{Layout, Parked};
+
+fn marker(plugin: &OsStr, volume: &OsStr) -> PathBuf {
+    let mut name = OsString::from(if plugin == EMPTY_DIR { "" } else { "wrapped_" });
+    name.push(volume);
+    Path::new("plugins").join(EMPTY_DIR).join(name)
+}
+
+/// `pod` is the pod's folder.
+pub fn is_set(pod: &Dir, plugin: &OsStr, volume: &OsStr) -> io::Result<bool> {
+    pod.has(marker(plugin, volume))
+}
+
+/// When the last marker went, if this volume's is among them.
+pub fn gone_since(pod: &Dir, plugin: &OsStr, volume: &OsStr) -> io::Result<Option<SystemTime>> {
+    if is_set(pod, plugin, volume)? {
+        return Ok(None);
+    }
+    let markers = if_present(pod.open_plain(Path::new("plugins").join(EMPTY_DIR)))?;
+    markers.map_or(Ok(SystemTime::UNIX_EPOCH), |markers| markers.metadata()?.modified()).map(Some)
+}
+
+/// Whether the kubelet has been through the teardown of what is parked, and so would not expect it back.
+pub fn is_torn_down(layout: &Layout, parked: &Parked) -> io::Result<bool> {
+    let Some(pod) = if_present(Dir::trusted(&layout.pods)?.open(&parked.uid))? else { return Ok(true) };
+    let volumes = super::parked::volumes(layout, parked)?;
+    for volume in &volumes {
+        if is_set(&pod, parked.plugin(), volume)? {
+            return Ok(false);
+        }
+    }
+    Ok(!volumes.is_empty())
+}
