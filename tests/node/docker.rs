@@ -11,9 +11,9 @@ use crate::support::cri::call_either_version as call;
 use crate::support::janitor::SOCKET;
 use crate::support::node::{self, DOCKERSHIM};
 use crate::support::pod::Pod;
-use crate::support::shell::sh;
+use crate::support::shell::{Process, sh};
 use crate::support::spec::Spec;
-use crate::support::wait::until;
+use crate::support::wait::{WATCH, throughout, until};
 
 fn sandbox_status(socket: &'static str, pod: &Pod) -> Result<PodSandboxStatus, Status> {
     let request = PodSandboxStatusRequest { pod_sandbox_id: pod.running().sandbox.clone(), verbose: false };
@@ -104,4 +104,22 @@ pub fn dead_sandbox_is_probed_once(name: &str) {
     };
     assert_eq!(probes_for_five_calls(DOCKERSHIM), 5);
     assert_eq!(probes_for_five_calls(SOCKET), 1);
+}
+
+/// Docker mounts the rootfs again for it.
+pub fn files_are_copied_out_of_a_long_dead_container(name: &str) {
+    let pod = Spec::secret(name).set("/spec", serde_json::json!({"restartPolicy": "Never"})).start();
+    pod.running().process.kill();
+    until("the pod has ended", || pod.object().unwrap()["status"]["phase"] == "Failed");
+    throughout(WATCH / 2, || pod.assert_no_event(&["Repaired"]));
+    let script = format!(
+        "docker cp {}:/bin - | {{ until [ -e /run/read-on ]; do sleep 0.2; done; tar -t >/run/copied; }}",
+        pod.running().container
+    );
+    let copy = Process::spawn(&mut pod.command(&script), "copy");
+    until("the rootfs is mounted", || node::is_mounted(&pod.running().rootfs));
+    throughout(WATCH * 3 / 4, || assert!(node::is_mounted(&pod.running().rootfs), "it was unmounted under the copy"));
+    pod.sh("touch /run/read-on");
+    until("the copy ends", || !copy.is_alive());
+    pod.sh("grep -q bin/wget /run/copied");
 }

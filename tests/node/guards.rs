@@ -2,10 +2,12 @@
 
 use std::process::Command;
 
-use k8s_cri::v1::{PodSandboxConfig, PodSandboxMetadata, RunPodSandboxRequest};
+use k8s_cri::v1::RunPodSandboxRequest;
 
+use crate::drills::empty_dirs::bind_in_emptydir;
 use crate::drills::volumes::{busy_secret, held};
 use crate::relaying::pod_starts_and_goes;
+use crate::support::dying::DyingRuntime;
 use crate::support::janitor::{self, SOCKET};
 use crate::support::pod::Pod;
 use crate::support::spec::Spec;
@@ -29,13 +31,13 @@ pub fn mount_made_during_the_stop_is_parked(name: &str) {
     pod.assert_unharmed();
 }
 
-/// A rename brings no new mount, so only the time that the stop took tells that the table is out of date.
-pub fn mount_moved_in_during_a_slow_stop_is_parked(name: &str) {
+/// A rename brings no new mount, so nothing tells that an earlier table is out of date.
+pub fn mount_moved_in_during_the_stop_is_parked(name: &str) {
     node::chain_obstructive_cni_plugin();
     let mut pod = Spec::empty_dir(name).start();
     pod.make_disk();
     pod.sh(r#"mount --mkdir --bind $DISK $DIR/elsewhere/data
-              echo "sleep 2; mv $DIR/elsewhere $VOLUME/" >/run/on-del-$SANDBOX"#);
+              echo "mv $DIR/elsewhere $VOLUME/" >/run/on-del-$SANDBOX"#);
     stop_sandbox(&pod);
     assert_eq!(janitor::set_aside(janitor::PARKED, &pod.uid).len(), 1);
     pod.assert_unharmed();
@@ -48,9 +50,7 @@ pub fn no_start_on_a_volume_that_a_repair_unmounted(name: &str) {
     pod.delete();
     until("the volume is unmounted", || !node::is_mounted(&pod.volume));
 
-    let metadata =
-        PodSandboxMetadata { name: name.into(), namespace: "default".into(), uid: pod.uid.clone(), attempt: 1 };
-    let config = Some(PodSandboxConfig { metadata: Some(metadata), ..Default::default() });
+    let config = cri::sandbox_config(&pod);
     let start = cri::call(cri::v1(SOCKET).run_pod_sandbox(RunPodSandboxRequest { config, ..Default::default() }));
     let refusal = start.expect_err("the pod started on a bare folder");
     assert!(refusal.message().contains("was unmounted when this pod had finished"), "{refusal:?}");
@@ -68,6 +68,24 @@ pub fn only_relays_in_a_mount_namespace_of_its_own(name: &str) {
     until("the kubelet has tried", || !pod.dir.join("plugins/kubernetes.io~empty-dir/wrapped_v").exists());
     throughout(WATCH / 4, || assert!(!janitor::action_log().iter().any(|entry| entry["pod"]["uid"] == pod.uid)));
     pod.lift_fault();
+    pod.await_gone();
+    keeps_its_files(&bind_in_emptydir(&format!("{name}-exposed")));
+}
+
+#[track_caller]
+pub fn keeps_its_files(pod: &Pod) {
+    pod.delete();
+    until("the kubelet is through with the volume", || !pod.dir.exists() || !pod.disk.join("sub").exists());
+    pod.assert_unharmed();
+}
+
+/// Its process is gone while its socket still takes connections, which says nothing about its namespaces.
+pub fn a_dying_runtime_switches_nothing_off(name: &str) {
+    let (pod, runtime) = (bind_in_emptydir(name), DyingRuntime::start());
+    janitor::start(&["--runtime-endpoint", DyingRuntime::SOCKET]);
+    keeps_its_files(&pod);
+    assert_eq!(cli::metric("relay_only"), 0.0);
+    runtime.come_back();
     pod.await_gone();
 }
 

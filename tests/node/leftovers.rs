@@ -231,3 +231,18 @@ pub fn list_reply_nears_its_limit(name: &str) {
     await_finding("status", "large-list-reply", "13 MiB");
     cri::call(cri::v1(node::runtime_socket()).remove_pod_sandbox(RemovePodSandboxRequest { pod_sandbox_id })).unwrap();
 }
+
+/// No proxy has seen the stop fail, and the runtime shows the sandbox as stopped.
+pub fn cni_del_fails_unseen(name: &str) {
+    let mut pod = (crate::drills::named(&["cni_del_fails"])[0].plant)(name);
+    pod.hold(pod.volume.join("key"));
+    pod.delete();
+    await_finding(&format!("explain {name} --kubeconfig /etc/kubernetes/admin.conf"), "cni-del-fails", "agent is away");
+    await_finding(&format!("explain {name}"), "cni-del-fails", "FailedKillPod");
+    let report = cli::json(&format!("explain {name}"));
+    assert_eq!((&report["stage"], &report["forceDelete"]["safe"]), (&json!("stopping-sandbox"), &json!(false)));
+    cli::run(&format!("sweep --apply --pod {name}"));
+    pod.assert_unharmed();
+    pod.lift_fault();
+    pod.await_gone();
+}

@@ -4,9 +4,13 @@ mod commands;
 mod control;
 mod docker;
 mod drills;
+mod drivers;
 mod guards;
+mod injection;
+mod layouts;
 mod leftovers;
 mod observing;
+mod races;
 mod relaying;
 mod restarts;
 #[path = "../support/mod.rs"]
@@ -34,7 +38,35 @@ fn main() -> ExitCode {
         force(name).node(node).together(judged(drills, in_force_mode))
     };
     let may_tempt_force = |drill: &drills::Drill| !matches!(drill.fate, Fate::Copes | Fate::Repaired);
+    let drivers = || {
+        scenarios![
+            drivers::driver_still_uploading,
+            drivers::driver_uploads_between_calls,
+            drivers::driver_leaves_a_live_fuse_mount
+        ]
+    };
     runner::main(vec![
+        Suite::new("injection", stay_out).in_turn(scenarios![injection::no_failed_call_leads_a_sweep_to_harm]),
+        repair("layouts").in_turn(scenarios![
+            layouts::a_pods_volumes_on_a_mount_of_their_own,
+            layouts::pods_on_a_tmpfs,
+            layouts::pods_on_a_bind,
+            layouts::pods_behind_a_symlink,
+            layouts::empty_dir_with_a_project_quota,
+            layouts::pods_disk_is_full,
+            layouts::state_folder_is_full,
+            layouts::mount_table_is_over_the_limit,
+        ]),
+        repair("races").in_turn(scenarios![
+            races::mount_made_just_before_the_delete,
+            races::a_healthy_pods_scratch_is_deleted_without_a_word,
+            races::pod_that_never_had_a_sandbox,
+            races::kubelet_restarts_and_only_it_reaches_the_api_server,
+            races::node_reboots_with_a_memory_volume_parked,
+            races::start_is_cancelled,
+            injection::no_failed_call_gets_past_the_guard,
+            injection::an_old_kernels_table_is_read_again_after_an_unmount,
+        ]),
         repair("repair").together(judged(drills::all(), in_repair_mode)).together(scenarios![
             untouched::static_pod_before_its_start,
             untouched::static_pod_with_no_mirror,
@@ -50,6 +82,8 @@ fn main() -> ExitCode {
             leftovers::two_thousand_orphaned_folders,
             leftovers::vol_data_with_no_copy,
             leftovers::absent_csi_driver,
+            leftovers::cni_del_fails_unseen,
+            injection::a_kill_goes_through_a_pidfd_where_the_kernel_has_them,
             leftovers::force_deleted_pod_still_runs,
             leftovers::mount_table_doubles,
             leftovers::list_reply_nears_its_limit,
@@ -93,13 +127,15 @@ fn main() -> ExitCode {
             untouched::name_of_another_node,
             untouched::api_server_is_down,
             restarts::client_certificate_rotates,
+            untouched::static_pod_from_a_folder_that_only_a_flag_names,
         ]),
-        force("force").together(judged(drills::all().filter(may_tempt_force), in_force_mode)),
+        force("force").together(drivers()).together(judged(drills::all().filter(may_tempt_force), in_force_mode)),
         repair("guards").in_turn(scenarios![
             guards::mount_made_during_the_stop_is_parked,
-            guards::mount_moved_in_during_a_slow_stop_is_parked,
+            guards::mount_moved_in_during_the_stop_is_parked,
             guards::no_start_on_a_volume_that_a_repair_unmounted,
             guards::only_relays_in_a_mount_namespace_of_its_own,
+            guards::a_dying_runtime_switches_nothing_off,
             guards::relays_when_no_look_succeeds,
         ]),
         old_containerd("containerd_1_7", "--containerd 1.7"),
@@ -121,6 +157,7 @@ fn main() -> ExitCode {
                 docker::no_such_container,
                 docker::nsenter_fails,
                 docker::network_is_really_gone,
+                docker::files_are_copied_out_of_a_long_dead_container,
             ])
             .in_turn(scenarios![docker::dead_sandbox_is_probed_once]),
         old_kubelet("kubelet_1_30", "--kubelet 1.30.3"),

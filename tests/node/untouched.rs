@@ -14,6 +14,9 @@ use crate::support::spec::Spec;
 use crate::support::wait::{WATCH, throughout, until};
 use crate::support::{api, cri, janitor, node};
 
+const MANIFESTS: &str = "/etc/kubernetes/manifests";
+const UUID_SET_BY_HAND: &str = "11111111-1111-4111-8111-111111111111";
+
 /// A pod with a volume mounted and busy, and no sandbox or process, as a finished pod has. It starts once its gate,
 /// a folder of the host, exists.
 struct Waiting {
@@ -50,26 +53,42 @@ impl Waiting {
 }
 
 /// A static pod's UID is in the API only as an annotation of its mirror pod.
-fn static_pod(name: &str, namespace: &str) {
-    let uid = format!("{:032x}", fastrand::u128(..));
+fn start_static_pod(name: &str, namespace: &str, uid: &str, folder: &str) -> Waiting {
     let spec =
         Waiting::spec(name).script("test -e /v/precious -a -e /v/data/sub/precious && touch /gate/seen; sleep 9999");
     let spec = spec.set("/metadata", json!({"namespace": namespace, "uid": uid}));
     fs::write(format!("/etc/kubernetes/{name}.json"), spec.manifest.to_string()).unwrap();
-    sh(&format!("mv /etc/kubernetes/{name}.json /etc/kubernetes/manifests/"));
-    let waiting = Waiting::new(spec.with_uid(&uid));
+    sh(&format!("mv /etc/kubernetes/{name}.json {folder}/"));
+    Waiting::new(spec.with_uid(uid))
+}
+
+fn static_pod(name: &str, namespace: &str, uid: &str, folder: &str) {
+    let waiting = start_static_pod(name, namespace, uid, folder);
     throughout(WATCH, || waiting.assert_untouched());
     fs::create_dir(gate(name)).unwrap();
     until("the pod starts and sees its files", || Path::new(&gate(name)).join("seen").exists());
 }
 
 pub fn static_pod_before_its_start(name: &str) {
-    static_pod(name, "default");
+    static_pod(name, "default", &format!("{:032x}", fastrand::u128(..)), MANIFESTS);
 }
 
 /// The namespace does not exist, so the kubelet cannot make the mirror pod.
 pub fn static_pod_with_no_mirror(name: &str) {
-    static_pod(name, "missing");
+    static_pod(name, "missing", &format!("{:032x}", fastrand::u128(..)), MANIFESTS);
+}
+
+/// Only its manifest tells it from a deleted pod.
+pub fn start_static_pod_with_no_mirror(name: &str) -> Pod {
+    start_static_pod(name, "missing", UUID_SET_BY_HAND, MANIFESTS).pod
+}
+
+pub fn static_pod_from_a_folder_that_only_a_flag_names(name: &str) {
+    sh(&format!(
+        "mkdir /run/manifests; nodectl start kubelet unix://{} --pod-manifest-path /run/manifests",
+        janitor::SOCKET
+    ));
+    static_pod(name, "missing", UUID_SET_BY_HAND, "/run/manifests");
 }
 
 /// The collector sends StopPodSandbox and RemovePodSandbox with the UID of a pod that runs.

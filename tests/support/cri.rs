@@ -10,6 +10,7 @@ use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Response, Status};
 
+use super::pod::Pod;
 use super::{TOKIO, node};
 
 pub fn channel(socket: &'static str) -> Channel {
@@ -31,8 +32,27 @@ where
     TOKIO.block_on(Client::new(socket.as_ref()).call(method, request, Duration::from_secs(120)))
 }
 
+#[track_caller]
 pub fn stop_sandbox(socket: &'static str, id: &str) {
-    call(v1(socket).stop_pod_sandbox(v1::StopPodSandboxRequest { pod_sandbox_id: id.into() })).unwrap();
+    try_stop_sandbox(socket, id).unwrap();
+}
+
+pub fn try_stop_sandbox(socket: &'static str, id: &str) -> Result<(), Status> {
+    call(v1(socket).stop_pod_sandbox(v1::StopPodSandboxRequest { pod_sandbox_id: id.into() })).map(drop)
+}
+
+/// Enough for the proxy to know the pod.
+pub fn sandbox_config(pod: &Pod) -> Option<v1::PodSandboxConfig> {
+    let (name, uid) = (pod.name.clone(), pod.uid.clone());
+    let metadata = Some(v1::PodSandboxMetadata { name, uid, namespace: "default".into(), attempt: 1 });
+    Some(v1::PodSandboxConfig { metadata, ..Default::default() })
+}
+
+/// Asks for a container in a sandbox that does not exist.
+pub fn create_container_fails_with(socket: &'static str, pod: &Pod) -> String {
+    let (pod_sandbox_id, config) = ("missing".into(), Some(v1::ContainerConfig::default()));
+    let request = v1::CreateContainerRequest { pod_sandbox_id, config, sandbox_config: sandbox_config(pod) };
+    call(v1(socket).create_container(request)).unwrap_err().message().into()
 }
 
 pub fn lists_sandbox(id: &str) -> bool {

@@ -19,6 +19,7 @@ use super::{TOKIO, api, grpc};
 
 pub const NAME: &str = "disks.csi.test";
 pub const ROLE: &str = "--csi-driver";
+const PENDING: &str = "an operation on this volume is pending";
 const SOCKET: &str = "/var/lib/kubelet/plugins_registry/disks.sock";
 
 /// What a volume is made of.
@@ -32,6 +33,13 @@ pub enum Backing {
     Block,
     /// A bind mount that the driver claims to unpublish, but leaves.
     Lying,
+    /// The same with a FUSE mount.
+    LyingFuse,
+    /// A FUSE mount with a cache. Its unpublish waits while NAME.uploading exists, and then makes NAME/uploaded if the
+    /// mount has lasted.
+    Caching,
+    /// The same, but the driver answers Aborted instead of waiting.
+    CachingAborts,
 }
 
 static DRIVER: Mutex<Option<Process>> = Mutex::new(None);
@@ -67,7 +75,12 @@ pub fn serve() -> ExitCode {
     TOKIO.block_on(async {
         let handle = |request| async move {
             let answer = tokio::task::spawn_blocking(move || answer(grpc::method(&request), grpc::message(&request)));
-            grpc::reply(answer.await.unwrap().map_err(Status::internal))
+            grpc::reply(
+                answer
+                    .await
+                    .unwrap()
+                    .map_err(|text| if text == PENDING { Status::aborted(text) } else { Status::internal(text) }),
+            )
         };
         grpc::serve(UnixListener::bind(SOCKET).unwrap(), handle).await;
     });
@@ -128,8 +141,9 @@ pub fn handle(backing: Backing, name: &str) -> String {
 
 /// The volume's backing and its folder.
 fn parse(handle: &str) -> (Backing, String) {
+    use Backing::*;
     let (kind, name) = handle.split_once(':').unwrap();
-    let mut backings = [Backing::Bind, Backing::Fuse, Backing::Block, Backing::Lying].into_iter();
+    let mut backings = [Bind, Fuse, Block, Lying, LyingFuse, Caching, CachingAborts].into_iter();
     (backings.find(|backing| format!("{backing:?}") == kind).unwrap(), format!("{DISKS}/{name}"))
 }
 
@@ -157,7 +171,7 @@ fn publish(request: &Mount) -> Result<(), String> {
     }
     run("mkdir", &["-p", target])?;
     match parse(&request.handle) {
-        (Backing::Fuse, disk) => {
+        (Backing::Fuse | Backing::LyingFuse | Backing::Caching | Backing::CachingAborts, disk) => {
             let daemon = serve_fuse(Path::new(&disk), Path::new(target));
             fs::write(format!("{disk}.pid"), daemon.to_string()).map_err(|error| error.to_string())
         }
@@ -167,8 +181,18 @@ fn publish(request: &Mount) -> Result<(), String> {
 }
 
 fn unpublish(request: &Unmount) -> Result<(), String> {
-    if parse(&request.handle).0 == Backing::Lying {
-        return Ok(());
+    let (backing, disk) = parse(&request.handle);
+    let is_uploading = || Path::new(&format!("{disk}.uploading")).exists();
+    match backing {
+        Backing::Lying | Backing::LyingFuse => return Ok(()),
+        Backing::CachingAborts if is_uploading() => return Err(PENDING.into()),
+        Backing::Caching | Backing::CachingAborts => {
+            until("the upload ends", || !is_uploading());
+            if is_mounted(Path::new(&request.path)) {
+                fs::write(format!("{disk}/uploaded"), "").map_err(|error| error.to_string())?;
+            }
+        }
+        _ => {}
     }
     unmount(&request.path)?;
     match fs::remove_dir(&request.path) {

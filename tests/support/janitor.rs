@@ -64,7 +64,6 @@ pub fn start_as(command: &mut Command) -> Process {
     proxy
 }
 
-#[allow(dead_code, reason = "only tests/soak looks into the process")]
 pub fn proxy() -> Process {
     PROXY.lock().unwrap().expect("a running proxy")
 }

@@ -133,7 +133,8 @@ fn dead_fuse_subpath(name: &str) -> Pod {
 fn with_only_copy(name: &str, write: &str) -> Pod {
     let mut pod = Spec::csi(name, Backing::Bind).start();
     pod.sh(write);
-    let search = format!("grep -rqs only-copy-$POD $DIR {QUARANTINE}");
+    let search =
+        format!("grep -rqs only-copy-$POD $DIR {QUARANTINE} /var/lib/kubelet/pods/cri-janitor/volumes/*/quarantine");
     pod.requires("DATA LOST: the only copy", move |pod| pod.succeeds(&search));
     pod
 }

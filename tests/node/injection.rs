@@ -1,0 +1,258 @@
+//! Each read, system call and call to the runtime or the API server fails in turn, and nothing unsafe may follow.
+//!
+//! The calls are not listed here, but found in a run without faults.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use nix::errno::Errno;
+use serde_json::json;
+
+use crate::drills::empty_dirs::{bind_in_emptydir, nest_bind, nest_busy_disk};
+use crate::drills::volumes::{busy_secret, held};
+use crate::drills::{hung, named};
+use crate::support::csi::Backing;
+use crate::support::dying::DyingRuntime;
+use crate::support::inject::{Call, Injector};
+use crate::support::janitor::{self, QUARANTINE, SOCKET};
+use crate::support::pod::Pod;
+use crate::support::runner::catch;
+use crate::support::shell::{bash, output, sh};
+use crate::support::spec::Spec;
+use crate::support::wait::until;
+use crate::support::{cli, cri, node};
+use crate::{drivers, untouched};
+
+const SWEEP: &str = "sweep --apply --mode force --patience 0s -o json";
+
+/// Names calls so that they are the same in each run.
+#[derive(Default)]
+struct Shapes {
+    socket_writes: usize,
+}
+
+impl Shapes {
+    /// None for a call that only starts the program, or wakes a thread.
+    fn of(&mut self, call: &Call) -> Option<String> {
+        if ["/lib", "/usr", "/etc/ld.so", "anon_inode", "/dev/", "/var/log"]
+            .iter()
+            .any(|dull| call.about.starts_with(dull))
+        {
+            return None;
+        }
+        // Each is one request to the runtime, the API server or a driver.
+        if call.name == "write" && call.about.starts_with("socket:") {
+            self.socket_writes += 1;
+            return Some(format!("{} request {}", call.caller, self.socket_writes.min(40)));
+        }
+        let parts = Path::new(&call.about).iter().map(|part| part.to_str().unwrap());
+        let mut parts: Vec<_> =
+            parts.map(|part| if part.contains(|c: char| c.is_ascii_digit()) { "#" } else { part }).collect();
+        // Where it lies in a tree makes no difference to the code that reads it.
+        if parts.len() > 5 {
+            parts.drain(4..parts.len() - 1);
+        }
+        Some(format!("{} {} {}", call.caller, call.name, parts.join("/")))
+    }
+}
+
+/// The shapes of all the calls that `run` brings about.
+fn record(injector: &Injector, run: impl FnOnce()) -> BTreeSet<String> {
+    let found = Arc::new(Mutex::new(BTreeSet::new()));
+    let (shared, mut shapes) = (found.clone(), Shapes::default());
+    injector.set(move |call| {
+        shared.lock().unwrap().extend(shapes.of(call));
+        None
+    });
+    run();
+    injector.set(|_| None);
+    found.lock().unwrap().clone()
+}
+
+/// Runs `round` with each shape failing alone, and then with several at once.
+fn fail_in_turn(injector: &Injector, shapes: &BTreeSet<String>, mut round: impl FnMut(&dyn Fn(&mut dyn FnMut()))) {
+    let with =
+        |texts: &[&str]| shapes.iter().filter(|shape| texts.iter().any(|text| shape.contains(text))).cloned().collect();
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut faults: Vec<Vec<String>> = shapes.iter().map(|shape| vec![shape.clone()]).collect();
+    faults.extend([
+        with(&["/proc/#/stat", "/cgroup"]),
+        with(&["inspect "]),
+        with(&["/proc/#/fd", "/proc/#/mountinfo"]),
+    ]);
+    faults.extend((0..10).map(|_| rng.choose_multiple(shapes.iter().cloned(), 8)));
+    let hits = Arc::new(Mutex::new(BTreeSet::new()));
+    for failing in faults {
+        let errno = *rng.choice(&[Errno::EMFILE, Errno::EIO, Errno::ENOMEM]).unwrap();
+        let with_the_fault = |step: &mut dyn FnMut()| {
+            let (failing, hits, mut shapes) = (failing.clone(), hits.clone(), Shapes::default());
+            injector.set(move |call| {
+                hits.lock().unwrap().insert(shapes.of(call).filter(|shape| failing.contains(shape))?);
+                Some(errno)
+            });
+            step();
+            injector.set(|_| None);
+        };
+        if let Err(failure) = catch(|| round(&with_the_fault)) {
+            panic!("with {errno} from {failing:#?}: {failure}");
+        }
+    }
+    let hits = hits.lock().unwrap().len();
+    node::note(&format!("{hits} of {} kinds of call failed in turn", shapes.len()));
+    assert!(hits > 50, "only {hits} kinds of call were made to fail");
+}
+
+/// Pods that no sweep may touch, each for another reason. The kubelet is stopped, so that they stay as they are.
+fn start_untouchables(name: &str) -> Vec<Pod> {
+    let name = |suffix| format!("{name}-{suffix}");
+    let live = held(nest_bind(Spec::empty_dir(&name("live")).start()), |pod| pod.running().rootfs.join("bin/busybox"));
+    let in_grace = held(
+        Spec::memory(&name("in-grace")).set("/spec", json!({"terminationGracePeriodSeconds": 9000})).start(),
+        |pod| pod.volume.clone(),
+    );
+    let waiting = untouched::start_static_pod_with_no_mirror(&name("static"));
+    let no_del = (named(&["cni_del_fails"])[0].plant)(&name("no-del"));
+    let busy_disk = nest_busy_disk(Spec::memory(&name("disk")).start());
+    let (uploading, still_runs) =
+        (drivers::uploading(&name("upload"), Backing::CachingAborts), busy_secret(&name("runs")));
+    node::stop("kubelet");
+    [&in_grace, &no_del].into_iter().for_each(Pod::delete);
+    assert!(cri::try_stop_sandbox(node::runtime_socket(), &no_del.running().sandbox).is_err());
+    for pod in [&busy_disk, &uploading] {
+        cri::stop_sandbox(node::runtime_socket(), &pod.running().sandbox);
+        pod.sh("umount $DIR/volumes/*projected/*");
+    }
+    [&busy_disk, &uploading, &still_runs].into_iter().for_each(Pod::force_delete);
+    let mut pods = vec![live, in_grace, still_runs];
+    for pod in &mut pods {
+        pod.requires("its processes or its address are gone", |pod| {
+            pod.running().process.is_alive() && pod.running().shim.is_alive() && pod.running().has_lease()
+        });
+    }
+    pods.into_iter().chain([waiting, no_del, busy_disk, uploading]).collect()
+}
+
+/// The folder of a pod that is gone, with repairs that do harm if a step of theirs is left out.
+struct Orphan(Pod);
+
+impl Orphan {
+    fn plant(name: &str) -> Self {
+        let uid = format!("0bad0bad-0000-4000-8000-{:012x}", fastrand::u32(..));
+        let pod = Pod::new(name, &uid, "kubernetes.io~empty-dir/v");
+        pod.sh("mkdir -p $VOLUME/data $DIR/plugins/kubernetes.io~empty-dir/v $DIR/volumes/kubernetes.io~nfs/pv
+                mount --rbind $DISK $VOLUME/data
+                echo only-copy-$POD >$DIR/volumes/kubernetes.io~nfs/pv/file");
+        Self(pod)
+    }
+
+    fn assert_unharmed_and_remove(self) {
+        let is_handed_back = |mount: &String| mount.contains(".handed-back-");
+        assert!(!node::mounts_with(&self.0.uid).iter().any(is_handed_back), "a mount was handed to the kubelet");
+        assert!(self.0.disk.join("m/in-submount").exists(), "the host's own mount went");
+        self.0.sh(&format!(
+            r#"grep -rqs only-copy-$POD $DIR/volumes/*nfs {QUARANTINE} || {{ echo the only copy is lost >&2; exit 1; }}
+               while point=$(findmnt -rno TARGET | grep -m1 $POD); do mount --make-rprivate $point; umount -l $point; done
+               rm -rf $DIR* /var/lib/kubelet/cri-janitor"#
+        ));
+    }
+}
+
+pub fn no_failed_call_leads_a_sweep_to_harm(name: &str) {
+    let pods = start_untouchables(name);
+    sh(&format!("mkdir -p {0}/{name}/m; cd {0}/{name}; mount -t tmpfs tmpfs m; touch m/in-submount", node::DISKS));
+    let injector = Injector::new();
+    let sweep = || injector.cover(|| output(&mut bash(&format!("exec cri-janitor {SWEEP}"))));
+    let other_mounts =
+        || node::mounts_with("").into_iter().filter(|line| !line.contains("0bad0bad")).collect::<Vec<_>>();
+    let before = other_mounts();
+    let assert_untouched = || {
+        let now = other_mounts();
+        let changed: Vec<_> = before.iter().filter(|mount| !now.contains(mount)).collect();
+        assert!(changed.is_empty(), "these mounts were changed: {changed:#?}");
+        pods[..3].iter().for_each(Pod::assert_unharmed);
+    };
+
+    let orphan = Orphan::plant(name);
+    let shapes = record(&injector, || drop(sweep()));
+    assert_eq!(node::mounts_with(&orphan.0.uid), [""; 0], "a sweep with no fault frees it");
+    orphan.assert_unharmed_and_remove();
+    assert_untouched();
+    fail_in_turn(&injector, &shapes, |with_the_fault| {
+        let orphan = Orphan::plant(name);
+        with_the_fault(&mut || drop(sweep()));
+        orphan.assert_unharmed_and_remove();
+        assert_untouched();
+    });
+    pods.iter().for_each(Pod::assert_unharmed);
+}
+
+/// Whatever fails, a stop succeeds only with the volume parked, and a container is made only with it back.
+pub fn no_failed_call_gets_past_the_guard(name: &str) {
+    let pod = bind_in_emptydir(name);
+    node::stop("kubelet");
+    let injector = Injector::new();
+    let proxy = injector.cover(|| janitor::start(&[]));
+    let stop = || cri::try_stop_sandbox(SOCKET, &pod.running().sandbox).is_ok();
+    let reaches_the_runtime = || cri::create_container_fails_with(SOCKET, &pod).contains("find sandbox");
+    let is_in_place = || node::is_mounted(&pod.volume.join("data"));
+    assert!(stop() && reaches_the_runtime());
+    let shapes = record(&injector, || assert!(stop() && !is_in_place() && reaches_the_runtime() && is_in_place()));
+    fail_in_turn(&injector, &shapes, |with_the_fault| {
+        with_the_fault(&mut || assert!(!stop() || !is_in_place(), "the stop succeeded unparked"));
+        until("a stop succeeds", stop);
+        with_the_fault(&mut || assert!(!reaches_the_runtime() || is_in_place(), "a container came without its volume"));
+        until("the volume is back", || reaches_the_runtime() && is_in_place());
+        assert!(proxy.is_alive(), "the proxy died");
+    });
+    pod.assert_unharmed();
+}
+
+/// Such a kernel can skip a line if anything is unmounted during the read. Here the line is missed for being late.
+pub fn an_old_kernels_table_is_read_again_after_an_unmount(name: &str) {
+    let mut pod = Spec::empty_dir(name).start();
+    pod.make_disk();
+    pod.sh("mount --mkdir --bind $DISK $DIR/elsewhere/data; mount --mkdir -t tmpfs tmpfs $DIR/other");
+    node::stop("kubelet");
+    cri::stop_sandbox(node::runtime_socket(), &pod.running().sandbox);
+    let (injector, _runtime) = (Injector::new(), DyingRuntime::start());
+    // With no way to the runtime's namespaces it makes no sweep, so the only reader is the guard.
+    injector.cover(|| {
+        janitor::start_as(&mut bash(&format!(
+            "exec setarch --uname-2.6 cri-janitor serve --runtime-endpoint {}",
+            DyingRuntime::SOCKET
+        )))
+    });
+    let mut disturb = Some(pod.command("mv $DIR/elsewhere $VOLUME/; umount $DIR/other"));
+    injector.set(move |call| {
+        let table = fs::read("/proc/self/mountinfo").unwrap();
+        let is_at_its_end =
+            || fs::read_to_string(&call.fdinfo).unwrap().starts_with(&format!("pos:\t{}\n", table.len()));
+        if call.name == "read" && call.about.ends_with("/mountinfo") && is_at_its_end() {
+            disturb.take().map(|mut script| output(&mut script).unwrap());
+        }
+        None
+    });
+    cri::stop_sandbox(SOCKET, &pod.running().sandbox);
+    assert_eq!(janitor::set_aside(janitor::PARKED, &pod.uid).len(), 1);
+}
+
+pub fn a_kill_goes_through_a_pidfd_where_the_kernel_has_them(name: &str) {
+    let plant = |suffix| hung::hung_shim(&format!("{name}-{suffix}"));
+    let (new, old, injector) = (plant("new"), plant("old"), Injector::new());
+    for (pod, missing, used) in [(new, "kill", "pidfd_send_signal"), (old, "pidfd_open", "kill")] {
+        let calls = Arc::new(Mutex::new(BTreeSet::new()));
+        let seen = calls.clone();
+        injector.set(move |call| {
+            seen.lock().unwrap().extend((call.caller == "act").then_some(call.name));
+            (call.caller == "act" && call.name == missing).then_some(Errno::ENOSYS)
+        });
+        pod.delete();
+        until("the shim is killed", || {
+            injector.cover(|| cli::run(&format!("{SWEEP} --pod {}", pod.name)));
+            !pod.running().shim.is_alive()
+        });
+        assert!(calls.lock().unwrap().contains(used));
+    }
+}
