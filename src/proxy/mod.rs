@@ -7,6 +7,7 @@ pub mod authority;
 mod batched;
 mod body;
 mod call;
+mod crowd;
 pub mod grpc;
 mod listener;
 pub mod metered;

@@ -3,18 +3,19 @@
 use std::future::{pending, poll_fn};
 use std::io;
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use h2::server::SendResponse;
-use tokio::net::UnixStream;
+use tokio::net::UnixListener;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 
 use super::authority::Adapter;
 use super::body::End;
+use super::crowd::{Client, Crowd, Seldom};
 use super::pongs::SlowPongs;
 use super::{CONNECTION_WINDOW, Call, Listener, MAX_HEADER_LIST, Next, Request, Response, STREAM_WINDOW, grpc};
 use crate::cri::{Method, Status};
@@ -39,16 +40,27 @@ pub async fn serve(listener: Listener, stack: Next, shutdown: impl Future<Output
     let listener = listener.into_tokio()?;
     let draining = CancellationToken::new();
     let mut connections = JoinSet::new();
+    let (mut crowd, mut failures) = (Crowd::within_descriptor_limit(), Seldom::default());
     let mut shutdown = pin!(shutdown);
     let drain = loop {
         tokio::select! {
             drain = &mut shutdown => break drain,
-            Some(_) = connections.join_next() => {}
-            accepted = listener.accept() => match accepted {
-                Ok((stream, _)) => drop(connections.spawn(connection(stream, stack.clone(), draining.clone()))),
+            Some(ended) = connections.join_next_with_id() => {
+                crowd.left(ended.map_or_else(|error| error.id(), |(id, ())| id));
+            }
+            accepted = accept(&listener) => match accepted {
+                Ok((stream, client)) => {
+                    let task = connections.spawn(connection(stream, client.clone(), stack.clone(), draining.clone()));
+                    if crowd.admit(client, task) {
+                        // The closed one's descriptors are free only once its task has had a turn.
+                        tokio::task::yield_now().await;
+                    }
+                }
                 Err(error) => {
                     // Out of descriptors, most likely. The connections that exist go on.
-                    tracing::warn!(%error, "cannot accept a connection");
+                    if let Some(times) = failures.is_due() {
+                        tracing::warn!(%error, times, "cannot accept a connection");
+                    }
                     sleep(Duration::from_millis(250)).await;
                 }
             },
@@ -68,13 +80,15 @@ pub async fn serve(listener: Listener, stack: Next, shutdown: impl Future<Output
     Ok(())
 }
 
-async fn connection(stream: UnixStream, stack: Next, draining: CancellationToken) {
+async fn accept(listener: &UnixListener) -> io::Result<(SlowPongs, Arc<Client>)> {
+    let (stream, _) = listener.accept().await?;
     let peer_pid = stream.peer_cred().ok().and_then(|peer| peer.pid()).filter(|pid| *pid != 0);
-    let mut stream = match SlowPongs::new(stream) {
-        Ok(stream) => stream,
-        Err(error) => return tracing::warn!(peer_pid, %error, "cannot accept a connection"),
-    };
-    match accept_calls(&mut stream, peer_pid, stack, draining.clone()).await {
+    Ok((SlowPongs::new(stream)?, Client::new(peer_pid)))
+}
+
+async fn connection(mut stream: SlowPongs, client: Arc<Client>, stack: Next, draining: CancellationToken) {
+    let peer_pid = client.pid;
+    match accept_calls(&mut stream, &client, stack, draining.clone()).await {
         Ok(()) if draining.is_cancelled() => {
             _ = timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await
         }
@@ -91,7 +105,7 @@ async fn connection(stream: UnixStream, stack: Next, draining: CancellationToken
 
 async fn accept_calls(
     stream: &mut SlowPongs,
-    peer_pid: Option<i32>,
+    client: &Client,
     stack: Next,
     draining: CancellationToken,
 ) -> Result<(), h2::Error> {
@@ -108,8 +122,7 @@ async fn accept_calls(
         connection = handshake => connection?,
         () = async { draining.cancelled().await; sleep(COURTESY).await } => return Ok(()),
     };
-    let calls = TaskTracker::new();
-    let mut first_of_connection = true;
+    let calls = &client.calls;
     loop {
         tokio::select! {
             biased;
@@ -121,8 +134,9 @@ async fn accept_calls(
                 let Some((request, respond)) = accepted.transpose()? else { return Ok(()) };
                 let (head, body) = request.into_parts();
                 let method = Method::from_path(head.uri.path());
-                let call = Call { method, peer_pid, first_of_connection, received: Instant::now() };
-                first_of_connection = false;
+                let received = Instant::now();
+                let first_of_connection = client.call_began(received);
+                let call = Call { method, peer_pid: client.pid, first_of_connection, received };
                 let cut_off = drain_grace(method, &head).map(|grace| (draining.clone(), grace));
                 calls.spawn(answer(stack.clone(), Request { call, head, body: body.into() }, respond, cut_off));
             }

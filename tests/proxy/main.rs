@@ -1,6 +1,7 @@
 //! The call path over real sockets, against a scripted runtime. None of this needs root.
 
 mod client;
+mod crowd;
 mod drain;
 mod listener;
 mod metrics;

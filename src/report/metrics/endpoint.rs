@@ -39,6 +39,8 @@ pub async fn serve(metrics: Metrics, address: SocketAddr, probe: Client) -> Infa
         connections.retain(|connection| !connection.is_finished());
         if connections.len() == MAX_CONNECTIONS {
             connections.pop_front();
+            // Its descriptor is free only once its task has had a turn.
+            tokio::task::yield_now().await;
         }
         connections.push_back(AbortOnDropHandle::new(tokio::spawn(connection(stream, metrics.clone(), probe.clone()))));
     }
