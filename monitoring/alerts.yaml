@@ -25,8 +25,17 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "cri-janitor on {{ $labels.instance }} only relays, and neither guards nor repairs"
+          summary: "cri-janitor on {{ $labels.instance }} only relays, and repairs nothing"
           runbook: docs/operations.md#crijanitorrelayonly
+
+      - alert: CriJanitorConfigUnusable
+        expr: cri_janitor_config_unusable == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The config file of cri-janitor on {{ $labels.instance }} is lost, broken or half written"
+          runbook: docs/operations.md#crijanitorconfigunusable
 
       - alert: CriJanitorRuntimeUnavailable
         expr: |

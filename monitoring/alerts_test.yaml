@@ -34,6 +34,16 @@ tests:
         eval_time: 10m
         exp_samples: [{labels: '{instance="bad"}', value: 1}]
 
+  - name: CriJanitorConfigUnusable
+    interval: 1m
+    input_series:
+      - {series: 'cri_janitor_config_unusable{instance="bad"}', values: 1x120}
+      - {series: 'cri_janitor_config_unusable{instance="good"}', values: 1x3 0x4 1x120}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="CriJanitorConfigUnusable",alertstate="firing"})
+        eval_time: 10m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
   - name: CriJanitorRuntimeUnavailable
     interval: 1m
     input_series:

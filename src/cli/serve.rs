@@ -62,11 +62,11 @@ impl Server {
             _ => Record::after_start(),
         });
         let stops = Stops::listen(record.is_some())?;
-        let settings = match (Settings::resolve(args), &mut record) {
+        let mut settings = match (Settings::resolve(args), &mut record) {
             // A reload may fail, since the predecessor then goes on. A start may not.
             (Err(error), Some(record)) if role == Role::First => {
                 record.relay_only = Some(format!("of an error in the {error:#}"));
-                service::salvaged_settings(args)
+                Settings::salvaged(args)
             }
             (settings, _) => settings?,
         };
@@ -76,7 +76,11 @@ impl Server {
         };
         record.iter().for_each(Record::save);
 
+        // The janitor tries again, and reports a failure.
+        let _ = settings.source.save();
+
         let (metrics, shutdown) = (Metrics::default(), CancellationToken::new());
+        metrics.set_config_unusable(settings.source.trouble().is_some());
         let (stack, status) = match record.as_ref().and_then(|record| record.relay_only.as_ref()) {
             None => {
                 let janitor = Janitor::start(&settings, metrics.clone(), shutdown.clone())?;
@@ -84,6 +88,10 @@ impl Server {
             }
             Some(reason) => {
                 let status = format!("Relaying only, with no repairs, because {reason}");
+                let status = match settings.policy.parks() {
+                    true => format!("{status}. Volumes are still parked"),
+                    false => status,
+                };
                 tracing::error!("{status}. Remove the cause, then run `systemctl reload cri-janitor`");
                 metrics.set_relay_only(true);
                 (proxy::fallback(&settings, &metrics), status)

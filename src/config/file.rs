@@ -1,18 +1,17 @@
 //! The TOML config file.
 
 use std::collections::BTreeMap;
-use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use serde::{Deserialize, Deserializer, de::Error};
 
-use crate::model::{Mode, Repair};
+use crate::model::{Mode, Policy, Repair};
 
-#[derive(Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct ConfigFile {
     #[serde(deserialize_with = "endpoint")]
@@ -35,16 +34,6 @@ pub struct ConfigFile {
 }
 
 impl ConfigFile {
-    /// A file that was asked for must exist; the default one need not.
-    pub fn load(asked_for: Option<&Path>) -> Result<Self> {
-        let path = asked_for.unwrap_or(Path::new(super::DEFAULT_CONFIG));
-        match std::fs::read(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound && asked_for.is_none() => Ok(Self::default()),
-            read => (read.map_err(Into::into).and_then(|bytes| Self::parse(&bytes)))
-                .with_context(|| format!("config file {}", path.display())),
-        }
-    }
-
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
             bail!("it is saved as UTF-16; save it as UTF-8");
@@ -57,6 +46,64 @@ impl ConfigFile {
             Some(span) => anyhow!("line {}: {}", line(span.start), error.message()),
             None => error.into(),
         })
+    }
+
+    pub fn policy(&self) -> Policy {
+        let default = Policy::default();
+        Policy {
+            mode: self.mode.unwrap_or(default.mode),
+            patience: self.patience.unwrap_or(default.patience),
+            disabled: self.repairs.iter().filter(|(_, on)| !**on).map(|(kind, _)| *kind).collect(),
+            max_repairs_per_minute: self.max_repairs_per_minute.map_or(default.max_repairs_per_minute, Into::into),
+            ..default
+        }
+    }
+
+    /// The settings that say which node, runtime and folders are meant.
+    pub fn places(&self) -> impl PartialEq {
+        (&self.listen, &self.runtime_endpoint, &self.kubeconfig, &self.node_name, &self.kubelet_root, &self.state_dir)
+    }
+
+    pub fn allows_more_than(&self, other: &Self) -> bool {
+        let mut lowered = self.clone();
+        lowered.lower_to(other);
+        lowered.policy() != self.policy()
+    }
+
+    /// Allows only what `other` does too.
+    pub fn lower_to(&mut self, other: &Self) {
+        let (own, other) = (self.policy(), other.policy());
+        self.mode = Some(own.mode.min(other.mode));
+        self.patience = Some(own.patience.max(other.patience));
+        self.max_repairs_per_minute = NonZeroU32::new(own.max_repairs_per_minute.min(other.max_repairs_per_minute));
+        self.repairs.extend(other.disabled.into_iter().map(|kind| (kind, false)));
+    }
+
+    /// Takes each line of a broken file that can be read by itself.
+    pub fn salvage(&mut self, text: &str) {
+        for line in text.lines() {
+            let parsed = Self::parse(line.as_bytes()).or_else(|_| Self::parse(format!("[repairs]\n{line}").as_bytes()));
+            self.overlay(parsed.unwrap_or_default());
+        }
+    }
+
+    pub fn overlay(&mut self, top: Self) {
+        let mut base = std::mem::take(self);
+        base.repairs.extend(top.repairs);
+        *self = Self {
+            listen: top.listen.or(base.listen),
+            runtime_endpoint: top.runtime_endpoint.or(base.runtime_endpoint),
+            kubeconfig: top.kubeconfig.or(base.kubeconfig),
+            node_name: top.node_name.or(base.node_name),
+            kubelet_root: top.kubelet_root.or(base.kubelet_root),
+            state_dir: top.state_dir.or(base.state_dir),
+            mode: top.mode.or(base.mode),
+            patience: top.patience.or(base.patience),
+            status_timeout: top.status_timeout.or(base.status_timeout),
+            metrics_address: top.metrics_address.or(base.metrics_address),
+            max_repairs_per_minute: top.max_repairs_per_minute.or(base.max_repairs_per_minute),
+            repairs: base.repairs,
+        };
     }
 }
 
@@ -94,7 +141,11 @@ mod tests {
     fn the_manuals_example_shows_the_defaults() {
         let manual = include_str!("../../docs/commands.md");
         let example = manual.split("```").find_map(|block| block.strip_prefix("toml")).unwrap();
-        let settings = |file| format!("{:?}", crate::config::Settings::merge(&Default::default(), file));
+        let settings = |file| {
+            let mut settings = crate::config::Settings::of_file(&Default::default(), file);
+            settings.source.in_force = ConfigFile::default();
+            format!("{settings:?}")
+        };
         assert_eq!(settings(ConfigFile::parse(example.as_bytes()).unwrap()), settings(ConfigFile::default()));
     }
 

@@ -2,6 +2,12 @@
 
 mod discover;
 mod file;
+mod installed;
+#[cfg(test)]
+mod lost_files;
+mod reading;
+mod saved;
+mod source;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -10,7 +16,8 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::model::{Mode, Policy};
-use file::ConfigFile;
+pub use installed::{RECEIPT, SERVICE_RECORD};
+pub use source::Source;
 
 pub const DEFAULT_CONFIG: &str = "/etc/cri-janitor/config.toml";
 const DEFAULT_STATE_DIR: &str = "/var/lib/cri-janitor";
@@ -65,17 +72,30 @@ pub struct Settings {
     pub status_timeout: Duration,
     pub metrics_address: SocketAddr,
     pub policy: Policy,
-    args: NodeArgs,
+    /// The config file as it was at the start.
+    pub source: Source,
 }
 
 impl Settings {
     pub fn resolve(args: &NodeArgs) -> Result<Self> {
-        Ok(Self::merge(args, ConfigFile::load(args.config.as_deref())?))
+        Source::open(args).map(Self::merge)
     }
 
-    /// The settings from flags and discovery alone, for when the config file is broken.
+    /// For when `resolve` fails: the last good settings, under those lines of the file that can still be read.
+    pub fn salvaged(args: &NodeArgs) -> Self {
+        Self::merge(Source::salvage(args))
+    }
+
+    /// The settings from flags and discovery alone.
     pub fn without_file(args: &NodeArgs) -> Self {
-        Self::merge(args, ConfigFile::default())
+        Self::merge(Source::without_file(args))
+    }
+
+    #[cfg(test)]
+    fn of_file(args: &NodeArgs, file: file::ConfigFile) -> Self {
+        let mut source = Source::without_file(args);
+        source.in_force = file;
+        Self::merge(source)
     }
 
     /// Where locks and notes are kept. They describe this boot, so the usual place is not on disk.
@@ -87,14 +107,8 @@ impl Settings {
         }
     }
 
-    /// Reads the config file again, for the settings that apply without a restart.
-    pub fn current_policy(&self) -> Result<Policy> {
-        Ok(policy(&self.args, &ConfigFile::load(self.args.config.as_deref())?))
-    }
-
-    fn merge(args: &NodeArgs, file: ConfigFile) -> Self {
-        let flags = args.clone();
-        let policy = policy(args, &file);
+    fn merge(source: Source) -> Self {
+        let (flags, file) = (source.args.clone(), source.in_force.clone());
         let runtime_socket = flags.runtime_endpoint.or(file.runtime_endpoint).unwrap_or_else(discover::runtime_socket);
         Self {
             listen: flags.listen.or(file.listen).unwrap_or_else(|| default_listen(&runtime_socket)),
@@ -106,21 +120,23 @@ impl Settings {
             status_timeout: flags.status_timeout.or(file.status_timeout).unwrap_or(Duration::from_secs(3)),
             metrics_address: (flags.metrics_address.or(file.metrics_address))
                 .unwrap_or_else(|| ([127, 0, 0, 1], 9464).into()),
-            policy,
-            args: args.clone(),
+            policy: source.policy(),
+            source,
         }
     }
 }
 
-fn policy(args: &NodeArgs, file: &ConfigFile) -> Policy {
-    let default = Policy::default();
-    Policy {
-        mode: args.mode.or(file.mode).unwrap_or(default.mode),
-        patience: args.patience.or(file.patience).unwrap_or(default.patience),
-        disabled: file.repairs.iter().filter(|(_, on)| !**on).map(|(kind, _)| *kind).collect(),
-        max_repairs_per_minute: file.max_repairs_per_minute.map_or(default.max_repairs_per_minute, Into::into),
-        parks_while_observing: default.parks_while_observing,
-    }
+/// After this a start with no config file is a first start.
+pub fn forget_saved_copy(args: &NodeArgs) -> std::io::Result<()> {
+    saved::Saved::of(args).forget()
+}
+
+/// A short name for some bytes that is the same in every version (FNV-1a). It is no defence against forgery.
+pub fn fingerprint(bytes: &[u8]) -> String {
+    let hash = bytes
+        .iter()
+        .fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x0000_0100_0000_01b3));
+    format!("{hash:016x}")
 }
 
 /// The kubelet picks its source of statistics by whether the endpoint ends in `run/crio/crio.sock`.
@@ -148,13 +164,14 @@ fn socket_address(address: &str) -> Result<SocketAddr, String> {
 
 #[cfg(test)]
 mod tests {
+    use super::file::ConfigFile;
     use super::*;
     use crate::model::Repair;
 
     #[test]
     fn flags_override_the_file() {
         let file = ConfigFile::parse(b"mode = 'force'\npatience = '1m'\n[repairs]\nthaw = false\nshm = true").unwrap();
-        let policy = Settings::merge(&NodeArgs { mode: Some(Mode::Observe), ..NodeArgs::default() }, file).policy;
+        let policy = Settings::of_file(&NodeArgs { mode: Some(Mode::Observe), ..NodeArgs::default() }, file).policy;
         assert_eq!((policy.mode, policy.patience), (Mode::Observe, Duration::from_secs(60)));
         assert_eq!(policy.disabled, [Repair::Thaw].into());
     }

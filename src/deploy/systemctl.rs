@@ -16,14 +16,23 @@ pub fn run(args: &[&str]) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }
 
-pub fn is_active(unit: &str) -> bool {
-    run(&["is-active", unit]).is_ok()
+/// A failure is a "no" only if systemd can be asked at all.
+fn ask(question: &str, unit: &str) -> Result<bool> {
+    if run(&[question, unit]).is_ok() {
+        return Ok(true);
+    }
+    run(&["show", "--property=Version"])?;
+    Ok(run(&[question, unit]).is_ok())
 }
 
-pub fn is_enabled(unit: &str) -> bool {
-    run(&["is-enabled", unit]).is_ok()
+pub fn is_active(unit: &str) -> Result<bool> {
+    ask("is-active", unit)
 }
 
-pub fn is_known(unit: &str) -> bool {
-    run(&["cat", unit]).is_ok()
+pub fn is_enabled(unit: &str) -> Result<bool> {
+    ask("is-enabled", unit)
+}
+
+pub fn is_known(unit: &str) -> Result<bool> {
+    ask("cat", unit)
 }

@@ -24,6 +24,7 @@ pub enum Reason {
     TeardownBlocked,
     RepairsPaused,
     RelayOnly,
+    ConfigUnusable,
 }
 
 #[derive(Clone)]

@@ -83,6 +83,12 @@ impl Reporter {
         self.send(Reason::RelayOnly, &Audience::of(None), None, why);
     }
 
+    pub fn config_unusable(&self, why: &str) {
+        let text = format!("{}. This ends as soon as the file is put back or corrected.", crate::model::printable(why));
+        tracing::warn!(reason = "ConfigUnusable", "{text}");
+        self.send(Reason::ConfigUnusable, &Audience::of(None), None, &text);
+    }
+
     /// Waits a moment for the events to be written.
     pub async fn flush(&self) {
         let _ = tokio::time::timeout(Duration::from_secs(2), self.events.drained()).await;

@@ -8,6 +8,7 @@ use crate::drills::volumes::{busy_secret, held};
 use crate::support::cli::{self, http_get, metric};
 use crate::support::csi::Backing;
 use crate::support::pod::Pod;
+use crate::support::shell::sh;
 use crate::support::spec::Spec;
 use crate::support::wait::{WATCH, eventually, throughout, until};
 use crate::support::{api, janitor, node};
@@ -31,6 +32,57 @@ pub fn mode_changes_without_a_restart(name: &str) {
     janitor::configure("mode = 'repair'");
     pod.await_gone();
     assert_eq!(metric("start_time_seconds"), started);
+}
+
+pub fn a_lost_config_raises_nothing(name: &str) {
+    janitor::configure("mode = 'observe'");
+    janitor::start(&[]);
+    let pod = busy_secret(name);
+    pod.delete();
+    pod.await_event(&["WouldRepair"], &pod.blamed);
+    let config = janitor::CONFIG;
+    let assert_held = |cause: &str| {
+        let observes = || metric(r#"mode{mode="observe"}"#) == 1.0;
+        let says_so = |event: &api::Event| event.reason == "ConfigUnusable" && event.message.contains(cause);
+        until("an event tells of the loss", || !observes() || api::janitor_events().iter().any(says_so));
+        assert!(observes(), "the mode rose when the file {cause}");
+        assert!(metric("config_unusable") == 1.0 && node::log("janitor").contains(cause));
+    };
+    pod.sh(&format!("cp {config} {config}.kept; : >{config}"));
+    assert_held("holds no settings");
+    pod.sh(&format!("rm {config}"));
+    janitor::kill();
+    janitor::start(&[]);
+    assert_held("is missing");
+    pod.sh(&format!("head -n 1 {config}.kept >{config}"));
+    assert_held("no longer names a mode");
+    assert!(pod.object().is_some());
+
+    pod.sh(&format!("mv {config}.kept {config}"));
+    until("the warning clears", || metric("config_unusable") == 0.0);
+    janitor::configure("mode = 'repair'");
+    pod.await_gone();
+}
+
+pub fn a_full_state_folder_brings_back_no_earlier_mode(_: &str) {
+    let is_in = |mode| metric(&format!(r#"mode{{mode="{mode}"}}"#)) == 1.0;
+    let flags = ["--state-dir", "/run/cramped"];
+    sh("mkdir /run/cramped; mount -t tmpfs -o size=256k tmpfs /run/cramped");
+    janitor::configure("mode = 'repair'");
+    janitor::start(&flags);
+    until("the proxy repairs", || is_in("repair"));
+    sh("! cat /dev/zero >/run/cramped/filler");
+    janitor::configure("mode = 'observe'");
+    until("the proxy observes", || is_in("observe"));
+    janitor::kill();
+    sh(&format!("rm {}", janitor::CONFIG));
+    janitor::start(&flags);
+    until("the proxy has a mode", || is_in("repair") || is_in("observe"));
+    assert!(is_in("observe") && metric("config_unusable") == 1.0);
+
+    janitor::configure("mode = 'repair'");
+    janitor::start(&[]);
+    sh("umount -l /run/cramped");
 }
 
 pub fn one_repair_is_switched_off(name: &str) {

@@ -73,6 +73,8 @@ fn main() -> ExitCode {
             .in_turn(scenarios![
                 control::node_condition_is_true_to_the_node_across_restarts,
                 control::mode_changes_without_a_restart,
+                control::a_lost_config_raises_nothing,
+                control::a_full_state_folder_brings_back_no_earlier_mode,
                 control::one_repair_is_switched_off,
                 control::rate_limit_pauses_and_reports,
                 control::health_follows_the_runtime,

@@ -7,7 +7,7 @@ mod path;
 use serde::Serialize;
 
 use super::kubelet::Kubelet;
-use super::service::{Record, salvaged_settings};
+use super::service::Record;
 use crate::config::{NodeArgs, Settings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -65,12 +65,17 @@ impl Check {
 pub async fn examine(args: &NodeArgs) -> Vec<Check> {
     let (settings, config) = match Settings::resolve(args) {
         Ok(settings) => {
-            let outcome = ok(format!("mode {}", settings.policy.mode));
+            let outcome = match settings.source.trouble() {
+                None => ok(format!("mode {}", settings.policy.mode)),
+                // An installation would write over what it holds.
+                Some(trouble) if settings.source.is_partial() => fail(trouble, "correct the file"),
+                Some(trouble) => warn(trouble, "put the file back, or run `cri-janitor install` to write it again"),
+            };
             (settings, outcome)
         }
         Err(error) => {
             let fix = "correct the file, then run `systemctl reload cri-janitor` if it is installed";
-            (salvaged_settings(args), fail(format!("{error:#}"), fix))
+            (Settings::salvaged(args), fail(format!("{error:#}"), fix))
         }
     };
     let (kubelet, service) = (Kubelet::find(), Record::current());

@@ -1,6 +1,7 @@
 //! `install`: puts the proxy between this node's kubelet and its runtime, with a way back at every step.
 
 mod config;
+mod copies;
 mod plan;
 pub mod undo;
 mod uninstall;
@@ -106,7 +107,7 @@ fn consult_doctor(checks: &[Check]) -> Result<()> {
 async fn is_serving(plan: &Plan) -> bool {
     let program = |service: Record| std::fs::read_link(format!("/proc/{}/exe", service.pid)).ok();
     Record::current().filter(|service| service.relay_only.is_none()).and_then(program).is_some_and(|path| path.exists())
-        && systemctl::is_enabled(SERVICE)
+        && systemctl::is_enabled(SERVICE).unwrap_or(false)
         && health::probe(&plan.settings.listen).await.is_ok()
 }
 
@@ -174,11 +175,9 @@ async fn await_relay(socket: &Path, limit: Duration) -> Result<()> {
 
 async fn apply(plan: &Plan, options: &Options) -> Result<()> {
     let listen = &plan.settings.listen;
-    let relays = systemctl::is_active(SERVICE) && health::probe(listen).await.is_ok();
-    let kubelet_files = plan.kubelet_edits.iter().map(|edit| edit.path.as_path());
-    let paths = plan.changes.iter().map(|change| change.path.as_path()).chain(kubelet_files);
+    let relays = systemctl::is_active(SERVICE)? && health::probe(listen).await.is_ok();
     undo::forget_revert()?;
-    undo::arm(paths, &plan.binary, options.timeout)?;
+    undo::arm(plan, options.timeout)?;
     Mark::ServiceOnly.set(options.service_only)?;
     say(format!("Armed the timer that reverts after {} of ill health", humantime::Duration::from(options.timeout)));
 
@@ -188,6 +187,8 @@ async fn apply(plan: &Plan, options: &Options) -> Result<()> {
             None => files::remove(&change.path)?,
         }
     }
+    // The file is whole, so the new process must not hold it against an earlier one.
+    crate::config::forget_saved_copy(&NodeArgs::default()).context("cannot remove the copy of the old config file")?;
     systemctl::run(&["enable", "--no-reload", SERVICE])?;
     systemctl::run(&["daemon-reload"])?;
     // A reload fails no call, but needs a running proxy that still works.
@@ -199,7 +200,7 @@ async fn apply(plan: &Plan, options: &Options) -> Result<()> {
     if !plan.kubelet_edits.is_empty() {
         Mark::Kubelet.set(true)?;
         for edit in &plan.kubelet_edits {
-            files::write(&edit.path, edit.after.as_bytes(), 0o644)?;
+            edit.make()?;
             say(format!("Named the proxy in {}", edit.path.display()));
         }
         systemctl::run(&["restart", KUBELET])?;

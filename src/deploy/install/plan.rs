@@ -7,13 +7,12 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::{Options, UNIT_FOLDER, config};
-use crate::config::{DEFAULT_CONFIG, NodeArgs, Settings};
+use crate::config::{DEFAULT_CONFIG, NodeArgs, RECEIPT, Settings};
 use crate::deploy::files;
 use crate::deploy::kubelet::endpoint::{self, Edit};
 use crate::deploy::kubelet::{Kubelet, same_socket};
 use crate::deploy::systemctl::{self, SERVICE, SOCKET};
 
-pub const RECEIPT: &str = "/var/lib/cri-janitor/install/receipt.json";
 /// The paths that the units name.
 const PACKAGED_BINARY: &str = "/usr/bin/cri-janitor";
 const PACKAGED_SOCKET: &str = "/run/cri-janitor/cri.sock";
@@ -58,9 +57,10 @@ pub struct Plan {
 
 /// The flags, completed with what the running kubelet knows better than any guess.
 pub fn complete_args(args: &NodeArgs) -> Result<NodeArgs> {
-    let (guessed, file) = (Settings::resolve(args)?, config::parse(&config_text(args)?)?);
-    let mut args = args.clone();
-    let Some(kubelet) = Kubelet::find() else { return Ok(args) };
+    let guessed = Settings::resolve(args)?;
+    let file = config::parse(&config_text(args, &guessed)?)?;
+    let mut args = guessed.source.flags_and_recalled_places();
+    let Some(kubelet) = Kubelet::try_find()? else { return Ok(args) };
     let (socket, _) = kubelet.endpoint()?;
     if !file.contains_key("runtime-endpoint") && !same_socket(&socket, &guessed.listen) {
         args.runtime_endpoint.get_or_insert(socket);
@@ -73,13 +73,18 @@ pub fn complete_args(args: &NodeArgs) -> Result<NodeArgs> {
     Ok(args)
 }
 
-fn config_text(args: &NodeArgs) -> Result<String> {
-    Ok(files::read_text(args.config.as_deref().unwrap_or(Path::new(DEFAULT_CONFIG)))?.unwrap_or_default())
+/// A file that is lost is written again as it last was.
+fn config_text(args: &NodeArgs, settings: &Settings) -> Result<String> {
+    match settings.source.text() {
+        Some(text) => Ok(text.into()),
+        None => Ok(files::read_text(args.config.as_deref().unwrap_or(Path::new(DEFAULT_CONFIG)))?.unwrap_or_default()),
+    }
 }
 
 pub fn make(args: &NodeArgs, options: &Options) -> Result<Plan> {
     let mut settings = Settings::resolve(args)?;
-    let config = config::with_flags(&config_text(args)?, args)?;
+    ensure!(!settings.source.is_partial(), "the config file is being written; run this again");
+    let config = config::with_flags(&config_text(args, &settings)?, args)?;
     settings.policy.mode = config::parse(&config)?["mode"].clone().try_into()?;
     let mut receipt = Receipt::load()?.unwrap_or_else(|| Receipt { listen: settings.listen.clone(), ..<_>::default() });
     ensure!(
@@ -89,7 +94,7 @@ pub fn make(args: &NodeArgs, options: &Options) -> Result<Plan> {
     );
     let kubelet_edits = match options.service_only {
         true => Vec::new(),
-        false => endpoint::to_proxy(Kubelet::find().as_ref(), &settings.listen)?,
+        false => endpoint::to_proxy(Kubelet::try_find()?.as_ref(), &settings.listen)?,
     };
 
     let source = &options.binary;
@@ -104,8 +109,11 @@ pub fn make(args: &NodeArgs, options: &Options) -> Result<Plan> {
             changes.push(Change { path: obsolete, content: None, mode: 0 });
         }
     }
-    let created = changes.iter().filter(|change| change.content.is_some() && !change.path.exists());
-    receipt.created.extend(created.map(|change| change.path.clone()));
+    for change in changes.iter().filter(|change| change.content.is_some()) {
+        if !change.path.try_exists().with_context(|| format!("cannot read {}", change.path.display()))? {
+            receipt.created.insert(change.path.clone());
+        }
+    }
 
     let old_config = files::read_text(DEFAULT_CONFIG)?;
     receipt.own_config = (old_config.is_none() || old_config == receipt.own_config).then(|| config.clone());
@@ -131,7 +139,7 @@ fn service_files(binary: &Path, listen: &Path, receipt: &Receipt) -> Result<Vec<
         file(SERVICE, include_str!("../../../systemd/cri-janitor.service")),
         file(SOCKET, include_str!("../../../systemd/cri-janitor.socket")),
     ];
-    if systemctl::is_known(SERVICE) {
+    if systemctl::is_known(SERVICE)? {
         files.retain(|unit| receipt.created.contains(&unit.path));
     }
     if binary != Path::new(PACKAGED_BINARY) {

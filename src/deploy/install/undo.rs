@@ -5,12 +5,13 @@
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::copies;
+use super::plan::Plan;
 use crate::deploy::files;
 use crate::deploy::systemctl::{self, SOCKET};
 
@@ -91,33 +92,26 @@ pub fn forget_revert() -> Result<()> {
     files::remove(REVERTED)
 }
 
-/// Saves the files and starts the timer. On a trial that is already open, the oldest copy of each file stays.
-pub fn arm<'a>(paths: impl Iterator<Item = &'a Path>, binary: &Path, limit: Duration) -> Result<()> {
+/// Saves the files and starts the timer.
+pub(super) fn arm(plan: &Plan, limit: Duration) -> Result<()> {
+    let binary = &plan.binary;
     // The folder appears with its marks or not at all, since a missing mark would stop a running service.
-    if !is_armed() {
+    if !Path::new(UNDO).try_exists().context(UNDO)? {
         discard()?;
         fs::create_dir_all(DISCARDED).context(DISCARDED)?;
-        let before = [("was-running", systemctl::is_active(SOCKET)), ("was-enabled", systemctl::is_enabled(SOCKET))];
+        let before = [("was-running", systemctl::is_active(SOCKET)?), ("was-enabled", systemctl::is_enabled(SOCKET)?)];
         for (mark, _) in before.iter().filter(|(_, holds)| *holds) {
             files::write(Path::new(DISCARDED).join(mark), b"", 0o600)?;
         }
-        files::write(Path::new(DISCARDED).join("format"), b"1\n", 0o600)?;
+        files::write(Path::new(DISCARDED).join("format"), b"2\n", 0o600)?;
         write_units(binary, limit)?;
         fs::rename(DISCARDED, UNDO).context(UNDO)?;
     } else {
+        copies::complete(Path::new(UNDO))?;
         Mark::Applied.set(false)?;
         write_units(binary, limit)?;
     }
-    for path in paths {
-        let entry = Path::new(UNDO).join(files::fingerprint(path.as_os_str().as_bytes())).with_extension("path");
-        if entry.exists() {
-            continue;
-        }
-        if let Some(content) = files::read(path)? {
-            files::write_like(&entry.with_extension("saved"), &content, 0o600, path)?;
-        }
-        files::write(entry, path.as_os_str().as_bytes(), 0o600)?;
-    }
+    copies::record(Path::new(UNDO), plan)?;
     systemctl::run(&["enable", "--no-reload", "--now", TIMER]).map(drop)
 }
 
@@ -162,17 +156,26 @@ fn discard() -> Result<()> {
 
 /// Reverts an unconfirmed installation now, if there is one, and waits until that is done.
 pub async fn revert(reason: &str) -> Result<()> {
+    // An earlier version's script would write over later changes. Failing that, it is still better than no revert.
+    if is_armed() && copies::complete(Path::new(UNDO)).is_ok() {
+        let _ = files::write(SCRIPT, include_bytes!("revert.sh"), 0o700);
+    }
     if fs::rename(UNDO, REVERTING).is_ok() {
         // The reason is only for people, so a full disk must not stop the revert here.
         let _ = fs::write(Path::new(REVERTING).join("reason"), reason);
     }
     // The first start may only join a check that was about to end.
+    let mut started = Ok(String::new());
     for _ in 0..2 {
         if is_reverting() {
             // A proxy that stops waits for this process's connections, which close only while its runtime turns.
-            tokio::task::spawn_blocking(|| systemctl::run(&["start", REVERT_SERVICE])).await??;
+            started = tokio::task::spawn_blocking(|| systemctl::run(&["start", REVERT_SERVICE])).await?;
         }
     }
+    if let Ok(why) = fs::read_to_string(Path::new(REVERTING).join("blocked")) {
+        bail!("the revert did not finish, and will be tried again. {}", why.trim());
+    }
+    started?;
     if is_reverting() {
         bail!("the revert did not finish; see `journalctl -u {REVERT_SERVICE}`");
     }

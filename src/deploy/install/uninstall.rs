@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::Node;
 use kube::Api;
 use kube::api::Patch;
@@ -11,12 +11,13 @@ use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
-use super::plan::{RECEIPT, Receipt};
+use super::plan::Receipt;
 use super::undo::{self, Lock};
 use super::{ensure_host, say};
-use crate::config::{DEFAULT_CONFIG, NodeArgs, Settings};
+use crate::config::{DEFAULT_CONFIG, NodeArgs, RECEIPT, Settings, forget_saved_copy};
 use crate::deploy::files;
 use crate::deploy::kubelet::endpoint::{self, Edit};
+use crate::deploy::kubelet::leaving;
 use crate::deploy::service::{Record, best_settings};
 use crate::deploy::systemctl::{self, KUBELET, SERVICE, SOCKET};
 use crate::janitor::aside;
@@ -37,9 +38,13 @@ pub async fn uninstall(args: &NodeArgs, dry_run: bool) -> Result<()> {
         .map_or((&settings.listen, &settings.runtime_socket), |receipt| (&receipt.listen, &receipt.runtime_socket));
     let made = receipt.as_ref().map(|receipt| receipt.kubelet_edits.as_slice()).unwrap_or_default();
     let edits = endpoint::to_runtime(made, listen, runtime_socket)?;
+    let running = systemctl::is_active(SOCKET)? || systemctl::is_active(SERVICE)? || systemctl::is_enabled(SOCKET)?;
+    let may_be_connected = leaving::check(&edits, made, listen)? && running;
     // An earlier run may have been cut short between the edits and the restart.
-    let restart = !edits.is_empty() || !made.is_empty();
-    let running = systemctl::is_active(SOCKET) || systemctl::is_active(SERVICE) || systemctl::is_enabled(SOCKET);
+    let restart = !edits.is_empty() || !made.is_empty() || may_be_connected;
+    if restart {
+        leaving::ensure_restartable()?;
+    }
     let own_files = receipt.as_ref().map(own_files).unwrap_or_default();
     let Some(lock) = lock else {
         describe(&edits, running, restart, &own_files);
@@ -52,19 +57,27 @@ pub async fn uninstall(args: &NodeArgs, dry_run: bool) -> Result<()> {
         undo::disarm(&lock)?;
     }
     for edit in &edits {
-        files::write(&edit.path, edit.after.as_bytes(), 0o644)?;
+        edit.make()?;
         say(format!("Named the runtime in {}", edit.path.display()));
     }
     // The proxy goes first, or it would park again; the kubelet last, or it would make empty volumes in their place.
     let stopped = if running { stop_service() } else { Ok(()) };
     let restored = restore(&settings).await;
-    if restart {
-        systemctl::run(&["restart", KUBELET])?;
-        say("Restarted the kubelet");
+    if restart && let Err(error) = restart_kubelet(listen).await {
+        if running {
+            systemctl::run(&["enable", "--now", SOCKET, SERVICE]).with_context(|| format!("{error:#}"))?;
+            bail!("{error:#}, so the proxy was started again. Correct that, restart the kubelet, and run this again");
+        }
+        return Err(error);
     }
     stopped?;
     restored.context("the proxy is out of the path, but volumes are still parked; run this again")?;
 
+    // The service's copy, and that of a proxy that ran with these flags.
+    [&NodeArgs::default(), args]
+        .into_iter()
+        .try_for_each(forget_saved_copy)
+        .context("cannot remove the saved config")?;
     for path in &own_files {
         files::remove(path)?;
         say(format!("Removed {}", path.display()));
@@ -104,6 +117,16 @@ fn describe(edits: &[Edit], running: bool, restart: bool, own_files: &[PathBuf])
         say(format!("Would restart {KUBELET}"));
     }
     own_files.iter().for_each(|path| say(format!("Would remove {}", path.display())));
+}
+
+/// A wrapper can add a flag that no file shows, so only the new kubelet itself tells where it points.
+async fn restart_kubelet(listen: &Path) -> Result<()> {
+    systemctl::run(&["restart", KUBELET])?;
+    match leaving::confirm(listen).await? {
+        true => say("Restarted the kubelet"),
+        false => say("Restarted the kubelet, which does not come up: see `journalctl -u kubelet`"),
+    }
+    Ok(())
 }
 
 fn stop_service() -> Result<()> {

@@ -7,23 +7,28 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::{ENDPOINT_FLAG, ENDPOINT_KEY, Kubelet, Source, endpoint_in, endpoint_of, same_socket, socket_of};
-use crate::deploy::{files, systemctl};
+use crate::deploy::files;
 
 const FLAGS: &str = "/var/lib/kubelet/kubeadm-flags.env";
 const CONFIG: &str = "/var/lib/kubelet/config.yaml";
 /// `kubeadm upgrade` copies the endpoint from here to the config file.
 const INSTANCE_CONFIG: &str = "/var/lib/kubelet/instance-config.yaml";
-const KUBEADM_FILES: [(&str, &str); 3] =
+pub(super) const KUBEADM_FILES: [(&str, &str); 3] =
     [(FLAGS, ENDPOINT_FLAG), (CONFIG, ENDPOINT_KEY), (INSTANCE_CONFIG, ENDPOINT_KEY)];
-/// Where an operator may have named the proxy by hand.
-const OTHER_FILES: [&str; 4] =
-    ["/etc/default/kubelet", "/etc/sysconfig/kubelet", "/etc/rancher/k3s/config.yaml", "/etc/rancher/rke2/config.yaml"];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Edit {
     pub path: PathBuf,
     pub before: String,
     pub after: String,
+}
+
+impl Edit {
+    pub fn make(&self) -> Result<()> {
+        let is_unchanged = files::read_text(&self.path)?.as_ref() == Some(&self.before);
+        ensure!(is_unchanged, "someone else has just changed {}; run this again", self.path.display());
+        files::write(&self.path, self.after.as_bytes(), 0o644)
+    }
 }
 
 /// The edits that point the kubelet at `listen`; none if it is there. Fails if kubeadm's files do not decide that.
@@ -33,7 +38,7 @@ pub fn to_proxy(kubelet: Option<&Kubelet>, listen: &Path) -> Result<Vec<Edit>> {
         Some(kubelet) if same_socket(&kubelet.endpoint()?.0, listen) => return Ok(Vec::new()),
         Some(kubelet) => kubelet,
         // It exits while a broken proxy is in its path, and a new version must be able to mend that.
-        None if !to_runtime(&[], listen, Path::new("/")).is_ok_and(|edits| edits.is_empty()) => return Ok(Vec::new()),
+        None if super::leaving::mention(&[], None, listen)?.is_some() => return Ok(Vec::new()),
         None => bail!(refusal("no kubelet is running", &endpoint)),
     };
     if let Some(reason) = foreign_layout(kubelet)? {
@@ -53,7 +58,7 @@ fn foreign_layout(kubelet: &Kubelet) -> Result<Option<String>> {
     let Some(flags) = files::read_text(FLAGS)?.filter(|_| kubelet.flag("--config") == Some(CONFIG)) else {
         return Ok(Some("kubeadm did not set this kubelet up".into()));
     };
-    if systemctl::run(&["show", "--property=MainPID", systemctl::KUBELET])? != format!("MainPID={}", kubelet.pid) {
+    if !kubelet.is_the_units()? {
         return Ok(Some("this kubelet is not the main process of kubelet.service".into()));
     }
     // Up to 1.23 the kubelet ignores the endpoint unless it is told that the runtime is remote.
@@ -81,37 +86,10 @@ fn refusal(reason: &str, endpoint: &str) -> String {
 /// The edits that point the kubelet back. A file that nobody changed since `made` gets its old bytes.
 pub fn to_runtime(made: &[Edit], listen: &Path, runtime_socket: &Path) -> Result<Vec<Edit>> {
     let is_proxy = |value: &str| same_socket(&socket_of(value), listen);
-    if let Some(place) = foreign_mention(listen) {
-        bail!(
-            "{place} points the kubelet at the proxy. Nothing was changed.\n\
-             Take {} out there, restart the kubelet, and run this again.",
-            endpoint_of(listen)
-        );
-    }
     edit_files(|path, text, key| match made.iter().find(|edit| edit.path == path && edit.after == text) {
         Some(edit) => Some(edit.before.clone()),
         None => Some(replace(text, key, is_proxy, &endpoint_of(runtime_socket))),
     })
-}
-
-/// A place other than kubeadm's files that names the proxy. The kubelet may be down, so files count too.
-fn foreign_mention(listen: &Path) -> Option<String> {
-    let names_proxy = |text: &str| {
-        let flags = values(text, ENDPOINT_FLAG.trim_start_matches('-'));
-        flags.into_iter().any(|value| same_socket(&socket_of(&text[value]), listen))
-    };
-    let file_names_proxy = |file: &str| std::fs::read_to_string(file).is_ok_and(|text| names_proxy(&text));
-    if let Some(file) = OTHER_FILES.into_iter().find(|file| file_names_proxy(file)) {
-        return Some(file.into());
-    }
-    if systemctl::run(&["cat", systemctl::KUBELET]).is_ok_and(|unit| names_proxy(&unit)) {
-        return Some(systemctl::KUBELET.into());
-    }
-    match Kubelet::find()?.endpoint().ok().filter(|(socket, _)| same_socket(socket, listen))?.1 {
-        Source::File(file) if file != Path::new(CONFIG) => Some(file.display().to_string()),
-        Source::Flag if !Path::new(FLAGS).exists() => Some("its command line".into()),
-        _ => None,
-    }
 }
 
 fn edit_files(edit: impl Fn(&Path, &str, &str) -> Option<String>) -> Result<Vec<Edit>> {
@@ -138,7 +116,7 @@ fn replace(text: &str, key: &str, chosen: impl Fn(&str) -> bool, new: &str) -> S
 }
 
 /// Where the values of a flag, a YAML key or a JSON key stand, without their quotes. Empty ones are left out.
-fn values(text: &str, key: &str) -> Vec<Range<usize>> {
+pub(super) fn values(text: &str, key: &str) -> Vec<Range<usize>> {
     let is_quote = |character| matches!(character, '"' | '\'');
     let value_after = |(start, _): (usize, &str)| {
         let line = &text[text[..start].rfind('\n').map_or(0, |newline| newline + 1)..start];

@@ -1,14 +1,16 @@
 //! The kubelet that runs on this node, and where it gets its runtime endpoint from.
 
 pub mod endpoint;
+pub mod leaving;
 
 use std::fs;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 
-use super::files;
+use super::{files, systemctl};
 
 pub const ENDPOINT_FLAG: &str = "--container-runtime-endpoint";
 pub const ENDPOINT_KEY: &str = "containerRuntimeEndpoint";
@@ -28,16 +30,57 @@ pub enum Source {
     Default,
 }
 
+impl std::fmt::Display for Source {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Flag => f.write_str("its command line"),
+            Self::File(file) => file.display().fmt(f),
+            Self::Default => f.write_str("its default"),
+        }
+    }
+}
+
 impl Kubelet {
-    /// Any process can call itself kubelet. Only root's counts, and none of a pod or a nested cluster.
+    /// For checks that fail without one.
     pub fn find() -> Option<Self> {
-        let pids = fs::read_dir("/proc").ok()?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-        let pid = pids
-            .filter(|pid: &u32| fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name == b"kubelet\n"))
-            .filter(|pid| is_roots_on_the_host(*pid))
-            .max_by_key(|pid| age(*pid))?;
-        let command = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
-        Some(Self { pid, args: String::from_utf8_lossy(&command).split('\0').map(Into::into).collect() })
+        Self::try_find().ok().flatten()
+    }
+
+    /// Any process can call itself kubelet. Only root's counts, and none of a pod or a nested cluster.
+    pub fn try_find() -> Result<Option<Self>> {
+        let mut found = Vec::new();
+        for entry in entries(Path::new("/proc"))? {
+            let Some(pid) = entry.file_name().to_str().and_then(|name| name.parse().ok()) else { continue };
+            match Self::at(pid) {
+                Err(error) if error.kind() == ErrorKind::NotFound || error.raw_os_error() == Some(nix::libc::ESRCH) => {
+                }
+                kubelet => found.extend(kubelet.with_context(|| format!("cannot read /proc/{pid}"))?),
+            }
+        }
+        Ok(found.into_iter().max_by_key(Self::age))
+    }
+
+    fn at(pid: u32) -> io::Result<Option<Self>> {
+        if fs::read(format!("/proc/{pid}/comm"))? != b"kubelet\n" || !is_roots_on_the_host(pid)? {
+            return Ok(None);
+        }
+        let command = fs::read(format!("/proc/{pid}/cmdline"))?;
+        Ok(Some(Self { pid, args: String::from_utf8_lossy(&command).split('\0').map(Into::into).collect() }))
+    }
+
+    fn is_the_units(&self) -> Result<bool> {
+        Ok(systemctl::run(&["show", "--property=MainPID", systemctl::KUBELET])? == format!("MainPID={}", self.pid))
+    }
+
+    /// Whether a config file was changed, added or removed since it started.
+    fn is_older_than_its_files(&self) -> Result<bool> {
+        // Both clocks are coarse.
+        const SLACK: Duration = Duration::from_millis(20);
+        let Some(age) = self.age() else { return Ok(true) };
+        let started = SystemTime::now() - age + SLACK;
+        let mut paths = self.config_files()?.into_iter().chain(self.flag("--config-dir").map(Into::into));
+        let changed = |path: PathBuf| fs::metadata(self.own_view(&path)).and_then(|file| file.modified());
+        Ok(paths.any(|path| changed(path).map_or(true, |changed| changed > started)))
     }
 
     pub fn age(&self) -> Option<Duration> {
@@ -64,7 +107,7 @@ impl Kubelet {
         if let Some(endpoint) = self.flag(ENDPOINT_FLAG) {
             return Ok((socket_of(endpoint), Source::Flag));
         }
-        for file in self.config_files().into_iter().rev() {
+        for file in self.config_files()?.into_iter().rev() {
             let text = files::read_text(self.own_view(&file))?.unwrap_or_default();
             if let Some(endpoint) = endpoint_in(&text).with_context(|| format!("cannot parse {}", file.display()))? {
                 return Ok((socket_of(&endpoint), Source::File(file)));
@@ -74,18 +117,14 @@ impl Kubelet {
     }
 
     /// In the order in which they are merged.
-    fn config_files(&self) -> Vec<PathBuf> {
-        let mut drop_ins = Vec::new();
-        let mut folders: Vec<_> = self.flag("--config-dir").map(PathBuf::from).into_iter().collect();
-        while let Some(folder) = folders.pop() {
-            for entry in fs::read_dir(self.own_view(&folder)).into_iter().flatten().flatten() {
-                let is_folder = entry.file_type().is_ok_and(|kind| kind.is_dir());
-                if is_folder { &mut folders } else { &mut drop_ins }.push(folder.join(entry.file_name()));
-            }
-        }
-        drop_ins.retain(|file| file.extension().is_some_and(|extension| extension == "conf"));
-        drop_ins.sort();
-        self.flag("--config").map(PathBuf::from).into_iter().chain(drop_ins).collect()
+    fn config_files(&self) -> Result<Vec<PathBuf>> {
+        let drop_ins = self.flag("--config-dir").map(|folder| drop_ins(Path::new(folder), |path| self.own_view(path)));
+        Ok(self
+            .flag("--config")
+            .map(PathBuf::from)
+            .into_iter()
+            .chain(drop_ins.transpose()?.unwrap_or_default())
+            .collect())
     }
 
     /// The path as the kubelet sees it, since it may run in a container.
@@ -97,12 +136,35 @@ impl Kubelet {
     }
 }
 
-fn is_roots_on_the_host(pid: u32) -> bool {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+/// A folder that does not exist has none.
+fn entries(folder: &Path) -> Result<Vec<fs::DirEntry>> {
+    match fs::read_dir(folder).and_then(Iterator::collect) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        entries => entries.with_context(|| format!("cannot read {}", folder.display())),
+    }
+}
+
+/// The files of a `--config-dir`, in order. `view` gives the path by which a folder is reached.
+fn drop_ins(top: &Path, view: impl Fn(&Path) -> PathBuf) -> Result<Vec<PathBuf>> {
+    let (mut files, mut folders) = (Vec::new(), vec![top.to_owned()]);
+    while let Some(folder) = folders.pop() {
+        for entry in entries(&view(&folder))? {
+            if entry.file_type()?.is_dir() { &mut folders } else { &mut files }.push(folder.join(entry.file_name()));
+        }
+    }
+    files.retain(|file| file.extension().is_some_and(|extension| extension == "conf"));
+    files.sort();
+    Ok(files)
+}
+
+fn is_roots_on_the_host(pid: u32) -> io::Result<bool> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
     let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default().split_whitespace();
-    let cgroups = fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
-    let network = |process: &str| fs::read_link(format!("/proc/{process}/ns/net")).ok();
-    field("Uid:").eq(["0"; 4]) && !cgroups.contains("kubepods") && network(&pid.to_string()) == network("self")
+    let cgroups = fs::read(format!("/proc/{pid}/cgroup"))?;
+    let network = |process: &str| fs::read_link(format!("/proc/{process}/ns/net"));
+    Ok(field("Uid:").eq(["0"; 4])
+        && !String::from_utf8_lossy(&cgroups).contains("kubepods")
+        && network(&pid.to_string())? == network("self")?)
 }
 
 fn age(pid: u32) -> Option<Duration> {

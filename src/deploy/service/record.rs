@@ -5,9 +5,9 @@ use std::path::Path;
 use nix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
+use crate::config::SERVICE_RECORD as PATH;
 use crate::deploy::files;
 
-const PATH: &str = "/run/cri-janitor/service.json";
 const CRASH_LIMIT: usize = 3;
 const CRASH_WINDOW_SECONDS: i64 = 600;
 

@@ -40,6 +40,7 @@ struct Series {
     registry: Registry,
     mode: Family<Labels<1>, Gauge>,
     relay_only: Gauge,
+    config_unusable: Gauge,
     calls: Family<Labels<1>, Counter>,
     call_errors: Family<Labels<2>, Counter>,
     calls_in_flight: Gauge,
@@ -79,7 +80,8 @@ impl Default for Metrics {
         Self(Arc::new(Series {
             added_latency,
             mode: add(to, "mode", "1 for the mode in force"),
-            relay_only: add(to, "relay_only", "1 if the proxy has fallen back to relaying, and guards nothing"),
+            relay_only: add(to, "relay_only", "1 if the proxy has fallen back to relaying, and repairs nothing"),
+            config_unusable: add(to, "config_unusable", "1 while the config file is lost, broken or half written"),
             calls: add(to, "calls", "Calls received"),
             call_errors: add(to, "call_errors", "Calls that did not end with OK, as the caller saw them"),
             calls_in_flight: add(to, "calls_in_flight", "Calls and streams that have not ended"),
@@ -118,6 +120,10 @@ impl Metrics {
 
     pub fn set_relay_only(&self, relay_only: bool) {
         self.0.relay_only.set(relay_only.into());
+    }
+
+    pub fn set_config_unusable(&self, unusable: bool) {
+        self.0.config_unusable.set(unusable.into());
     }
 
     pub fn call_began(&self, method: Method) {
