@@ -22,6 +22,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          fetch-depth: 0 # the upgrade test builds an earlier commit
       - run: sudo -E env "PATH=$PATH" .ci/run
       - name: Make the nodes' logs readable
         if: failure()
@@ -43,6 +44,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          fetch-depth: 0
       - run: sudo -E env "PATH=$PATH" scripts/package
       - name: Check that the tag is the version
         run: ls "target/dist/cri-janitor-${GITHUB_REF_NAME#v}-linux-"*

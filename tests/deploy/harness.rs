@@ -39,6 +39,11 @@ pub fn package(ending: &str) -> String {
     here(&format!("ls {}/*{ending}", FOLDER.display()))
 }
 
+/// The oldest version that nodes are upgraded from.
+pub fn old_binary() -> String {
+    here(&format!("{REPO}/scripts/fetch janitor=04dfa7b")) + "/cri-janitor"
+}
+
 /// Runs a script on this machine.
 pub fn here(script: &str) -> String {
     Outcome::of(Command::new("bash").args(["-euo", "pipefail", "-c", script])).success()

@@ -1,15 +1,11 @@
 //! `install`, `uninstall`, and the host's own way back.
 
-use std::time::Duration;
-
-use cri_janitor::cri::api::StopPodSandboxRequest;
-use cri_janitor::cri::{self, Method};
 use serde_json::json;
 
-use crate::doctor;
 use crate::harness::{BINARY, Host, assert_has, package};
+use crate::{doctor, volumes};
 
-const PROXY_FLAG: &str = "--container-runtime-endpoint=unix:///run/cri-janitor/cri.sock";
+pub const PROXY_FLAG: &str = "--container-runtime-endpoint=unix:///run/cri-janitor/cri.sock";
 
 pub fn the_deb_frees_a_stuck_pod_and_goes_without_a_trace(node: Host) {
     let (deb, control) = (package(".deb"), node.cluster.control());
@@ -100,9 +96,7 @@ fn stick_a_pod(node: Host) {
     assert_eq!(cluster.pod_field("stuck", "metadata.uid"), uid);
 }
 
-#[tokio::main(worker_threads = 2)]
-pub async fn uninstall_puts_back_parked_volumes_with_the_proxy_and_the_api_server_down(node: Host) {
-    let cluster = node.cluster;
+pub fn uninstall_puts_back_parked_volumes_with_the_proxy_and_the_api_server_down(node: Host) {
     // As kubeadm set it up to 1.33.
     node.sh("cd /var/lib/kubelet; rm instance-config.yaml; sed -i /containerRuntimeEndpoint/d config.yaml
              sed -i 's|=\"|&--container-runtime-endpoint=unix:///var/run/containerd/containerd.sock |' kubeadm-flags.env
@@ -111,17 +105,7 @@ pub async fn uninstall_puts_back_parked_volumes_with_the_proxy_and_the_api_serve
     node.sh(&format!("{BINARY} install --mode repair; grep -qe {PROXY_FLAG} /var/lib/kubelet/kubeadm-flags.env"));
     assert!(node.kubelet_is_connected());
 
-    let spec = json!({"volumes": [{"name": "v", "emptyDir": {}}]});
-    let uid = cluster.start_pod("parked", node.name, spec, json!({"volumeMounts": [{"name": "v", "mountPath": "/v"}]}));
-    let data = format!("/var/lib/kubelet/pods/{uid}/volumes/kubernetes.io~empty-dir/v/data");
-    node.sh(&format!(
-        "mkdir /var/lib/disk {data}; echo precious >/var/lib/disk/file; mount --bind /var/lib/disk {data}"
-    ));
-    node.sh("systemctl stop kubelet");
-    let proxy = cri::Client::new(&node.path("/run/cri-janitor/cri.sock"));
-    let stop = StopPodSandboxRequest { pod_sandbox_id: proxy.sandboxes().await.unwrap()[0].id.clone() };
-    proxy.call::<_, ()>(Method::StopPodSandbox, stop, Duration::from_secs(120)).await.unwrap();
-    assert!(!node.holds(&format!("test -e {data}")), "the volume was not parked");
+    let data = volumes::park_a_live_pods_volume(node);
 
     node.sh("systemctl stop cri-janitor.socket; ip route add unreachable 10.89.0.1
              echo 'not toml' >>/etc/cri-janitor/config.toml");
@@ -194,6 +178,53 @@ pub fn another_layout_is_refused_with_the_line_to_add(node: Host) {
         .assert_fails(1, "/etc/default/kubelet points the kubelet at the proxy");
     assert!(node.kubelet_is_connected());
     set_extra_flag("");
+    uninstall_leaves_no_kubelet_without_a_runtime(node);
     assert_has(&node.sh(&format!("{rpm} --erase cri-janitor")), "Uninstalled");
     assert_eq!((node.kubelet_files(), node.traces()), (files, String::new()));
+}
+
+/// Ends with the kubelet still connected to the proxy, though no file names it any more.
+fn uninstall_leaves_no_kubelet_without_a_runtime(node: Host) {
+    let drop_in = |lines: &str| {
+        node.sh(&format!(
+            "mkdir -p /etc/systemd/system/kubelet.service.d; cd $_
+             printf '[Service]\\n{lines}\\n' >site.conf; systemctl daemon-reload"
+        ))
+    };
+    let assert_refused = |cause: &str| {
+        let pids = || (node.main_pid("cri-janitor"), node.main_pid("kubelet"));
+        let before = pids();
+        node.attempt("cri-janitor uninstall").assert_fails(1, cause);
+        assert_eq!(pids(), before);
+    };
+    node.wait_for("pgrep -x kubelet");
+    // What the kubelet would get at its next start.
+    node.sh(&format!("echo KUBELET_EXTRA_ARGS={PROXY_FLAG} >/etc/site.env; mkdir /etc/site.d"));
+    drop_in("EnvironmentFile=/etc/site.env");
+    assert_refused("/etc/site.env points the kubelet at the proxy");
+    drop_in("EnvironmentFile=-/etc/site.d");
+    assert_refused("cannot read /etc/site.d");
+    node.sh("printf 'apiVersion: kubelet.config.k8s.io/v1beta1\\nkind: KubeletConfiguration\\n' >/etc/site.d/a.conf
+             echo containerRuntimeEndpoint: unix:///run/cri-janitor/cri.sock >>/etc/site.d/a.conf
+             echo KUBELET_EXTRA_ARGS=--config-dir=/etc/site.d >/etc/site.env");
+    drop_in("EnvironmentFile=/etc/site.env");
+    assert_refused("/etc/site.d/a.conf points the kubelet at the proxy");
+
+    // No file that systemd knows of tells what a wrapper adds.
+    node.sh("systemctl restart kubelet");
+    node.assert_kubelet_uses_proxy();
+    node.sh(&format!(
+        "printf '#!/bin/sh\\nexec /usr/local/bin/kubelet \"$@\" {PROXY_FLAG}\\n' | install /dev/stdin /opt/wrapper
+         mv /etc/site.d/a.conf /etc/site.d/a.off"
+    ));
+    drop_in("ExecStart=\\nExecStart=/opt/wrapper $KUBELET_KUBECONFIG_ARGS $KUBELET_CONFIG_ARGS");
+    node.attempt("cri-janitor uninstall").assert_fails(1, "so the proxy was started again");
+    node.assert_kubelet_uses_proxy();
+    assert_refused("The running kubelet's command line points the kubelet at the proxy");
+
+    drop_in("EnvironmentFile=/etc/site.env");
+    node.sh("mv /etc/site.d/a.off /etc/site.d/a.conf; systemctl restart kubelet");
+    node.assert_kubelet_uses_proxy();
+    node.sh("rm /etc/site.d/a.conf");
+    assert_has(&node.sh("cri-janitor uninstall --dry-run"), "Would restart kubelet.service");
 }

@@ -9,7 +9,10 @@ mod install;
 #[path = "../proxy/not_taken.rs"]
 mod not_taken;
 mod packages;
+mod revert;
 mod service;
+mod upgrade;
+mod volumes;
 
 use std::process::ExitCode;
 use std::sync::{Mutex, OnceLock};
@@ -59,6 +62,9 @@ fn main() -> ExitCode {
         on_a_node(service::the_node_stays_ready_through_crashes_a_hang_and_a_broken_config),
         on_a_node(service::twenty_reloads_fail_no_call),
         on_a_node(install::the_deb_frees_a_stuck_pod_and_goes_without_a_trace),
+        on_a_node(upgrade::the_install_record_a_parked_volume_and_the_quarantine_outlive_it),
+        on_a_node(volumes::a_default_install_and_its_crash_fallback_keep_the_files_of_a_nested_mount),
+        on_a_node(revert::it_undoes_only_its_own_change_and_leaves_no_kubelet_without_a_runtime),
         on_a_node(install::the_host_reverts_by_itself_when_the_new_binary_cannot_run),
         on_a_node(install::uninstall_puts_back_parked_volumes_with_the_proxy_and_the_api_server_down),
         on_a_node(install::a_failed_upgrade_goes_back_to_the_old_binary_though_calls_keep_arriving),
