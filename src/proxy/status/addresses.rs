@@ -1,6 +1,7 @@
 //! The addresses in a Docker sandbox's network namespace, read from procfs without entering it.
 
 use std::fs;
+use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::Path;
 
@@ -13,7 +14,12 @@ pub fn of_sandbox(procfs: &Path, id: &str) -> Option<Vec<IpAddr>> {
         if !belongs() {
             return None;
         }
-        let (routes, inet6) = (read("net/fib_trie").ok()?, read("net/if_inet6").unwrap_or_default());
+        let inet6 = match read("net/if_inet6") {
+            // A kernel without IPv6.
+            Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
+            inet6 => inet6.ok()?,
+        };
+        let routes = read("net/fib_trie").ok()?;
         // Once more, in case the PID has passed to another process.
         belongs().then(|| local_ipv4(&routes).chain(ipv6(&inet6)).collect())
     })

@@ -2,18 +2,30 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
 use tokio::time::Instant;
 
 use super::memory::Kind;
-use super::question::Question;
+use super::patience::LONGEST;
+use super::probes::Attempt;
+use super::question::{Listed, Question};
 use super::{StatusLayer, addresses, replay};
 use crate::cri::api::PodSandboxStatusResponse;
 use crate::cri::{Code, Failure, Method, Status};
 use crate::model::Mode;
 use crate::proxy::Reply;
+
+/// How long Docker's shim is asked about stopped sandboxes too, after its list was slow.
+const SHORTCUT_PAUSE: Duration = Duration::from_secs(5 * 60);
+
+/// What became of a status that did not come in time.
+enum Late {
+    Slow(Box<Reply>),
+    Hung(Listed),
+}
 
 /// Why the caller does not get the runtime's own answer.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -59,7 +71,7 @@ impl StatusLayer {
 
     async fn amend_failure(&self, question: &Question, reply: Reply) -> Reply {
         let amendment = match reply.status().err().map(|status| (Failure::of(status), status)) {
-            Some((Failure::NoSuchContainer, status)) if question.fresh_list().await.not_running() => {
+            Some((Failure::NoSuchContainer, status)) if self.fresh_list(question).await.not_running() => {
                 self.memory.forget(&question.subject);
                 let not_found = || Reply::error(Status::not_found(status.message()));
                 Some((Reason::NoSuchContainer, if question.asks_status() { not_found() } else { Reply::ok("") }))
@@ -82,13 +94,19 @@ impl StatusLayer {
         if question.verbose {
             return Ok(probe.await);
         }
-        if let Some(reply) = self.probes.run(&question.subject, question.unary.deadline(), probe).await {
+        let mut attempt = self.probes.attempt(&question.subject, question.unary.deadline(), probe);
+        if let Some(reply) = attempt.wait(Duration::ZERO).await {
             return Ok(reply);
         }
+        let listed = match Box::pin(self.slow_or_hung(question, attempt)).await {
+            Late::Slow(reply) => return Ok(*reply),
+            Late::Hung(listed) => listed,
+        };
+        let (id, earlier) = (&question.subject.id, self.memory.reply(&question.subject));
         let (reason, message) = if netns_failed.load(Relaxed) {
-            (Reason::Netns, self.despite_netns(question).await)
+            (Reason::Netns, replay::with_listed_state(id, earlier, &listed))
         } else {
-            (Reason::Hung, self.despite_hang(question).await)
+            (Reason::Hung, earlier.and_then(|earlier| replay::if_list_agrees(id, earlier, &listed)))
         };
         Err(match message {
             Some(message) => self.report(question, reason, Reply::ok(message)),
@@ -99,17 +117,51 @@ impl StatusLayer {
         })
     }
 
+    /// Only a runtime that is quick to list is known to hang on this one ID. For any other the kubelet would wait
+    /// at its next call anyway, so failing this one gains nothing.
+    async fn slow_or_hung(&self, question: &Question, mut attempt: Attempt) -> Late {
+        if attempt.is_behind_a_hang() && self.memory.reply(&question.subject).is_none() {
+            return Late::Hung(Listed::Unclear);
+        }
+        let asked = Instant::now();
+        let listed = tokio::select! {
+            biased;
+            reply = attempt.reply() => return Late::Slow(reply.into()),
+            listed = self.fresh_list(question) => listed,
+        };
+        let listed_at = Instant::now();
+        let took = if matches!(listed, Listed::Unclear) { LONGEST } else { listed_at - asked };
+        if let Some(reply) = attempt.wait(took).await {
+            return Late::Slow(reply.into());
+        }
+        attempt.give_up();
+        let is_fresh = listed_at.elapsed() < self.probes.patience().shortest();
+        Late::Hung(if is_fresh { listed } else { self.fresh_list(question).await })
+    }
+
+    /// Notes how long an answer took. A failure that the kubelet can do nothing with is not worth a wait.
+    async fn send_status(&self, question: &Question) -> Reply {
+        use Failure::*;
+        let sent = Instant::now();
+        let reply = question.send().await;
+        let failure = reply.status().err().map(Failure::of);
+        if !question.verbose && matches!(failure, None | Some(NotFound | NoSuchContainer | NetnsFile | Nsenter)) {
+            self.memory.answered_in(&question.subject, sent.elapsed());
+        }
+        reply
+    }
+
     /// Asks the runtime, once more after a repair, and remembers its answer. This may outlive the caller.
     async fn probe(self: Arc<Self>, question: Arc<Question>, netns_failed: Arc<AtomicBool>) -> Reply {
         let asked = self.memory.now();
-        let mut reply = question.send().await;
+        let mut reply = self.send_status(&question).await;
         if let Some(Failure::NetnsFile | Failure::Nsenter) = reply.status().err().map(Failure::of) {
             netns_failed.store(true, Relaxed);
             if question.subject.kind == Kind::Sandbox {
                 // A task of its own, so that it ends whole if the caller gives up, and may panic.
                 let _ = tokio::spawn((self.repair_netns)(question.subject.id.to_string())).await;
             }
-            reply = Box::pin(question.send()).await;
+            reply = Box::pin(self.send_status(&question)).await;
         }
         if let Some(message) = self.with_lost_address(&question, &reply).await {
             return self.report(&question, Reason::LostAddress, Reply::ok(message));
@@ -121,8 +173,8 @@ impl StatusLayer {
     /// Keeps the memory ready for a change of mode, and logs the calls that another mode would look into.
     async fn observe(&self, question: &Question) -> Reply {
         let (asked, started) = (self.memory.now(), Instant::now());
-        let reply = question.send().await;
         let is_status = question.asks_status();
+        let reply = if is_status { self.send_status(question).await } else { question.send().await };
         let failure = reply.status().err().map(Failure::of);
         let trouble = match failure {
             Some(Failure::NoSuchContainer) => Some(Reason::NoSuchContainer),
@@ -147,23 +199,34 @@ impl StatusLayer {
         }
     }
 
-    async fn despite_hang(&self, question: &Question) -> Option<Bytes> {
-        self.memory.reply(&question.subject)?;
-        let listed = question.fresh_list().await;
-        replay::if_list_agrees(&question.subject.id, self.memory.reply(&question.subject)?, &listed)
+    async fn fresh_list(&self, question: &Question) -> Listed {
+        question.fresh_list(self.probes.patience().for_list()).await
     }
 
     async fn despite_netns(&self, question: &Question) -> Option<Bytes> {
-        let listed = question.fresh_list().await;
+        let listed = self.fresh_list(question).await;
         replay::with_listed_state(&question.subject.id, self.memory.reply(&question.subject), &listed)
     }
 
-    async fn of_stopped_docker_sandbox(&self, question: &Question) -> Option<Bytes> {
+    async fn of_stopped_docker_sandbox(self: &Arc<Self>, question: &Arc<Question>) -> Option<Bytes> {
         if question.method() != Method::PodSandboxStatus || self.is_docker.get() == Some(&false) {
             return None;
         }
-        let stopped = self.memory.reply(&question.subject).is_some_and(|earlier| replay::says_stopped(&earlier));
-        if stopped && self.asks_docker(question).await { self.despite_hang(question).await } else { None }
+        self.memory.reply(&question.subject).filter(|earlier| replay::says_stopped(earlier))?;
+        if self.shortcut_was_slow.lock().is_some_and(|at| at.elapsed() < SHORTCUT_PAUSE) {
+            return None;
+        }
+        let (layer, asked) = (self.clone(), question.clone());
+        // A task of its own, so that even a slow runtime's name is learned.
+        let list = tokio::spawn(async move {
+            layer.asks_docker(&asked).await.then_some(())?;
+            Some(layer.fresh_list(&asked).await)
+        });
+        let Ok(listed) = tokio::time::timeout(self.timeout, list).await else {
+            *self.shortcut_was_slow.lock() = Some(Instant::now());
+            return None;
+        };
+        replay::if_list_agrees(&question.subject.id, self.memory.reply(&question.subject)?, &listed.ok()??)
     }
 
     /// Docker's shim reports no address when `nsenter` fails, and the kubelet would recreate a healthy sandbox.
@@ -184,7 +247,10 @@ impl StatusLayer {
     async fn asks_docker(&self, question: &Question) -> bool {
         match self.is_docker.get() {
             Some(known) => *known,
-            None => question.runtime_name().await.is_some_and(|name| *self.is_docker.get_or_init(|| name == "docker")),
+            None => {
+                let name = question.runtime_name(self.probes.patience().for_list()).await;
+                name.is_some_and(|name| *self.is_docker.get_or_init(|| name == "docker"))
+            }
         }
     }
 

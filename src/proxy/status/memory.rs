@@ -1,4 +1,4 @@
-//! The last real status of each sandbox and container, for as long as the runtime lists it.
+//! The last real status of each sandbox and container and how long it took, for as long as the runtime lists it.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -10,6 +10,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
 use super::answer::Reason;
+use super::patience::Pace;
 
 /// Runtimes use 64 characters. A call about a longer ID than this is only relayed.
 pub const MAX_ID: usize = 128;
@@ -50,6 +51,8 @@ struct Tables {
     pruned: [Option<Instant>; 2],
     size: usize,
     clock: u64,
+    /// How long the last answers took, the newest first.
+    took: [Duration; 8],
 }
 
 #[derive(Default)]
@@ -60,6 +63,7 @@ struct Entry {
     /// When the subject was last known to exist.
     seen: u64,
     logged: Option<Reason>,
+    took: [Duration; 2],
 }
 
 impl Entry {
@@ -91,6 +95,25 @@ impl Memory {
         let mut tables = self.tables();
         let reply = tables.entries[subject.kind as usize].get_mut(&subject.id).and_then(|entry| entry.reply.take());
         tables.size -= reply.map_or(0, |reply| reply.len());
+    }
+
+    pub fn pace(&self, subject: &Subject) -> Pace {
+        let tables = self.tables();
+        let own = tables.entries[subject.kind as usize].get(&subject.id).map(|entry| entry.took);
+        Pace { runtime: tables.took.into_iter().max().unwrap_or_default(), subject: own.unwrap_or_default() }
+    }
+
+    pub fn answered_in(&self, subject: &Subject, took: Duration) {
+        let mut tables = self.tables();
+        tables.took.rotate_right(1);
+        tables.took[0] = took;
+        tables.update(subject, |entry| entry.took = [took, entry.took[0]]);
+    }
+
+    pub fn forget_pace(&self, subject: &Subject) {
+        if let Some(entry) = self.tables().entries[subject.kind as usize].get_mut(&subject.id) {
+            entry.took = Default::default();
+        }
     }
 
     /// Whether this differs from what was last logged of the subject. The kubelet may ask every second.

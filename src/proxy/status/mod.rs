@@ -7,6 +7,7 @@ mod addresses;
 mod answer;
 mod listing;
 mod memory;
+mod patience;
 mod probes;
 mod question;
 mod replay;
@@ -19,7 +20,9 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 use tokio::sync::watch;
+use tokio::time::Instant;
 
 use super::{Next, Request, Response, Unary};
 use crate::cri::Method;
@@ -41,6 +44,8 @@ struct StatusLayer {
     memory: Arc<Memory>,
     probes: Arc<Probes>,
     is_docker: OnceLock<bool>,
+    /// When it last took too long to find out whether a Docker sandbox need not be asked about.
+    shortcut_was_slow: Mutex<Option<Instant>>,
     procfs: PathBuf,
 }
 
@@ -58,9 +63,10 @@ pub fn layer<F: Future + Send + 'static>(
 
 impl StatusLayer {
     fn new(timeout: Duration, policy: watch::Receiver<Policy>, metrics: Metrics, repair_netns: RepairNetns) -> Self {
-        let probes = Arc::new(Probes::new(timeout, metrics.clone()));
-        let (memory, is_docker, procfs) = (Arc::default(), OnceLock::new(), "/proc".into());
-        Self { timeout, policy, metrics, repair_netns, memory, probes, is_docker, procfs }
+        let memory = Arc::<Memory>::default();
+        let probes = Arc::new(Probes::new(timeout, metrics.clone(), memory.clone()));
+        let (is_docker, shortcut_was_slow, procfs) = (OnceLock::new(), Mutex::default(), "/proc".into());
+        Self { timeout, policy, metrics, repair_netns, memory, probes, is_docker, shortcut_was_slow, procfs }
     }
 
     fn handle(self: &Arc<Self>, request: Request, next: &Next) -> BoxFuture<'static, Response> {
@@ -85,7 +91,7 @@ impl StatusLayer {
         match Question::parse(kind, &unary) {
             None => next.run(unary.into_request()).await,
             Some((subject, verbose)) => {
-                let question = Question { subject, verbose, unary, next, timeout: self.timeout };
+                let question = Question { subject, verbose, unary, next };
                 self.answer(Arc::new(question)).await.into_response()
             }
         }

@@ -1,4 +1,4 @@
-//! One status probe in flight for each ID, and a bound on how long callers wait for them.
+//! The status probes in flight. An ID that hangs has only one, and its callers do not wait for it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -6,34 +6,35 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use parking_lot::{Mutex, MutexGuard};
-use tokio::sync::OwnedMutexGuard;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::memory::Subject;
+use super::memory::{Memory, Subject};
+use super::patience::{Ground, Patience};
 use crate::cri::Code;
 use crate::proxy::Reply;
 use crate::report::metrics::Metrics;
 
-/// The kubelet's own deadline for a status.
-const PROBE_LIFE: Duration = Duration::from_secs(120);
+/// The kubelet's usual deadline for a status.
+const USUAL_LIFE: Duration = Duration::from_secs(120);
+/// The longest that a platform is known to set.
+const LONGEST_LIFE: Duration = Duration::from_secs(15 * 60);
 /// With more IDs in trouble than this, a probe that nobody waits for is cancelled.
 const MAX_SLOTS: usize = 4096;
-/// The shortest wait is the timeout divided by this.
-const SHORTEST: u32 = 12;
-/// A hang shortens others' waits for this many timeouts.
-const RECENT: u32 = 10;
 
 pub struct Probes {
     timeout: Duration,
     metrics: Metrics,
+    memory: Arc<Memory>,
     slots: Mutex<HashMap<Subject, Slot>>,
 }
 
 #[derive(Default)]
 struct Slot {
-    /// Held by the probe in flight. Each caller makes its own, since one begun earlier may give a stale answer.
-    turn: Arc<tokio::sync::Mutex<()>>,
-    tickets: usize,
+    attempts: usize,
+    in_flight: usize,
+    /// Changes whenever a probe ends.
+    ended: watch::Sender<()>,
     health: Health,
 }
 
@@ -42,61 +43,50 @@ enum Health {
     #[default]
     Answers,
     /// A probe is in flight, and its caller stopped waiting at this time.
-    Overdue(Instant),
+    Overdue(Instant, Ground),
     /// The last probe was never answered.
     Silent,
 }
 
-/// Keeps a slot in the table.
-struct Ticket {
+/// One caller's probe. Each makes its own, since one begun earlier may give a stale answer.
+pub struct Attempt {
     probes: Arc<Probes>,
     subject: Subject,
+    probe: BoxFuture<'static, Reply>,
+    ended: watch::Receiver<()>,
+    /// When the probe was sent, or until then, when the caller came.
+    since: Instant,
+    deadline: Instant,
+    in_flight: bool,
+    ground: Ground,
 }
 
 impl Probes {
-    pub fn new(timeout: Duration, metrics: Metrics) -> Self {
-        Self { timeout, metrics, slots: Mutex::default() }
+    pub fn new(timeout: Duration, metrics: Metrics, memory: Arc<Memory>) -> Self {
+        Self { timeout, metrics, memory, slots: Mutex::default() }
     }
 
-    /// `None` if the runtime hangs. The probe then goes on alone, so that a late answer is still learned.
-    pub async fn run(
+    pub fn attempt(
         self: &Arc<Self>,
         subject: &Subject,
         deadline: Option<Instant>,
-        mut probe: BoxFuture<'static, Reply>,
-    ) -> Option<Reply> {
-        let (ticket, turn, wait) = self.enter(subject)?;
-        let started = Instant::now();
-        let patience = started + wait;
-        let turn = timeout_at(patience, turn.lock_owned()).await.ok()?;
-        if let Ok(reply) = timeout_at(patience, &mut probe).await {
-            ticket.set(Health::Answers);
-            return Some(reply);
-        }
-        if self.slots().len() <= MAX_SLOTS {
-            ticket.set(Health::Overdue(Instant::now()));
-            let end = deadline.map_or(started + PROBE_LIFE, |deadline| deadline.min(started + PROBE_LIFE));
-            tokio::spawn(ticket.see_out(turn, timeout_at(end, probe)));
-        }
-        None
+        probe: BoxFuture<'static, Reply>,
+    ) -> Attempt {
+        let since = Instant::now();
+        let deadline = deadline.unwrap_or(since + USUAL_LIFE).min(since + LONGEST_LIFE);
+        let mut slots = self.slots();
+        let slot = slots.entry(subject.clone()).or_default();
+        slot.attempts += 1;
+        let (probes, subject, ended) = (self.clone(), subject.clone(), slot.ended.subscribe());
+        Attempt { probes, subject, probe, ended, since, deadline, in_flight: false, ground: Ground::Timeout }
     }
 
-    fn enter(self: &Arc<Self>, subject: &Subject) -> Option<(Ticket, Arc<tokio::sync::Mutex<()>>, Duration)> {
-        let mut slots = self.slots();
-        let wait = match slots.get(subject).map(|slot| slot.health).unwrap_or_default() {
-            Health::Overdue(_) => return None,
-            Health::Silent => self.timeout / SHORTEST,
-            // The kubelet asks for one status after another, so the full wait for each of many pods would add up
-            // to a NotReady node. Each recent hang halves it.
-            Health::Answers => {
-                let recent =
-                    |slot: &&Slot| matches!(slot.health, Health::Overdue(at) if at.elapsed() / RECENT < self.timeout);
-                self.timeout / SHORTEST.min(2_u32.saturating_pow(slots.values().filter(recent).count() as u32))
-            }
+    pub fn patience(&self) -> Patience {
+        let hang = |slot: &Slot| match slot.health {
+            Health::Overdue(at, ground) => Some((ground, at.elapsed())),
+            Health::Answers | Health::Silent => None,
         };
-        let slot = slots.entry(subject.clone()).or_default();
-        slot.tickets += 1;
-        Some((Ticket { probes: self.clone(), subject: subject.clone() }, slot.turn.clone(), wait.min(PROBE_LIFE)))
+        Patience::new(self.timeout, self.slots().values().filter_map(hang))
     }
 
     #[cfg(test)]
@@ -109,33 +99,117 @@ impl Probes {
     }
 }
 
-impl Ticket {
-    fn set(&self, health: Health) {
-        let mut slots = self.probes.slots();
-        let Some(slot) = slots.get_mut(&self.subject).filter(|slot| slot.health != health) else { return };
-        slot.health = health;
-        let overdue = slots.values().filter(|slot| matches!(slot.health, Health::Overdue(_)));
-        self.probes.metrics.set_hung_statuses(overdue.count());
+impl Attempt {
+    /// `None` when patience ends. `list_took` is how long a list took just now. It may be called again.
+    pub async fn wait(&mut self, list_took: Duration) -> Option<Reply> {
+        let mut end = self.end_of_patience(list_took);
+        loop {
+            if let Ok(reply) = timeout_at(end, self.reply()).await {
+                return Some(reply);
+            }
+            // The probe may have been sent only meanwhile, or another may have shown that the runtime is slow.
+            end = self.end_of_patience(list_took);
+            if end <= Instant::now() {
+                return None;
+            }
+        }
     }
 
-    async fn see_out<E>(self, turn: OwnedMutexGuard<()>, probe: impl Future<Output = Result<Reply, E>>) {
-        let answered = probe.await.is_ok_and(|reply| {
+    /// Dropping this future leaves the probe in flight.
+    pub async fn reply(&mut self) -> Reply {
+        self.await_turn().await;
+        let reply = (&mut self.probe).await;
+        if !self.is_behind_a_hang() {
+            self.set(Health::Answers);
+        }
+        reply
+    }
+
+    /// Whether an earlier probe of this ID hangs.
+    pub fn is_behind_a_hang(&self) -> bool {
+        self.slot(|slot| matches!(slot.health, Health::Overdue(..)))
+    }
+
+    /// The probe goes on alone, so that a late answer is still learned.
+    pub fn give_up(self) {
+        if self.in_flight && !self.is_behind_a_hang() && self.probes.slots().len() <= MAX_SLOTS {
+            self.set(Health::Overdue(Instant::now(), self.ground));
+            tokio::spawn(self.see_out());
+        }
+    }
+
+    fn end_of_patience(&mut self, list_took: Duration) -> Instant {
+        let (patience, mut pace) = (self.probes.patience(), self.probes.memory.pace(&self.subject));
+        pace.runtime = pace.runtime.max(list_took);
+        let wait;
+        (wait, self.ground) = match self.slot(|slot| slot.health) {
+            Health::Overdue(..) if !self.in_flight => (Duration::ZERO, Ground::Timeout),
+            Health::Silent => (patience.shortest(), Ground::Timeout),
+            _ => patience.for_status(pace, self.deadline.saturating_duration_since(self.since)),
+        };
+        self.since + wait.min(LONGEST_LIFE)
+    }
+
+    /// Where answers are quick, a caller waits for the probe before it, which may be about to hang. Where they are
+    /// slow, that would double its time.
+    async fn await_turn(&mut self) {
+        let mut saw_an_end = false;
+        while !self.in_flight {
+            let is_slow = || {
+                let pace = self.probes.memory.pace(&self.subject);
+                pace.runtime.max(pace.subject[0]) > self.probes.patience().shortest()
+            };
+            if !self.is_behind_a_hang() && (self.slot(|slot| slot.in_flight == 0) || saw_an_end || is_slow()) {
+                self.slot(|slot| slot.in_flight += 1);
+                (self.in_flight, self.since) = (true, Instant::now());
+            } else {
+                saw_an_end = self.ended.changed().await.is_ok();
+            }
+        }
+    }
+
+    async fn see_out(mut self) {
+        let answered = timeout_at(self.deadline, &mut self.probe).await.is_ok_and(|reply| {
             !reply.status().is_err_and(|status| matches!(status.code(), Code::DeadlineExceeded | Code::Cancelled))
         });
         self.set(if answered { Health::Answers } else { Health::Silent });
-        drop(turn);
         if !answered {
-            sleep(PROBE_LIFE).await;
+            self.probe = Box::pin(std::future::pending());
+            self.land();
+            self.probes.memory.forget_pace(&self.subject);
+            sleep(USUAL_LIFE).await;
         }
+    }
+
+    fn land(&mut self) {
+        if std::mem::take(&mut self.in_flight) {
+            self.slot(|slot| {
+                slot.in_flight -= 1;
+                slot.ended.send_replace(());
+            });
+        }
+    }
+
+    fn set(&self, health: Health) {
+        if self.slot(|slot| std::mem::replace(&mut slot.health, health)) != health {
+            let overdue =
+                self.probes.slots().values().filter(|slot| matches!(slot.health, Health::Overdue(..))).count();
+            self.probes.metrics.set_hung_statuses(overdue);
+        }
+    }
+
+    fn slot<T>(&self, with: impl FnOnce(&mut Slot) -> T) -> T {
+        with(self.probes.slots().get_mut(&self.subject).expect("an attempt keeps its slot"))
     }
 }
 
-impl Drop for Ticket {
+impl Drop for Attempt {
     fn drop(&mut self) {
+        self.land();
         let mut slots = self.probes.slots();
         if let Some(slot) = slots.get_mut(&self.subject) {
-            slot.tickets -= 1;
-            if slot.tickets == 0 {
+            slot.attempts -= 1;
+            if slot.attempts == 0 {
                 slots.remove(&self.subject);
             }
         }

@@ -14,8 +14,6 @@ pub struct Question {
     pub verbose: bool,
     pub unary: Unary,
     pub next: Next,
-    /// How long a list may take.
-    pub timeout: Duration,
 }
 
 /// What a list made just now says.
@@ -32,7 +30,9 @@ impl Listed {
         match self {
             Self::Absent => true,
             Self::Sandbox(sandbox) => sandbox.state == PodSandboxState::SandboxNotready as i32,
-            Self::Container(state) => *state != ContainerState::ContainerRunning,
+            Self::Container(state) => {
+                matches!(state, ContainerState::ContainerCreated | ContainerState::ContainerExited)
+            }
             Self::Unclear => false,
         }
     }
@@ -62,19 +62,19 @@ impl Question {
         self.unary.send(&self.next).await
     }
 
-    pub async fn fresh_list(&self) -> Listed {
+    pub async fn fresh_list(&self, limit: Duration) -> Listed {
         let id = self.subject.id.to_string();
         let entries: Option<Vec<_>> = match self.subject.kind {
             Kind::Sandbox => {
                 let request = ListPodSandboxRequest { filter: Some(PodSandboxFilter { id }) };
                 let entry = |sandbox: PodSandbox| (sandbox.id.clone(), Listed::Sandbox(sandbox.into()));
-                let list = self.call::<ListPodSandboxResponse>(Method::ListPodSandbox, &request).await;
+                let list = self.call::<ListPodSandboxResponse>(Method::ListPodSandbox, &request, limit).await;
                 list.map(|list| list.items.into_iter().map(entry).collect())
             }
             Kind::Container => {
                 let request = ListContainersRequest { filter: Some(ContainerFilter { id, ..Default::default() }) };
                 let entry = |it: Container| (it.id, it.state.try_into().map_or(Listed::Unclear, Listed::Container));
-                let list = self.call::<ListContainersResponse>(Method::ListContainers, &request).await;
+                let list = self.call::<ListContainersResponse>(Method::ListContainers, &request, limit).await;
                 list.map(|list| list.containers.into_iter().map(entry).collect())
             }
         };
@@ -88,14 +88,14 @@ impl Question {
         }
     }
 
-    pub async fn runtime_name(&self) -> Option<String> {
+    pub async fn runtime_name(&self, limit: Duration) -> Option<String> {
         let request = VersionRequest { version: "0.1.0".into() };
-        Some(self.call::<VersionResponse>(Method::Version, &request).await?.runtime_name)
+        Some(self.call::<VersionResponse>(Method::Version, &request, limit).await?.runtime_name)
     }
 
-    async fn call<R: Message + Default>(&self, method: Method, request: &impl Message) -> Option<R> {
-        let reply = Box::pin(self.unary.sibling(method, request).with_timeout(self.timeout).send(&self.next));
-        tokio::time::timeout(self.timeout, reply).await.ok()?.decode()
+    async fn call<R: Message + Default>(&self, method: Method, request: &impl Message, limit: Duration) -> Option<R> {
+        let reply = Box::pin(self.unary.sibling(method, request).with_timeout(limit).send(&self.next));
+        tokio::time::timeout(limit, reply).await.ok()?.decode()
     }
 }
 

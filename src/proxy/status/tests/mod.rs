@@ -3,6 +3,7 @@
 mod memory;
 mod model;
 mod rule_8;
+mod slow;
 mod table;
 
 use std::future::poll_fn;

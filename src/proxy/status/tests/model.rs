@@ -38,6 +38,8 @@ pub enum Behaviour {
     Slow(Duration),
     Hangs,
     Fails(Code, &'static str),
+    /// Fails after that time.
+    Late(Duration, Code, &'static str),
 }
 
 #[derive(Default)]
@@ -164,6 +166,10 @@ async fn act(behaviour: Behaviour) -> Result<(), Status> {
         Behaviour::Slow(time) => sleep(time).await,
         Behaviour::Hangs => std::future::pending().await,
         Behaviour::Fails(code, text) => return Err(Status::new(code, text)),
+        Behaviour::Late(time, code, text) => {
+            sleep(time).await;
+            return Err(Status::new(code, text));
+        }
     }
     Ok(())
 }

@@ -62,7 +62,7 @@ fn judge(bench: &Bench, id: &str, is_stop: bool, said: Behaviour, got: &Got) {
     let runtime = bench.runtime();
     let phase = runtime.items[id].0;
     let is_sandbox = id.starts_with('s');
-    let running = if is_sandbox { phase < Ended } else { phase == Running };
+    let running = if is_sandbox { phase < Ended } else { matches!(phase, Running | Unknown) };
     match got.code() {
         Code::Unavailable => assert!(!is_stop),
         Code::NotFound => assert!(!is_stop && !running && said == NO_SUCH_CONTAINER),
@@ -91,6 +91,7 @@ async fn play(bench: Bench, mode: Mode, steps: Vec<Step>) {
     bench.add_process(11, "s2", false);
     IDS.iter().for_each(|id| bench.set(id, Running, Answers));
     let give_up = Duration::from_secs(120);
+    let mut was_slow = false;
     for step in steps {
         let (id, is_stop, may_wait) = match step {
             Step::Status(id, verbose) => (id, false, verbose || mode == Mode::Observe),
@@ -113,6 +114,8 @@ async fn play(bench: Bench, mode: Mode, steps: Vec<Step>) {
             }
         };
         let said = bench.runtime().items[id].1;
+        was_slow |= said == Slow(TIMEOUT * 4);
+        let lists_are_quick = [Answers, Omits, Slow(TIMEOUT / 3)].contains(&bench.runtime().lists);
         let stop = if id.starts_with('s') { Method::StopPodSandbox } else { Method::StopContainer };
         let call = async {
             if is_stop {
@@ -125,8 +128,8 @@ async fn play(bench: Bench, mode: Mode, steps: Vec<Step>) {
             assert!(may_wait);
             continue;
         };
-        // A list before the probe, the probe, and a list after it.
-        assert!(may_wait || got.took <= TIMEOUT * 3, "{got:?}");
+        // A list before the probe, the probe, and a list after it. Only a slow runtime is waited for longer.
+        assert!(may_wait || was_slow || !lists_are_quick || got.took <= TIMEOUT * 3, "{got:?}");
         if !got.from_runtime {
             assert_ne!(mode, Mode::Observe);
             judge(&bench, id, is_stop, said, &got);

@@ -53,6 +53,26 @@ async fn no_such_container_is_not_found_unless_it_may_run() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_container_in_an_unknown_state_may_run() {
+    let bench = Bench::new("docker");
+    bench.set("c", Unknown, NO_SUCH_CONTAINER);
+    assert_eq!(bench.status("c").await.code(), Code::Unknown);
+    assert_eq!(bench.end(Method::StopContainer, "c").await.code(), Code::Unknown);
+}
+
+#[tokio::test(start_paused = true)]
+async fn addresses_that_cannot_be_read_are_not_taken_for_gone() {
+    let bench = Bench::new("docker");
+    bench.add_process(10, "s", true);
+    let inet6 = bench.procfs.path().join("10/net/if_inet6");
+    std::fs::remove_file(&inet6).unwrap();
+    let (_, without_ipv6) = bench.after_a_real_answer("s", Running, Running, Omits).await;
+    assert_eq!(without_ipv6.sandbox().network.unwrap().ip, "10.0.0.7");
+    std::fs::create_dir(inet6).unwrap();
+    assert!(bench.after_a_real_answer("s", Running, Running, Omits).await.1.from_runtime);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_prefix_of_a_running_container_is_not_absent() {
     let bench = Bench::new("docker");
     bench.set("c123", Running, NO_SUCH_CONTAINER);
