@@ -6,16 +6,14 @@ mod node;
 mod output;
 mod serve;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::{Parser, Subcommand};
-use kube::config::{KubeConfigOptions, Kubeconfig};
 
 use crate::config::NodeArgs;
 use crate::kernel::worker::{self, Role};
+use crate::observe::operator_client as cluster_client;
 use crate::{act, observe};
 
 const EXIT_CODES: &str = "Exit codes: 0 all is well, 1 the command failed, 2 bad usage, 3 it found problems.";
@@ -75,17 +73,4 @@ fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     // A thread may be blocked on a hung mount or a name server, and must not hold up the exit.
     runtime.shutdown_background();
     outcome
-}
-
-/// An operator's own access to the cluster, found as kubectl finds it.
-async fn cluster_client(kubeconfig: Option<PathBuf>, context: Option<String>) -> Result<kube::Client> {
-    let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };
-    let mut config = match kubeconfig {
-        Some(file) => kube::Config::from_custom_kubeconfig(Kubeconfig::read_from(file)?, &options).await?,
-        None if options.context.is_some() => kube::Config::from_kubeconfig(&options).await?,
-        None => kube::Config::infer().await.context("no cluster is known; pass --kubeconfig")?,
-    };
-    // No command makes a watch, and none may hang on a connection that died.
-    config.read_timeout = Some(Duration::from_secs(60));
-    Ok(config.try_into()?)
 }

@@ -31,6 +31,7 @@ use crate::kernel::worker::Workers;
 use crate::kernel::{Doing, mountinfo, process};
 use crate::model::{Layout, MountTable, NodePath, Policy, Runtime, Snapshot};
 use crate::store::notes::Notes;
+pub use cluster::operator_client;
 pub use cluster::{Cluster, Link, brief, kube_client};
 pub use deep::troubled_from;
 pub use folder::is_torn_down;

@@ -1,42 +1,39 @@
 //! The API server's word on this node's pods, through the kubelet's own credentials.
 
+mod client;
 mod identity;
+mod plugin;
 mod pods;
+mod route;
+#[cfg(test)]
+mod tests;
 mod watch;
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, ensure};
 use k8s_openapi::api::storage::v1::CSINode;
 use kube::api::ListParams;
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use crate::config::Settings;
 use crate::model::{Standing, printable};
+pub use client::{kube_client, operator_client};
 pub use pods::Listed;
 use pods::{PodList, Pods};
 
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+/// The API server's own limit. Nobody waits this long: the link is made, and a list ends, in the background.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a command waits for a credential plugin, and for each answer.
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
 /// The least time between two consistent lists, which cost the API server the most.
 const LIST_INTERVAL: Duration = Duration::from_secs(2);
 const DRIVERS_LAST: Duration = Duration::from_secs(10);
-
-/// A new client each time, because a client keeps the certificate that it was built with and the kubelet's rotates.
-pub async fn kube_client(kubeconfig: &Path) -> Result<kube::Client> {
-    let build = async {
-        let options = KubeConfigOptions::default();
-        let mut config = kube::Config::from_custom_kubeconfig(Kubeconfig::read_from(kubeconfig)?, &options).await?;
-        config.connect_timeout = Some(Duration::from_secs(5));
-        anyhow::Ok(kube::Client::try_from(config)?)
-    };
-    build.await.with_context(|| format!("kubeconfig {}", kubeconfig.display()))
-}
 
 /// A client, for as long as the API server answers and the node's name is proven.
 pub type Link = Result<kube::Client, String>;
@@ -51,7 +48,7 @@ struct Shared {
     link: tokio::sync::watch::Sender<Link>,
     pods: Mutex<Pods>,
     /// When the last consistent list began.
-    listed: tokio::sync::Mutex<Option<Instant>>,
+    listed: Arc<tokio::sync::Mutex<Option<Instant>>>,
     drivers: Mutex<Option<(Instant, BTreeSet<String>)>>,
     hurry: Notify,
 }
@@ -64,7 +61,7 @@ impl Cluster {
             pod_folders: settings.kubelet_root.join("pods"),
             link: tokio::sync::watch::Sender::new(Err("the API server has not answered yet".into())),
             pods: Mutex::default(),
-            listed: tokio::sync::Mutex::default(),
+            listed: Arc::default(),
             drivers: Mutex::default(),
             hurry: Notify::new(),
         }))
@@ -80,8 +77,11 @@ impl Cluster {
 
     /// One list in place of a watch, for a command that soon ends.
     pub async fn connect_once(&self) {
-        let connected = self.connect(ListParams::default()).await;
-        self.set_link(connected.map(|(client, _)| client));
+        let connected = async {
+            let client = client::node_client(&self.0.kubeconfig, COMMAND_TIMEOUT).await?;
+            self.connect(&client, ListParams::default(), COMMAND_TIMEOUT).await.map(|_| client)
+        };
+        self.set_link(connected.await);
     }
 
     /// Cuts the back-off short, and waits a moment for the API server.
@@ -111,20 +111,26 @@ impl Cluster {
         let unknown =
             || seen.iter().filter(|uid| self.standing(uid).0 == Standing::Unknown).cloned().collect::<Vec<_>>();
         let Ok(client) = self.0.link.borrow().clone() else { return };
+        let asked = Instant::now();
         let list = async {
-            let mut listed = self.0.listed.lock().await;
-            let unknown = unknown();
+            let mut listed = self.0.listed.clone().lock_owned().await;
+            let (cluster, unknown) = (self.clone(), unknown());
             if unknown.is_empty() {
                 return;
             }
-            if let Some(last) = *listed {
-                tokio::time::sleep_until((last + LIST_INTERVAL).into()).await;
-            }
-            *listed = Some(Instant::now());
-            match self.list(&client, ListParams::default()).await {
-                Ok(list) => self.pods().mark_absent(unknown, &list, since),
-                Err(error) => tracing::debug!(error = format!("{error:#}"), "no consistent list"),
-            }
+            // A task of its own, or an API server that is slower than `wait` would never be heard.
+            let list = tokio::spawn(async move {
+                if let Some(last) = *listed {
+                    tokio::time::sleep_until(last + LIST_INTERVAL).await;
+                }
+                *listed = Some(Instant::now());
+                match cluster.list(&client, ListParams::default(), REQUEST_TIMEOUT).await {
+                    // A pod may have gone only just before the answer.
+                    Ok(list) => cluster.pods().mark_absent(unknown, &list, since + asked.elapsed()),
+                    Err(error) => tracing::debug!(error = format!("{error:#}"), "no consistent list"),
+                }
+            });
+            let _ = list.await;
         };
         if !unknown().is_empty() {
             let _ = timeout(wait, list).await;
@@ -152,21 +158,21 @@ impl Cluster {
         Some(drivers)
     }
 
-    /// Returns the list's resource version too.
-    async fn connect(&self, params: ListParams) -> Result<(kube::Client, String)> {
-        let client = kube_client(&self.0.kubeconfig).await?;
-        let list = self.list(&client, params).await?;
-        let check = identity::check(&client, &self.0.node_name, &self.0.pod_folders, &list);
-        timeout(REQUEST_TIMEOUT, check).await.context("the API server does not answer")??;
+    /// Returns the list's resource version.
+    async fn connect(&self, client: &kube::Client, params: ListParams, limit: Duration) -> Result<String> {
+        let list = self.list(client, params, limit).await?;
+        in_time(limit, identity::check(client, &self.0.node_name, &self.0.pod_folders, &list)).await??;
         let version = list.metadata.resource_version.clone();
         self.pods().replace(list);
-        Ok((client, version))
+        Ok(version)
     }
 
-    async fn list(&self, client: &kube::Client, params: ListParams) -> Result<PodList> {
+    async fn list(&self, client: &kube::Client, params: ListParams, limit: Duration) -> Result<PodList> {
         let request = kube::core::Request::new(pods::URL).list(&params.fields(&self.selector()))?;
-        let list = timeout(REQUEST_TIMEOUT, client.request(request)).await.context("the API server does not answer")?;
-        list.with_context(|| format!("list the pods of node {:?}", self.0.node_name))
+        let list = in_time(limit, client.request::<PodList>(request)).await?;
+        let list = list.with_context(|| format!("list the pods of node {:?}", self.0.node_name))?;
+        ensure!(list.is_whole(), "the API server's answer is no whole list of pods");
+        Ok(list)
     }
 
     fn set_link(&self, link: Result<kube::Client>) {
@@ -180,6 +186,10 @@ impl Cluster {
     fn pods(&self) -> MutexGuard<'_, Pods> {
         self.0.pods.lock()
     }
+}
+
+async fn in_time<T>(limit: Duration, request: impl Future<Output = T>) -> Result<T> {
+    timeout(limit, request).await.map_err(|_| anyhow!("the API server does not answer in {limit:?}"))
 }
 
 /// What failed and the root cause. kube's errors repeat their sources.

@@ -16,8 +16,16 @@ const REMEMBER_ABSENT: Duration = Duration::from_secs(60);
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct PodList {
+    kind: String,
     pub metadata: Metadata,
     pub items: Vec<SlimPod>,
+}
+
+impl PodList {
+    /// Any JSON object decodes, and would read as a node with no pods.
+    pub fn is_whole(&self) -> bool {
+        self.kind == "PodList" && self.metadata.r#continue.is_empty()
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -32,6 +40,7 @@ pub struct SlimPod {
 #[serde(default, rename_all = "camelCase")]
 pub struct Metadata {
     pub resource_version: String,
+    r#continue: String,
     uid: String,
     namespace: String,
     name: String,
@@ -81,6 +90,12 @@ struct Absent {
     noticed: SystemTime,
 }
 
+impl Absent {
+    fn is_static(&self) -> bool {
+        self.last.as_ref().is_none_or(|pod| pod.is_mirror)
+    }
+}
+
 impl Pods {
     pub fn standing(&self, uid: &str) -> (Standing, Option<Listed>) {
         match (self.listed.get(uid), self.absent.get(uid)) {
@@ -98,7 +113,8 @@ impl Pods {
 
     /// A pod that this list lacks becomes unknown, not absent: the list may come from a stale cache.
     pub fn replace(&mut self, list: PodList) {
-        self.listed.clear();
+        let present: HashSet<_> = list.items.iter().map(SlimPod::local_uid).collect();
+        self.listed.retain(|uid, _| present.contains(uid.as_str()));
         for pod in list.items {
             self.update(pod, SystemTime::now());
         }
@@ -143,6 +159,8 @@ impl Pods {
     /// `list` is consistent, and began after `candidates` were seen on the node.
     pub fn mark_absent(&mut self, candidates: Vec<String>, list: &PodList, since: SystemTime) {
         let present: HashSet<_> = list.items.iter().map(SlimPod::local_uid).collect();
+        // A static pod's mirror can come back, unseen by a watch that has died.
+        self.absent.retain(|uid, absent| !(present.contains(uid.as_str()) && absent.is_static()));
         for uid in candidates.into_iter().filter(|uid| !present.contains(uid.as_str())) {
             let standing = Standing::Absent { since, grace: DEFAULT_GRACE, left: since };
             self.absent.entry(uid).or_insert(Absent { standing, last: None, noticed: SystemTime::now() });
@@ -175,6 +193,25 @@ mod tests {
         assert!(!pods.update(pod(deleted), now + Duration::from_secs(5)));
         let Standing::Listed(state) = pods.standing("u").0 else { panic!("it is listed") };
         assert_eq!(state.deadline, Some(now + Duration::from_secs(60)));
+    }
+
+    #[test]
+    fn nor_does_it_when_the_pod_is_listed_anew() {
+        let (mut pods, now) = (Pods::default(), SystemTime::now());
+        pods.update(pod(json!({"uid": "u"})), now);
+        let deleted =
+            json!({"uid": "u", "deletionTimestamp": "2001-01-01T00:00:00Z", "deletionGracePeriodSeconds": 60});
+        pods.replace(PodList { items: vec![pod(deleted)], ..PodList::default() });
+        let Standing::Listed(state) = pods.standing("u").0 else { panic!("it is listed") };
+        assert!(state.deadline >= Some(now + Duration::from_secs(60)));
+    }
+
+    #[test]
+    fn a_mirror_that_a_list_has_again_is_no_longer_absent() {
+        let (mut pods, mirror) = (Pods::default(), pod(json!({"uid": "m", "annotations": {MIRROR: "static"}})));
+        pods.delete(mirror.clone(), SystemTime::now());
+        pods.mark_absent(Vec::new(), &PodList { items: vec![mirror], ..PodList::default() }, SystemTime::now());
+        assert_eq!(pods.standing("static").0, Standing::Unknown);
     }
 
     #[test]

@@ -1,20 +1,22 @@
 //! The one watch on this node's pods.
 
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::TryStreamExt;
 use kube::api::{ListParams, WatchEvent, WatchParams};
+use tokio::time::{Instant, timeout};
 
 use super::pods::{self, SlimPod};
-use super::{Cluster, kube_client};
+use super::{Cluster, REQUEST_TIMEOUT, in_time, kube_client};
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(500);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
 const SHORTEST_WATCH: Duration = Duration::from_secs(1);
-/// Each watch is ended within this range, so that nodes do not reconnect in step. It stays below the client's
-/// read timeout, which notices a dead connection.
+/// Each watch is ended within this range, so that nodes do not reconnect in step.
 const WATCH_SECONDS: std::ops::Range<u32> = 200..290;
+/// The API server sends a bookmark every minute, so a watch that is silent for longer may have a dead connection.
+const LONGEST_SILENCE: Duration = Duration::from_secs(75);
 
 impl Cluster {
     /// Calls `news` whenever a pod's end comes nearer, or the API server is back.
@@ -32,14 +34,15 @@ impl Cluster {
             if was_up && began.elapsed() > LONGEST_BACK_OFF {
                 back_off = FIRST_BACK_OFF;
             }
-            let _ = tokio::time::timeout(back_off.mul_f32(0.5 + fastrand::f32()), self.0.hurry.notified()).await;
+            let _ = timeout(back_off.mul_f32(0.5 + fastrand::f32()), self.0.hurry.notified()).await;
             back_off = (back_off * 2).min(LONGEST_BACK_OFF);
         }
     }
 
     async fn list_and_follow(&self, news: &(impl Fn() + Sync)) -> Result<std::convert::Infallible> {
+        let mut client = kube_client(&self.0.kubeconfig).await?;
         // From the API server's cache: a stale list can only make a pod look more alive than it is.
-        let (mut client, mut version) = self.connect(ListParams::default().match_any()).await?;
+        let mut version = self.connect(&client, ListParams::default().match_any(), REQUEST_TIMEOUT).await?;
         tracing::info!(node = self.0.node_name, "watching this node's pods");
         loop {
             let began = Instant::now();
@@ -47,8 +50,11 @@ impl Cluster {
             let request = kube::core::Request::new(pods::URL).watch(&params, &version)?;
             self.set_link(Ok(client.clone()));
             news();
-            let mut events = std::pin::pin!(client.request_events::<SlimPod>(request).await.context("watch pods")?);
-            while let Some(event) = events.try_next().await.context("watch pods")? {
+            let events = in_time(REQUEST_TIMEOUT, client.request_events::<SlimPod>(request)).await?;
+            let mut events = Box::pin(events.context("watch pods")?);
+            while let Some(event) =
+                timeout(LONGEST_SILENCE, events.try_next()).await.unwrap_or(Ok(None)).context("watch pods")?
+            {
                 match event {
                     WatchEvent::Added(pod) | WatchEvent::Modified(pod) => {
                         version.clone_from(&pod.metadata.resource_version);
@@ -65,6 +71,7 @@ impl Cluster {
                     WatchEvent::Error(status) => bail!("watch pods: {}", status.message),
                 }
             }
+            drop(events);
             // A busy server may end a watch early. Resuming it misses nothing, and costs less than a list.
             ensure!(began.elapsed() >= SHORTEST_WATCH, "the API server ends the watch at once");
             client = kube_client(&self.0.kubeconfig).await?;
