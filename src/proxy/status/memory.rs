@@ -21,6 +21,8 @@ const MAX_REPLY: usize = 1 << 20;
 const OVERHEAD: usize = 384;
 /// The kubelet lists every second, and reading a list delays it. An entry that stays longer is never believed alone.
 pub const LIST_INTERVAL: Duration = Duration::from_secs(10);
+/// How long a slow list speaks for a slow runtime. One that flaps has quick lists in between.
+const SLOW_LIST_COUNTS: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
@@ -53,6 +55,8 @@ struct Tables {
     clock: u64,
     /// How long the last answers took, the newest first.
     took: [Duration; 8],
+    /// How long the slowest recent list took, and when it ended.
+    slowest_list: Option<(Duration, Instant)>,
 }
 
 #[derive(Default)]
@@ -100,7 +104,10 @@ impl Memory {
     pub fn pace(&self, subject: &Subject) -> Pace {
         let tables = self.tables();
         let own = tables.entries[subject.kind as usize].get(&subject.id).map(|entry| entry.took);
-        Pace { runtime: tables.took.into_iter().max().unwrap_or_default(), subject: own.unwrap_or_default() }
+        Pace {
+            runtime: tables.took.into_iter().fold(tables.slowest_list(), Ord::max),
+            subject: own.unwrap_or_default(),
+        }
     }
 
     pub fn answered_in(&self, subject: &Subject, took: Duration) {
@@ -108,6 +115,13 @@ impl Memory {
         tables.took.rotate_right(1);
         tables.took[0] = took;
         tables.update(subject, |entry| entry.took = [took, entry.took[0]]);
+    }
+
+    pub fn listed_in(&self, took: Duration) {
+        let mut tables = self.tables();
+        if took >= tables.slowest_list() {
+            tables.slowest_list = Some((took, Instant::now()));
+        }
     }
 
     pub fn forget_pace(&self, subject: &Subject) {
@@ -155,6 +169,10 @@ impl Tables {
     fn tick(&mut self) -> u64 {
         self.clock += 1;
         self.clock
+    }
+
+    fn slowest_list(&self) -> Duration {
+        self.slowest_list.filter(|(_, ended)| ended.elapsed() < SLOW_LIST_COUNTS).map_or(Duration::ZERO, |it| it.0)
     }
 
     fn update<T>(&mut self, subject: &Subject, change: impl FnOnce(&mut Entry) -> T) -> T {

@@ -24,7 +24,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::{Next, Request, Response, Unary};
+use super::{Next, Request, Response, Unary, grpc};
 use crate::cri::Method;
 use crate::model::Policy;
 use crate::report::metrics::Metrics;
@@ -72,11 +72,10 @@ impl StatusLayer {
     fn handle(self: &Arc<Self>, request: Request, next: &Next) -> BoxFuture<'static, Response> {
         use Method::*;
         let ask = |kind, request| self.clone().ask(kind, request, next.clone()).boxed();
-        let follow = |kind, request| self.clone().follow_list(kind, request, next.clone()).boxed();
-        let wants = |kind| self.memory.wants_a_list(kind);
+        let list = |kind, request| self.clone().time_list(kind, request, next.clone()).boxed();
         match request.call.method {
-            ListPodSandbox | StreamPodSandboxes if wants(Kind::Sandbox) => follow(Kind::Sandbox, request),
-            ListContainers | StreamContainers if wants(Kind::Container) => follow(Kind::Container, request),
+            ListPodSandbox | StreamPodSandboxes => list(Kind::Sandbox, request),
+            ListContainers | StreamContainers => list(Kind::Container, request),
             PodSandboxStatus | StopPodSandbox | RemovePodSandbox => ask(Kind::Sandbox, request),
             ContainerStatus | StopContainer | RemoveContainer => ask(Kind::Container, request),
             _ => next.run(request),
@@ -97,7 +96,19 @@ impl StatusLayer {
         }
     }
 
-    async fn follow_list(self: Arc<Self>, kind: Kind, request: Request, next: Next) -> Response {
+    async fn time_list(self: Arc<Self>, kind: Kind, request: Request, next: Next) -> Response {
+        let asked = Instant::now();
+        let response = match self.memory.wants_a_list(kind) {
+            true => Box::pin(self.follow_list(kind, request, next)).await,
+            false => next.run(request).await,
+        };
+        if grpc::code(&response.head.headers).is_none() {
+            self.memory.listed_in(asked.elapsed());
+        }
+        response
+    }
+
+    async fn follow_list(&self, kind: Kind, request: Request, next: Next) -> Response {
         let unary = match Unary::read(request).await {
             Ok(unary) => unary,
             Err(request) => return next.run(request).await,

@@ -27,7 +27,7 @@ pub enum Ground {
 /// How long the runtime has lately taken.
 #[derive(Clone, Copy, Default)]
 pub struct Pace {
-    /// The slowest of its last answers about anything.
+    /// The slowest of its last statuses and lists.
     pub runtime: Duration,
     /// Its last two answers about the subject, the newest first.
     pub subject: [Duration; 2],

@@ -104,6 +104,7 @@ async fn play(bench: Bench, mode: Mode, steps: Vec<Step>) {
                     Step::Repairs(behaviour) => bench.runtime().repairs = behaviour,
                     Step::Wait(seconds) => tokio::time::sleep(Duration::from_secs(seconds)).await,
                     _ => {
+                        was_slow |= bench.runtime().lists == Slow(TIMEOUT * 4);
                         for method in [Method::ListPodSandbox, Method::StreamContainers] {
                             let list = tokio::time::timeout(give_up, bench.call(method, ())).await;
                             assert!(list.map_or(true, |list| list.from_runtime));

@@ -54,6 +54,20 @@ async fn a_runtime_that_turns_slow_or_flaps_fails_no_status() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_slow_list_of_the_kubelets_counts_for_a_while_though_the_next_is_quick() {
+    for (later, is_waited_for) in [(seconds(5), true), (seconds(60), false)] {
+        let bench = Bench::new("containerd");
+        for lists in [Answers, Slow(seconds(4)), Answers] {
+            bench.runtime().lists = lists;
+            bench.call(Method::ListContainers, ()).await;
+        }
+        sleep(later).await;
+        bench.set("c", Running, Slow(seconds(10)));
+        assert_eq!(bench.status("c").await.from_runtime, is_waited_for);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_list_that_is_only_half_as_slow_still_counts() {
     let bench = Bench::new("containerd");
     bench.runtime().lists = Slow(seconds(5));
