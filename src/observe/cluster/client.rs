@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use http::{Request, StatusCode};
 use kube::client::Body;
 use kube::config::{KubeConfigOptions, Kubeconfig};
@@ -18,6 +18,10 @@ use super::route;
 
 /// Below the ten seconds that `doctor` allows, so that it can name the plugin.
 const PLUGIN_WAIT: Duration = Duration::from_secs(8);
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0} has not answered in {1:?}")]
+pub struct PluginIsLate(String, Duration);
 
 /// A new client each time, because a client keeps the certificate that it was built with and the kubelet's rotates.
 /// If a credential plugin is slow this fails, but its run goes on, and a later call gets the result.
@@ -36,7 +40,7 @@ pub async fn node_client(kubeconfig: &Path, plugin_wait: Duration) -> Result<Cli
         let has_other = auth.token.is_some() || others.iter().any(|it| it.as_ref().is_some_and(|it| !it.is_empty()));
         let Some(exec) = auth.exec.take().filter(|_| !has_other) else { return route::client(config) };
         let plugin = Plugin::shared(exec);
-        let late = |_| anyhow!("{} has not answered in {plugin_wait:?}", plugin.name());
+        let late = |_| PluginIsLate(plugin.name(), plugin_wait);
         timeout(plugin_wait, plugin.credential()).await.map_err(late)??;
         Ok(with_plugin(config, plugin))
     };

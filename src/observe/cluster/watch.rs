@@ -7,6 +7,7 @@ use futures_util::TryStreamExt;
 use kube::api::{ListParams, WatchEvent, WatchParams};
 use tokio::time::{Instant, timeout};
 
+use super::client::PluginIsLate;
 use super::pods::{self, SlimPod};
 use super::{Cluster, REQUEST_TIMEOUT, in_time, kube_client};
 
@@ -26,12 +27,14 @@ impl Cluster {
             let began = Instant::now();
             let Err(error) = self.list_and_follow(&news).await;
             let was_up = self.error().is_none();
+            // Waiting on for a plugin's run costs nobody anything.
+            let awaits_plugin = error.is::<PluginIsLate>();
             self.set_link(Err(error));
             if was_up || self.error() != reported {
                 reported = self.error();
                 tracing::warn!(error = reported, "no word from the API server: volumes are guarded, but not repaired");
             }
-            if was_up && began.elapsed() > LONGEST_BACK_OFF {
+            if awaits_plugin || was_up && began.elapsed() > LONGEST_BACK_OFF {
                 back_off = FIRST_BACK_OFF;
             }
             let _ = timeout(back_off.mul_f32(0.5 + fastrand::f32()), self.0.hurry.notified()).await;
