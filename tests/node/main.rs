@@ -2,6 +2,7 @@
 
 mod commands;
 mod control;
+mod credentials;
 mod docker;
 mod drills;
 mod guards;
@@ -9,9 +10,11 @@ mod leftovers;
 mod observing;
 mod relaying;
 mod restarts;
+mod stock;
 #[path = "../support/mod.rs"]
 mod support;
 mod untouched;
+mod wire;
 
 use std::process::ExitCode;
 
@@ -80,6 +83,13 @@ fn main() -> ExitCode {
         Suite::new("observe", || serve_kubelet("observe")).together(observing::every_drill_that_sticks()),
         Suite::new("stalls", relaying::serve_a_stalling_runtime)
             .together(scenarios![relaying::statuses_of_twenty_pods_hang]),
+        Suite::new("stock_runtime", stock::without_the_proxy).in_turn(stock::runtime_troubles()),
+        Suite::new("proxied_runtime", stock::with_the_proxy).in_turn(stock::runtime_troubles()),
+        Suite::new("proxied_api", stock::with_the_proxy).in_turn(stock::api_troubles()).in_turn(scenarios![
+            credentials::https_proxy_is_used_as_the_kubelet_uses_it,
+            credentials::credential_plugin_hangs_and_recovers,
+        ]),
+        Suite::new("stock_api", stock::without_the_proxy).in_turn(stock::api_troubles()),
         repair("restarts").together(scenarios![restarts::evicted_pod_keeps_its_nested_mount]).in_turn(scenarios![
             restarts::stuck_before_the_proxy_started,
             restarts::deleted_while_kubelet_down,

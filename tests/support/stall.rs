@@ -1,8 +1,8 @@
-//! A relay in front of containerd that holds chosen status calls, as a wedged runtime would.
+//! A relay in front of containerd that holds chosen status calls, as a wedged runtime would, or slows them all.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::sync::{Mutex, Once};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::{Request, Response};
@@ -19,11 +19,38 @@ pub const SOCKET: &str = "/run/stalling-runtime.sock";
 
 static STALLED: Mutex<Vec<String>> = Mutex::new(Vec::new());
 static HELD: AtomicUsize = AtomicUsize::new(0);
+static PHASES: Mutex<Option<(Instant, &[Phase])>> = Mutex::new(None);
+
+/// What becomes of the status and list calls that arrive in one second.
+#[derive(Clone, Copy)]
+pub enum Phase {
+    Quick,
+    /// In seconds.
+    Takes(u64),
+    /// The same, but lists are quick.
+    StatusTakes(u64),
+    Refused,
+}
 
 pub fn start() {
-    let runtime = cri::channel(node::CONTAINERD);
-    let listener = TOKIO.block_on(async { UnixListener::bind(SOCKET) }).unwrap();
-    TOKIO.spawn(grpc::serve(listener, move |request| relay(runtime.clone(), request)));
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        let runtime = cri::channel(node::CONTAINERD);
+        let listener = TOKIO.block_on(async { UnixListener::bind(SOCKET) }).unwrap();
+        TOKIO.spawn(grpc::serve(listener, move |request| relay(runtime.clone(), request)));
+    });
+}
+
+/// From now on, the runtime goes through these phases again and again.
+pub fn cycle(phases: &'static [Phase]) {
+    *PHASES.lock().unwrap() = Some((Instant::now(), phases));
+}
+
+fn phase(request: &Request<Bytes>) -> Phase {
+    let is_read =
+        matches!(grpc::method(request), "PodSandboxStatus" | "ContainerStatus" | "ListPodSandbox" | "ListContainers");
+    let phases = PHASES.lock().unwrap().filter(|_| is_read);
+    phases.map_or(Phase::Quick, |(since, phases)| phases[since.elapsed().as_secs() as usize % phases.len()])
 }
 
 /// From now on, status calls for these sandboxes and containers hang, and no others.
@@ -46,6 +73,12 @@ async fn relay(runtime: Channel, request: Request<Bytes>) -> Response<Body> {
     HELD.fetch_add(is_stalled(&request).into(), Ordering::Relaxed);
     while is_stalled(&request) {
         tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+    match phase(&request) {
+        Phase::Quick => {}
+        Phase::StatusTakes(_) if grpc::method(&request).starts_with("List") => {}
+        Phase::Takes(seconds) | Phase::StatusTakes(seconds) => tokio::time::sleep(Duration::from_secs(seconds)).await,
+        Phase::Refused => return Status::unavailable("the runtime is away").into_http(),
     }
     let reply = runtime.oneshot(request.map(|body| Body::new(Full::new(body)))).await;
     reply.unwrap_or_else(|error| Status::unavailable(error.to_string()).into_http())
