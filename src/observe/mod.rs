@@ -36,6 +36,7 @@ use crate::kernel::{Doing, if_present, mountinfo, process};
 use crate::model::layout::HANDED_BACK;
 use crate::model::{Layout, Mount, MountTable, NodePath, Policy, Runtime, Snapshot};
 use crate::store::notes::Notes;
+pub use cluster::operator_client;
 pub use cluster::{Cluster, Link, brief, kube_client};
 pub use deep::troubled_from;
 use memory::Memory;

@@ -1,4 +1,4 @@
-//! The last real status of each sandbox and container, for as long as the runtime lists it.
+//! The last real status of each sandbox and container and how long it took, for as long as the runtime lists it.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -10,6 +10,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
 use super::answer::Reason;
+use super::patience::Pace;
 
 /// Runtimes use 64 characters. A call about a longer ID than this is only relayed.
 pub const MAX_ID: usize = 128;
@@ -20,6 +21,8 @@ const MAX_REPLY: usize = 1 << 20;
 const OVERHEAD: usize = 384;
 /// The kubelet lists every second, and reading a list delays it. An entry that stays longer is never believed alone.
 pub const LIST_INTERVAL: Duration = Duration::from_secs(10);
+/// How long a slow list speaks for a slow runtime. One that flaps has quick lists in between.
+const SLOW_LIST_COUNTS: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
@@ -50,6 +53,10 @@ struct Tables {
     pruned: [Option<Instant>; 2],
     size: usize,
     clock: u64,
+    /// How long the last answers took, the newest first.
+    took: [Duration; 8],
+    /// How long the slowest recent list took, and when it ended.
+    slowest_list: Option<(Duration, Instant)>,
 }
 
 #[derive(Default)]
@@ -60,6 +67,7 @@ struct Entry {
     /// When the subject was last known to exist.
     seen: u64,
     logged: Option<Reason>,
+    took: [Duration; 2],
 }
 
 impl Entry {
@@ -91,6 +99,35 @@ impl Memory {
         let mut tables = self.tables();
         let reply = tables.entries[subject.kind as usize].get_mut(&subject.id).and_then(|entry| entry.reply.take());
         tables.size -= reply.map_or(0, |reply| reply.len());
+    }
+
+    pub fn pace(&self, subject: &Subject) -> Pace {
+        let tables = self.tables();
+        let own = tables.entries[subject.kind as usize].get(&subject.id).map(|entry| entry.took);
+        Pace {
+            runtime: tables.took.into_iter().fold(tables.slowest_list(), Ord::max),
+            subject: own.unwrap_or_default(),
+        }
+    }
+
+    pub fn answered_in(&self, subject: &Subject, took: Duration) {
+        let mut tables = self.tables();
+        tables.took.rotate_right(1);
+        tables.took[0] = took;
+        tables.update(subject, |entry| entry.took = [took, entry.took[0]]);
+    }
+
+    pub fn listed_in(&self, took: Duration) {
+        let mut tables = self.tables();
+        if took >= tables.slowest_list() {
+            tables.slowest_list = Some((took, Instant::now()));
+        }
+    }
+
+    pub fn forget_pace(&self, subject: &Subject) {
+        if let Some(entry) = self.tables().entries[subject.kind as usize].get_mut(&subject.id) {
+            entry.took = Default::default();
+        }
     }
 
     /// Whether this differs from what was last logged of the subject. The kubelet may ask every second.
@@ -132,6 +169,10 @@ impl Tables {
     fn tick(&mut self) -> u64 {
         self.clock += 1;
         self.clock
+    }
+
+    fn slowest_list(&self) -> Duration {
+        self.slowest_list.filter(|(_, ended)| ended.elapsed() < SLOW_LIST_COUNTS).map_or(Duration::ZERO, |it| it.0)
     }
 
     fn update<T>(&mut self, subject: &Subject, change: impl FnOnce(&mut Entry) -> T) -> T {

@@ -7,6 +7,7 @@ mod addresses;
 mod answer;
 mod listing;
 mod memory;
+mod patience;
 mod probes;
 mod question;
 mod replay;
@@ -19,9 +20,11 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 use tokio::sync::watch;
+use tokio::time::Instant;
 
-use super::{Next, Request, Response, Unary};
+use super::{Next, Request, Response, Unary, grpc};
 use crate::cri::Method;
 use crate::model::Policy;
 use crate::report::metrics::Metrics;
@@ -41,6 +44,8 @@ struct StatusLayer {
     memory: Arc<Memory>,
     probes: Arc<Probes>,
     is_docker: OnceLock<bool>,
+    /// When it last took too long to find out whether a Docker sandbox need not be asked about.
+    shortcut_was_slow: Mutex<Option<Instant>>,
     procfs: PathBuf,
 }
 
@@ -58,19 +63,19 @@ pub fn layer<F: Future + Send + 'static>(
 
 impl StatusLayer {
     fn new(timeout: Duration, policy: watch::Receiver<Policy>, metrics: Metrics, repair_netns: RepairNetns) -> Self {
-        let probes = Arc::new(Probes::new(timeout, metrics.clone()));
-        let (memory, is_docker, procfs) = (Arc::default(), OnceLock::new(), "/proc".into());
-        Self { timeout, policy, metrics, repair_netns, memory, probes, is_docker, procfs }
+        let memory = Arc::<Memory>::default();
+        let probes = Arc::new(Probes::new(timeout, metrics.clone(), memory.clone()));
+        let (is_docker, shortcut_was_slow, procfs) = (OnceLock::new(), Mutex::default(), "/proc".into());
+        Self { timeout, policy, metrics, repair_netns, memory, probes, is_docker, shortcut_was_slow, procfs }
     }
 
     fn handle(self: &Arc<Self>, request: Request, next: &Next) -> BoxFuture<'static, Response> {
         use Method::*;
         let ask = |kind, request| self.clone().ask(kind, request, next.clone()).boxed();
-        let follow = |kind, request| self.clone().follow_list(kind, request, next.clone()).boxed();
-        let wants = |kind| self.memory.wants_a_list(kind);
+        let list = |kind, request| self.clone().time_list(kind, request, next.clone()).boxed();
         match request.call.method {
-            ListPodSandbox | StreamPodSandboxes if wants(Kind::Sandbox) => follow(Kind::Sandbox, request),
-            ListContainers | StreamContainers if wants(Kind::Container) => follow(Kind::Container, request),
+            ListPodSandbox | StreamPodSandboxes => list(Kind::Sandbox, request),
+            ListContainers | StreamContainers => list(Kind::Container, request),
             PodSandboxStatus | StopPodSandbox | RemovePodSandbox => ask(Kind::Sandbox, request),
             ContainerStatus | StopContainer | RemoveContainer => ask(Kind::Container, request),
             _ => next.run(request),
@@ -85,13 +90,25 @@ impl StatusLayer {
         match Question::parse(kind, &unary) {
             None => next.run(unary.into_request()).await,
             Some((subject, verbose)) => {
-                let question = Question { subject, verbose, unary, next, timeout: self.timeout };
+                let question = Question { subject, verbose, unary, next };
                 self.answer(Arc::new(question)).await.into_response()
             }
         }
     }
 
-    async fn follow_list(self: Arc<Self>, kind: Kind, request: Request, next: Next) -> Response {
+    async fn time_list(self: Arc<Self>, kind: Kind, request: Request, next: Next) -> Response {
+        let asked = Instant::now();
+        let response = match self.memory.wants_a_list(kind) {
+            true => Box::pin(self.follow_list(kind, request, next)).await,
+            false => next.run(request).await,
+        };
+        if grpc::code(&response.head.headers).is_none() {
+            self.memory.listed_in(asked.elapsed());
+        }
+        response
+    }
+
+    async fn follow_list(&self, kind: Kind, request: Request, next: Next) -> Response {
         let unary = match Unary::read(request).await {
             Ok(unary) => unary,
             Err(request) => return next.run(request).await,
