@@ -16,13 +16,14 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let path = snapshot.layout.pod(&pod.id.uid);
     let is_bare = folder.littered.is_empty()
         && snapshot.mounts.within(&path).next().is_none()
-        && !seen.copies().any(|(_, copy)| pod.relative(&copy.point).is_some())
+        && !seen.copies().any(|(_, copy)| copy.point.has_component(&pod.id.uid) || pod.relative(&copy.point).is_some())
         && seen.flagged().is_empty()
         && folder.volumes.iter().all(|volume| is_given_up(snapshot, volume));
     if !is_bare || pod.id.uid.contains(HANDED_BACK) {
         return Vec::new();
     }
-    let not_before = pod.orphaned_since(finished.since()) + snapshot.policy.patience.max(STUCK_AFTER);
+    let not_before =
+        snapshot.kubelets_turn_from(pod.orphaned_since(finished.since())) + snapshot.policy.patience.max(STUCK_AFTER);
     let fault = Fault::at(pod, Cause::OrphanedFolder, &path, format!("The folder {path} has outlived its pod"));
     vec![fault.act(Action::Prune(finished, gone), not_before)]
 }

@@ -53,6 +53,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod, known: &[Finding]) -> Vec<Finding> {
         }
     }
 
+    let waits_for_a_driver = known.iter().any(|finding| finding.cause == Cause::CsiUnpublishPending);
     if let Standing::Listed(api) = &pod.standing
         && api.deadline.is_some()
     {
@@ -61,7 +62,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod, known: &[Finding]) -> Vec<Finding> {
             findings.push(fault(Cause::Finalizer, detail).manual(
                 "A node cannot remove it, nor can a force delete. Mend its controller, or remove it with kubectl patch",
             ));
-        } else if doomed && findings.is_empty() && !explained(Cause::ImmutableFile) {
+        } else if doomed && findings.is_empty() && !explained(Cause::ImmutableFile) && !waits_for_a_driver {
             let detail = match pod.volumes() {
                 [] => "Nothing on the node holds the pod, but the kubelet has not finished with it".into(),
                 volumes => format!(

@@ -12,7 +12,8 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     // Whatever is handed back is deleted recursively.
     let is_free =
         |path: &NodePath| !seen.is_mounted_anywhere(path) && !seen.flagged().iter().any(|file| file.starts_with(path));
-    let is_overdue = pod.is_gone() && pod.orphaned_since(finished.since()) + STUCK_AFTER <= snapshot.now;
+    let orphaned = snapshot.kubelets_turn_from(pod.orphaned_since(finished.since()));
+    let is_overdue = pod.is_gone() && orphaned + STUCK_AFTER <= snapshot.now;
     let mut findings = Vec::new();
     for parked in &pod.parked {
         let path = parked.path(&snapshot.layout);
@@ -37,7 +38,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
                 finished.since() + FIRST_TURN,
             ),
             (_, true) => {
-                let from = pod.orphaned_since(finished.since()) + snapshot.policy.patience.max(STUCK_AFTER);
+                let from = orphaned + snapshot.policy.patience.max(STUCK_AFTER);
                 (Cause::OrphanedFolder, format!("The scratch volume {path} has outlived its pod"), from)
             }
             _ => continue,

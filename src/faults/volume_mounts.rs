@@ -1,15 +1,19 @@
 //! Mounts that are left in a finished pod's folder: busy, stacked, nested, dead, or forgotten.
 
 use std::path::Path;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use super::tree::Tree;
 use super::{Fault, csi, driver};
 use crate::model::evidence::Finished;
 use crate::model::timing::FIRST_TURN;
 use crate::model::{
-    Action, Cause, Finding, Health, Inspected, Mount, NodePath, Place, Pod, Snapshot, Step, Unmounting, VolumeKind,
+    Action, Cause, Finding, Health, Inspected, Mount, NodePath, Place, Pod, Snapshot, Standing, Step, Unmounting,
+    Volume, VolumeKind,
 };
+
+/// After this the kubelet is taken to have forgotten the pod, as an old one can across its restart.
+const LONGEST_LINE: Duration = Duration::from_secs(5 * 60);
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let (Some(finished), Some(seen)) = (Finished::check(snapshot, pod), Inspected::check(snapshot, pod)) else {
@@ -32,12 +36,17 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
             if steps.is_empty() || (drivers && !is_worth_taking_from_the_driver(snapshot, pod, base)) {
                 continue;
             }
+            let (fault, from) = diagnose(seen, &tree, &steps, &finished);
+            if matches!(fault.0.cause, Cause::LeftoverMount | Cause::CsiMountLeft)
+                && is_still_in_line(snapshot, pod, &finished)
+            {
+                continue;
+            }
             let first = snapshot.mounts.get(steps[0].target.id).filter(|_| drivers);
             if let Some(claim) = first.and_then(|mount| driver::claim(snapshot, pod, &finished, mount)) {
                 findings.push(claim);
                 continue;
             }
-            let (fault, from) = diagnose(seen, &tree, &steps, &finished);
             let not_before = if drivers { finished.since() + snapshot.policy.patience.max(FIRST_TURN) } else { from };
             let unmounting = Unmounting { namespace: None, steps };
             findings.push(fault.act(Action::UnmountVolume(finished.clone(), unmounting), not_before));
@@ -45,6 +54,23 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
         findings.extend(plan.obstacles);
     }
     findings
+}
+
+/// Whether the kubelet has yet to come to the pod's volumes, as behind a slow runtime. It begins with all at once, so
+/// a scratch volume that keeps its marker with no subPath in the way shows that it has begun with none.
+fn is_still_in_line(snapshot: &Snapshot, pod: &Pod, finished: &Finished) -> bool {
+    let subpaths = snapshot.layout.pod(&pod.id.uid).join("volume-subpaths");
+    let is_untouched = |volume: &Volume| {
+        matches!(volume.kind, VolumeKind::Scratch { marker_gone: None })
+            && snapshot.mounts.within(&subpaths.join(volume.relative.file_name().unwrap_or_default())).next().is_none()
+    };
+    let is_unreported = matches!(&pod.standing, Standing::Listed(api) if !api.terminal);
+    let is_recent = finished.since() + LONGEST_LINE > snapshot.now;
+    snapshot.kubelet_running
+        && is_recent
+        && is_unreported
+        && !pod.teardown_begun
+        && pod.volumes().iter().any(is_untouched)
 }
 
 /// Two pods that finish together must not each strand the other's copies.
@@ -83,7 +109,10 @@ fn diagnose(seen: Inspected, tree: &Tree, steps: &[Step], finished: &Finished) -
     let holders: Vec<_> = mounts.iter().flat_map(|mount| seen.holders(mount)).collect();
     let place = pod.relative(&base.point).map_or(Place::Other, |relative| Place::of(&relative));
     let above: Vec<_> = mounts.iter().filter(|mount| mount.id != base.id).collect();
-    let (turn, patience) = (finished.since() + FIRST_TURN, finished.since() + snapshot.policy.patience.max(FIRST_TURN));
+    let (turn, patience) = (
+        finished.since() + FIRST_TURN,
+        snapshot.kubelets_turn_from(finished.since()) + snapshot.policy.patience.max(FIRST_TURN),
+    );
     let the = |mount: &Mount, what: &str| format!("The {} mount at {} {what}", mount.fs_type, mount.point);
 
     let dead = mounts.iter().find(|mount| snapshot.health(mount) == Some(Health::Dead));

@@ -130,8 +130,9 @@ impl Janitor {
             // What was just cleared gives the kubelet something to do, which may leave the last step to this sweep.
             let is_kubelets_turn =
                 |finding: &Finding| finding.cause.is_kubelets_turn() || finding.cause == Cause::AbsentCsiDriver;
-            let kubelets_turn =
-                last_change.is_some_and(|at| at.elapsed() < HOUSEKEEPING * 2) && findings.iter().any(is_kubelets_turn);
+            let kubelets_turn = snapshot.kubelet_running
+                && last_change.is_some_and(|at| at.elapsed() < HOUSEKEEPING * 2)
+                && findings.iter().any(is_kubelets_turn);
             match soon.chain(kubelets_turn.then_some(Duration::from_millis(300))).min().filter(|wait| *wait <= patience)
             {
                 Some(wait) => {

@@ -24,6 +24,8 @@ pub struct Snapshot {
     /// Why the API server's word is missing.
     pub api_error: Option<String>,
     pub kubelet_running: bool,
+    /// When the runtime's lists were last seen to be slow or to fail.
+    pub runtime_troubled_at: Option<SystemTime>,
     /// The drivers that are registered with the kubelet, asked for only when it matters.
     pub csi_drivers: Option<BTreeSet<String>>,
     pub inspection: Known<Inspection>,
@@ -97,6 +99,7 @@ impl Snapshot {
             pods: Vec::new(),
             api_error: None,
             kubelet_running: true,
+            runtime_troubled_at: None,
             csi_drivers: None,
             inspection: Known::NotRead,
             health: HashMap::new(),
@@ -107,6 +110,11 @@ impl Snapshot {
 
     pub fn pod(&self, uid: &str) -> Option<&Pod> {
         self.pods.iter().find(|pod| pod.id.uid == uid)
+    }
+
+    /// From when the kubelet could have done what has been its work `since` then. It waits for the runtime first.
+    pub fn kubelets_turn_from(&self, since: SystemTime) -> SystemTime {
+        self.runtime_troubled_at.map_or(since, |troubled| since.max(troubled))
     }
 
     /// The pod's folder and its parked volumes, each with where it belongs within the folder.

@@ -123,6 +123,7 @@ impl Observer {
         }
         let mut snapshot =
             Snapshot { api_error: self.cluster.error(), runtime, largest_list, ..Snapshot::new(now, policy, layout) };
+        snapshot.runtime_troubled_at = self.memory().runtime_troubled_at;
         let (with_strays, thorough) = (look.strays, look.thorough || look.pod.is_some());
         let glance = move |observer: &Self| {
             snapshot.mounts = mountinfo::own()?;

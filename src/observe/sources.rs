@@ -1,7 +1,7 @@
 //! The first part of a look: the notes, the pods' folders and the runtime's lists, and from them the pods to look at.
 
 use std::collections::{BTreeSet, HashMap};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, anyhow};
 use prost::Message;
@@ -75,14 +75,18 @@ impl Observer {
         Ok((Sources { notes, starting, parked, sandboxes, containers, uids }, runtime))
     }
 
-    async fn noting_slowness<T>(&self, lists: impl Future<Output = T>) -> T {
+    async fn noting_slowness<T>(&self, lists: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
         let mut lists = std::pin::pin!(lists);
         let prompt = tokio::time::timeout(PROMPT, &mut lists).await;
         self.runtime_is_slow.send_replace(prompt.is_err());
-        match prompt {
-            Ok(lists) => lists,
+        let lists = match prompt {
+            Ok(Ok(lists)) => return Ok(lists),
+            Ok(failed) => failed,
             Err(_) => lists.await,
-        }
+        };
+        // A command has not watched the runtime, and one slow list of its own says little.
+        self.memory().runtime_troubled_at = (!self.is_command).then(SystemTime::now);
+        lists
     }
 
     /// Ends as soon as the runtime's lists are known to be slow.

@@ -43,7 +43,9 @@ fn fail_reads(rng: &mut Rng, node: &mut Node) {
     if rarely(rng) {
         // The search covered only the other pod, and so kept nothing of this one.
         let Inspection { pods, holders, copies, flagged, .. } = node.inspection();
-        (pods.remove("a"), copies.remove("a"), flagged.remove("a"));
+        pods.remove("a");
+        copies.remove("a");
+        flagged.remove("a");
         let held: Vec<_> = std::mem::take(holders);
         let is_of_b = |holder: &Holder| {
             let tables = node.0.inspection.get().unwrap().namespaces.iter().map(|namespace| &namespace.mounts);
@@ -203,7 +205,11 @@ fn add_namespace(rng: &mut Rng, node: &mut Node) {
         if rarely(rng) {
             node.hold(mount);
         }
-        let is_its = |pod: &&Pod| pod.relative(&mount.point).is_some() || pod.tasks[0].owns(&mount.point);
+        let is_its = |pod: &&Pod| {
+            mount.point.has_component(&pod.id.uid)
+                || pod.relative(&mount.point).is_some()
+                || pod.tasks[0].owns(&mount.point)
+        };
         if let Some(uid) = node.0.pods.iter().find(is_its).map(|pod| pod.id.uid.clone()) {
             node.inspection().copies.entry(uid).or_default().push((index, mount.id));
         }

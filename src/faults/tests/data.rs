@@ -137,6 +137,7 @@ fn an_orphaned_folder_is_pruned_only_when_the_kubelet_has_given_it_up() {
             }),
             ("a volume is mounted", |node| drop(node.mount(CSI_MOUNT, "ext4"))),
             ("files lie under a mount point", |node| folder(node.pod()).littered.push(CSI_MOUNT.into())),
+            ("the kubelet's housekeeping waits for the runtime", |node| node.0.runtime_troubled_at = Some(ago(5))),
             ("its folder could not be read", |node| node.pod().folder = failed()),
             ("other namespaces could not be searched", |node| node.0.inspection = failed()),
             ("its disk is still staged", |node| {

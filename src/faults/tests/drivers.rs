@@ -33,6 +33,7 @@ fn a_mount_is_taken_only_on_its_drivers_word() {
 fn the_pod_says_which_driver_it_waits_for() {
     let node = left_by_its_driver("fuse.s3", Some(DriverAnswer::Pending));
     assert!(node.finding(Cause::CsiUnpublishPending).detail.contains("files.example, which is still at work"));
+    assert_eq!(node.plan().len(), 1);
 }
 
 #[test]

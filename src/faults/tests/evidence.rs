@@ -141,3 +141,23 @@ fn a_stray_goes_only_if_it_is_the_runtimes_and_no_sandbox_can_be_starting() {
         ],
     );
 }
+
+#[test]
+fn a_mount_that_nothing_holds_is_left_to_a_kubelet_that_waits_for_the_runtime() {
+    let left = || {
+        let mut node = Node::new();
+        node.mount(SECRET, "tmpfs");
+        node
+    };
+    assert_guards(
+        left,
+        Repair::Unmount,
+        &[
+            ("the runtime's lists were slow just now", |node| node.0.runtime_troubled_at = Some(ago(5))),
+            ("the kubelet has begun with no volume", |node| {
+                let kind = VolumeKind::Scratch { marker_gone: None };
+                folder(node.pod()).volumes.push(Volume { relative: SECRET.into(), kind });
+            }),
+        ],
+    );
+}
