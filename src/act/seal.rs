@@ -61,3 +61,53 @@ pub fn release(layout: &Layout, sealed: &Parked) -> io::Result<bool> {
     let has_stand_in = Dir::trusted(&layout.pods)?.has(Path::new(&sealed.uid).join(sealed.relative()))?;
     Ok(!has_stand_in && markers::is_torn_down(layout, sealed)? && parking::release(layout, sealed)?)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+    use crate::store::parked;
+
+    struct Node {
+        layout: Layout,
+        volume: NodePath,
+        marker: NodePath,
+        _root: tempfile::TempDir,
+    }
+
+    fn with_files(count: usize, bytes: u64) -> Node {
+        let root = tempfile::tempdir().unwrap();
+        let layout = Layout::at(root.path());
+        let [volume, marker] = ["volumes", "plugins"].map(|top| layout.pod("u").join(top).join(EMPTY_DIR).join("v"));
+        [&volume, &marker].into_iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
+        (0..count).for_each(|name| fs::File::create(volume.join(name.to_string())).unwrap().set_len(bytes).unwrap());
+        Node { layout, volume, marker, _root: root }
+    }
+
+    #[test]
+    fn only_what_the_kubelet_deletes_at_once_is_sealed() {
+        for (count, bytes, is_sealed) in [(MOST_ENTRIES, 1, true), (MOST_ENTRIES + 1, 0, false), (2, MOST_BYTES, false)]
+        {
+            let node = with_files(count, bytes);
+            assert_eq!(seal(&node.layout, "u").unwrap(), is_sealed, "{count} of {bytes}");
+            assert_eq!(node.volume.is_symlink(), is_sealed);
+            assert!(node.volume.join("0").exists());
+        }
+    }
+
+    #[test]
+    fn it_is_released_only_when_both_its_marker_and_its_stand_in_are_gone() {
+        let steps: [fn(&Node) -> io::Result<()>; 2] =
+            [|node| fs::remove_dir(&node.marker), |node| fs::remove_file(&node.volume)];
+        for [first, second] in [steps, [steps[1], steps[0]]] {
+            let node = with_files(1, 0);
+            seal(&node.layout, "u").unwrap();
+            let sealed = parked::list(&node.layout).unwrap().remove(0);
+            first(&node).unwrap();
+            assert!(!release(&node.layout, &sealed).unwrap());
+            second(&node).unwrap();
+            assert!(release(&node.layout, &sealed).unwrap());
+        }
+    }
+}

@@ -6,7 +6,7 @@
 
 use std::ffi::OsStr;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::kernel::{Dir, Kind, if_present, mountinfo, project, read_file};
 use crate::model::layout::EMPTY_DIR;
@@ -39,7 +39,8 @@ pub fn leave(layout: &Layout, parked: &Parked, still_runs: bool) -> io::Result<(
             None => listed_project(&Path::new(&parked.uid).join(&plugin).join(&volume))?,
         };
         // The kubelet would ask a mount on the root itself, and that may hang. A link may also need room on the disk.
-        let is_linked = uncovered.is_some() && (project == 0 || still_runs) && home.link(&volume, &root).is_ok();
+        let is_linked =
+            uncovered.is_some() && (project == 0 || still_runs) && home.link(&volume, &way(home.path(), &root)).is_ok();
         if !is_linked && !still_runs {
             let file = home.make_file(&volume)?;
             if project != 0 {
@@ -48,6 +49,12 @@ pub fn leave(layout: &Layout, parked: &Parked, still_runs: bool) -> io::Result<(
         }
     }
     Ok(())
+}
+
+/// Relative, so that it also leads there for a kubelet in a container that has its root under another name.
+fn way(from: &Path, to: &Path) -> PathBuf {
+    let shared = from.iter().zip(to).take_while(|(from, to)| from == to).count();
+    from.iter().skip(shared).map(|_| OsStr::new("..")).chain(to.iter().skip(shared)).collect()
 }
 
 /// For a folder that a mount covers. 0 for none.
@@ -78,8 +85,7 @@ pub fn remove(plugin: &Dir, wanted: impl Fn(&OsStr) -> bool) -> io::Result<()> {
 pub fn remove_links_to(layout: &Layout, parked: &Parked) -> io::Result<()> {
     let plugin = Dir::trusted(&layout.pods)?.try_open(Path::new(&parked.uid).join("volumes").join(EMPTY_DIR))?;
     let Some(plugin) = plugin else { return Ok(()) };
-    let leads_there = |name: &OsStr| {
-        plugin.link_target(name).is_ok_and(|to| to.is_some_and(|to| to.starts_with(parked.path(layout))))
-    };
+    let leads_there =
+        |name: &OsStr| plugin.link_target(name).is_ok_and(|to| to.is_some_and(|to| to.has_component(&parked.name())));
     if_present(remove(&plugin, leads_there)).map(drop)
 }

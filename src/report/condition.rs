@@ -29,7 +29,7 @@ pub async fn keep(node_name: String, mut link: Link, mut state: watch::Receiver<
         let Some(client) = link.wait_for(Result::is_ok).await.ok().and_then(|link| link.clone().ok()) else { return };
         let current = state.borrow_and_update().clone();
         let written = match &current {
-            Some(current) => tokio::time::timeout(RETRY, write(client, &node_name, current)).await,
+            Some(current) => tokio::time::timeout(super::API_TIME, write(client, &node_name, current)).await,
             None => Ok(Ok(())),
         };
         let wait = if matches!(written, Ok(Ok(()))) { HEARTBEAT.mul_f32(0.8 + fastrand::f32() / 5.0) } else { RETRY };

@@ -67,7 +67,7 @@ async fn write(link: &mut Link, node_name: &str, mut event: Event) {
         let Some(client) = link.wait_for(Result::is_ok).await.ok().and_then(|link| link.clone().ok()) else { return };
         let object = build(node_name, &event);
         let api = kube::Api::namespaced(client, object.metadata.namespace.as_deref().unwrap_or_default());
-        match tokio::time::timeout(Duration::from_secs(10), api.create(&Default::default(), &object)).await {
+        match tokio::time::timeout(super::API_TIME, api.create(&Default::default(), &object)).await {
             Ok(Ok(_)) => return,
             // A namespace that is being deleted takes no new events, and is where pods are often stuck.
             Ok(Err(kube::Error::Api(status))) if matches!(status.code, 403 | 404) && event.pod.is_some() => {

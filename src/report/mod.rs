@@ -16,6 +16,9 @@ pub use events::{CAUSE_ANNOTATION, COMPONENT};
 use events::{Event, Reason};
 use throttle::Throttle;
 
+/// A slow API server is no reason to drop a report.
+const API_TIME: Duration = Duration::from_secs(60);
+
 /// A client while the API server answers.
 type Link = watch::Receiver<Result<kube::Client, String>>;
 

@@ -73,6 +73,9 @@ pub async fn uninstall(args: &NodeArgs, dry_run: bool) -> Result<()> {
     stopped?;
     restored.context("the proxy is out of the path, but volumes are still parked; run this again")?;
 
+    if let Err(error) = aside::retire(&settings) {
+        say(format!("Its folder beside the pods stays: {error:#}"));
+    }
     // The service's copy, and that of a proxy that ran with these flags.
     [&NodeArgs::default(), args]
         .into_iter()

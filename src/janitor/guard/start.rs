@@ -43,7 +43,10 @@ impl Start {
 impl Drop for Start {
     fn drop(&mut self) {
         // A list that was made during the start must not be taken to show that the pod has no sandbox.
-        let _ = self.lock.take().map(|mut lock| lock.mark_changed());
+        if let Some(mut lock) = self.lock.take() {
+            // Not on this thread, which is the relay's.
+            self.janitor.runtime.spawn_blocking(move || lock.mark_changed());
+        }
         let mut starting = self.janitor.observer.starting.lock();
         let index = starting.iter().position(|uid| *uid == self.pod.uid);
         index.map(|index| starting.swap_remove(index));
