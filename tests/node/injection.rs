@@ -4,7 +4,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use nix::errno::Errno;
@@ -36,7 +36,7 @@ struct Shapes {
 impl Shapes {
     /// None for a call that only starts the program, or wakes a thread.
     fn of(&mut self, call: &Call) -> Option<String> {
-        if ["/lib", "/usr", "/etc/ld.so", "anon_inode", "/dev/", "/var/log"]
+        if ["/lib", "/usr", "/etc/ld.so", "anon_inode", "/dev/", "/var/log", "/proc/self/maps", "/proc/sys/"]
             .iter()
             .any(|dull| call.about.starts_with(dull))
         {
@@ -45,16 +45,19 @@ impl Shapes {
         // Each is one request to the runtime, the API server or a driver.
         if call.name == "write" && call.about.starts_with("socket:") {
             self.socket_writes += 1;
-            return Some(format!("{} request {}", call.caller, self.socket_writes.min(40)));
+            return Some(format!("{} write request {}", call.caller, self.socket_writes.min(40)));
         }
         let parts = Path::new(&call.about).iter().map(|part| part.to_str().unwrap());
         let mut parts: Vec<_> =
             parts.map(|part| if part.contains(|c: char| c.is_ascii_digit()) { "#" } else { part }).collect();
-        // Where it lies in a tree makes no difference to the code that reads it.
-        if parts.len() > 5 {
+        // One piece of code walks all of a tree, and only what it opens by name has code of its own.
+        let is_a_walk = call.caller == "inspect" || ["list", "stat", "unlink"].contains(&call.name);
+        if is_a_walk && (call.about.starts_with("/var/lib/kubelet/pods/") || call.about.starts_with("/sys/fs/cgroup")) {
+            parts.truncate(5);
+        } else if parts.len() > 5 {
             parts.drain(4..parts.len() - 1);
         }
-        Some(format!("{} {} {}", call.caller, call.name, parts.join("/")))
+        Some(format!("{} {} {}", call.caller, call.name, parts.iter().collect::<PathBuf>().display()))
     }
 }
 
@@ -71,8 +74,35 @@ fn record(injector: &Injector, run: impl FnOnce()) -> BTreeSet<String> {
     found.lock().unwrap().clone()
 }
 
+/// Some calls that fail, for as long as a step runs.
+struct Fault<'a> {
+    injector: &'a Injector,
+    failing: Vec<String>,
+    errno: Errno,
+    hits: &'a Arc<Mutex<BTreeSet<String>>>,
+}
+
+impl Fault<'_> {
+    fn during<T>(&self, step: impl FnOnce() -> T) -> T {
+        let (failing, errno, hits, mut shapes) =
+            (self.failing.clone(), self.errno, self.hits.clone(), Shapes::default());
+        self.injector.set(move |call| {
+            hits.lock().unwrap().insert(shapes.of(call).filter(|shape| failing.contains(shape))?);
+            Some(errno)
+        });
+        let result = step();
+        self.injector.set(|_| None);
+        result
+    }
+
+    fn run(&self, arguments: &str) -> cli::Run {
+        let is_among_them = |name: &str| self.failing.iter().any(|shape| shape.split(' ').nth(1) == Some(name));
+        self.during(|| self.injector.cover_only(is_among_them, || cli::run(arguments)))
+    }
+}
+
 /// Runs `round` with each shape failing alone, and then with several at once.
-fn fail_in_turn(injector: &Injector, shapes: &BTreeSet<String>, mut round: impl FnMut(&dyn Fn(&mut dyn FnMut()))) {
+fn fail_in_turn(injector: &Injector, shapes: &BTreeSet<String>, mut round: impl FnMut(&Fault)) {
     let with =
         |texts: &[&str]| shapes.iter().filter(|shape| texts.iter().any(|text| shape.contains(text))).cloned().collect();
     let mut rng = fastrand::Rng::with_seed(1);
@@ -83,20 +113,13 @@ fn fail_in_turn(injector: &Injector, shapes: &BTreeSet<String>, mut round: impl 
         with(&["/proc/#/fd", "/proc/#/mountinfo"]),
     ]);
     faults.extend((0..10).map(|_| rng.choose_multiple(shapes.iter().cloned(), 8)));
+    node::note(&format!("the kinds of call are {shapes:#?}"));
     let hits = Arc::new(Mutex::new(BTreeSet::new()));
     for failing in faults {
         let errno = *rng.choice(&[Errno::EMFILE, Errno::EIO, Errno::ENOMEM]).unwrap();
-        let with_the_fault = |step: &mut dyn FnMut()| {
-            let (failing, hits, mut shapes) = (failing.clone(), hits.clone(), Shapes::default());
-            injector.set(move |call| {
-                hits.lock().unwrap().insert(shapes.of(call).filter(|shape| failing.contains(shape))?);
-                Some(errno)
-            });
-            step();
-            injector.set(|_| None);
-        };
-        if let Err(failure) = catch(|| round(&with_the_fault)) {
-            panic!("with {errno} from {failing:#?}: {failure}");
+        let fault = Fault { injector, failing, errno, hits: &hits };
+        if let Err(failure) = catch(|| round(&fault)) {
+            panic!("with {errno} from {:#?}: {failure}", fault.failing);
         }
     }
     let hits = hits.lock().unwrap().len();
@@ -163,7 +186,6 @@ pub fn no_failed_call_leads_a_sweep_to_harm(name: &str) {
     let pods = start_untouchables(name);
     sh(&format!("mkdir -p {0}/{name}/m; cd {0}/{name}; mount -t tmpfs tmpfs m; touch m/in-submount", node::DISKS));
     let injector = Injector::new();
-    let sweep = || injector.cover(|| output(&mut bash(&format!("exec cri-janitor {SWEEP}"))));
     let other_mounts =
         || node::mounts_with("").into_iter().filter(|line| !line.contains("0bad0bad")).collect::<Vec<_>>();
     let before = other_mounts();
@@ -175,13 +197,13 @@ pub fn no_failed_call_leads_a_sweep_to_harm(name: &str) {
     };
 
     let orphan = Orphan::plant(name);
-    let shapes = record(&injector, || drop(sweep()));
+    let shapes = record(&injector, || drop(injector.cover(|| cli::run(SWEEP))));
     assert_eq!(node::mounts_with(&orphan.0.uid), [""; 0], "a sweep with no fault frees it");
     orphan.assert_unharmed_and_remove();
     assert_untouched();
-    fail_in_turn(&injector, &shapes, |with_the_fault| {
+    fail_in_turn(&injector, &shapes, |fault| {
         let orphan = Orphan::plant(name);
-        with_the_fault(&mut || drop(sweep()));
+        fault.run(SWEEP);
         orphan.assert_unharmed_and_remove();
         assert_untouched();
     });
@@ -199,10 +221,10 @@ pub fn no_failed_call_gets_past_the_guard(name: &str) {
     let is_in_place = || node::is_mounted(&pod.volume.join("data"));
     assert!(stop() && reaches_the_runtime());
     let shapes = record(&injector, || assert!(stop() && !is_in_place() && reaches_the_runtime() && is_in_place()));
-    fail_in_turn(&injector, &shapes, |with_the_fault| {
-        with_the_fault(&mut || assert!(!stop() || !is_in_place(), "the stop succeeded unparked"));
+    fail_in_turn(&injector, &shapes, |fault| {
+        fault.during(|| assert!(!stop() || !is_in_place(), "the stop succeeded unparked"));
         until("a stop succeeds", stop);
-        with_the_fault(&mut || assert!(!reaches_the_runtime() || is_in_place(), "a container came without its volume"));
+        fault.during(|| assert!(!reaches_the_runtime() || is_in_place(), "a container came without its volume"));
         until("the volume is back", || reaches_the_runtime() && is_in_place());
         assert!(proxy.is_alive(), "the proxy died");
     });

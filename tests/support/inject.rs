@@ -75,11 +75,16 @@ pub struct Injector(Arc<Mutex<Rule>>);
 impl Injector {
     /// Each process that `start` spawns is covered.
     pub fn cover<T: Send>(&self, start: impl FnOnce() -> T + Send) -> T {
+        self.cover_only(|_| true, start)
+    }
+
+    /// Calls whose names are not `wanted` run at full speed.
+    pub fn cover_only<T: Send>(&self, wanted: impl Fn(&str) -> bool + Send, start: impl FnOnce() -> T + Send) -> T {
         let (rule, (sender, listener)) = (self.0.clone(), mpsc::channel());
         thread::spawn(move || supervise(&listener.recv().unwrap(), &rule));
         // A filter stays with its thread, which ends here.
         let covered = move || {
-            sender.send(install_filter()).unwrap();
+            sender.send(install_filter(wanted)).unwrap();
             start()
         };
         thread::scope(|scope| scope.spawn(covered).join()).unwrap()
@@ -95,10 +100,10 @@ impl Injector {
     }
 }
 
-fn install_filter() -> OwnedFd {
+fn install_filter(wanted: impl Fn(&str) -> bool) -> OwnedFd {
     let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
     let mut steps = vec![step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0)];
-    for (number, ..) in CALLS {
+    for (number, ..) in CALLS.iter().filter(|(_, name, _)| wanted(name)) {
         steps.push(step(libc::BPF_JMP | libc::BPF_JEQ, 1, *number as u32));
         steps.push(step(libc::BPF_RET, 0, libc::SECCOMP_RET_USER_NOTIF));
     }
