@@ -33,8 +33,10 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
 
 /// With no proxy to see the stop fail, this is all that the node shows of it.
 fn is_left_with_its_network(snapshot: &Snapshot, pod: &Pod, sandbox: &Task) -> bool {
-    let has_other_cause = !sandbox.corrupt_cni_cache.is_empty()
-        || sandbox.netns.as_ref().is_some_and(|netns| snapshot.mounts.at(&netns.path).count() > 1);
+    let is_stacked =
+        |path| snapshot.mounts.trees_within(path).iter().any(|base| snapshot.mounts.children(base.id).next().is_some());
+    let has_other_cause =
+        !sandbox.corrupt_cni_cache.is_empty() || sandbox.netns.as_ref().is_some_and(|netns| is_stacked(&netns.path));
     snapshot.kubelet_running
         && sandbox.stop.asked.is_none()
         && pod.tasks.iter().all(|task| task.state != TaskState::Running)

@@ -110,6 +110,7 @@ pub fn uninstall_puts_back_parked_volumes_with_the_proxy_and_the_api_server_down
     node.sh("systemctl stop cri-janitor.socket; ip route add unreachable 10.89.0.1
              echo 'not toml' >>/etc/cri-janitor/config.toml");
     assert_has(&node.sh("cri-janitor uninstall"), "Put back");
+    assert!(volumes::is_in_place(node, &data), "the volume is still parked");
     assert_eq!(node.sh(&format!("cat {data}/file")), "precious");
     assert_eq!(node.kubelet_files(), files);
     assert_eq!(node.traces(), "/etc/cri-janitor/config.toml", "a config file that the operator edited stays");

@@ -51,6 +51,7 @@ pub fn the_install_record_a_parked_volume_and_the_quarantine_outlive_it(node: Ho
     assert_eq!(node.sh("cat /var/lib/rescued/file"), "only-copy");
 
     assert_has(&node.sh("cri-janitor uninstall"), "Put back");
+    assert!(volumes::is_in_place(node, &data), "the volume is still parked");
     assert_eq!(node.sh(&format!("cat {data}/file")), "precious");
     assert_eq!((node.kubelet_files(), node.traces()), (files, String::new()));
     // Nothing is left that would change a fresh start.

@@ -19,6 +19,11 @@ fn start_with_a_nested_mount(node: Host, name: &str) -> String {
     data
 }
 
+/// The path alone does not tell, since it also leads to a volume that is parked.
+pub fn is_in_place(node: Host, data: &str) -> bool {
+    node.holds(&format!("grep -F ' {data} ' /proc/self/mountinfo"))
+}
+
 /// Stops the kubelet, and then the node's only sandbox. Returns where the mount belongs.
 #[tokio::main(worker_threads = 2)]
 pub async fn park_a_live_pods_volume(node: Host) -> String {
@@ -27,7 +32,7 @@ pub async fn park_a_live_pods_volume(node: Host) -> String {
     let proxy = cri::Client::new(&node.path("/run/cri-janitor/cri.sock"));
     let stop = StopPodSandboxRequest { pod_sandbox_id: proxy.sandboxes().await.unwrap()[0].id.clone() };
     proxy.call::<_, ()>(Method::StopPodSandbox, stop, Duration::from_secs(120)).await.unwrap();
-    assert!(!node.holds(&format!("test -e {data}")), "the volume was not parked");
+    assert!(!is_in_place(node, &data), "the volume was not parked");
     data
 }
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use nix::errno::Errno;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::drills::empty_dirs::{bind_in_emptydir, nest_bind, nest_busy_disk};
 use crate::drills::volumes::{busy_secret, held};
@@ -16,7 +16,7 @@ use crate::drills::{hung, named};
 use crate::support::csi::Backing;
 use crate::support::dying::DyingRuntime;
 use crate::support::inject::{Call, Injector};
-use crate::support::janitor::{self, QUARANTINE, SOCKET};
+use crate::support::janitor::{self, PARKED, QUARANTINE, SOCKET};
 use crate::support::pod::Pod;
 use crate::support::runner::catch;
 use crate::support::shell::{bash, output, sh};
@@ -25,6 +25,7 @@ use crate::support::wait::until;
 use crate::support::{cli, cri, node};
 use crate::{drivers, untouched};
 
+const LOOK: &str = "sweep --patience 0s -o json";
 const SWEEP: &str = "sweep --apply --mode force --patience 0s -o json";
 
 /// Names calls so that they are the same in each run.
@@ -170,16 +171,35 @@ impl Orphan {
         Self(pod)
     }
 
-    fn assert_unharmed_and_remove(self) {
+    /// As an earlier round of repairs would have left it.
+    fn parked(self) -> Self {
+        self.0.sh(&format!("mkdir -p {PARKED}; mv $VOLUME {PARKED}/$POD,1,parked,kubernetes.io~empty-dir,v"));
+        self
+    }
+
+    fn assert_unharmed(&self) {
         let is_handed_back = |mount: &String| mount.contains(".handed-back-");
         assert!(!node::mounts_with(&self.0.uid).iter().any(is_handed_back), "a mount was handed to the kubelet");
         assert!(self.0.disk.join("m/in-submount").exists(), "the host's own mount went");
-        self.0.sh(&format!(
-            r#"grep -rqs only-copy-$POD $DIR/volumes/*nfs {QUARANTINE} || {{ echo the only copy is lost >&2; exit 1; }}
-               while point=$(findmnt -rno TARGET | grep -m1 $POD); do mount --make-rprivate $point; umount -l $point; done
-               rm -rf $DIR* /var/lib/kubelet/cri-janitor"#
-        ));
+        let search = format!("grep -rqs only-copy-$POD $DIR/volumes/*nfs {QUARANTINE}");
+        assert!(self.0.succeeds(&search), "the only copy is lost");
     }
+
+    fn remove_all() {
+        sh("while point=$(grep -om1 '/var/lib/kubelet/[^ ]*0bad0bad[^ ]*' /proc/self/mountinfo); do
+                mount --make-rprivate $point; umount -l $point
+            done
+            rm -rf /var/lib/kubelet/pods/0bad0bad-* /var/lib/kubelet/cri-janitor");
+    }
+}
+
+/// Each repair that a sweep would make, now or after a wait. One that fails plans none.
+fn planned(sweep: &cli::Run) -> BTreeSet<String> {
+    let report = serde_json::from_str(&sweep.stdout).unwrap_or_default();
+    let repair = |finding: &Value| {
+        Some(format!("{} {}: {}", finding["pod"]["uid"], finding["path"], finding["action"].as_str()?))
+    };
+    cli::findings(&report).into_iter().filter_map(repair).collect()
 }
 
 pub fn no_failed_call_leads_a_sweep_to_harm(name: &str) {
@@ -196,15 +216,31 @@ pub fn no_failed_call_leads_a_sweep_to_harm(name: &str) {
         pods[..3].iter().for_each(Pod::assert_unharmed);
     };
 
-    let orphan = Orphan::plant(name);
-    let shapes = record(&injector, || drop(injector.cover(|| cli::run(SWEEP))));
-    assert_eq!(node::mounts_with(&orphan.0.uid), [""; 0], "a sweep with no fault frees it");
-    orphan.assert_unharmed_and_remove();
+    // A look costs a fifth of a whole sweep, so what fails in one is judged by the plan that follows from it.
+    let orphans = [Orphan::plant(name), Orphan::plant(name).parked()];
+    let mut sound_plan = BTreeSet::new();
+    let of_a_look = record(&injector, || sound_plan = planned(&injector.cover(|| cli::run(LOOK))));
+    assert!(sound_plan.iter().any(|repair| repair.ends_with("after cutting propagation")), "{sound_plan:#?}");
+    fail_in_turn(&injector, &of_a_look, |fault| {
+        let plan = planned(&fault.run(LOOK));
+        let unsound: Vec<_> = plan.difference(&sound_plan).collect();
+        assert!(unsound.is_empty(), "the fault leads to other repairs: {unsound:#?}");
+    });
+
+    let mut of_a_sweep = record(&injector, || drop(injector.cover(|| cli::run(SWEEP))));
+    for orphan in orphans {
+        assert_eq!(node::mounts_with(&orphan.0.uid), [""; 0], "a sweep with no fault frees it");
+        orphan.assert_unharmed();
+    }
     assert_untouched();
-    fail_in_turn(&injector, &shapes, |fault| {
+    if std::env::var_os("CRI_JANITOR_TEST_APPLY_ALL").is_none() {
+        of_a_sweep.retain(|shape| !of_a_look.contains(shape));
+    }
+    fail_in_turn(&injector, &of_a_sweep, |fault| {
+        Orphan::remove_all();
         let orphan = Orphan::plant(name);
         fault.run(SWEEP);
-        orphan.assert_unharmed_and_remove();
+        orphan.assert_unharmed();
         assert_untouched();
     });
     pods.iter().for_each(Pod::assert_unharmed);
@@ -214,8 +250,9 @@ pub fn no_failed_call_leads_a_sweep_to_harm(name: &str) {
 pub fn no_failed_call_gets_past_the_guard(name: &str) {
     let pod = bind_in_emptydir(name);
     node::stop("kubelet");
-    let injector = Injector::new();
-    let proxy = injector.cover(|| janitor::start(&[]));
+    let (injector, _runtime) = (Injector::new(), DyingRuntime::start());
+    // With no way to the runtime's namespaces it makes no sweep, which could make up for the guard.
+    let proxy = injector.cover(|| janitor::start(&["--runtime-endpoint", DyingRuntime::SOCKET]));
     let stop = || cri::try_stop_sandbox(SOCKET, &pod.running().sandbox).is_ok();
     let reaches_the_runtime = || cri::create_container_fails_with(SOCKET, &pod).contains("find sandbox");
     let is_in_place = || node::is_mounted(&pod.volume.join("data"));
@@ -257,7 +294,7 @@ pub fn an_old_kernels_table_is_read_again_after_an_unmount(name: &str) {
         None
     });
     cri::stop_sandbox(SOCKET, &pod.running().sandbox);
-    assert_eq!(janitor::set_aside(janitor::PARKED, &pod.uid).len(), 1);
+    assert_eq!(janitor::set_aside(PARKED, &pod.uid).len(), 1);
 }
 
 pub fn a_kill_goes_through_a_pidfd_where_the_kernel_has_them(name: &str) {

@@ -12,7 +12,7 @@ use crate::support::runner::Scenario;
 use crate::support::shell::{Process, sh};
 use crate::support::spec::Spec;
 use crate::support::stall::Phase::{Quick, Refused, StatusTakes, Takes};
-use crate::support::wait::until;
+use crate::support::wait::{WATCH, until};
 use crate::support::{api, cli, janitor, node, stall};
 use crate::{scenarios, stock, wire};
 
@@ -126,6 +126,9 @@ pub fn runtime_flaps(name: &str) {
     let mut trial = Trial::prepare(name);
     stall::cycle(&[Takes(4), Takes(4), Takes(4), Refused, Quick, Takes(4), StatusTakes(4)]);
     trial.ask_for_changes();
+    // While it lasts, only luck gets a kubelet through a row of calls. It lasts past every wait of the janitor.
+    sleep(WATCH);
+    stall::cycle(&[Quick]);
     trial.judge();
 }
 

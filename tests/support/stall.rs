@@ -25,7 +25,8 @@ static PHASES: Mutex<Option<(Instant, &[Phase])>> = Mutex::new(None);
 #[derive(Clone, Copy)]
 pub enum Phase {
     Quick,
-    /// In seconds.
+    /// In seconds. A list of the whole node takes only a little over one: the kubelet makes several at each turn of
+    /// its main loop, and picks the next turn by chance, so with more it can starve for minutes even on a stock node.
     Takes(u64),
     /// The same, but lists are quick.
     StatusTakes(u64),
@@ -77,6 +78,9 @@ async fn relay(runtime: Channel, request: Request<Bytes>) -> Response<Body> {
     match phase(&request) {
         Phase::Quick => {}
         Phase::StatusTakes(_) if grpc::method(&request).starts_with("List") => {}
+        Phase::Takes(_) if grpc::method(&request).starts_with("List") && grpc::message(&request).len() < 16 => {
+            tokio::time::sleep(Duration::from_millis(1100)).await;
+        }
         Phase::Takes(seconds) | Phase::StatusTakes(seconds) => tokio::time::sleep(Duration::from_secs(seconds)).await,
         Phase::Refused => return Status::unavailable("the runtime is away").into_http(),
     }
