@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use super::tree::Tree;
 use super::{Fault, csi, driver};
 use crate::model::evidence::Finished;
-use crate::model::timing::FIRST_TURN;
+use crate::model::timing::{FIRST_TURN, STUCK_AFTER};
 use crate::model::{
     Action, Cause, Finding, Health, Inspected, Mount, NodePath, Place, Pod, Snapshot, Standing, Step, Unmounting,
     Volume, VolumeKind,
@@ -57,7 +57,8 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
 }
 
 /// Whether the kubelet has yet to come to the pod's volumes, as behind a slow runtime. It begins with all at once, so
-/// a scratch volume that keeps its marker with no subPath in the way shows that it has begun with none.
+/// a scratch volume that keeps its marker with no subPath in the way shows that it has begun with none. Just after a
+/// wait for the runtime it may be halfway through them.
 fn is_still_in_line(snapshot: &Snapshot, pod: &Pod, finished: &Finished) -> bool {
     let subpaths = snapshot.layout.pod(&pod.id.uid).join("volume-subpaths");
     let is_untouched = |volume: &Volume| {
@@ -66,11 +67,9 @@ fn is_still_in_line(snapshot: &Snapshot, pod: &Pod, finished: &Finished) -> bool
     };
     let is_unreported = matches!(&pod.standing, Standing::Listed(api) if !api.terminal);
     let is_recent = finished.since() + LONGEST_LINE > snapshot.now;
-    snapshot.kubelet_running
-        && is_recent
-        && is_unreported
-        && !pod.teardown_begun
-        && pod.volumes().iter().any(is_untouched)
+    let has_not_begun = !pod.teardown_begun && pod.volumes().iter().any(is_untouched);
+    let was_held_up = snapshot.runtime_troubled_at.is_some_and(|at| at + STUCK_AFTER > snapshot.now);
+    snapshot.kubelet_running && is_recent && is_unreported && (has_not_begun || was_held_up)
 }
 
 /// Two pods that finish together must not each strand the other's copies.

@@ -155,3 +155,13 @@ fn a_copy_in_another_namespace_goes_only_after_the_hosts_own() {
         ],
     );
 }
+
+#[test]
+fn a_kubelet_that_the_runtime_has_just_held_up_is_not_said_to_have_left_a_mount() {
+    for (troubled, is_blamed) in [(ago(2), false), (ago(20), true)] {
+        let mut node = Node::new();
+        node.mount(SECRET, "tmpfs");
+        node.0.runtime_troubled_at = Some(troubled);
+        assert_eq!(crate::faults::plan(&node.0).iter().any(|finding| finding.cause == Cause::LeftoverMount), is_blamed);
+    }
+}
