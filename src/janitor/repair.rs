@@ -72,10 +72,10 @@ impl Janitor {
             let pod = group[0].pod.as_ref().and_then(|pod| pods.get(&pod.uid).copied());
             let (guards, repairs): (Vec<_>, Vec<_>) =
                 group.iter().partition(|finding| finding.action().is_some_and(Action::is_guard));
-            if let Some(pod) = pod.filter(|_| !guards.is_empty()) {
-                let attempts = self
-                    .guard_as_planned(snapshot, pod, self.admit(snapshot, Some(pod), &guards, &mut dispatched))
-                    .await;
+            let guards = self.admit(snapshot, pod, &guards, &mut dispatched);
+            // One that waits for its next try is no job, or a command would look again and again meanwhile.
+            if let Some(pod) = pod.filter(|_| !guards.findings.is_empty()) {
+                let attempts = self.guard_as_planned(snapshot, pod, guards).await;
                 let has_moved = attempts.iter().any(|attempt| attempt.outcome == Outcome::Done);
                 dispatched.jobs.push(tokio::spawn(async { attempts }));
                 // The other findings name the paths from before.

@@ -233,13 +233,20 @@ pub fn no_failed_call_leads_a_sweep_to_harm(name: &str) {
         orphan.assert_unharmed();
     }
     assert_untouched();
+    let (alone, mut of_one_pod) = (|orphan: &Orphan| format!("{SWEEP} --pod {}", orphan.0.uid), BTreeSet::new());
     if std::env::var_os("CRI_JANITOR_TEST_APPLY_ALL").is_none() {
         of_a_sweep.retain(|shape| !of_a_look.contains(shape));
+        // A sweep of one pod is cheaper, and does for the calls that it makes too.
+        Orphan::remove_all();
+        let sweep = alone(&Orphan::plant(name));
+        of_one_pod = record(&injector, || drop(injector.cover(|| cli::run(&sweep))));
     }
     fail_in_turn(&injector, &of_a_sweep, |fault| {
         Orphan::remove_all();
         let orphan = Orphan::plant(name);
-        fault.run(SWEEP);
+        let is_of_one_pod = fault.failing.iter().all(|shape| of_one_pod.contains(shape));
+        let sweep = fault.run(&if is_of_one_pod { alone(&orphan) } else { SWEEP.into() });
+        assert!(!sweep.stderr.contains("still changes"), "the sweep went round in circles");
         orphan.assert_unharmed();
         assert_untouched();
     });

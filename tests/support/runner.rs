@@ -155,6 +155,8 @@ impl Job {
             .arg(env::current_exe()?)
             .args(["--inside", self.suite])
             .args(self.verdicts.iter().map(|(name, _)| name))
+            // Cargo sets it, and each program on the node would search all of it.
+            .env_remove("LD_LIBRARY_PATH")
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
             .spawn()?;
