@@ -12,11 +12,11 @@ need_root() {
 
 # await SECONDS COMMAND...: polls until the command succeeds.
 await() {
-  local deadline=$((SECONDS + $1))
+  local deadline=$((SECONDS + $1 * ${CRI_JANITOR_TEST_SLOW:-1}))
   shift
   until "$@" >/dev/null 2>&1; do
     ((SECONDS < deadline)) || die "timed out waiting for: $*"
-    sleep 0.2
+    sleep "$((2 * ${CRI_JANITOR_TEST_SLOW:-1}))e-1"
   done
 }
 
