@@ -20,7 +20,7 @@ const PATIENCE: Duration = Duration::from_secs(120);
 const KUBELET_IS_CONNECTED: &str = r#"peers=$(ss -xH src /run/cri-janitor/cri.sock | awk '{print $8}')
     ss -xpH | awk '/"kubelet"/ {print $6}' | grep -Fx "$peers""#;
 
-/// The file of the packaged test build whose name ends so.
+/// The file of the packaged test build whose name ends so, for this machine's architecture.
 pub fn package(ending: &str) -> String {
     static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
         if let Some(folder) = std::env::var_os("CRI_JANITOR_TEST_PACKAGES") {
@@ -36,7 +36,8 @@ pub fn package(ending: &str) -> String {
         here(&format!("exec 9>{}.lock && flock 9 && {{ {newer} || {{ {build}; }}; }}", folder.display()));
         folder
     });
-    here(&format!("ls {}/*{ending}", FOLDER.display()))
+    let other = if cfg!(target_arch = "aarch64") { "amd64|x86_64" } else { "arm64|aarch64" };
+    here(&format!("ls {}/*{ending} | grep -vE '({other})[^/]*$'", FOLDER.display()))
 }
 
 /// The oldest version that nodes are upgraded from.

@@ -37,5 +37,6 @@ pub fn the_deb_and_the_rpm_hold_the_same_program_and_units() {
         assert_has(&in_rpm, &format!("{digest} {file}"));
     }
     let sums = here(&format!("cd \"$(dirname {deb})\" && sha256sum --check SHA256SUMS"));
-    assert_eq!(sums.lines().count(), 4);
+    let architectures = here(&format!("ls \"$(dirname {deb})\"/*.deb")).lines().count();
+    assert_eq!(sums.lines().count(), 3 * architectures + 1);
 }
