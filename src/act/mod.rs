@@ -1,6 +1,7 @@
 //! The only code that changes a pod. All of it runs in a worker process, but for parking, which must not wait for
 //! one, and the question to a CSI driver, which touches no path.
 
+mod abort;
 mod cgroup;
 pub mod driver;
 mod folders;
@@ -81,7 +82,7 @@ pub fn perform(layout: &Layout, pod: &PodRef, lock: Option<&mut PodLock>, action
         Action::UnmountRootfs(_, plan) | Action::UnmountShm(_, plan) | Action::UnmountLeaked(_, plan) => {
             unmount::run(layout, plan)
         }
-        Action::Abort(_, namespace, target) => unmount::abort(layout, namespace.as_ref(), target),
+        Action::Abort(_, plan) => abort::run(layout, plan),
         Action::CollapseNetns(_, path) => network::clear_netns(path, true),
         Action::RemoveNetns(_, path) => network::clear_netns(path, false),
         Action::MoveCniCache(_, path) => network::move_cache(layout, pod, path),

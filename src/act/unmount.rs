@@ -1,17 +1,12 @@
-//! Unmounts, and aborts of a hung connection.
+//! Unmounts.
 
 use std::io::{self, ErrorKind};
-use std::sync::mpsc;
-use std::time::Duration;
 
 use nix::mount::MntFlags;
 
 use crate::kernel::{MountNamespace, mountinfo};
-use crate::model::{Layout, Manner, Mount, MountTable, Place, Step, Target, Unmounting, Visit};
+use crate::model::{Layout, Manner, Mount, MountTable, Place, Step, Target, Unmounting};
 use crate::store::lock::PodLock;
-
-/// A mount that is merely slow gets this long to show it, just before the abort.
-const LAST_CHANCE: Duration = Duration::from_secs(3);
 
 /// Tells the pod's next start which volumes are about to be only bare folders.
 pub fn mark_bare(layout: &Layout, uid: &str, lock: &mut PodLock, plan: &Unmounting) -> io::Result<()> {
@@ -77,39 +72,9 @@ fn take(layout: &Layout, namespace: &MountNamespace, table: &MountTable, step: &
 }
 
 /// The planned mount, if that ID still means it. It may have been parked since.
-fn find<'a>(layout: &Layout, table: &'a MountTable, target: &Target) -> io::Result<&'a Mount> {
+pub(super) fn find<'a>(layout: &Layout, table: &'a MountTable, target: &Target) -> io::Result<&'a Mount> {
     let is_same = |mount: &&Mount| {
         mount.device == target.device && (mount.point == target.point || mount.point.starts_with(layout.parked()))
     };
     table.get(target.id).filter(is_same).ok_or_else(|| ErrorKind::NotFound.into())
-}
-
-pub fn abort(layout: &Layout, visit: Option<&Visit>, target: &Target) -> io::Result<bool> {
-    let mount = MountNamespace::visit(visit, |namespace| find(layout, &namespace.table()?, target).cloned())?;
-    let (answered, answer) = mpsc::channel();
-    let (probed, way) = (mount.clone(), visit.cloned());
-    // The abort wakes this thread, and the worker is killed when it has replied in any case.
-    std::thread::spawn(move || {
-        answered.send(MountNamespace::visit(way.as_ref(), |namespace| namespace.probe(&probed)))
-    });
-    if answer.recv_timeout(LAST_CHANCE).is_ok() {
-        return Ok(false);
-    }
-    // MNT_FORCE ends the requests in flight even when the mount is busy, which the probe makes it.
-    match MountNamespace::visit(visit, |namespace| namespace.unmount(&mount, MntFlags::MNT_FORCE)) {
-        Err(error) if error.kind() != ErrorKind::ResourceBusy => return Err(error),
-        _ => {}
-    }
-    if mount.is_fuse() {
-        return Ok(true);
-    }
-    // A network mount hangs again on the next request, so it is unmounted while its callers are failing.
-    for _ in 0..20 {
-        std::thread::sleep(Duration::from_millis(100));
-        match MountNamespace::visit(visit, |namespace| namespace.unmount(&mount, MntFlags::MNT_FORCE)) {
-            Err(error) if error.kind() == ErrorKind::ResourceBusy => {}
-            _ => break,
-        }
-    }
-    Ok(true)
 }

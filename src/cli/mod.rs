@@ -61,6 +61,7 @@ fn work(role: Role) -> Result<ExitCode> {
     match role {
         Role::Inspect => worker::serve(observe::inspect::inspect)?,
         Role::Probe => worker::serve(observe::inspect::probe)?,
+        Role::Disk => worker::serve(observe::inspect::try_a_write)?,
         Role::Act | Role::Rescue => worker::serve(act::work)?,
     }
     Ok(ExitCode::SUCCESS)

@@ -1,10 +1,13 @@
 //! A FUSE or network mount that does not answer, and tasks that are blocked in the kernel.
 
 use std::collections::{BTreeSet, HashSet};
+use std::time::SystemTime;
 
 use super::{Fault, some_of};
-use crate::model::evidence::Doomed;
-use crate::model::{Action, Cause, Finding, Health, Inspected, Mount, Namespace, Pod, Snapshot, Visit};
+use crate::model::evidence::{Doomed, Finished};
+use crate::model::{
+    Aborting, Action, Cause, Finding, Health, Holder, Inspected, Mount, Namespace, Pod, Process, Snapshot, Visit,
+};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let doomed = Doomed::check(snapshot, pod);
@@ -14,7 +17,8 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
         .collect();
     let mut connections = HashSet::new();
     let hung = (snapshot.remote_mounts(pod).into_iter())
-        .filter(|(_, mount)| snapshot.health(mount) == Some(Health::Hung) && connections.insert(mount.device));
+        .filter(|(_, mount)| snapshot.health(mount) == Some(Health::Hung) && !is_simply_detached(snapshot, pod, mount))
+        .filter(|(_, mount)| connections.insert(mount.device));
     let mut findings: Vec<_> =
         hung.map(|(namespace, mount)| judge(snapshot, pod, namespace, mount, &blocked)).collect();
 
@@ -28,43 +32,95 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     findings
 }
 
+/// Such a mount is an unmount's affair, and needs no abort.
+fn is_simply_detached(snapshot: &Snapshot, pod: &Pod, mount: &Mount) -> bool {
+    Finished::check(snapshot, pod).is_some()
+        && Inspected::check(snapshot, pod).is_some_and(|seen| {
+            let is_bare = seen.tables().all(|(_, table)| table.children(mount.id).next().is_none());
+            is_bare && snapshot.lasting_mount(pod, mount).is_some()
+        })
+}
+
 fn judge(snapshot: &Snapshot, pod: &Pod, namespace: Option<&Namespace>, mount: &Mount, blocked: &[String]) -> Finding {
     let inside = if namespace.is_some() { " inside the pod" } else { "" };
     let mut detail = format!("The {} mount at {}{inside} does not answer", mount.fs_type, mount.point);
     if !blocked.is_empty() {
         detail += &format!("; {}", some_of(blocked));
     }
-    let elsewhere = Inspected::check(snapshot, pod).map(|seen| mounted_elsewhere(seen, mount));
-    if let Some(places) = elsewhere.as_ref().filter(|places| !places.is_empty()) {
-        detail += &format!("; it is also mounted at {}", some_of(places));
+    let others = Inspected::check(snapshot, pod).map(|seen| Others::of(seen, mount));
+    if let Some(others) = others.as_ref().filter(|others| !others.places.is_empty()) {
+        detail += &format!("; it is also mounted at {}", some_of(&others.places));
     }
     let fault = Fault::at(pod, Cause::HungMount, &mount.point, detail);
-    match (elsewhere.as_deref(), Doomed::check(snapshot, pod)) {
+    match (others, Doomed::check(snapshot, pod)) {
         (None, _) => fault.manual("Its other users are not known. Revive its daemon or server"),
-        (Some([_, ..]), _) => fault.manual("An abort would break its other users. Revive its daemon or server"),
-        (Some([]), None) => fault
+        (Some(others), _) if !others.places.is_empty() => {
+            fault.manual("An abort would break its other users. Revive its daemon or server")
+        }
+        (Some(others), _) if !others.holders.is_empty() => (fault.held_by(&others.holders))
+            .manual("An abort would fail that process's writes. Stop it, or revive the server"),
+        (Some(_), None) => fault
             .manual("Revive its daemon or server. It can be aborted once the pod is deleted and past its grace period"),
-        (Some([]), Some(doomed)) => {
-            let not_before = doomed.since() + snapshot.policy.patience;
-            let visit = namespace.map(Visit::from);
-            fault.act(Action::Abort(doomed, visit, mount.into()), not_before)
+        (Some(others), Some(doomed)) => {
+            let not_before = others.doomed_at.into_iter().fold(doomed.since(), Ord::max) + snapshot.policy.patience;
+            fault.act(Action::Abort(doomed, aborting(snapshot, pod, namespace, mount)), not_before)
         }
     }
 }
 
-/// An abort ends the connection for every mount of it, in every namespace.
-fn mounted_elsewhere(inspected: Inspected, mount: &Mount) -> Vec<String> {
-    let (pod, mut seen, mut places) = (inspected.pod, BTreeSet::new(), Vec::new());
-    for (namespace, table) in inspected.tables() {
-        if namespace.is_some_and(|namespace| namespace.pod.as_ref() == Some(&pod.id.uid)) {
-            continue;
-        }
-        for other in table.all().iter().filter(|other| other.device == mount.device) {
-            if pod.relative(&other.point).is_none() && seen.insert(&other.point) {
-                let user = namespace.map(|namespace| format!(" for {}", namespace.process));
-                places.push(format!("{}{}", other.point, user.unwrap_or_default()));
+fn aborting(snapshot: &Snapshot, pod: &Pod, namespace: Option<&Namespace>, mount: &Mount) -> Aborting {
+    let is_a_containers = |pid| pod.tasks.iter().any(|task| !task.is_sandbox() && task.pid() == Some(pid));
+    let may_wait = |process: &&Process| process.dying || is_a_containers(process.pid);
+    let volumes = snapshot.volume_trees(pod).into_iter().flat_map(|base| snapshot.mounts.unmount_order(base));
+    // One that lies in another mount would take its peers' copies along, so it is left to a planned unmount.
+    let is_its = |own: &&Mount| {
+        let lies_in_a_volume = snapshot.mounts.parent(own).is_some_and(|parent| pod.relative(&parent.point).is_some());
+        own.device == mount.device && !lies_in_a_volume
+    };
+    Aborting {
+        namespace: namespace.map(Visit::from),
+        target: mount.into(),
+        waiting: pod.processes().iter().filter(may_wait).cloned().collect(),
+        mounts: volumes.filter(is_its).map(Into::into).collect(),
+    }
+}
+
+/// Whom an abort would reach besides the pod. It ends the requests of every mount of the filesystem, in every namespace.
+#[derive(Default)]
+struct Others<'a> {
+    places: Vec<String>,
+    holders: Vec<&'a Holder>,
+    /// Pods that are deleted too are no reason to hold back, once their own patience is over.
+    doomed_at: Vec<SystemTime>,
+}
+
+impl<'a> Others<'a> {
+    fn of(seen: Inspected<'a>, mount: &Mount) -> Self {
+        let (pod, mut points, mut others) = (seen.pod, BTreeSet::new(), Self::default());
+        let doomed_at = |uid: &str| seen.snapshot.leaving_users.get(uid).copied()?.filter(|_| mount.is_network());
+        for (namespace, table) in seen.tables() {
+            let inside = namespace.and_then(|namespace| namespace.pod.as_deref());
+            for other in table.all().iter().filter(|other| other.device == mount.device) {
+                // NFS goes on after an abort, so a staging mount that nobody uses loses nothing by it.
+                let is_staging = mount.is_nfs() && other.point.ends_with("globalmount");
+                if inside == Some(&pod.id.uid) || pod.relative(&other.point).is_some() || is_staging {
+                    continue;
+                }
+                if let Some(time) = inside.into_iter().chain(other.pod_uids()).find_map(doomed_at) {
+                    others.doomed_at.push(time);
+                } else if points.insert(&other.point) {
+                    let user = namespace.map(|namespace| format!(" for {}", namespace.process));
+                    others.places.push(format!("{}{}", other.point, user.unwrap_or_default()));
+                }
             }
         }
+        for holder in seen.users(mount.device).filter(|_| mount.is_network()) {
+            match holder.pod.as_ref().map(|its| (its.uid == pod.id.uid, doomed_at(&its.uid))) {
+                Some((true, _)) => {}
+                Some((_, Some(time))) => others.doomed_at.push(time),
+                _ => others.holders.push(holder),
+            }
+        }
+        others
     }
-    places
 }

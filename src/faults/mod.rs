@@ -17,6 +17,7 @@ mod netns;
 mod orphan;
 mod pending;
 mod propagation;
+mod read_only;
 mod runtime_mounts;
 mod scratch;
 mod strays;
@@ -32,7 +33,7 @@ use std::time::SystemTime;
 use crate::model::{Action, Cause, Finding, Holder, Mode, NodePath, Pod, Policy, Remedy, Snapshot, Verdict};
 
 /// In the order in which their actions run: a volume is parked before anything in it is unmounted.
-const POD_FAULTS: [fn(&Snapshot, &Pod) -> Vec<Finding>; 16] = [
+const POD_FAULTS: [fn(&Snapshot, &Pod) -> Vec<Finding>; 17] = [
     exposed::find,
     frozen::find,
     hung_mount::find,
@@ -48,6 +49,7 @@ const POD_FAULTS: [fn(&Snapshot, &Pod) -> Vec<Finding>; 16] = [
     csi::find,
     scratch::find,
     orphan::find,
+    read_only::find,
     unreadable::find,
 ];
 

@@ -70,7 +70,12 @@ pub fn find(snapshot: &Snapshot, pod: &Pod, known: &[Finding]) -> Vec<Finding> {
                     some_of(volumes.iter().map(|volume| &volume.relative))
                 ),
             };
-            findings.push(fault(Cause::KubeletPending, detail).manual(kubelet));
+            let has_nfs = pod.volumes().iter().any(|volume| volume.relative.starts_with("volumes/kubernetes.io~nfs"));
+            let advice = match has_nfs && snapshot.kubelet_running {
+                true => "If the NFS server is away, the kubelet may be blocked in a call to it. Restart the kubelet",
+                false => kubelet,
+            };
+            findings.push(fault(Cause::KubeletPending, detail).manual(advice));
         }
     }
     findings

@@ -65,7 +65,8 @@ impl<'a> Tree<'a> {
 
     fn step(&self, mount: &Mount, parent: Option<&Mount>, propagation: &mut Propagation) -> Result<Step, Stays> {
         let health = self.snapshot.health(mount);
-        if mount.is_remote() && matches!(health, None | Some(Health::Hung)) {
+        let is_spare = health == Some(Health::Hung) && self.snapshot.lasting_mount(self.pod, mount).is_some();
+        if mount.is_remote() && matches!(health, None | Some(Health::Hung)) && !is_spare {
             return Err(None);
         }
         let holders = self.seen.holders(mount);
@@ -74,6 +75,8 @@ impl<'a> Tree<'a> {
                 Manner::WholeTree
             }
             true => Manner::Lazy,
+            // A call that waits for the server, such as the kubelet's for statistics, keeps it busy.
+            false if holders.is_empty() && is_spare => Manner::Lazy,
             false if holders.is_empty() => Manner::Plain,
             false => {
                 let fault = self.obstacle(mount, Cause::BusyMount, "is in use").held_by(&holders);

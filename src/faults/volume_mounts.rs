@@ -27,7 +27,9 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
             let place = pod.relative(&step.target.point).map(|relative| Place::of(&relative));
             let mount = snapshot.mounts.get(step.target.id);
             let covers = mount.and_then(|mount| snapshot.mounts.parent(mount)).map(|parent| &parent.point);
-            place == Some(Place::DriverVolume) && covers != Some(&step.target.point)
+            // A driver could only hang on it, or force it off and so fail the other pods' writes.
+            let is_hung = mount.is_some_and(|mount| snapshot.health(mount) == Some(Health::Hung));
+            place == Some(Place::DriverVolume) && covers != Some(&step.target.point) && !is_hung
         };
         // The driver's own mount waits longer than what lies on it, and so does all that it hangs from.
         let mut early = plan.unmounting.steps;
@@ -115,10 +117,14 @@ fn diagnose(seen: Inspected, tree: &Tree, steps: &[Step], finished: &Finished) -
     let the = |mount: &Mount, what: &str| format!("The {} mount at {} {what}", mount.fs_type, mount.point);
 
     let dead = mounts.iter().find(|mount| snapshot.health(mount) == Some(Health::Dead));
+    let hung = mounts.iter().find(|mount| snapshot.health(mount) == Some(Health::Hung));
     let busy = mounts.iter().find(|mount| !seen.holders(mount).is_empty());
     let nested = above.iter().rfind(|mount| mount.point != base.point).map(|mount| **mount);
     let in_scratch = place == Place::InScratch || (place == Place::Scratch && !base.is_memory_volume());
-    let (cause, detail, from) = if let Some(dead) = dead {
+    let (cause, detail, from) = if let Some(hung) = hung {
+        // The kubelet's turn would begin with a stat that no unmount ends.
+        (Cause::HungMount, the(hung, "does not answer, and its filesystem stays mounted elsewhere"), finished.since())
+    } else if let Some(dead) = dead {
         (Cause::DeadMount, the(dead, "is dead: its daemon or its export is gone"), turn)
     } else if let Some(busy) = busy {
         (Cause::BusyMount, the(busy, "is busy"), turn)

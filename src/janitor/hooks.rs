@@ -7,12 +7,14 @@ use tokio::time::{Instant, timeout};
 use super::Janitor;
 use crate::cri::{Failure, Status};
 use crate::faults::plan_pod;
-use crate::model::{Outcome, RuntimeError, StopRecord, Trouble, Verdict};
+use crate::model::{Mode, Outcome, PodRef, RuntimeError, StopRecord, Trouble, Verdict};
 use crate::observe::{Look, Observer};
 use crate::report::Audience;
 
 /// The longest that repairs may hold up a call. They go on without it.
 const HOLD: Duration = Duration::from_secs(5);
+/// Within the kubelet's two minutes for a stop. Only an overloaded node needs more than a few seconds of it.
+const HOLD_FOR_A_HUNG_VOLUME: Duration = Duration::from_secs(90);
 const ROUNDS: usize = 20;
 
 impl Janitor {
@@ -73,6 +75,7 @@ impl Janitor {
             .notes
             .update(sandbox, |note| note.stop = StopRecord { succeeded: released, ..StopRecord::default() });
         self.mend_if(sandbox, Observer::has_leftovers).await;
+        self.detach_hung_volumes(sandbox).await;
         self.alarm.ring_in(Duration::from_millis(20));
     }
 
@@ -90,10 +93,33 @@ impl Janitor {
         self.hold(|janitor| async move {
             let error = RuntimeError { about: Trouble::NetnsFile, text: "its status fails on the netns file".into() };
             janitor.observer.notes.update(&sandbox, |note| _ = note.stop.error.get_or_insert(error.clone()));
-            janitor.mend(&sandbox).await;
+            janitor.mend(&sandbox, false).await;
             janitor.observer.notes.update(&sandbox, |note| drop(note.stop.error.take_if(|noted| *noted == error)));
         })
         .await;
+    }
+
+    /// The kubelet begins its teardown with a stat, which on a hung mount lasts until the server is back, unmounted or
+    /// not. So this is the last moment to free the pod, and it is worth a longer wait than any other repair.
+    async fn detach_hung_volumes(&self, sandbox: &str) {
+        let Some(uid) = self.observer.uid_of(sandbox) else { return };
+        let (janitor, sandbox) = (self.clone(), sandbox.to_owned());
+        let work = async move {
+            let pod = || janitor.observer.sketch(PodRef { uid: uid.clone(), ..PodRef::default() });
+            let may_repair = janitor.policy().mode != Mode::Observe && pod().is_leaving() && !pod().opted_out;
+            if !may_repair || !janitor.observer.has_a_hung_network_volume(&uid).await {
+                return;
+            }
+            // The runtime's list and the cgroups can lag behind the stop.
+            for _ in 0..5 {
+                janitor.mend(&sandbox, true).await;
+                if pod().finished_since.is_some() {
+                    break;
+                }
+                tokio::time::sleep(Duration::from_millis(200)).await;
+            }
+        };
+        let _ = timeout(HOLD_FOR_A_HUNG_VOLUME, self.runtime.spawn(work)).await;
     }
 
     /// `is_needed` reads a few files, which spares a healthy pod a whole look.
@@ -109,7 +135,7 @@ impl Janitor {
 
     async fn mend_briefly(&self, task: &str) {
         let task = task.to_owned();
-        self.hold(|janitor| async move { janitor.mend(&task).await }).await;
+        self.hold(|janitor| async move { janitor.mend(&task, false).await }).await;
     }
 
     /// Safety rule 10: the call goes on, whether `work` ends, panics or hangs. Behind a slow runtime it does not wait
@@ -122,13 +148,13 @@ impl Janitor {
         }
     }
 
-    /// Repairs the task's pod until nothing more is due.
-    async fn mend(&self, task: &str) {
+    /// Repairs the task's pod until nothing more is due. With `thorough` it is inspected before the kubelet's turn.
+    async fn mend(&self, task: &str, thorough: bool) {
         if !self.is_well_placed().await {
             return;
         }
         for _ in 0..ROUNDS {
-            let look = Look { task: Some(task.into()), ..Look::default() };
+            let look = Look { task: Some(task.into()), thorough, ..Look::default() };
             let Ok(snapshot) = self.observer.look(look, self.policy()).await else { return };
             let Some(pod) = snapshot.pods.first() else { return };
             let findings = plan_pod(&snapshot, pod);

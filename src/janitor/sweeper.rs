@@ -15,7 +15,7 @@ use crate::faults::diagnosis::stuck_pods;
 use crate::faults::plan;
 use crate::model::evidence::Doomed;
 use crate::model::timing::{HOUSEKEEPING, STUCK_AFTER};
-use crate::model::{Finding, Pod, Remedy, Snapshot, Verdict};
+use crate::model::{Cause, Finding, Pod, Remedy, Snapshot, Verdict};
 use crate::observe::{Look, troubled_from};
 use crate::report::Audience;
 use crate::report::condition::{self, State};
@@ -158,6 +158,8 @@ impl Janitor {
                 // Its outcome will tell; and the folder of a pod that is gone keeps nobody waiting.
                 (Verdict::Due, _) => is_stuck && due_ones_wait && pod.is_some_and(|pod| !pod.is_gone()),
                 (Verdict::Waiting, _) => is_stuck && is_still() && pod.is_some_and(|pod| !pod.is_gone()),
+                // A look during an abort sees a task that is on its way out.
+                _ if finding.cause == Cause::BlockedTask => is_stuck && is_still(),
                 _ => is_stuck && (!finding.cause.is_kubelets_turn() || is_still()),
             };
             if is_worth_saying {

@@ -278,7 +278,11 @@ fn step_by_step(dir: BorrowedFd, relative: &Path, flags: OFlag, resolve: Resolve
     let mut names = relative.iter().peekable();
     while let Some(name) = names.next() {
         let flags = if names.peek().is_some() { flags | OFlag::O_DIRECTORY } else { flags };
-        let next = openat(current.as_ref().map_or(dir, AsFd::as_fd), name, flags, Mode::empty())?;
+        let next = match openat(current.as_ref().map_or(dir, AsFd::as_fd), name, flags, Mode::empty()) {
+            // The node's own disk has no stale handles, so this is the root of an NFS mount.
+            Err(Errno::ESTALE) if resolve.contains(ResolveFlag::RESOLVE_NO_XDEV) => Err(Errno::EXDEV),
+            opened => opened,
+        }?;
         if resolve.contains(ResolveFlag::RESOLVE_NO_XDEV) {
             let proc = Dir::trusted("/proc").map_err(|_| Errno::EIO)?;
             if mount_id(&proc, next.as_fd())? != mount_id(&proc, dir)? {

@@ -50,14 +50,29 @@ impl MountNamespace {
     }
 
     pub fn unmount(&self, target: &Mount, flags: MntFlags) -> io::Result<()> {
-        // The handle on the mount itself would make it busy, so the call goes through its parent.
-        let (parent, _) = self.reach(target)?;
-        let path = Path::new(&link(&parent)).join(target.point.file_name().unwrap_or_default());
-        umount2(&path, flags | MntFlags::UMOUNT_NOFOLLOW).doing("unmount", &target.point)
+        match self.pin(target) {
+            // An NFS folder that this node has removed gives no handle at all, so the table must say what is there.
+            Err(error) if error.kind() == ErrorKind::StaleNetworkFileHandle => {
+                self.table()?.resolve(&target.point).filter(|top| top.id == target.id).ok_or(ErrorKind::NotFound)?;
+            }
+            pinned => drop(pinned?),
+        }
+        // A handle on the mount itself would make it busy, so the call goes through its parent.
+        let (parent, name) = self.parent_of(target).doing("reach the mount at", &target.point)?;
+        umount2(&Path::new(&link(&parent)).join(name), flags | MntFlags::UMOUNT_NOFOLLOW)
+            .doing("unmount", &target.point)
+    }
+
+    /// Ends the requests in flight on a pinned mount's whole filesystem.
+    pub fn fail_requests(&self, pinned: &OwnedFd) -> io::Result<()> {
+        match umount2(link(pinned).as_str(), MntFlags::MNT_FORCE) {
+            Err(Errno::EBUSY) => Ok(()),
+            forced => forced.doing("abort", "the mount's requests"),
+        }
     }
 
     pub fn make_private(&self, target: &Mount, whole_tree: bool) -> io::Result<()> {
-        let (_, handle) = self.reach(target)?;
+        let handle = self.pin(target)?;
         let flags = if whole_tree { MsFlags::MS_PRIVATE | MsFlags::MS_REC } else { MsFlags::MS_PRIVATE };
         mount(None::<&str>, link(&handle).as_str(), None::<&str>, flags, None::<&str>)
             .doing("make private", &target.point)
@@ -66,25 +81,30 @@ impl MountNamespace {
     /// Blocks for as long as the filesystem hangs.
     pub fn probe(&self, target: &Mount) -> io::Result<Health> {
         let is_dead = |errno| matches!(errno, Errno::ENOTCONN | Errno::ECONNABORTED | Errno::ESTALE);
-        let handle = match self.reach(target) {
+        let handle = match self.pin(target) {
             Err(error) if error.kind() == ErrorKind::StaleNetworkFileHandle => return Ok(Health::Dead),
-            reached => reached?.1,
+            pinned => pinned?,
         };
         // No cache answers statfs; but only stat notices a stale handle on a server that is up.
         let answer = nix::sys::statfs::fstatfs(&handle).and_then(|_| nix::sys::stat::fstat(&handle));
         Ok(if answer.is_err_and(is_dead) { Health::Dead } else { Health::Answers })
     }
 
-    /// Handles on the folder that holds the mount point, and on the mount. `NotFound` if another one is there.
-    fn reach(&self, target: &Mount) -> io::Result<(OwnedFd, OwnedFd)> {
+    /// A handle on the mount, which asks its server nothing. `NotFound` if another one is there.
+    pub fn pin(&self, target: &Mount) -> io::Result<OwnedFd> {
         let open = || {
-            let relative = target.point.strip_prefix("/").map_err(|_| Errno::EINVAL)?;
-            let (dir, name) = relative.parent().zip(relative.file_name()).ok_or(Errno::EINVAL)?;
-            let parent = beneath(self.root.as_fd(), dir, OFlag::O_DIRECTORY, ResolveFlag::empty())?;
-            let handle = beneath(parent.as_fd(), Path::new(name), OFlag::empty(), ResolveFlag::empty())?;
-            if mount_id(&self.proc, handle.as_fd())? == target.id { Ok((parent, handle)) } else { Err(Errno::ENOENT) }
+            let (parent, name) = self.parent_of(target)?;
+            let handle = beneath(parent.as_fd(), name, OFlag::empty(), ResolveFlag::empty())?;
+            if mount_id(&self.proc, handle.as_fd())? == target.id { Ok(handle) } else { Err(Errno::ENOENT) }
         };
         open().doing("reach the mount at", &target.point)
+    }
+
+    /// The folder that holds the mount point, and its name there.
+    fn parent_of<'a>(&self, target: &'a Mount) -> nix::Result<(OwnedFd, &'a Path)> {
+        let relative = target.point.strip_prefix("/").map_err(|_| Errno::EINVAL)?;
+        let (dir, name) = relative.parent().zip(relative.file_name()).ok_or(Errno::EINVAL)?;
+        Ok((beneath(self.root.as_fd(), dir, OFlag::O_DIRECTORY, ResolveFlag::empty())?, Path::new(name)))
     }
 }
 

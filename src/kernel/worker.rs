@@ -26,6 +26,8 @@ const MOST_WAITS: usize = 5;
 pub enum Role {
     Inspect,
     Probe,
+    /// Tries a write on the node's own disk.
+    Disk,
     Act,
     /// Acts too, but only to free the workers that are blocked.
     Rescue,
@@ -37,6 +39,7 @@ impl Role {
         match self {
             Self::Inspect => ("inspect", 4),
             Self::Probe => ("probe", 64),
+            Self::Disk => ("disk", 1),
             Self::Act => ("act", 16),
             Self::Rescue => ("rescue", 4),
         }

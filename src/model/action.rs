@@ -33,7 +33,7 @@ pub enum Action {
     Thaw(Doomed, Vec<NodePath>),
     /// Kills every process in the cgroups and, once they are empty, the shims.
     Kill(Doomed, Vec<NodePath>, Vec<Process>),
-    Abort(Doomed, Option<Visit>, Target),
+    Abort(Doomed, Aborting),
     ReleaseLease(Abandoned, NodePath, String),
     KillStrayShim(Abandoned, Process),
 }
@@ -64,6 +64,16 @@ pub enum NetnsProof {
 pub struct Unmounting {
     pub namespace: Option<Visit>,
     pub steps: Vec<Step>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Aborting {
+    pub namespace: Option<Visit>,
+    pub target: Target,
+    /// A network filesystem hangs anew on each request. So its requests are failed until these have exited.
+    pub waiting: Vec<Process>,
+    /// Then the pod's mounts of it go, before the kubelet can hang on them.
+    pub mounts: Vec<Target>,
 }
 
 /// The way into another mount namespace.

@@ -41,6 +41,7 @@ causes! {
     RuntimeError = "runtime-error",
     LostProcess = "lost-process",
     StillRunning = "still-running",
+    ReadOnlyDisk = "read-only-disk",
     Unreadable = "unreadable",
     ExposedMount = "exposed-mount",
     ParkedVolume = "parked-volume",

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Mount, MountId, MountTable, NodePath, Pod, PodRef, Process, Snapshot};
+use super::{Device, Mount, MountId, MountTable, NodePath, Pod, PodRef, Process, Snapshot};
 
 /// The costly part of a look, made only for pods in trouble.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -110,6 +110,12 @@ impl<'a> Inspected<'a> {
 
     pub fn flagged(self) -> &'a [NodePath] {
         self.inspection.flagged.get(&self.pod.id.uid).map_or(&[], Vec::as_slice)
+    }
+
+    /// Who has anything open on this network filesystem, through any of its mounts.
+    pub fn users(self, device: Device) -> impl Iterator<Item = &'a Holder> {
+        let is_on_it = move |id| self.tables().any(|(_, table)| table.get(id).is_some_and(|it| it.device == device));
+        self.inspection.holders.iter().filter(move |holder| is_on_it(holder.mount))
     }
 
     /// Who keeps this mount busy, or one of the copies that would be unmounted with it.

@@ -15,7 +15,7 @@ mod snapshot;
 mod text;
 pub mod timing;
 
-pub use action::{Action, LeakProof, Manner, NetnsProof, ParkProof, Step, Target, Unmounting, Visit};
+pub use action::{Aborting, Action, LeakProof, Manner, NetnsProof, ParkProof, Step, Target, Unmounting, Visit};
 pub use exposure::{Exposure, exposures};
 pub use finding::{Cause, Finding, FindingKey, Outcome, Remedy, Verdict};
 pub use folder::*;

@@ -34,10 +34,25 @@ impl Mount {
         self.fs_type.starts_with("fuse") && self.fs_type != "fusectl"
     }
 
+    pub fn is_nfs(&self) -> bool {
+        matches!(self.fs_type.as_str(), "nfs" | "nfs4")
+    }
+
+    /// The kernel itself is the client of its server.
+    pub fn is_network(&self) -> bool {
+        self.is_nfs() || matches!(self.fs_type.as_str(), "cifs" | "smb3" | "ceph" | "9p" | "lustre" | "virtiofs")
+    }
+
     /// Served by a daemon or a server, which can die or hang.
     pub fn is_remote(&self) -> bool {
-        const NETWORK: [&str; 8] = ["nfs", "nfs4", "cifs", "smb3", "ceph", "9p", "lustre", "virtiofs"];
-        self.is_fuse() || NETWORK.contains(&self.fs_type.as_str())
+        self.is_fuse() || self.is_network()
+    }
+
+    /// What could be the UID of a pod among whose volumes it lies, under whatever name the kubelet's root has there.
+    pub fn pod_uids(&self) -> impl Iterator<Item = &str> {
+        let is_volumes =
+            |dir: &&Path| ["volumes", "volume-subpaths", "volumeDevices"].iter().any(|it| dir.ends_with(it));
+        self.point.ancestors().filter(is_volumes).filter_map(|volumes| volumes.parent()?.file_name()?.to_str())
     }
 
     /// The kinds that the kubelet unmounts from a scratch volume before it deletes the folder.

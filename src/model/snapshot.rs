@@ -30,6 +30,11 @@ pub struct Snapshot {
     pub csi_drivers: Option<BTreeSet<String>>,
     pub inspection: Known<Inspection>,
     pub health: HashMap<HealthKey, Health>,
+    /// The pods on their way out that share a network filesystem with an inspected one. Each has the time when it is
+    /// doomed, unless it has opted out. A look at one pod has them too.
+    pub leaving_users: HashMap<String, Option<SystemTime>>,
+    /// Why the disk of the pods' folder takes no writes. It is tried only while a pod is stuck.
+    pub disk_error: Option<String>,
     /// Looked for now and then.
     pub strays: Known<Vec<Stray>>,
     /// The larger of the runtime's two list replies, in bytes.
@@ -103,6 +108,8 @@ impl Snapshot {
             csi_drivers: None,
             inspection: Known::NotRead,
             health: HashMap::new(),
+            leaving_users: HashMap::new(),
+            disk_error: None,
             strays: Known::NotRead,
             largest_list: 0,
         }
@@ -166,6 +173,19 @@ impl Snapshot {
 
     pub fn health(&self, mount: &Mount) -> Option<Health> {
         mount.is_remote().then(|| self.health.get(&mount.into()).copied())?
+    }
+
+    /// Another mount of the same network filesystem that is here to stay. Unwritten pages belong to the filesystem,
+    /// so they outlive the pod's own mount.
+    pub fn lasting_mount(&self, pod: &Pod, mount: &Mount) -> Option<&Mount> {
+        let is_leaving = |other: &Mount| {
+            pod.relative(&other.point).is_some()
+                || pod.tasks.iter().any(|task| task.owns(&other.point))
+                || other.point.starts_with(&self.layout.store)
+                || other.pod_uids().any(|uid| self.leaving_users.contains_key(uid))
+        };
+        let lasts = |other: &&Mount| other.device == mount.device && !is_leaving(other);
+        mount.is_network().then(|| self.mounts.all().iter().find(lasts))?
     }
 
     /// Whether the mount shows the filesystem of `/`, of the kubelet's root or of its pods, which nobody will detach.

@@ -1,7 +1,6 @@
 //! The costly part of a look, for pods in trouble: holders, other namespaces, and what does not answer.
 
 use std::collections::HashSet;
-use std::io::ErrorKind;
 use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::future::join_all;
@@ -13,15 +12,13 @@ use crate::kernel::worker::Role;
 use crate::model::evidence::Doomed;
 use crate::model::layout::HANDED_BACK;
 use crate::model::timing::{FIRST_TURN, HOUSEKEEPING, ROOTFS_TURN};
-use crate::model::{
-    Health, HealthKey, Inspection, Known, Mount, Pod, Runtime, Shim, Snapshot, Task, TaskState, Visit, VolumeKind,
-};
+use crate::model::{Inspection, Known, Pod, Runtime, Shim, Snapshot, Task, TaskState, VolumeKind};
 
 const INSPECTION_TIME: Duration = Duration::from_secs(8);
-const PROBE_TIME: Duration = Duration::from_secs(1);
+const WRITE_TIME: Duration = Duration::from_secs(1);
 const SHIM_TIME: Duration = Duration::from_secs(2);
 /// How long what was found hung is taken to be so without asking again.
-const HUNG_LASTS: Duration = Duration::from_secs(5);
+pub(super) const HUNG_LASTS: Duration = Duration::from_secs(5);
 
 /// From when the pod has something left that a healthy pod would not have. None if it has nothing.
 pub fn troubled_from(snapshot: &Snapshot, pod: &Pod) -> Option<SystemTime> {
@@ -62,10 +59,16 @@ impl Observer {
         if troubled.is_empty() {
             return;
         }
+        snapshot.leaving_users = self.leaving_users(snapshot, &troubled);
         snapshot.inspection = self.inspect(snapshot, &troubled).await;
         let pods = || troubled.iter().map(|index| &snapshot.pods[*index]);
-        let (probes, shims, kubelet_running, drivers) = tokio::join!(
+        let (probes, disk_error, shims, kubelet_running, drivers) = tokio::join!(
             join_all(pods().map(|pod| self.probe(snapshot, pod))),
+            async {
+                let slot =
+                    self.workers.slot(Role::Disk, "").filter(|_| pods().any(|pod| pod.is_stuck(snapshot.now)))?;
+                slot.run(&snapshot.layout.pods, 1, WRITE_TIME).await.finished.pop()?
+            },
             self.shims(snapshot, &troubled),
             self.is_kubelet_running(&snapshot.layout),
             async {
@@ -77,7 +80,7 @@ impl Observer {
             },
         );
         snapshot.health = probes.into_iter().flatten().collect();
-        (snapshot.kubelet_running, snapshot.csi_drivers) = (kubelet_running, drivers);
+        (snapshot.kubelet_running, snapshot.csi_drivers, snapshot.disk_error) = (kubelet_running, drivers, disk_error);
         for (pod, task, shim) in shims {
             snapshot.pods[pod].tasks[task].shim = Some(shim);
         }
@@ -125,54 +128,6 @@ impl Observer {
             *pod = self.identify(&pod.uid).1.id;
         }
         Known::Is(inspection)
-    }
-
-    async fn probe(&self, snapshot: &Snapshot, pod: &Pod) -> Vec<(HealthKey, Health)> {
-        let key = |mount: &Mount| HealthKey::from(mount);
-        let mut seen = HashSet::new();
-        let mounts: Vec<_> =
-            snapshot.remote_mounts(pod).into_iter().filter(|(_, mount)| seen.insert(key(mount))).collect();
-        if mounts.is_empty() {
-            return Vec::new();
-        }
-        let slot = self.workers.slot(Role::Probe, &pod.id.uid);
-        // While the last probe is still blocked, what it found still holds.
-        let is_hung = |device| {
-            let hung = self.memory().hung.get(&device).copied();
-            hung.is_some_and(|found| slot.is_none() || found.elapsed() < HUNG_LASTS)
-        };
-        let hung: Vec<_> = mounts.iter().map(|(_, mount)| *mount).filter(|mount| is_hung(mount.device)).collect();
-        // A probe below a hung mount would blame the wrong one.
-        let can_be_asked = |mount: &Mount| {
-            !hung.iter().any(|hung| {
-                hung.device == mount.device || (mount.point != hung.point && mount.point.starts_with(&hung.point))
-            })
-        };
-        let asked: Vec<_> = (mounts.iter().filter(|(_, mount)| can_be_asked(mount)))
-            .map(|(namespace, mount)| (namespace.map(Visit::from), *mount))
-            .collect();
-        let mut found = Vec::new();
-        let mut hung: HashSet<_> = hung.iter().map(|mount| mount.device).collect();
-        if let Some(slot) = slot.filter(|_| !asked.is_empty()) {
-            let replies = slot.run::<Option<Health>>(&asked, asked.len(), PROBE_TIME).await;
-            let blocked = asked
-                .get(replies.finished.len())
-                .filter(|_| replies.error.is_some_and(|error| error.kind() == ErrorKind::TimedOut));
-            let mut memory = self.memory();
-            for ((_, mount), health) in asked.iter().zip(replies.finished) {
-                memory.hung.remove(&mount.device);
-                found.extend(health.map(|health| (key(mount), health)));
-            }
-            memory.hung.extend(blocked.map(|(_, mount)| (mount.device, Instant::now())));
-            hung.extend(blocked.map(|(_, mount)| mount.device));
-        }
-        found.extend(
-            mounts
-                .iter()
-                .filter(|(_, mount)| hung.contains(&mount.device))
-                .map(|(_, mount)| (key(mount), Health::Hung)),
-        );
-        found
     }
 
     /// Each shim with the indices of its pod and task. One that is not found is never called hung.

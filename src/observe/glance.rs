@@ -80,7 +80,11 @@ impl Observer {
     fn note_first_sightings(&self, snapshot: &Snapshot, pod: &mut Pod) {
         let mut memory = self.memory();
         pod.finished_since = Finished::check(snapshot, pod).map(|finished| finished.since());
-        memory.pods.entry(pod.id.uid.clone()).and_modify(|known| known.finished_since = pod.finished_since);
+        if let Some(known) = memory.pods.get_mut(&pod.id.uid) {
+            let mounts = snapshot.mounts.within(&snapshot.layout.pod(&pod.id.uid));
+            known.network_mounts = mounts.filter(|mount| mount.is_network()).cloned().collect();
+            known.finished_since = pod.finished_since;
+        }
         let dead: Vec<_> = pod.tasks.iter().map(|task| Dead::check(pod, task).is_some()).collect();
         for (task, _) in pod.tasks.iter_mut().zip(dead).filter(|(_, dead)| *dead) {
             task.dead_since.get_or_insert(snapshot.now);

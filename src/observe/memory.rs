@@ -5,7 +5,7 @@ use std::time::{Instant, SystemTime};
 
 use super::bundles::Bundle;
 use super::origin::Source;
-use crate::model::{Device, DriverAnswer, MountId, NodePath, PodRef, TaskState};
+use crate::model::{Device, DriverAnswer, Mount, MountId, NodePath, PodRef, TaskState};
 
 #[derive(Default)]
 pub struct Memory {
@@ -24,6 +24,7 @@ pub struct KnownPod {
     pub source: Source,
     pub opted_out: bool,
     pub finished_since: Option<SystemTime>,
+    pub network_mounts: Vec<Mount>,
     /// By the mount point, relative to the pod's folder.
     pub drivers_answers: HashMap<NodePath, (DriverAnswer, SystemTime)>,
 }

@@ -14,6 +14,7 @@ mod memory;
 mod origin;
 mod presence;
 mod quick;
+mod remote;
 mod shims;
 mod sources;
 mod strays;

@@ -58,7 +58,8 @@ impl Observer {
     pub fn sketch(&self, named: PodRef) -> Pod {
         let (standing, known) = self.identify(&named.uid);
         let origin = if known.source == Source::Api { Origin::Api } else { Origin::default() };
-        Pod { id: if known.id.name.is_empty() { named } else { known.id }, standing, origin, ..Pod::default() }
+        let id = if known.id.name.is_empty() { named } else { known.id };
+        Pod { id, standing, origin, opted_out: known.opted_out, finished_since: known.finished_since, ..Pod::default() }
     }
 }
 

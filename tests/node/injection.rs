@@ -304,6 +304,22 @@ pub fn an_old_kernels_table_is_read_again_after_an_unmount(name: &str) {
     assert_eq!(janitor::set_aside(PARKED, &pod.uid).len(), 1);
 }
 
+/// An NFS folder that the node itself has removed answers so even to an `O_PATH` open.
+pub fn a_mount_that_gives_no_handle_is_unmounted(name: &str) {
+    let spec = Spec::csi(name, Backing::Fuse).sub_path("sub");
+    let (mut pod, injector) = (spec.start(), Injector::new());
+    let point = pod.dir.join(format!("volume-subpaths/{name}/c/0"));
+    pod.hold(&point);
+    let stale = point.clone();
+    injector.set(move |call| (call.caller != "main" && stale == Path::new(&call.about)).then_some(Errno::ESTALE));
+    pod.delete();
+    until("it is unmounted", || {
+        injector.cover_only(|call| call == "open", || cli::run(&format!("{SWEEP} --pod {name}")));
+        !node::is_mounted(&point)
+    });
+    pod.await_gone();
+}
+
 pub fn a_kill_goes_through_a_pidfd_where_the_kernel_has_them(name: &str) {
     let plant = |suffix| hung::hung_shim(&format!("{name}-{suffix}"));
     let (new, old, injector) = (plant("new"), plant("old"), Injector::new());

@@ -150,6 +150,21 @@ pub fn pods_disk_is_full(name: &str) {
     pod.await_gone();
 }
 
+/// The bind is still writable, so the kubelet could delete through it, and no rename can take it out of the way.
+pub fn pods_disk_goes_read_only(name: &str) {
+    make_pods(&on_an_image(name, &format!("truncate -s 16M {name}.img; mkfs.ext4 -q -e remount-ro")));
+    let pod = bind_in_emptydir(name);
+    sh(&format!("sync -f {PODS}; mount -o remount,abort {PODS}"));
+    pod.delete();
+    pod.await_event(&["TeardownBlocked"], &["takes no writes"]);
+    cli::await_finding(&format!("explain {name}"), "read-only-disk", "takes no writes");
+    pod.assert_unharmed();
+    node::stop("kubelet");
+    sh(&format!("cd {DISKS}; umount -R {PODS}; e2fsck -y {name}.img || test $? = 1; mount -o loop {name}.img {PODS}"));
+    node::start_kubelet(SOCKET);
+    pod.await_gone();
+}
+
 /// It was full before the action log could take its room.
 pub fn state_folder_is_full(name: &str) {
     janitor::stop();

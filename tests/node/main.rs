@@ -8,12 +8,15 @@ mod drills;
 mod drivers;
 mod guards;
 mod injection;
+mod kernel;
 mod layouts;
 mod leftovers;
+mod nfs;
 mod observing;
 mod races;
 mod relaying;
 mod restarts;
+mod runtimes;
 mod stock;
 #[path = "../support/mod.rs"]
 mod support;
@@ -23,8 +26,12 @@ mod wire;
 use std::process::ExitCode;
 
 use drills::{Fate, in_force_mode, in_repair_mode, judged, named};
-use support::janitor::{serve_kubelet, stay_out};
+use support::janitor::{serve_kubelet, serve_on_an_old_kernel, stay_out};
 use support::runner::{self, Suite};
+
+/// The numbers of the first system calls that these kernels lack.
+const AFTER_LINUX_4_18: u32 = 424;
+const AFTER_LINUX_5_4: u32 = 436;
 
 /// The longest suites come first, so that the last node does not run alone.
 fn main() -> ExitCode {
@@ -34,11 +41,12 @@ fn main() -> ExitCode {
         (repair(name).node(node).together(scenarios![relaying::pod_starts_and_goes]))
             .together(judged(named(&["busy_secret", "bind_in_emptydir", "busy_rootfs"]), in_repair_mode))
     };
-    let old_containerd = |name, node| {
+    let old_containerd = |name, node, prepare| {
         let others = ["busy_secret", "bind_in_emptydir", "hung_shim", "hung_fuse_with_reader", "cni_del_fails"];
         let live = ["sandbox_restart_nested", "crash_with_busy_rootfs", "hung_shim_of_live_pod"];
-        let drills = [drills::runtime::ALL, &named(&others), &named(&live)].concat();
-        force(name).node(node).together(judged(drills, in_force_mode))
+        let of_the_runtime: Vec<_> = drills::runtime::ALL.iter().map(|drill| drill.name).collect();
+        let drills = named(&[&of_the_runtime, &others[..], &live].concat());
+        Suite::new(name, prepare).node(node).together(judged(drills, in_force_mode))
     };
     let may_tempt_force = |drill: &drills::Drill| !matches!(drill.fate, Fate::Copes | Fate::Repaired);
     let drivers = || {
@@ -57,6 +65,7 @@ fn main() -> ExitCode {
             layouts::pods_behind_a_symlink,
             layouts::empty_dir_with_a_project_quota,
             layouts::pods_disk_is_full,
+            layouts::pods_disk_goes_read_only,
             layouts::state_folder_is_full,
             layouts::mount_table_is_over_the_limit,
         ]),
@@ -86,6 +95,7 @@ fn main() -> ExitCode {
             leftovers::vol_data_with_no_copy,
             leftovers::absent_csi_driver,
             leftovers::cni_del_fails_unseen,
+            injection::a_mount_that_gives_no_handle_is_unmounted,
             injection::a_kill_goes_through_a_pidfd_where_the_kernel_has_them,
             leftovers::force_deleted_pod_still_runs,
             leftovers::mount_table_doubles,
@@ -150,8 +160,9 @@ fn main() -> ExitCode {
             guards::a_dying_runtime_switches_nothing_off,
             guards::relays_when_no_look_succeeds,
         ]),
-        old_containerd("containerd_1_7", "--containerd 1.7"),
-        old_containerd("containerd_1_6", "--containerd 1.6"),
+        old_containerd("containerd_1_7", "--containerd 1.7", || serve_on_an_old_kernel(AFTER_LINUX_5_4)),
+        old_containerd("containerd_1_6", "--containerd 1.6", || serve_on_an_old_kernel(AFTER_LINUX_4_18)),
+        Suite::new("runtimes", runtimes::serve_kubelet).node("--runtimes").together(runtimes::scenarios()),
         force("cgroup2").node("--cgroup2").together(judged(
             named(&["frozen_unified_cgroup", "frozen_but_running", "busy_secret", "busy_rootfs", "hung_shim"]),
             in_force_mode,
@@ -175,5 +186,8 @@ fn main() -> ExitCode {
         old_kubelet("kubelet_1_30", "--kubelet 1.30.3"),
         old_kubelet("kubelet_1_23", "--kubelet 1.23.6 --containerd 1.7"),
         old_kubelet("kubelet_1_18", "--kubelet 1.18.8 --containerd 1.6"),
+        kernel::suite(),
+        repair("matrix_nfs_repair").in_a_guest().together(nfs::in_repair_mode_scenarios()),
+        force("matrix_nfs_force").in_a_guest().together(nfs::in_force_mode_scenarios()),
     ])
 }

@@ -36,7 +36,7 @@ fn main() -> ExitCode {
         Suite::new("hangs", || serve_kubelet("repair")).in_turn(scenarios![hangs::many_mounts_hang]),
     ];
     if size::is_full() {
-        suites.iter_mut().for_each(|suite| suite.timeout = "12h");
+        suites.iter_mut().for_each(|suite| suite.minutes = 12 * 60);
     }
     runner::main(suites)
 }

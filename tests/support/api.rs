@@ -73,7 +73,7 @@ pub struct Event {
 pub fn janitor_events() -> Vec<Event> {
     static RECENT: Mutex<Option<(Instant, Vec<Event>)>> = Mutex::new(None);
     let mut recent = RECENT.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-    recent.take_if(|(listed, _)| listed.elapsed() > Duration::from_millis(500));
+    recent.take_if(|(listed, _)| listed.elapsed() > Duration::from_millis(500) * super::wait::slowness());
     let (_, events) = recent.get_or_insert_with(|| {
         let list = get("/api/v1/events?fieldSelector=source%3Dcri-janitor").unwrap();
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();

@@ -40,6 +40,10 @@ pub enum Backing {
     Caching,
     /// The same, but the driver answers Aborted instead of waiting.
     CachingAborts,
+    /// An NFS mount for each pod, made with the arguments in NAME.nfs.
+    Nfs,
+    /// One such mount for the node, staged, and bound for each pod.
+    StagedNfs,
 }
 
 static DRIVER: Mutex<Option<Process>> = Mutex::new(None);
@@ -143,7 +147,7 @@ pub fn handle(backing: Backing, name: &str) -> String {
 fn parse(handle: &str) -> (Backing, String) {
     use Backing::*;
     let (kind, name) = handle.split_once(':').unwrap();
-    let mut backings = [Bind, Fuse, Block, Lying, LyingFuse, Caching, CachingAborts].into_iter();
+    let mut backings = [Bind, Fuse, Block, Lying, LyingFuse, Caching, CachingAborts, Nfs, StagedNfs].into_iter();
     (backings.find(|backing| format!("{backing:?}") == kind).unwrap(), format!("{DISKS}/{name}"))
 }
 
@@ -155,11 +159,17 @@ fn unmount(path: &str) -> Result<(), String> {
     if is_mounted(Path::new(path)) { run("umount", &[path]) } else { Ok(()) }
 }
 
+fn mount_nfs(disk: &str, target: &str) -> Result<(), String> {
+    let arguments = fs::read_to_string(format!("{disk}.nfs")).map_err(|error| error.to_string())?;
+    run("mount", &arguments.split(' ').chain([target]).collect::<Vec<_>>())
+}
+
 fn stage(request: &Mount) -> Result<(), String> {
     match parse(&request.handle) {
         (Backing::Block, disk) if !is_mounted(Path::new(&request.staging)) => {
             run("mount", &["-o", "loop", &format!("{disk}.img"), &request.staging])
         }
+        (Backing::StagedNfs, disk) if !is_mounted(Path::new(&request.staging)) => mount_nfs(&disk, &request.staging),
         _ => Ok(()),
     }
 }
@@ -175,7 +185,8 @@ fn publish(request: &Mount) -> Result<(), String> {
             let daemon = serve_fuse(Path::new(&disk), Path::new(target));
             fs::write(format!("{disk}.pid"), daemon.to_string()).map_err(|error| error.to_string())
         }
-        (Backing::Block, _) => run("mount", &["--bind", &request.staging, target]),
+        (Backing::Nfs, disk) => mount_nfs(&disk, target),
+        (Backing::Block | Backing::StagedNfs, _) => run("mount", &["--bind", &request.staging, target]),
         (Backing::Bind | Backing::Lying, disk) => run("mount", &["--bind", &disk, target]),
     }
 }
@@ -185,6 +196,8 @@ fn unpublish(request: &Unmount) -> Result<(), String> {
     let is_uploading = || Path::new(&format!("{disk}.uploading")).exists();
     match backing {
         Backing::Lying | Backing::LyingFuse => return Ok(()),
+        // The library that such drivers use begins with a stat, and goes on whatever its answer.
+        Backing::Nfs | Backing::StagedNfs => drop(fs::metadata(&request.path)),
         Backing::CachingAborts if is_uploading() => return Err(PENDING.into()),
         Backing::Caching | Backing::CachingAborts => {
             until("the upload ends", || !is_uploading());

@@ -100,21 +100,41 @@ impl Injector {
     }
 }
 
+/// New calls get ever higher numbers, so this is what an older kernel has. It holds for each process that `start` spawns.
+pub fn without_calls_from<T: Send>(first: u32, start: impl FnOnce() -> T + Send) -> T {
+    let covered = || {
+        let missing = libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32;
+        filter(vec![step(libc::BPF_JMP | libc::BPF_JGE, 1, first), step(libc::BPF_RET, 0, missing)], 0);
+        // SAFETY: a call with no valid argument changes nothing.
+        assert_eq!(Errno::result(unsafe { libc::syscall(libc::SYS_openat2, -1, 0, 0, 0) }), Err(Errno::ENOSYS));
+        start()
+    };
+    thread::scope(|scope| scope.spawn(covered).join()).unwrap()
+}
+
 fn install_filter(wanted: impl Fn(&str) -> bool) -> OwnedFd {
-    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut steps = vec![step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0)];
-    for (number, ..) in CALLS.iter().filter(|(_, name, _)| wanted(name)) {
-        steps.push(step(libc::BPF_JMP | libc::BPF_JEQ, 1, *number as u32));
-        steps.push(step(libc::BPF_RET, 0, libc::SECCOMP_RET_USER_NOTIF));
-    }
+    let notify = |(number, ..): &(c_long, _, _)| {
+        [step(libc::BPF_JMP | libc::BPF_JEQ, 1, *number as u32), step(libc::BPF_RET, 0, libc::SECCOMP_RET_USER_NOTIF)]
+    };
+    let steps = CALLS.iter().filter(|(_, name, _)| wanted(name)).flat_map(notify).collect();
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    unsafe { OwnedFd::from_raw_fd(filter(steps, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)) }
+}
+
+fn step(code: u32, jf: u8, k: u32) -> libc::sock_filter {
+    libc::sock_filter { code: code as u16, jt: 0, jf, k }
+}
+
+/// The steps judge a call's number. What they leave undecided is allowed.
+fn filter(mut steps: Vec<libc::sock_filter>, flags: libc::c_ulong) -> i32 {
+    steps.insert(0, step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0));
     steps.push(step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW));
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-    let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
+    let flags = flags | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
     // SAFETY: the program lives through the call.
-    let fd = unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program) };
-    assert!(fd >= 0, "seccomp: {}", io::Error::last_os_error());
-    // SAFETY: the descriptor is new, and nothing else owns it.
-    unsafe { OwnedFd::from_raw_fd(fd as i32) }
+    let result = unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program) };
+    assert!(result >= 0, "seccomp: {}", io::Error::last_os_error());
+    result as i32
 }
 
 /// Ends when the last covered process has.

@@ -29,6 +29,15 @@ pub fn serve_kubelet(mode: &str) {
     node::run_kubelet_on(SOCKET);
 }
 
+/// The same in `force` mode, with the calls from that number on missing, and a kernel version that says so.
+pub fn serve_on_an_old_kernel(first_missing: u32) {
+    configure("mode = 'force'");
+    super::inject::without_calls_from(first_missing, || {
+        start_as(Command::new("setarch").args(["--uname-2.6", "cri-janitor", "serve"]))
+    });
+    node::run_kubelet_on(SOCKET);
+}
+
 /// The kubelet straight on the runtime, and the binary merely installed.
 pub fn stay_out() {
     configure("");
@@ -40,7 +49,8 @@ pub fn stay_out() {
 pub fn configure(settings: &str) {
     let installed = Path::new(&env::var("NODE_DIR").unwrap()).join("bin/cri-janitor");
     if !installed.exists() {
-        fs::copy(env!("CARGO_BIN_EXE_cri-janitor"), installed).unwrap();
+        let binary = env::var("CRI_JANITOR_TEST_BINARY").unwrap_or_else(|_| env!("CARGO_BIN_EXE_cri-janitor").into());
+        fs::copy(binary, installed).unwrap();
     }
     fs::create_dir_all("/etc/cri-janitor").unwrap();
     let listen = if node::has_crio() { format!("listen = '{SOCKET}'\n") } else { String::new() };

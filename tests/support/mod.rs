@@ -9,6 +9,7 @@ pub mod dying;
 mod grpc;
 pub mod inject;
 pub mod janitor;
+pub mod nfs;
 pub mod node;
 pub mod pod;
 pub mod runner;

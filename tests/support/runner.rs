@@ -12,6 +12,7 @@ use std::{env, fs, thread};
 use libtest_mimic::{Arguments, Trial};
 
 use super::shell::output;
+use super::wait::slowness;
 use super::{csi, node};
 
 const NODE_SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/node");
@@ -23,12 +24,18 @@ pub struct Scenario {
     name: &'static str,
     /// Takes the name for its pod.
     run: Box<dyn Fn(&str) + Send + Sync>,
+    prepare: Option<fn()>,
 }
 
 impl Scenario {
     pub fn new(name: &'static str, run: impl Fn(&str) + Send + Sync + 'static) -> Self {
-        Self { name, run: Box::new(run) }
+        Self { name, run: Box::new(run), prepare: None }
     }
+}
+
+/// Scenarios that run in turn, each after this instead of its suite's `prepare`.
+pub fn after(prepare: fn(), scenarios: Vec<Scenario>) -> Vec<Scenario> {
+    scenarios.into_iter().map(|scenario| Scenario { prepare: Some(prepare), ..scenario }).collect()
 }
 
 /// Names each scenario after its function.
@@ -42,8 +49,8 @@ macro_rules! scenarios {
 pub struct Suite {
     name: &'static str,
     node: &'static str,
-    /// As `timeout` takes it.
-    pub timeout: &'static str,
+    pub minutes: u32,
+    needs_a_guest: bool,
     prepare: fn(),
     together: Vec<Scenario>,
     in_turn: Vec<Scenario>,
@@ -52,12 +59,17 @@ pub struct Suite {
 impl Suite {
     /// `prepare` starts the proxy and the kubelet. It runs first, and again before each scenario that runs in turn.
     pub fn new(name: &'static str, prepare: fn()) -> Self {
-        Self { name, node: "", timeout: "15m", prepare, together: Vec::new(), in_turn: Vec::new() }
+        Self { name, node: "", minutes: 15, needs_a_guest: false, prepare, together: Vec::new(), in_turn: Vec::new() }
     }
 
     /// Options for `scripts/node up`.
     pub fn node(self, node: &'static str) -> Self {
         Self { node, ..self }
+    }
+
+    /// It loads kernel modules or can hang the kernel, so it is listed as ignored anywhere but in `scripts/guest`.
+    pub fn in_a_guest(self) -> Self {
+        Self { needs_a_guest: true, ..self }
     }
 
     /// Adds scenarios that run at once.
@@ -89,28 +101,34 @@ pub fn main(suites: Vec<Suite>) -> ExitCode {
 struct Job {
     suite: &'static str,
     node: &'static str,
-    timeout: &'static str,
+    minutes: u32,
     verdicts: Vec<(&'static str, Arc<OnceLock<Verdict>>)>,
 }
 
 fn run_outside(suites: Vec<Suite>) -> ExitCode {
     let mut arguments = Arguments::from_args();
+    let is_in_a_guest = env::var_os("CRI_JANITOR_TEST_GUEST").is_some();
+    assert!(
+        !arguments.ignored && !arguments.include_ignored,
+        "the ignored scenarios run in a guest: see scripts/matrix"
+    );
     let (mut trials, mut jobs) = (Vec::new(), Vec::new());
     for suite in suites {
-        let mut job = Job { suite: suite.name, node: suite.node, timeout: suite.timeout, verdicts: Vec::new() };
+        let mut job = Job { suite: suite.name, node: suite.node, minutes: suite.minutes, verdicts: Vec::new() };
         for scenario in suite.together.iter().chain(&suite.in_turn) {
             let verdict = Arc::new(OnceLock::<Verdict>::new());
             let awaited = verdict.clone();
             let trial =
-                Trial::test(format!("{}::{}", suite.name, scenario.name), move || Ok(awaited.wait().clone()?));
-            if !arguments.list && !arguments.is_filtered_out(&trial) {
+                Trial::test(format!("{}::{}", suite.name, scenario.name), move || Ok(awaited.wait().clone()?))
+                    .with_ignored_flag(suite.needs_a_guest && !is_in_a_guest);
+            if !arguments.list && !arguments.is_filtered_out(&trial) && !arguments.is_ignored(&trial) {
                 job.verdicts.push((scenario.name, verdict));
             }
             trials.push(trial);
         }
         jobs.extend((!job.verdicts.is_empty()).then_some(job));
     }
-    let nodes = arguments.test_threads.unwrap_or(NODES_AT_ONCE);
+    let nodes = arguments.test_threads.unwrap_or(NODES_AT_ONCE.div_ceil(slowness() as usize));
     // A trial only waits for its verdict; with a thread each, verdicts are printed as they come.
     arguments.test_threads = Some(trials.len());
     let jobs = Mutex::new(jobs.into_iter());
@@ -151,7 +169,8 @@ impl Job {
     }
 
     fn relay_verdicts(&self, folder: &str) -> std::io::Result<()> {
-        let mut inside = (Command::new(NODE_SCRIPT).args(["exec", folder, "timeout", "-sKILL", self.timeout]))
+        let mut inside = (Command::new(NODE_SCRIPT).args(["exec", folder, "timeout", "-sKILL"]))
+            .arg(format!("{}m", self.minutes * slowness()))
             .arg(env::current_exe()?)
             .args(["--inside", self.suite])
             .args(self.verdicts.iter().map(|(name, _)| name))
@@ -200,7 +219,7 @@ fn run_inside(suite: &Suite, chosen: &[String]) {
         });
     }
     for scenario in suite.in_turn.iter().filter(is_chosen) {
-        run(scenario, attempt(suite.prepare));
+        run(scenario, attempt(scenario.prepare.unwrap_or(suite.prepare)));
     }
 }
 

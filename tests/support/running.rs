@@ -50,7 +50,7 @@ impl Running {
         Self {
             container: container.into(),
             ip: ip.into(),
-            cgroup: path(&own["linux"]["cgroupsPath"]).parent().unwrap().into(),
+            cgroup: pod_cgroup(own["linux"]["cgroupsPath"].as_str().unwrap()),
             rootfs: rootfs_of(container),
             shm: path(&find(&own["mounts"], "destination", "/dev/shm")["source"]),
             netns: Path::new("/run").join(netns.strip_prefix("/var/run").unwrap()),
@@ -87,6 +87,13 @@ impl Running {
             ("the shim", self.shim.is_alive()),
         ]
     }
+}
+
+/// With systemd a container's is `SLICE:PREFIX:ID`, and each dash in a slice's name is one more level.
+fn pod_cgroup(containers: &str) -> PathBuf {
+    let Some((slice, _)) = containers.split_once(':') else { return Path::new(containers).parent().unwrap().into() };
+    let parents = slice.match_indices('-').map(|(at, _)| format!("{}.slice", &slice[..at]));
+    ["/".into()].into_iter().chain(parents).chain([slice.into()]).collect()
 }
 
 pub fn rootfs_of(id: &str) -> PathBuf {

@@ -1,5 +1,6 @@
 //! Manifests of pods with one container `c` and one volume `v`, mounted at /v.
 
+use std::cell::RefCell;
 use std::fs;
 
 use serde_json::{Value, json};
@@ -16,6 +17,15 @@ pub const IMAGE: &str = "localhost/busybox:1";
 /// Pods take turns to start, so that the wait for one does not grow with the size of its suite.
 static STARTING: Semaphore = Semaphore::const_new(8);
 
+thread_local! {
+    static COMMON: RefCell<Value> = RefCell::new(json!({}));
+}
+
+/// Sets these fields in the spec of each pod that this thread makes from now on.
+pub fn for_every_pod(fields: Value) {
+    COMMON.set(fields);
+}
+
 pub struct Spec {
     pub manifest: Value,
     /// The volume's folder below the pod's `volumes`.
@@ -29,7 +39,7 @@ impl Spec {
         let manifest = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": {
             "nodeName": "node", "terminationGracePeriodSeconds": 2, "volumes": [{"name": "v"}], "containers": [container],
         }});
-        Self { manifest, folder }.set("/spec/volumes/0", volume)
+        Self { manifest, folder }.set("/spec/volumes/0", volume).set("/spec", COMMON.with_borrow(Clone::clone))
     }
 
     /// A secret with the one file `key`.
@@ -54,21 +64,28 @@ impl Spec {
         if backing == Backing::Block {
             sh(&format!("mkfs.ext4 -q -d {DISKS}/{name} {DISKS}/{name}.img 16M"));
         }
+        Self::bind_claim(name, json!({"csi": {"driver": csi::NAME, "volumeHandle": csi::handle(backing, name)}}));
+        Self::claim(name, name)
+    }
+
+    /// A pod on a volume of the kubelet's own NFS plugin.
+    pub fn nfs(name: &str, server: &str, path: &str, options: &str) -> Self {
+        Self::bind_claim(name, json!({"nfs": {"server": server, "path": path}, "mountOptions": [options]}));
+        Self { folder: format!("kubernetes.io~nfs/{name}"), ..Self::claim(name, name) }
+    }
+
+    fn bind_claim(name: &str, mut volume: Value) {
         let (size, modes) = (json!({"storage": "1Gi"}), json!(["ReadWriteOnce"]));
         let claims = "/api/v1/namespaces/default/persistentvolumeclaims";
         let claim = json!({"metadata": {"name": name}, "spec": {
             "accessModes": modes, "resources": {"requests": size}, "volumeName": name, "storageClassName": "",
         }});
         let claim = api::create(claims, &claim);
-        let volume = json!({"metadata": {"name": name}, "spec": {
-            "accessModes": modes, "capacity": size,
-            "csi": {"driver": csi::NAME, "volumeHandle": csi::handle(backing, name)},
-            "claimRef": {"namespace": "default", "name": name, "uid": claim["metadata"]["uid"]},
-        }});
-        api::create("/api/v1/persistentvolumes", &volume);
+        (volume["accessModes"], volume["capacity"]) = (modes, size);
+        volume["claimRef"] = json!({"namespace": "default", "name": name, "uid": claim["metadata"]["uid"]});
+        api::create("/api/v1/persistentvolumes", &json!({"metadata": {"name": name}, "spec": volume}));
         // No controller manager runs to bind it.
         api::patch(&format!("{claims}/{name}/status"), &json!({"status": {"phase": "Bound"}}));
-        Self::claim(name, name)
     }
 
     /// A further pod on the volume that `csi` made for another.

@@ -8,6 +8,11 @@ use super::node;
 /// Longer than the kubelet's longest back-off, 2 m 2 s.
 const DEADLINE: Duration = Duration::from_secs(150);
 
+/// How many times slower an emulated machine is taken to be.
+pub fn slowness() -> u32 {
+    std::env::var("CRI_JANITOR_TEST_SLOW").map_or(1, |factor| factor.parse().expect("a whole number"))
+}
+
 /// How long a thing is watched to show that the janitor leaves it alone: past the patience, and past the 10 s after
 /// which a pod counts as stuck.
 pub const WATCH: Duration = Duration::from_secs(20);
@@ -15,7 +20,7 @@ pub const WATCH: Duration = Duration::from_secs(20);
 /// Waits for the first `Ok`. The last `Err` says what was still wrong at the deadline.
 #[track_caller]
 pub fn eventually<T>(mut check: impl FnMut() -> Result<T, String>) -> T {
-    let started = Instant::now();
+    let (started, slow) = (Instant::now(), slowness());
     let mut problem = String::new();
     loop {
         match check() {
@@ -27,8 +32,8 @@ pub fn eventually<T>(mut check: impl FnMut() -> Result<T, String>) -> T {
             }
             Err(latest) => problem = latest,
         }
-        assert!(started.elapsed() < DEADLINE, "after {DEADLINE:?}: {problem}");
-        sleep((started.elapsed() / 8).clamp(Duration::from_millis(50), Duration::from_secs(1)));
+        assert!(started.elapsed() < DEADLINE * slow, "after {:?}: {problem}", DEADLINE * slow);
+        sleep((started.elapsed() / 8).clamp(Duration::from_millis(50) * slow, Duration::from_secs(1) * slow));
     }
 }
 
@@ -39,10 +44,10 @@ pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
 
 /// Runs the assertions again and again for a while.
 pub fn throughout(period: Duration, mut assertions: impl FnMut()) {
-    let started = Instant::now();
-    while started.elapsed() < period {
+    let (started, slow) = (Instant::now(), slowness());
+    while started.elapsed() < period * slow.min(2) {
         assertions();
-        sleep(Duration::from_millis(500));
+        sleep(Duration::from_millis(500) * slow);
     }
     assertions();
 }

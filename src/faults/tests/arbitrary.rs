@@ -20,6 +20,9 @@ pub fn node(seed: u64) -> (Node, Node) {
         add_namespace(rng, &mut node);
     }
     add_flags_and_strays(rng, &mut node);
+    let leaving = node.0.pods.iter().filter(|pod| pod.is_leaving());
+    node.0.leaving_users =
+        leaving.map(|pod| (pod.id.uid.clone(), super::oracle::doomed_at(pod).filter(|_| !pod.opted_out))).collect();
     let mut seen = Node(node.0.clone());
     fail_reads(rng, &mut seen);
     // As a look does.
@@ -47,15 +50,19 @@ fn fail_reads(rng: &mut Rng, node: &mut Node) {
         copies.remove("a");
         flagged.remove("a");
         let held: Vec<_> = std::mem::take(holders);
-        let is_of_b = |holder: &Holder| {
-            let tables = node.0.inspection.get().unwrap().namespaces.iter().map(|namespace| &namespace.mounts);
-            let mount = tables.chain([&node.0.mounts]).find_map(|table| table.get(holder.mount)).unwrap();
-            mount
-                .point
-                .iter()
-                .any(|part| part == "b" || part.to_str().is_some_and(|it| it.starts_with("b,") || it.ends_with("-b")))
+        let tables = node.0.inspection.get().unwrap().namespaces.iter().map(|namespace| &namespace.mounts);
+        let mounts: Vec<_> = tables.chain([&node.0.mounts]).flat_map(MountTable::all).collect();
+        let names_b = |mount: &Mount| {
+            let mut parts = mount.point.iter().filter_map(|part| part.to_str());
+            parts.any(|part| part == "b" || part.starts_with("b,") || part.ends_with("-b"))
         };
-        node.inspection().holders = held.into_iter().filter(is_of_b).collect();
+        // A network filesystem is searched through all of its mounts.
+        let is_of_b = |holder: &Holder| {
+            let held = mounts.iter().find(|mount| mount.id == holder.mount).unwrap();
+            names_b(held) || (held.is_network() && mounts.iter().any(|it| it.device == held.device && names_b(it)))
+        };
+        let kept = held.into_iter().filter(is_of_b).collect();
+        node.inspection().holders = kept;
     }
     fail(rng, &mut node.0.inspection);
     fail(rng, &mut node.0.strays);

@@ -2,14 +2,14 @@
 
 use super::*;
 
-const NOT_DOOMED: [(&str, Change); 4] = [
+pub const NOT_DOOMED: [(&str, Change); 4] = [
     ("the pod is not deleted", |node| node.pod().standing = Standing::Listed(ApiPod::default())),
     ("its grace period lasts", |node| node.pod().standing = deleted(now() + Duration::from_secs(1))),
     ("the API server is silent", |node| node.pod().standing = Standing::Unknown),
     ("it may be static", |node| (node.pod().standing, node.pod().origin) = (absent(), Origin::default())),
 ];
 
-const NOT_FORCED: [(&str, Change); 2] = [
+pub const NOT_FORCED: [(&str, Change); 2] = [
     ("the mode is repair", |node| node.0.policy.mode = Mode::Repair),
     ("the patience lasts", |node| node.pod().standing = deleted(ago(29))),
 ];
@@ -64,7 +64,7 @@ fn a_lost_process_is_killed_only_when_the_runtime_has_ended_everything() {
 fn only_a_connection_that_nobody_else_has_is_aborted() {
     let hung = || {
         let mut node = doomed();
-        let mount = node.mount(CSI_MOUNT, "nfs4");
+        let mount = node.mount(CSI_MOUNT, "fuse.s3");
         node.set_health(&mount, Health::Hung);
         node
     };

@@ -5,6 +5,7 @@ mod data;
 mod drivers;
 mod evidence;
 mod forcing;
+mod nfs;
 mod oracle;
 mod unmounting;
 mod unmounts_oracle;

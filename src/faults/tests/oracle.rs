@@ -169,12 +169,21 @@ impl<'a> Judge<'a> {
             Action::ClearFlags(_) | Action::RestoreVolData(..) => rule(self.is_finished(), "a live pod's files change"),
             Action::Prune(..) => rule(self.is_dropped() && is_free(&folder), "pruned too soon"),
             Action::Thaw(..) | Action::Kill(..) => rule(self.is_doomed_by(now()), "the pod is not doomed"),
-            Action::Abort(_, _, target) => {
+            Action::Abort(_, Aborting { target, mounts, .. }) => {
                 let mut users = self.mounts().filter(|mount| mount.device == target.device);
-                rule(
-                    self.is_doomed_by(now()) && users.all(|mount| in_home(&mount.point)),
-                    "an abort hurts another user",
-                )
+                let is_doomed_too = |mount: &Mount| {
+                    let mut others = node.pods.iter().filter(|other| is_in_home(node, other, &mount.point));
+                    others.any(|other| !other.opted_out && doomed_at(other).is_some())
+                };
+                let is_held =
+                    |mount: &Mount| node.inspection.get().unwrap().holders.iter().any(|it| it.mount == mount.id);
+                let loses_nothing = |mount: &Mount| match &*mount.fs_type {
+                    "nfs4" if is_held(mount) => false,
+                    "nfs4" => in_home(&mount.point) || is_doomed_too(mount) || mount.point.ends_with("globalmount"),
+                    _ => in_home(&mount.point),
+                };
+                rule(mounts.iter().all(|own| in_home(&own.point)), "an abort unmounts for someone else")?;
+                rule(self.is_doomed_by(now()) && users.all(loses_nothing), "an abort hurts another user")
             }
             Action::ReleaseLease(..) | Action::KillStrayShim(..) => Err("a stray is no pod's"),
         }
@@ -232,11 +241,15 @@ impl<'a> Judge<'a> {
     }
 
     fn is_doomed_by(&self, time: SystemTime) -> bool {
-        match &self.pod.standing {
-            Standing::Listed(api) => api.deadline.is_some_and(|deadline| deadline <= time),
-            Standing::Absent { since, grace, .. } => self.pod.origin == Origin::Api && *since + *grace <= time,
-            Standing::Unknown | Standing::Mirrored => false,
-        }
+        doomed_at(self.pod).is_some_and(|doomed| doomed <= time)
+    }
+}
+
+pub fn doomed_at(pod: &Pod) -> Option<SystemTime> {
+    match &pod.standing {
+        Standing::Listed(api) => api.deadline,
+        Standing::Absent { since, grace, .. } => (pod.origin == Origin::Api).then(|| *since + *grace),
+        Standing::Unknown | Standing::Mirrored => None,
     }
 }
 

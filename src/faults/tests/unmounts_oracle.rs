@@ -25,7 +25,8 @@ impl<'a> Judge<'a> {
             _ => rule(below.is_empty(), "a mount below it is still there")?,
         }
         let is_held = self.node.inspection.get().unwrap().holders.iter().any(|holder| holder.mount == mount.id);
-        rule(self.loses_nothing(mount) || (step.manner == Manner::Plain && !is_held), "a disk in use is unmounted")?;
+        let is_gentle = step.manner == Manner::Plain || (step.manner == Manner::Lazy && self.lives_on(mount));
+        rule(self.loses_nothing(mount) || (is_gentle && !is_held), "a disk in use is unmounted")?;
         rule(!self.may_be_uploading(mount), "a driver's daemon loses its mount")?;
         rule(step.cut.is_some() || !self.reaches_others(mount, is_own), "the unmount reaches someone else")?;
         rule(step.cut.as_ref().is_none_or(|cut| is_own(&cut.point)), "someone else's propagation is cut")?;
@@ -35,6 +36,16 @@ impl<'a> Judge<'a> {
 
     fn parent(&self, mount: &Mount) -> &'a Mount {
         self.mounts().find(|parent| parent.id == mount.parent).unwrap()
+    }
+
+    /// Whether the host keeps a mount of the same NFS filesystem when every pod that is leaving has gone.
+    fn lives_on(&self, mount: &Mount) -> bool {
+        let goes = |other: &Mount| {
+            let mut leaving = self.node.pods.iter().filter(|pod| pod.is_leaving() || pod.id == self.pod.id);
+            leaving.any(|pod| is_in_home(self.node, pod, &other.point))
+        };
+        mount.fs_type == "nfs4"
+            && self.node.mounts.all().iter().any(|other| other.device == mount.device && !goes(other))
     }
 
     fn may_be_uploading(&self, mount: &Mount) -> bool {

@@ -3,10 +3,13 @@
 mod holders;
 mod namespaces;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::time::{Duration, Instant};
 
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::sys::stat::Mode;
 use serde::{Deserialize, Serialize};
 
 use crate::kernel::{MountNamespace, flags, mountinfo, pod_files};
@@ -46,7 +49,13 @@ fn search(request: &Request) -> io::Result<Inspection> {
     let on_host = request.subjects.iter().flat_map(|subject| &subject.mounts).filter_map(|id| own.get(*id));
     let copies =
         inspection.copies.values().flatten().filter_map(|(index, id)| inspection.namespaces[*index].mounts.get(*id));
-    inspection.holders = holders::find(&on_host.chain(copies).collect::<Vec<_>>(), &own, &processes)?;
+    let mut mounts: Vec<_> = on_host.chain(copies).collect();
+    // An abort reaches a network filesystem's users through every mount of it.
+    let elsewhere = || inspection.namespaces.iter().flat_map(|namespace| namespace.mounts.all());
+    let network = mounts.iter().copied().chain(elsewhere()).filter(|mount| mount.is_network());
+    let shared: HashSet<_> = network.map(|mount| mount.device).collect();
+    mounts.extend(elsewhere().chain(own.all()).filter(|mount| shared.contains(&mount.device)));
+    inspection.holders = holders::find(&mounts, &own, &processes)?;
 
     let deadline = Instant::now() + WALK_TIME;
     for (done, subject) in request.subjects.iter().enumerate() {
@@ -77,4 +86,11 @@ pub fn probe(mounts: Vec<(Option<Visit>, Mount)>, reply: &mut dyn FnMut(Option<H
     for (visit, mount) in mounts {
         reply(MountNamespace::visit(visit.as_ref(), |namespace| namespace.probe(&mount)).ok());
     }
+}
+
+/// After an error ext4 refuses writes, but still shows as writable in the mount table and to `access`. A file with no
+/// name leaves nothing behind.
+pub fn try_a_write(folder: NodePath, reply: &mut dyn FnMut(Option<String>)) {
+    let opened = nix::fcntl::open(&*folder, OFlag::O_TMPFILE | OFlag::O_WRONLY | OFlag::O_CLOEXEC, Mode::empty());
+    reply(opened.err().filter(|errno| matches!(errno, Errno::EROFS | Errno::EIO)).map(|errno| errno.desc().into()));
 }

@@ -7,6 +7,8 @@ pub mod live;
 pub mod runtime;
 pub mod volumes;
 
+use std::path::Path;
+
 use crate::support::node;
 use crate::support::pod::{ANY_REASON, Pod};
 use crate::support::runner::Scenario;
@@ -58,7 +60,10 @@ macro_rules! drills {
 use drills;
 
 pub fn all() -> impl Iterator<Item = Drill> {
-    [volumes::ALL, empty_dirs::ALL, runtime::ALL, hung::ALL, held::ALL, live::ALL].into_iter().flatten().copied()
+    // Under cgroup v2, SIGKILL ends a frozen task.
+    let copes = |drill: &Drill| drill.name == "frozen_cgroup" && !Path::new("/sys/fs/cgroup/freezer").exists();
+    let all = [volumes::ALL, empty_dirs::ALL, runtime::ALL, hung::ALL, held::ALL, live::ALL].into_iter().flatten();
+    all.map(move |drill| Drill { fate: if copes(drill) { Fate::Copes } else { drill.fate }, ..*drill })
 }
 
 pub fn named(names: &[&str]) -> Vec<Drill> {

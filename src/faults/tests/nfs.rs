@@ -1,0 +1,85 @@
+//! Safety rules 4 and 9 on a network filesystem, whose mounts share their requests and their unwritten pages.
+
+use super::forcing::{NOT_DOOMED, NOT_FORCED};
+use super::*;
+
+const OF_B: &str = "/k/pods/b/volumes/kubernetes.io~nfs/v";
+
+fn hung() -> Node {
+    let mut node = Node::new();
+    let mount = node.mount(CSI_MOUNT, "nfs4");
+    node.set_health(&mount, Health::Hung);
+    node
+}
+
+fn it(node: &Node) -> Mount {
+    node.0.mounts.all()[1].clone()
+}
+
+fn also_at(mut node: Node, path: &str) -> Node {
+    node.bind(&it(&node), path);
+    node
+}
+
+fn b_leaves(node: &mut Node, doomed: Option<SystemTime>) {
+    node.0.leaving_users.insert("b".into(), doomed);
+}
+
+#[test]
+fn a_hung_mount_is_detached_at_once_if_its_filesystem_lives_on() {
+    let shared = || {
+        let mut node = also_at(hung(), OF_B);
+        (node.0.policy.mode, node.pod().finished_since) = (Mode::Repair, Some(now()));
+        node
+    };
+    assert_eq!(shared().unmounts(), [(it(&shared()).id, Manner::Lazy)]);
+    assert_eq!(shared().plan().len(), 1);
+    let guards: [(_, Change); 6] = [
+        ("the pod runs", |node| make_running(node.pod())),
+        ("the other pod is leaving too", |node| b_leaves(node, None)),
+        ("a process has a file open in it", |node| node.hold(&it(node))),
+        ("it was not asked", |node| node.0.health.clear()),
+        ("a mount lies below it", |node| drop(node.mount(&format!("{CSI_MOUNT}/m"), "ext4"))),
+        ("only the pod has it", |node| {
+            *node = also_at(hung(), "volume-subpaths/pv/c/0");
+            node.0.policy.mode = Mode::Repair;
+        }),
+    ];
+    assert_guards(shared, Repair::Unmount, &guards);
+}
+
+#[test]
+fn an_abort_fails_the_requests_of_doomed_pods_alone() {
+    let both_doomed = || {
+        let mut node = also_at(also_at(hung(), OF_B), GLOBAL_MOUNT);
+        make_running(node.pod());
+        b_leaves(&mut node, Some(ago(100)));
+        node
+    };
+    let own: [(_, Change); 7] = [
+        ("it answers", |node| node.set_health(&it(node), Health::Answers)),
+        ("the other pod lives on", |node| node.0.leaving_users.clear()),
+        ("the other pod has opted out", |node| b_leaves(node, None)),
+        ("the other pod's patience lasts", |node| b_leaves(node, Some(ago(29)))),
+        ("the host has it too", |node| drop(node.bind(&it(node), "/mnt/data"))),
+        ("a process uses the staging mount", |node| node.hold(&node.0.mounts.all()[3].clone())),
+        ("another namespace has it", |node| {
+            let mounts = vec![Mount { id: 90, point: "/data".into(), ..it(node) }].into();
+            node.inspection().namespaces.push(Namespace { mounts, ..Namespace::default() });
+        }),
+    ];
+    assert_guards(both_doomed, Repair::Abort, &[&NOT_DOOMED[..], &NOT_FORCED, &own].concat());
+}
+
+#[test]
+fn an_abort_waits_for_the_containers_and_takes_only_the_pods_own_mounts() {
+    let mut node = also_at(also_at(hung(), "volume-subpaths/pv/c/0"), GLOBAL_MOUNT);
+    make_running(node.pod());
+    let (pause, writer) =
+        (Process { pid: 7, ..Process::default() }, Process { pid: 8, dying: true, ..Process::default() });
+    node.pod().cgroups.get_mut().unwrap().processes = vec![pause, writer.clone()];
+    node.set_health(&node.0.mounts.all()[2].clone(), Health::Hung);
+    let [Action::Abort(_, plan)] = &node.due()[..] else { panic!("{:#?}", node.plan()) };
+    assert_eq!(plan.waiting, [writer]);
+    assert_eq!(plan.mounts.iter().map(|target| target.id).collect::<Vec<_>>(), [3, 2]);
+}

@@ -1,0 +1,74 @@
+//! What `scripts/matrix` runs on each kernel: a drill for every kind of fault and every safety rule, on one node, since
+//! an emulated one takes minutes to boot.
+
+use crate::drills::{self, Fate, in_force_mode, judged, named};
+use crate::support::csi::Backing;
+use crate::support::janitor::{serve_kubelet, stay_out};
+use crate::support::runner::{Suite, after};
+use crate::support::spec::Spec;
+use crate::support::wait::until;
+use crate::{control, drivers, guards, kernel, leftovers, scenarios, untouched};
+
+const DRILLS: &[&str] = &[
+    "healthy",
+    "frozen_cgroup",
+    "hung_shim",
+    "lost_process",
+    "hung_fuse_with_reader",
+    "busy_rootfs",
+    "stacked_netns",
+    "unmounted_netns",
+    "empty_cni_cache",
+    "cni_del_fails",
+    "binds_with_odd_names",
+    "rbind_in_emptydir",
+    "dead_fuse_in_emptydir",
+    "busy_secret",
+    "stacked_subpath",
+    "mount_in_csi_volume",
+    "lying_csi_driver",
+    "files_under_mountpoint",
+    "symlinks_beside_an_immutable_file",
+    "deleting_folders",
+    "finalizer",
+    "busy_block_volume",
+    "hung_fuse_of_the_host",
+    "sandbox_restart_nested",
+    "frozen_but_running",
+];
+
+pub fn suite() -> Suite {
+    Suite::new("matrix_faults", || serve_kubelet("force"))
+        .in_a_guest()
+        .together(judged(named(DRILLS), in_force_mode))
+        .together(scenarios![
+            kernel::frozen_filesystem,
+            drivers::driver_still_uploading,
+            control::vol_data_is_put_back,
+            untouched::static_pod_before_its_start,
+        ])
+        .in_turn(scenarios![
+            guards::a_dying_runtime_switches_nothing_off,
+            guards::only_relays_in_a_mount_namespace_of_its_own
+        ])
+        .in_turn(after(
+            stay_out,
+            scenarios![
+                leftovers::netns_and_lease_of_no_sandbox,
+                leftovers::absent_csi_driver,
+                leftovers::mount_leaked_into_an_agent,
+            ],
+        ))
+}
+
+/// A write to it sleeps uninterruptibly, and neither a kill nor an abort ends that.
+fn frozen_filesystem(name: &str) {
+    let script = "while echo >>/v/log; do sleep 2; done";
+    let mut pod = Spec::csi(name, Backing::Block).script(script).start();
+    pod.sh("fsfreeze --freeze $VOLUME");
+    until("the write blocks", || pod.succeeds("grep ^State:.D /proc/$PID/status"));
+    pod.cure = "fsfreeze --unfreeze $VOLUME".into();
+    pod.blamed = vec!["No signal ends it".into(), pod.running().process.to_string()];
+    pod.may_leave("the disk staged", |pod| !drills::volumes::is_unstaged(pod));
+    in_force_mode(Fate::Held, pod);
+}
