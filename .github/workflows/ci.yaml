@@ -1,4 +1,4 @@
-# Tests every change. A tag such as v0.1.0 is also packaged and released.
+# Tests every change, and each night the kernel matrix. A tag such as v0.1.0 is also packaged and released.
 name: CI
 
 on:
@@ -6,12 +6,15 @@ on:
   push:
     branches: [main]
     tags: ["v*"]
+  schedule:
+    - cron: "17 3 * * *"
+  workflow_dispatch:
 
 permissions:
   contents: read
 
 concurrency:
-  group: ${{ github.ref }}
+  group: ${{ github.event_name }}-${{ github.ref }}
   cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 
 jobs:
@@ -33,13 +36,33 @@ jobs:
           name: logs
           path: target/tmp/*-logs
 
+  kernels:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    strategy:
+      fail-fast: false
+      matrix:
+        kernel: ["5.10", "6.1", "6.12"]
+    runs-on: ubuntu-24.04
+    # The kernels and containerd come from Debian's archive. The runner has KVM.
+    container:
+      image: rust:1-bookworm
+      options: --privileged
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: apt-get -qq update && scripts/matrix ${{ matrix.kernel }}
+      - uses: actions/upload-artifact@v4
+        if: failure()
+        with:
+          name: logs-${{ matrix.kernel }}
+          path: target/tmp/matrix-logs
+
   package:
     if: github.ref_type == 'tag'
-    strategy:
-      matrix:
-        runner: [ubuntu-24.04, ubuntu-24.04-arm]
-    runs-on: ${{ matrix.runner }}
-    timeout-minutes: 45
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
         with:
@@ -49,12 +72,11 @@ jobs:
       - name: Check that the tag is the version
         run: ls "target/dist/cri-janitor-${GITHUB_REF_NAME#v}-linux-"*
       - name: Install the .deb and roll the image out
-        if: runner.arch == 'X64'
         run: sudo -E env "PATH=$PATH" CRI_JANITOR_TEST_PACKAGES="$PWD/target/dist" scripts/test --test deploy
       - uses: actions/upload-artifact@v4
         with:
-          name: packages-${{ runner.arch }}
-          path: target/dist/cri-janitor*
+          name: packages
+          path: target/dist
 
   release:
     needs: [test, package]
@@ -65,9 +87,7 @@ jobs:
     steps:
       - uses: actions/download-artifact@v4
         with:
-          pattern: packages-*
-          merge-multiple: true
-      - run: sha256sum cri-janitor* >SHA256SUMS
+          name: packages
       - run: gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes cri-janitor* SHA256SUMS
         env:
           GH_TOKEN: ${{ github.token }}

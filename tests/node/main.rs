@@ -8,9 +8,9 @@ mod drills;
 mod drivers;
 mod guards;
 mod injection;
-mod kernel;
 mod layouts;
 mod leftovers;
+mod matrix;
 mod nfs;
 mod observing;
 mod races;
@@ -186,8 +186,6 @@ fn main() -> ExitCode {
         old_kubelet("kubelet_1_30", "--kubelet 1.30.3"),
         old_kubelet("kubelet_1_23", "--kubelet 1.23.6 --containerd 1.7"),
         old_kubelet("kubelet_1_18", "--kubelet 1.18.8 --containerd 1.6"),
-        kernel::suite(),
-        repair("matrix_nfs_repair").in_a_guest().together(nfs::in_repair_mode_scenarios()),
-        force("matrix_nfs_force").in_a_guest().together(nfs::in_force_mode_scenarios()),
+        matrix::suite(),
     ])
 }

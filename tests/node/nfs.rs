@@ -54,15 +54,15 @@ pub fn in_repair_mode_scenarios() -> Vec<Scenario> {
 
 pub fn in_force_mode_scenarios() -> Vec<Scenario> {
     let faults: [(_, Fault); 5] = [
-        ("gone_dirty", gone_with_dirty_pages),
-        ("gone", gone),
-        ("shared", shared),
+        ("forced_dirty", gone_with_dirty_pages),
+        ("forced", gone),
+        ("forced_shared", shared),
         ("shared_dirty", shared_with_dirty_pages),
         ("two_dirty", two_writers),
     ];
     let mut scenarios = paired(&faults, in_force_mode);
     let staged = way("3", "hard", Some(Backing::StagedNfs), true);
-    scenarios.push(scenario("gone_dirty", gone_with_dirty_pages, staged, in_force_mode));
+    scenarios.push(scenario("forced_dirty", gone_with_dirty_pages, staged, in_force_mode));
     scenarios
 }
 
@@ -78,7 +78,7 @@ fn scenario(fault_name: &str, fault: Fault, way: Way, judge: Judge) -> Scenario 
         Some(_) => "_csi",
     };
     let sub_path = if way.sub_path { "_subpath" } else { "" };
-    let name = format!("{fault_name}_v{}_{}{driver}{sub_path}", &way.version[..1], way.recovery);
+    let name = format!("nfs_{fault_name}_v{}_{}{driver}{sub_path}", &way.version[..1], way.recovery);
     Scenario::new(name.leak(), move |name| fault(&Volume { server: Server::start(), way }, name, judge))
 }
 

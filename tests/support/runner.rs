@@ -24,18 +24,12 @@ pub struct Scenario {
     name: &'static str,
     /// Takes the name for its pod.
     run: Box<dyn Fn(&str) + Send + Sync>,
-    prepare: Option<fn()>,
 }
 
 impl Scenario {
     pub fn new(name: &'static str, run: impl Fn(&str) + Send + Sync + 'static) -> Self {
-        Self { name, run: Box::new(run), prepare: None }
+        Self { name, run: Box::new(run) }
     }
-}
-
-/// Scenarios that run in turn, each after this instead of its suite's `prepare`.
-pub fn after(prepare: fn(), scenarios: Vec<Scenario>) -> Vec<Scenario> {
-    scenarios.into_iter().map(|scenario| Scenario { prepare: Some(prepare), ..scenario }).collect()
 }
 
 /// Names each scenario after its function.
@@ -52,14 +46,26 @@ pub struct Suite {
     pub minutes: u32,
     needs_a_guest: bool,
     prepare: fn(),
-    together: Vec<Scenario>,
-    in_turn: Vec<Scenario>,
+    rounds: Vec<Round>,
+}
+
+/// Scenarios that run at once.
+struct Round {
+    prepare: fn(),
+    scenarios: Vec<Scenario>,
 }
 
 impl Suite {
-    /// `prepare` starts the proxy and the kubelet. It runs first, and again before each scenario that runs in turn.
+    /// `prepare` starts the proxy and the kubelet. It runs before each round of scenarios.
     pub fn new(name: &'static str, prepare: fn()) -> Self {
-        Self { name, node: "", minutes: 15, needs_a_guest: false, prepare, together: Vec::new(), in_turn: Vec::new() }
+        Self {
+            name,
+            node: "",
+            minutes: 15,
+            needs_a_guest: false,
+            prepare,
+            rounds: vec![Round { prepare, scenarios: Vec::new() }],
+        }
     }
 
     /// Options for `scripts/node up`.
@@ -72,16 +78,23 @@ impl Suite {
         Self { needs_a_guest: true, ..self }
     }
 
-    /// Adds scenarios that run at once.
+    /// Adds scenarios to the last round.
     pub fn together(mut self, scenarios: Vec<Scenario>) -> Self {
-        self.together.extend(scenarios);
+        self.rounds.last_mut().expect("a first round").scenarios.extend(scenarios);
         self
     }
 
-    /// Adds scenarios that disturb the whole node, and so run one by one afterwards.
+    /// Adds scenarios that disturb the whole node, and so get a round each.
     pub fn in_turn(mut self, scenarios: Vec<Scenario>) -> Self {
-        self.in_turn.extend(scenarios);
+        let prepare = self.prepare;
+        self.rounds.extend(scenarios.into_iter().map(|scenario| Round { prepare, scenarios: vec![scenario] }));
         self
+    }
+
+    /// Begins a new round, and from it on prepares the node in this way.
+    pub fn then(mut self, prepare: fn()) -> Self {
+        self.rounds.push(Round { prepare, scenarios: Vec::new() });
+        Self { prepare, ..self }
     }
 }
 
@@ -115,7 +128,7 @@ fn run_outside(suites: Vec<Suite>) -> ExitCode {
     let (mut trials, mut jobs) = (Vec::new(), Vec::new());
     for suite in suites {
         let mut job = Job { suite: suite.name, node: suite.node, minutes: suite.minutes, verdicts: Vec::new() };
-        for scenario in suite.together.iter().chain(&suite.in_turn) {
+        for scenario in suite.rounds.iter().flat_map(|round| &round.scenarios) {
             let verdict = Arc::new(OnceLock::<Verdict>::new());
             let awaited = verdict.clone();
             let trial =
@@ -210,16 +223,13 @@ fn run_inside(suite: &Suite, chosen: &[String]) {
         node::note(&format!("{} took {:.1?}{failure}", scenario.name, started.elapsed()));
         println!("{}", serde_json::json!([scenario.name, verdict]));
     };
-    if suite.together.iter().any(|scenario| is_chosen(&scenario)) {
-        let prepared = attempt(suite.prepare);
+    for round in suite.rounds.iter().filter(|round| round.scenarios.iter().any(|scenario| is_chosen(&scenario))) {
+        let prepared = attempt(round.prepare);
         thread::scope(|scope| {
-            for scenario in suite.together.iter().filter(is_chosen) {
+            for scenario in round.scenarios.iter().filter(is_chosen) {
                 scope.spawn(|| run(scenario, prepared.clone()));
             }
         });
-    }
-    for scenario in suite.in_turn.iter().filter(is_chosen) {
-        run(scenario, attempt(scenario.prepare.unwrap_or(suite.prepare)));
     }
 }
 

@@ -4,10 +4,10 @@
 use crate::drills::{self, Fate, in_force_mode, judged, named};
 use crate::support::csi::Backing;
 use crate::support::janitor::{serve_kubelet, stay_out};
-use crate::support::runner::{Suite, after};
+use crate::support::runner::Suite;
 use crate::support::spec::Spec;
 use crate::support::wait::until;
-use crate::{control, drivers, guards, kernel, leftovers, scenarios, untouched};
+use crate::{control, drivers, guards, leftovers, matrix, nfs, scenarios, untouched};
 
 const DRILLS: &[&str] = &[
     "healthy",
@@ -38,27 +38,29 @@ const DRILLS: &[&str] = &[
 ];
 
 pub fn suite() -> Suite {
-    Suite::new("matrix_faults", || serve_kubelet("force"))
+    Suite::new("matrix", || serve_kubelet("repair"))
         .in_a_guest()
+        .together(nfs::in_repair_mode_scenarios())
+        .then(|| serve_kubelet("force"))
+        .together(nfs::in_force_mode_scenarios())
+        .then(|| serve_kubelet("force"))
         .together(judged(named(DRILLS), in_force_mode))
         .together(scenarios![
-            kernel::frozen_filesystem,
+            matrix::frozen_filesystem,
             drivers::driver_still_uploading,
             control::vol_data_is_put_back,
             untouched::static_pod_before_its_start,
         ])
         .in_turn(scenarios![
             guards::a_dying_runtime_switches_nothing_off,
-            guards::only_relays_in_a_mount_namespace_of_its_own
+            guards::only_relays_in_a_mount_namespace_of_its_own,
         ])
-        .in_turn(after(
-            stay_out,
-            scenarios![
-                leftovers::netns_and_lease_of_no_sandbox,
-                leftovers::absent_csi_driver,
-                leftovers::mount_leaked_into_an_agent,
-            ],
-        ))
+        .then(stay_out)
+        .in_turn(scenarios![
+            leftovers::netns_and_lease_of_no_sandbox,
+            leftovers::absent_csi_driver,
+            leftovers::mount_leaked_into_an_agent,
+        ])
 }
 
 /// A write to it sleeps uninterruptibly, and neither a kill nor an abort ends that.
