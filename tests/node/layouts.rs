@@ -126,6 +126,25 @@ pub fn empty_dir_with_a_project_quota(name: &str) {
     pod.await_gone();
 }
 
+/// For a guest, whose kernel has quotas. After 1.30 the kubelet gives one only to a pod with a user namespace.
+pub fn the_kubelets_own_quota_is_released(name: &str) {
+    make_pods(&format!(
+        "truncate -s 300M {name}.img; mkfs.xfs -q {name}.img; mount --mkdir -o loop,prjquota {name}.img {PODS}"
+    ));
+    sh(&format!(
+        "PATH=$({:?}/scripts/fetch kubelet=1.30.3):$PATH nodectl start kubelet unix://{SOCKET} \
+           --feature-gates LocalStorageCapacityIsolationFSQuotaMonitoring=true",
+        env!("CARGO_MANIFEST_DIR")
+    ));
+    let has_a_quota = |pod: &Pod| pod.succeeds("grep $POD /etc/projects");
+    let mut pod = bind_in_emptydir(name);
+    assert!(has_a_quota(&pod));
+    pod.may_leave("its quota", has_a_quota);
+    leaves_no_trace(&mut pod);
+    pod.delete();
+    pod.await_gone();
+}
+
 /// The scratch poses as a pod's folder, which the kubelet would read if it lay straight in `pods`.
 pub fn pods_disk_is_full(name: &str) {
     make_pods(&on_an_image(name, &format!("truncate -s 16M {name}.img; mkfs.ext4 -q -m0 -b4096")));

@@ -7,7 +7,7 @@ use crate::support::janitor::{serve_kubelet, stay_out};
 use crate::support::runner::Suite;
 use crate::support::spec::Spec;
 use crate::support::wait::until;
-use crate::{control, drivers, guards, leftovers, matrix, nfs, scenarios, untouched};
+use crate::{control, drivers, guards, layouts, leftovers, matrix, nfs, scenarios, untouched};
 
 const DRILLS: &[&str] = &[
     "healthy",
@@ -54,6 +54,8 @@ pub fn suite() -> Suite {
         .in_turn(scenarios![
             guards::a_dying_runtime_switches_nothing_off,
             guards::only_relays_in_a_mount_namespace_of_its_own,
+            layouts::pods_disk_goes_read_only,
+            layouts::the_kubelets_own_quota_is_released,
         ])
         .then(stay_out)
         .in_turn(scenarios![
