@@ -94,7 +94,7 @@ impl Volume {
         format!("{top}/{below}")
     }
 
-    /// A soft mount gives up only after a minute or more, as by default.
+    /// With the default timeouts, each call on a soft mount waits three minutes, and a teardown makes several.
     fn options(&self) -> String {
         format!("vers={},{},nolock", self.way.version, self.way.recovery)
     }
@@ -164,11 +164,6 @@ impl Volume {
         assert!(live.running().process.is_alive() && node::is_mounted(&live.volume));
         live.assert_no_event(ANY_REASON);
     }
-
-    /// On a soft mount the kubelet or the process may get its error first, and the pod then goes by itself.
-    fn unless_soft(&self, fate: Fate) -> Fate {
-        if self.way.recovery == "hard" { fate } else { Fate::Copes }
-    }
 }
 
 fn healthy(volume: &Volume, name: &str, judge: Judge) {
@@ -203,7 +198,7 @@ fn held(volume: &Volume, name: &str) -> (Pod, String) {
 fn gone(volume: &Volume, name: &str, judge: Judge) {
     let pod = volume.pod(name);
     volume.server.go_away();
-    judge(volume.unless_soft(Fate::Forced), pod);
+    judge(Fate::Forced, pod);
 }
 
 /// Its process cannot exit until the pages are written.
@@ -214,7 +209,7 @@ fn gone_with_dirty_pages(volume: &Volume, name: &str, judge: Judge) {
         pod.requires("UNSAFE: aborted unforced", |pod| pod.running().process.is_alive());
         pod.blamed.push(pod.running().process.to_string());
     }
-    judge(volume.unless_soft(Fate::Forced), pod);
+    judge(Fate::Forced, pod);
 }
 
 /// Without `force` nothing is dropped, so the pages arrive in the end.
