@@ -17,6 +17,8 @@ use super::{csi, node};
 
 const NODE_SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/node");
 const NODES_AT_ONCE: usize = 5;
+/// With more, an emulated node takes so long over a healthy pod that the pod counts as stuck.
+const EMULATED_SCENARIOS_AT_ONCE: usize = 8;
 
 type Verdict = Result<(), String>;
 
@@ -225,9 +227,13 @@ fn run_inside(suite: &Suite, chosen: &[String]) {
     };
     for round in suite.rounds.iter().filter(|round| round.scenarios.iter().any(|scenario| is_chosen(&scenario))) {
         let prepared = attempt(round.prepare);
+        let waiting = Mutex::new(round.scenarios.iter().filter(is_chosen));
+        let next = || waiting.lock().unwrap().next();
+        // Each scenario gets a new thread, since it keeps settings there.
+        let run_next = |scenario| thread::scope(|scope| drop(scope.spawn(|| run(scenario, prepared.clone()))));
         thread::scope(|scope| {
-            for scenario in round.scenarios.iter().filter(is_chosen) {
-                scope.spawn(|| run(scenario, prepared.clone()));
+            for _ in 0..if slowness() > 1 { EMULATED_SCENARIOS_AT_ONCE } else { round.scenarios.len() } {
+                scope.spawn(|| std::iter::from_fn(next).for_each(run_next));
             }
         });
     }
