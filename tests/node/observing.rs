@@ -4,7 +4,7 @@ use crate::drills::{self, Drill, Fate};
 use crate::support::cli;
 use crate::support::janitor::{self, PARKED, QUARANTINE};
 use crate::support::runner::Scenario;
-use crate::support::wait::{WATCH, throughout};
+use crate::support::wait::{WATCH, throughout, until};
 
 fn cause_of(drill: &str) -> &'static str {
     match drill {
@@ -50,9 +50,13 @@ fn observe(drill: Drill, name: &str) {
         Fate::Held => &["TeardownBlocked"],
         _ => &["WouldRepair", "TeardownBlocked"],
     };
-    pod.await_event(reasons, &[""; 0]);
-    throughout(WATCH / 2, || assert!(pod.object().is_some() || pod.dir.exists(), "the pod went"));
-    cli::await_finding(&format!("explain {}", pod.uid), cause_of(drill.name), "");
+    if drill.goes_on_crio() {
+        until("the pod goes", || pod.object().is_none() && !pod.dir.exists());
+    } else {
+        pod.await_event(reasons, &[""; 0]);
+        throughout(WATCH / 2, || assert!(pod.object().is_some() || pod.dir.exists(), "the pod went"));
+        cli::await_finding(&format!("explain {}", pod.uid), cause_of(drill.name), "");
+    }
     pod.assert_no_event(&["Repaired", "RepairFailed"]);
     assert!(janitor::set_aside(PARKED, &pod.uid).is_empty() && janitor::set_aside(QUARANTINE, &pod.uid).is_empty());
     assert_eq!(janitor::action_log(), Vec::<serde_json::Value>::new());

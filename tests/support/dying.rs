@@ -32,7 +32,8 @@ impl DyingRuntime {
             let listener = tokio::net::UnixListener::from_std(listener).unwrap();
             while let Ok((mut caller, _)) = listener.accept().await {
                 tokio::spawn(async move {
-                    tokio::io::copy_bidirectional(&mut caller, &mut UnixStream::connect(node::CONTAINERD).await?).await
+                    tokio::io::copy_bidirectional(&mut caller, &mut UnixStream::connect(node::runtime_socket()).await?)
+                        .await
                 });
             }
         });

@@ -13,7 +13,7 @@ use crate::support::csi::Backing;
 use crate::support::pod::Pod;
 use crate::support::shell::Process;
 use crate::support::spec::Spec;
-use crate::support::wait::until;
+use crate::support::wait::{WATCH, throughout, until};
 
 pub const ALL: &[Drill] = drills! {
     Forced: hung_shim, lost_process, hung_fuse_volume, hung_fuse_with_reader;
@@ -36,6 +36,16 @@ pub fn hung_shim(name: &str) -> Pod {
     pod.requires("the shim was killed before the pod's process", move |_| !outlived.load(Ordering::Relaxed));
     pod.requires("UNSAFE: killed unforced", |pod| pod.running().shim.is_alive() && pod.running().process.is_alive());
     pod
+}
+
+/// CRI-O stops a container through runc, not through its conmon. So the pod goes, and only the conmon stays.
+pub fn goes_without_its_conmon(mut pod: Pod) {
+    until("the pod leaves Terminating", || pod.object().is_none());
+    let conmon = pod.running().shim;
+    throughout(WATCH / 2, || assert!(conmon.is_alive(), "the conmon was killed unforced"));
+    pod.allow_force();
+    conmon.kill();
+    pod.await_gone();
 }
 
 /// A cancelled start leaves its `runc init` like this. The kubelet kills it only once the busy volume is unmounted.

@@ -42,9 +42,18 @@ pub struct Drill {
 
 impl Drill {
     /// CRI-O detaches a busy rootfs itself, and gives up on a CNI DEL that fails.
+    fn is_mended_by_crio(&self) -> bool {
+        node::has_crio() && ["busy_rootfs", "busy_sandbox_rootfs", "cni_del_fails"].contains(&self.name)
+    }
+
+    /// Whether CRI-O lets the pod go with no repair, where containerd would not.
+    pub fn goes_on_crio(&self) -> bool {
+        self.is_mended_by_crio() || node::has_crio() && ["hung_shim", "stacked_netns"].contains(&self.name)
+    }
+
     fn run(&self, name: &str, judge: fn(Fate, Pod)) {
         let mut pod = (self.plant)(name);
-        if node::has_crio() && ["busy_rootfs", "busy_sandbox_rootfs", "cni_del_fails"].contains(&self.name) {
+        if self.is_mended_by_crio() {
             pod.allow_force();
             return judge(Fate::Copes, pod);
         }
@@ -81,6 +90,9 @@ pub fn in_repair_mode(fate: Fate, mut pod: Pod) {
     }
     pod.delete();
     let event = pod.await_event(&["TeardownBlocked"], &[pod.blamed.as_slice(), &["--mode force".into()]].concat());
+    if node::has_crio() && pod.name == "hung-shim" {
+        return hung::goes_without_its_conmon(pod);
+    }
     throughout(WATCH / 2, || {
         assert!(pod.object().is_some(), "the pod was forced away");
         pod.assert_unharmed();
