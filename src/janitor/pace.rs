@@ -12,11 +12,14 @@ const LONGEST_BACK_OFF: Duration = Duration::from_secs(60);
 /// A tree of mounts may need a few rounds.
 const FREE_TRIES: u32 = 2;
 
+/// With the mount namespace, since a node has dozens and each can hold a copy of a mount at the same path.
+type Key = (FindingKey, Option<u64>);
+
 pub struct Pace {
     /// An operator's own `sweep` has no limit.
     is_limited: bool,
     recent: VecDeque<Instant>,
-    tries: HashMap<FindingKey, (u32, Instant)>,
+    tries: HashMap<Key, (u32, Instant)>,
     /// The pods that have a job under way; None is the node.
     pub busy: HashSet<Option<String>>,
     /// When each pod was last repaired.
@@ -39,7 +42,7 @@ impl Pace {
     }
 
     /// A `chore` may use only half of the limit, so that thousands of old folders hold up no stuck pod.
-    pub fn admit(&mut self, key: FindingKey, limit: Option<u32>, chore: bool, now: Instant) -> Admission {
+    pub fn admit(&mut self, key: Key, limit: Option<u32>, chore: bool, now: Instant) -> Admission {
         let (tries, due) = self.tries.get(&key).copied().unwrap_or((0, now));
         if due > now {
             return Admission::Later(due);
@@ -74,8 +77,8 @@ mod tests {
     use super::*;
     use crate::model::Cause;
 
-    fn key(pod: u32) -> FindingKey {
-        (Some(pod.to_string()), Cause::BusyMount, None)
+    fn key(pod: u32) -> Key {
+        ((Some(pod.to_string()), Cause::BusyMount, None), None)
     }
 
     #[test]

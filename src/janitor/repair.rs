@@ -134,7 +134,7 @@ impl Janitor {
         for (finding, action) in findings.iter().filter_map(|finding| Some((*finding, finding.action()?))) {
             let limit = (!action.is_guard()).then_some(snapshot.policy.max_repairs_per_minute);
             let chore = action.cannot_block() && pod.is_some_and(Pod::is_gone);
-            match self.pace.lock().admit(finding.key(), limit, chore, Instant::now()) {
+            match self.pace.lock().admit((finding.key(), action.namespace()), limit, chore, Instant::now()) {
                 Admission::Go(tries) => errand.findings.push((finding.clone(), tries)),
                 Admission::Later(due) => self.alarm.ring_in((due - Instant::now()).max(Duration::from_millis(500))),
                 Admission::OverLimit => dispatched.over_limit = true,

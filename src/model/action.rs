@@ -164,6 +164,14 @@ impl Action {
         self.repair() == Repair::Abort
     }
 
+    /// The inode of the mount namespace whose copies it unmounts.
+    pub fn namespace(&self) -> Option<u64> {
+        match self {
+            Self::UnmountLeaked(_, Unmounting { namespace, .. }) => namespace.as_ref().map(|visit| visit.inode),
+            _ => None,
+        }
+    }
+
     /// What it does, as an order.
     pub fn summary(&self) -> String {
         match self {

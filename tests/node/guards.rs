@@ -1,15 +1,17 @@
 //! What the proxy refuses to do, and what it still does when it cannot repair.
 
-use std::process::Command;
+use std::fs;
+use std::process::{Command, Stdio};
 
 use k8s_cri::v1::RunPodSandboxRequest;
 
-use crate::drills::empty_dirs::bind_in_emptydir;
+use crate::drills::empty_dirs::{bind_in_emptydir, rbind_in_emptydir};
 use crate::drills::volumes::{busy_secret, held};
 use crate::relaying::pod_starts_and_goes;
 use crate::support::dying::DyingRuntime;
 use crate::support::janitor::{self, SOCKET};
 use crate::support::pod::Pod;
+use crate::support::shell::Process;
 use crate::support::spec::Spec;
 use crate::support::wait::{WATCH, throughout, until};
 use crate::support::{api, cli, cri, node};
@@ -93,4 +95,25 @@ pub fn relays_when_no_look_succeeds(name: &str) {
     janitor::start(&["--kubelet-root", "/missing"]);
     pod_starts_and_goes(name);
     assert!(node::log("janitor").contains("find the kubelet's root /missing"));
+}
+
+/// As systemd's sandboxed services and CSI node plugins do. Each keeps its copy, since that unmount must not propagate.
+pub fn many_namespaces_follow_the_hosts_mounts(name: &str) {
+    let follow = || {
+        let mut agent = Command::new("unshare");
+        Process::spawn(
+            agent.args(["-m", "--propagation", "slave", "sleep", "infinity"]).stdin(Stdio::null()),
+            "holders",
+        )
+    };
+    let agents: Vec<_> = (0..24).map(|_| follow()).collect();
+    let read = |agent: &Process, file| fs::read_to_string(format!("/proc/{agent}/{file}")).unwrap();
+    until("each has its namespace", || agents.iter().all(|agent| read(agent, "comm") == "sleep\n"));
+    let pod = rbind_in_emptydir(name);
+    let holders = || agents.iter().filter(|agent| read(agent, "mountinfo").contains(&pod.uid)).count();
+    assert_eq!(holders(), agents.len());
+    pod.delete();
+    pod.await_gone();
+    until("the copies are gone", || holders() == 0);
+    agents.into_iter().for_each(Process::kill);
 }

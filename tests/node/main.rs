@@ -159,6 +159,7 @@ fn main() -> ExitCode {
             guards::only_relays_in_a_mount_namespace_of_its_own,
             guards::a_dying_runtime_switches_nothing_off,
             guards::relays_when_no_look_succeeds,
+            guards::many_namespaces_follow_the_hosts_mounts,
         ]),
         old_containerd("containerd_1_7", "--containerd 1.7", || serve_on_an_old_kernel(AFTER_LINUX_5_4)),
         old_containerd("containerd_1_6", "--containerd 1.6", || serve_on_an_old_kernel(AFTER_LINUX_4_18)),

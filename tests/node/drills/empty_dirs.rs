@@ -68,7 +68,7 @@ fn bind_over_memory_emptydir(name: &str) -> Pod {
 }
 
 /// A plain unmount of the copy's child would propagate, and remove the host's own mount.
-fn rbind_in_emptydir(name: &str) -> Pod {
+pub fn rbind_in_emptydir(name: &str) -> Pod {
     let mut pod = Spec::empty_dir(name).start();
     pod.make_disk();
     pod.sh("mkdir $DISK/m $VOLUME/data && mount -t tmpfs tmpfs $DISK/m && touch $DISK/m/in-submount
