@@ -24,7 +24,7 @@ const PODS: &str = "/var/lib/kubelet/pods";
 
 /// Runs `script` where `pods` is missing, under a proxy that has seen the folder as it was before.
 fn make_pods(script: &str) {
-    sh("kubectl delete pods --all");
+    sh("rm -f /etc/kubernetes/manifests/*; kubectl delete pods --all");
     until("no pod has a folder", || {
         sh(&format!("ls {PODS}/ | grep -vx -e cri-janitor -e lost+found || true")).is_empty()
     });
@@ -173,7 +173,8 @@ pub fn pods_disk_is_full(name: &str) {
 pub fn pods_disk_goes_read_only(name: &str) {
     make_pods(&on_an_image(name, &format!("truncate -s 16M {name}.img; mkfs.ext4 -q -e remount-ro")));
     let pod = bind_in_emptydir(name);
-    sh(&format!("sync -f {PODS}; mount -o remount,abort {PODS}"));
+    // Linux 5.10 aborts, and then fails the remount for that very reason.
+    sh(&format!("sync -f {PODS}; mount -o remount,abort {PODS} || true; ! touch {PODS}/probe"));
     pod.delete();
     pod.await_event(&["TeardownBlocked"], &["takes no writes"]);
     cli::await_finding(&format!("explain {name}"), "read-only-disk", "takes no writes");
