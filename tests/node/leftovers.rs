@@ -117,6 +117,8 @@ fn remove_sandbox(pod: &Pod) {
 /// A runtime that lost a sandbox's record leaves its netns file, its lease and its CNI cache file.
 pub fn netns_and_lease_of_no_sandbox(name: &str) {
     let (lost, live) = (Spec::secret(name).start(), Spec::secret(&format!("{name}-live")).start());
+    // Before containerd 2 the cache file names no netns, so nothing proves whose it is, and it must stay.
+    let is_proven = !sh("containerd --version").contains(" 1.");
     lost.sh("cd /var/lib/cni; grep -rl $SANDBOX . | tar -cf /run/cni.tar -T -");
     lost.delete();
     lost.await_gone();
@@ -141,7 +143,7 @@ pub fn netns_and_lease_of_no_sandbox(name: &str) {
     throughout(WATCH / 4, || assert!(run.has_lease(), "the lease was changed without the plugin's lock"));
     lock.unlock().unwrap();
     until("that sweep ends", || !blocked.is_alive());
-    sweep_until("the netns and the lease are gone", || !run.netns.exists() && !run.has_lease());
+    sweep_until("all that is proven is gone", || run.netns.exists() != is_proven && !run.has_lease());
     assert!(foreign.iter().all(|file| Path::new(file).exists()), "something of another owner was removed");
     assert!(node::is_mounted(&live.running().netns) && live.running().has_lease());
 }
