@@ -2,15 +2,16 @@
 
 use serde_json::json;
 
+use crate::drills::runtime::busy_rootfs;
 use crate::drills::{Fate, in_force_mode, named};
 use crate::support::runner::Scenario;
 use crate::support::spec::{self, Spec};
-use crate::support::wait::{WATCH, throughout};
+use crate::support::wait::{WATCH, throughout, until};
 use crate::support::{api, cli, janitor, node};
 
 /// The handlers of `scripts/node up --runtimes`.
 const CLASSES: [(&str, &[&str]); 3] = [
-    ("crun", &["healthy", "busy_secret", "bind_in_emptydir", "busy_rootfs", "hung_shim"]),
+    ("crun", &["healthy", "busy_secret", "bind_in_emptydir", "hung_shim"]),
     ("sandboxed", &["healthy", "busy_secret", "bind_in_emptydir"]),
     ("user-namespaces", &["busy_secret", "bind_in_emptydir", "busy_rootfs", "sandbox_restart_nested"]),
 ];
@@ -28,7 +29,10 @@ fn use_class(class: &str) {
 }
 
 pub fn scenarios() -> Vec<Scenario> {
-    let mut all = vec![Scenario::new("sandbox_that_hides_its_processes", sandbox_that_hides_its_processes)];
+    let mut all = vec![
+        Scenario::new("sandbox_that_hides_its_processes", sandbox_that_hides_its_processes),
+        Scenario::new("crun_busy_rootfs_is_freed_or_named", crun_busy_rootfs_is_freed_or_named),
+    ];
     for (class, drills) in CLASSES {
         all.extend(named(drills).into_iter().map(|drill| {
             Scenario::new(format!("{}_{}", class.replace('-', "_"), drill.name).leak(), move |name| {
@@ -41,6 +45,19 @@ pub fn scenarios() -> Vec<Scenario> {
         }));
     }
     all
+}
+
+/// Once containerd's first delete has failed, each retry fails on crun's words for a missing container.
+/// No repair mends that, so the pod goes only if the unmount comes first.
+fn crun_busy_rootfs_is_freed_or_named(name: &str) {
+    use_class("crun");
+    let pod = busy_rootfs(name);
+    pod.delete();
+    pod.await_event(&["Repaired"], &["rootfs"]);
+    assert!(!node::is_mounted(&pod.running().rootfs));
+    let is_named = || pod.events().iter().any(|event| event.message.contains("crun did not terminate successfully"));
+    until("the pod goes, or an event quotes crun", || pod.object().is_none() || is_named());
+    pod.assert_unharmed();
 }
 
 /// Nothing of the container is in its cgroup, and its rootfs is busy, as a dead one's would be.
