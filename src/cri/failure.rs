@@ -23,6 +23,8 @@ pub enum Failure {
     BusyMount,
     /// The runtime lost its connection to the shim.
     LostShim,
+    /// crun has deleted a container's state, and the shim does not take crun's words for "no such container".
+    LostState,
     /// An earlier removal is still at work: do not retry in parallel.
     RemovalInProgress,
     /// A container did not end in time. On containerd a busy rootfs looks like this too.
@@ -63,6 +65,8 @@ const TEXTS: &[(Failure, &[&str])] = &[
     (Failure::Shm, &["unmount", "/shm"]),
     (Failure::BusyMount, &["device or resource busy"]),
     (Failure::BusyMount, &["failed rootfs umount"]),
+    // containerd's shim, quoting crun
+    (Failure::LostState, &["unknown error after kill", "/status`: no such file or directory"]),
     // containerd, then Docker
     (Failure::LostShim, &["ttrpc: closed"]),
     (Failure::RemovalInProgress, &["already in removing state"]),
@@ -117,6 +121,12 @@ mod tests {
             ("unexpected command output nsenter: cannot open : No such file or directory", Nsenter),
             ("failed to unmount \"/run/containerd/io.containerd.grpc.v1.cri/sandboxes/a/shm\": busy", Shm),
             ("failed to stop container \"a\": failed to kill container \"a\": ttrpc: closed", LostShim),
+            (
+                "failed to kill container \"a\": unknown error after kill: crun did not terminate successfully: exit \
+                 status 1: error opening file `/run/containerd/runc/k8s.io/a/status`: No such file or directory",
+                LostState,
+            ),
+            ("unknown error after kill: runc did not terminate successfully: permission denied", Other),
             ("removal of container a is already in progress", RemovalInProgress),
             ("failed to get checkpoint for sandbox \"a\": checkpoint is not found", Other),
         ];

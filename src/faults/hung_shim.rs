@@ -1,15 +1,14 @@
-//! A shim that does not answer, so that no container of its pod can be stopped.
+//! A shim that keeps its pod from stopping: it does not answer, or it can no longer end a dead container.
 
 use super::{Fault, some_of};
-use crate::model::evidence::Doomed;
-use crate::model::{Action, Cause, Finding, Init, Known, Pod, Snapshot};
+use crate::model::evidence::{Dead, Doomed};
+use crate::model::{Action, Cause, Finding, Init, Known, Pod, Process, Snapshot, Task, Trouble};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
-    let hung: Vec<_> = pod.tasks.iter().filter_map(|task| task.shim.as_ref()).filter(|shim| shim.hung).collect();
-    let (false, Some(cgroups)) = (hung.is_empty(), pod.cgroups.get()) else { return Vec::new() };
-    let shims = hung.iter().map(|shim| &shim.process);
-    let named = shims.clone().map(|shim| format!("{shim} in state {}, wait channel {}", shim.state, shim.wait_channel));
-    let fault = Fault::new(Some(pod), Cause::HungShim, None, format!("The shim does not answer: {}", some_of(named)));
+    let (Some((shims, detail)), Some(cgroups)) = (hung(pod).or_else(|| wedged(pod)), pod.cgroups.get()) else {
+        return Vec::new();
+    };
+    let fault = Fault::new(Some(pod), Cause::HungShim, None, detail);
     // Only the runtime knows what runs in a VM, so empty cgroups would prove nothing.
     let in_a_vm = pod.tasks.iter().any(|task| task.shim.is_some() && task.init == Known::Is(Init::Invisible));
     let is_unread = pod.tasks.iter().any(|task| task.init.get().is_none());
@@ -20,7 +19,23 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
         Some(doomed) => {
             let not_before = doomed.since() + snapshot.policy.patience;
             let cgroups = cgroups.all.iter().map(|cgroup| cgroup.path.clone()).collect();
-            fault.act(Action::Kill(doomed, cgroups, shims.cloned().collect()), not_before)
+            fault.act(Action::Kill(doomed, cgroups, shims), not_before)
         }
     }]
+}
+
+fn hung(pod: &Pod) -> Option<(Vec<Process>, String)> {
+    let hung = pod.tasks.iter().filter_map(|task| task.shim.as_ref()).filter(|shim| shim.hung);
+    let shims: Vec<_> = hung.map(|shim| shim.process.clone()).collect();
+    let named = shims.iter().map(|shim| format!("{shim} in state {}, wait channel {}", shim.state, shim.wait_channel));
+    let detail = format!("The shim does not answer: {}", some_of(named));
+    (!shims.is_empty()).then_some((shims, detail))
+}
+
+/// After a delete that failed on a busy rootfs, the shim fails every retry for as long as it lives.
+fn wedged(pod: &Pod) -> Option<(Vec<Process>, String)> {
+    let is_lost = |task: &&Task| task.failed_on(Trouble::LostState).is_some() && Dead::check(pod, task).is_some();
+    let task = pod.tasks.iter().find(is_lost)?;
+    let shim = &pod.sandboxes().find(|sandbox| sandbox.id == task.sandbox)?.shim.as_ref()?.process;
+    Some((vec![shim.clone()], format!("The shim {shim} cannot end {task}, whose state crun has already deleted")))
 }

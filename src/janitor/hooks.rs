@@ -53,6 +53,7 @@ impl Janitor {
             Failure::CniCache => Trouble::CniCache,
             Failure::CniDel => Trouble::Cni,
             Failure::Shm | Failure::BusyMount => Trouble::BusyMount,
+            Failure::LostState => Trouble::LostState,
             Failure::Nsenter | Failure::LostShim | Failure::StopTimeout | Failure::Other => Trouble::Other,
         };
         self.observer.notes.update(task, |note| {

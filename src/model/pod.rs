@@ -295,6 +295,7 @@ pub enum Trouble {
     CniCache,
     Cni,
     BusyMount,
+    LostState,
     Other,
 }
 

@@ -6,7 +6,7 @@ use crate::drills::runtime::busy_rootfs;
 use crate::drills::{Fate, in_force_mode, named};
 use crate::support::runner::Scenario;
 use crate::support::spec::{self, Spec};
-use crate::support::wait::{WATCH, throughout, until};
+use crate::support::wait::{WATCH, throughout};
 use crate::support::{api, cli, janitor, node};
 
 /// The handlers of `scripts/node up --runtimes`.
@@ -31,7 +31,7 @@ fn use_class(class: &str) {
 pub fn scenarios() -> Vec<Scenario> {
     let mut all = vec![
         Scenario::new("sandbox_that_hides_its_processes", sandbox_that_hides_its_processes),
-        Scenario::new("crun_busy_rootfs_is_freed_or_named", crun_busy_rootfs_is_freed_or_named),
+        Scenario::new("crun_busy_rootfs", crun_busy_rootfs),
     ];
     for (class, drills) in CLASSES {
         all.extend(named(drills).into_iter().map(|drill| {
@@ -47,17 +47,18 @@ pub fn scenarios() -> Vec<Scenario> {
     all
 }
 
-/// Once containerd's first delete has failed, each retry fails on crun's words for a missing container.
-/// No repair mends that, so the pod goes only if the unmount comes first.
-fn crun_busy_rootfs_is_freed_or_named(name: &str) {
+/// Once containerd's first delete has failed, each retry fails on crun's words for a missing container. The pod opts
+/// out until then, since an early unmount would spare it that.
+fn crun_busy_rootfs(name: &str) {
     use_class("crun");
-    let pod = busy_rootfs(name);
+    let mut pod = busy_rootfs(name);
+    api::patch(&pod.path(), &json!({"metadata": {"annotations": {"cri-janitor/skip": "true"}}}));
     pod.delete();
-    pod.await_event(&["Repaired"], &["rootfs"]);
-    assert!(!node::is_mounted(&pod.running().rootfs));
-    let is_named = || pod.events().iter().any(|event| event.message.contains("crun did not terminate successfully"));
-    until("the pod goes, or an event quotes crun", || pod.object().is_none() || is_named());
-    pod.assert_unharmed();
+    pod.await_event(&["TeardownBlocked", "WouldRepair"], &["crun has already deleted"]);
+    pod.allow_force();
+    api::patch(&pod.path(), &json!({"metadata": {"annotations": null}}));
+    pod.await_gone();
+    pod.await_event(&["Repaired"], &["crun has already deleted"]);
 }
 
 /// Nothing of the container is in its cgroup, and its rootfs is busy, as a dead one's would be.

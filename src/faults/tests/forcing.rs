@@ -46,6 +46,26 @@ fn only_a_doomed_pods_hung_shim_is_killed() {
 }
 
 #[test]
+fn a_shim_that_answers_is_killed_only_if_it_cannot_end_a_dead_task() {
+    let wedged = || {
+        let mut node = hung_shim();
+        cgroup(node.pod()).populated = false;
+        let sandbox = &mut node.pod().tasks[0];
+        (sandbox.init, sandbox.shim.as_mut().unwrap().hung) = (Known::Is(Init::Gone), false);
+        sandbox.stop.error = Some(RuntimeError::new(Trouble::LostState, "unknown error after kill"));
+        node
+    };
+    let own: [(_, Change); 3] = [
+        ("the stop failed on something else", |node| {
+            node.pod().tasks[0].stop.error = Some(RuntimeError::new(Trouble::Other, "permission denied"));
+        }),
+        ("the task's process is there", |node| node.pod().tasks[0].init = Known::Is(Init::Present(7))),
+        ("its cgroup is not empty", |node| cgroup(node.pod()).populated = true),
+    ];
+    assert_guards(wedged, Repair::Kill, &[&NOT_DOOMED[..], &NOT_FORCED, &own].concat());
+}
+
+#[test]
 fn a_lost_process_is_killed_only_when_the_runtime_has_ended_everything() {
     let lost = || {
         let mut node = Node::new();
