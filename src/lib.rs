@@ -3,15 +3,18 @@
 //! The library exists for the binary and its tests; it is no stable API. `docs/architecture.md` has the map.
 
 pub mod act;
+pub mod apiserver;
 pub mod cli;
 pub mod config;
 pub mod cri;
-pub mod deploy;
 pub mod faults;
+pub mod host;
 pub mod janitor;
 pub mod kernel;
 pub mod model;
 pub mod observe;
 pub mod proxy;
 pub mod report;
+pub mod rollout;
+pub mod service;
 pub mod store;

@@ -11,9 +11,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
+use crate::apiserver::operator_client as cluster_client;
 use crate::config::NodeArgs;
 use crate::kernel::worker::{self, Role};
-use crate::observe::operator_client as cluster_client;
 use crate::{act, observe};
 
 const EXIT_CODES: &str = "Exit codes: 0 all is well, 1 the command failed, 2 bad usage, 3 it found problems.";

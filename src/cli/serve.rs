@@ -12,12 +12,12 @@ use tokio_util::sync::CancellationToken;
 
 use crate::config::{NodeArgs, Settings};
 use crate::cri;
-use crate::deploy::service::handover::{self, Role};
-use crate::deploy::service::{self, Record, logging};
 use crate::janitor::Janitor;
 use crate::kernel::heap;
 use crate::proxy::{self, Drain, Listener, Next};
 use crate::report::metrics::{self, Metrics};
+use crate::service::handover::{self, Role};
+use crate::service::{self, Record, logging};
 
 /// A successor starts only once this process has gone, and after 30 s without a runtime the node is NotReady.
 const DRAIN_LIMIT: Duration = Duration::from_secs(20);

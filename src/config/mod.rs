@@ -131,14 +131,6 @@ pub fn forget_saved_copy(args: &NodeArgs) -> std::io::Result<()> {
     saved::Saved::of(args).forget()
 }
 
-/// A short name for some bytes that is the same in every version (FNV-1a). It is no defence against forgery.
-pub fn fingerprint(bytes: &[u8]) -> String {
-    let hash = bytes
-        .iter()
-        .fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x0000_0100_0000_01b3));
-    format!("{hash:016x}")
-}
-
 /// The kubelet picks its source of statistics by whether the endpoint ends in `run/crio/crio.sock`.
 fn default_listen(runtime_socket: &Path) -> PathBuf {
     let name = if runtime_socket.ends_with("crio.sock") { "run/crio/crio.sock" } else { "cri.sock" };

@@ -34,7 +34,7 @@ impl Saved {
     pub fn of(args: &NodeArgs) -> Self {
         let path = args.config.as_deref().and_then(|path| std::path::absolute(path).ok());
         let name = match path.filter(|path| path != Path::new(DEFAULT_CONFIG)) {
-            Some(path) => format!("last-config-{}", super::fingerprint(path.as_os_str().as_encoded_bytes())),
+            Some(path) => format!("last-config-{}", crate::model::fingerprint(path.as_os_str().as_encoded_bytes())),
             None => "last-config".into(),
         };
         let folder = args.state_dir.clone().unwrap_or_else(|| DEFAULT_STATE_DIR.into());

@@ -26,7 +26,7 @@ pub use mount::{Device, Mount, MountId, MountTable};
 pub use pod::*;
 pub use policy::{Mode, Policy, Repair};
 pub use snapshot::*;
-pub use text::{NodePath, is_plain_word, printable};
+pub use text::{NodePath, fingerprint, is_plain_word, printable};
 
 /// The same cases on every run.
 #[cfg(test)]

@@ -104,9 +104,22 @@ impl<'de> Deserialize<'de> for NodePath {
     }
 }
 
+/// A short name for some bytes that is the same in every version (FNV-1a). It is no defence against forgery.
+pub fn fingerprint(bytes: &[u8]) -> String {
+    let hash = bytes
+        .iter()
+        .fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x0000_0100_0000_01b3));
+    format!("{hash:016x}")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn fingerprints_match_the_published_vector() {
+        assert_eq!(fingerprint(b"foobar"), "85944171f73967e8");
+    }
 
     #[test]
     fn a_name_cannot_steer_a_terminal_or_forge_a_line() {

@@ -2,8 +2,9 @@
 
 use k8s_openapi::api::core::v1 as core;
 
+use super::Observer;
 use super::origin::{Manifests, Source};
-use super::{Observer, kube_client};
+use crate::apiserver::kube_client;
 use crate::model::{Layout, Origin, Pod, Standing};
 
 impl Observer {

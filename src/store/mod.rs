@@ -1,5 +1,6 @@
 //! What the janitor keeps on the node. Every record carries its format version; `docs/architecture.md` lists them.
 
+pub mod files;
 pub mod home;
 pub mod journal;
 pub mod lock;

@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::cli::block_on;
 use crate::cli::output::{Output, exit_code, one_line};
 use crate::config::NodeArgs;
-use crate::deploy::doctor::{self, Check, Verdict};
+use crate::host::doctor::{self, Check, Verdict};
 
 pub fn run(args: &NodeArgs, output: Output) -> Result<ExitCode> {
     let checks = block_on(async { Ok(doctor::examine(args).await) })?;

@@ -14,9 +14,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::block_on;
 use super::output::Output;
 use crate::config::NodeArgs;
-use crate::deploy::install::{self, Options};
-use crate::deploy::rollout::installer::{self, Installer};
-use crate::deploy::service::handover;
+use crate::host::install::{self, Options};
+use crate::host::installer::{self, Installer};
+use crate::service::handover;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -13,8 +13,8 @@ use super::progress::{self, Progress};
 use super::seconds;
 use crate::cli::output::{Output, exit_code, print};
 use crate::cli::{block_on, cluster_client};
-use crate::deploy::rollout::{Phase, Rollout, Spec, State, Step, manifests};
 use crate::model::Mode;
+use crate::rollout::{Phase, Rollout, Spec, State, Step, manifests};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -124,7 +124,7 @@ impl Start {
 
 pub fn run(Args { kubeconfig, context, command }: Args) -> Result<ExitCode> {
     let progress = Progress::default();
-    let show = |update: crate::deploy::rollout::Update| progress.show(update);
+    let show = |update: crate::rollout::Update| progress.show(update);
     let connect = async { anyhow::Ok(Rollout::new(cluster_client(kubeconfig, context).await?, &show)) };
     let problems = block_on(async {
         Ok(match command {

@@ -12,10 +12,10 @@ use kube::{Api, Client, ResourceExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::apiserver::errors::brief;
 use crate::cli::output::{BAD, BOLD, GOOD, Output, age, count, exit_code, one_line, styled, table};
 use crate::model::timing::STUCK_AFTER;
 use crate::model::{Cause, PodRef, printable};
-use crate::observe::brief;
 use crate::report::condition::CONDITION;
 use crate::report::{CAUSE_ANNOTATION, COMPONENT};
 

@@ -1,10 +1,7 @@
 //! The API server's word on this node's pods, through the kubelet's own credentials.
 
-mod client;
 mod identity;
-mod plugin;
 mod pods;
-mod route;
 #[cfg(test)]
 mod tests;
 mod watch;
@@ -21,9 +18,10 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
+use crate::apiserver::client;
+use crate::apiserver::errors::brief;
 use crate::config::Settings;
-use crate::model::{Standing, printable};
-pub use client::{kube_client, operator_client};
+use crate::model::Standing;
 pub use pods::Listed;
 use pods::{PodList, Pods};
 
@@ -190,13 +188,4 @@ impl Cluster {
 
 async fn in_time<T>(limit: Duration, request: impl Future<Output = T>) -> Result<T> {
     timeout(limit, request).await.map_err(|_| anyhow!("the API server does not answer in {limit:?}"))
-}
-
-/// What failed and the root cause. kube's errors repeat their sources.
-pub fn brief(error: &anyhow::Error) -> String {
-    let cause = match error.downcast_ref() {
-        Some(kube::Error::Api(status)) => status.message.clone(),
-        _ => error.root_cause().to_string(),
-    };
-    printable(if error.chain().count() > 1 { format!("{error}: {cause}") } else { cause })
 }

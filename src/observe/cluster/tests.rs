@@ -9,8 +9,9 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio::time::{advance, pause, resume, sleep};
 
-use super::plugin::Plugin;
 use super::*;
+use crate::apiserver::plugin::Plugin;
+use crate::apiserver::route;
 use crate::config::NodeArgs;
 
 const MINUTE: Duration = Duration::from_secs(60);

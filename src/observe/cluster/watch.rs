@@ -7,9 +7,10 @@ use futures_util::TryStreamExt;
 use kube::api::{ListParams, WatchEvent, WatchParams};
 use tokio::time::{Instant, timeout};
 
-use super::client::PluginIsLate;
 use super::pods::{self, SlimPod};
-use super::{Cluster, REQUEST_TIMEOUT, in_time, kube_client};
+use super::{Cluster, REQUEST_TIMEOUT, in_time};
+use crate::apiserver::client::PluginIsLate;
+use crate::apiserver::kube_client;
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(500);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);

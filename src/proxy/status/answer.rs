@@ -12,6 +12,7 @@ use super::memory::Kind;
 use super::patience::LONGEST;
 use super::probes::Attempt;
 use super::question::{Listed, Question};
+use super::reason::Reason;
 use super::{StatusLayer, addresses, replay};
 use crate::cri::api::PodSandboxStatusResponse;
 use crate::cri::{Code, Failure, Method, Status};
@@ -25,31 +26,6 @@ const SHORTCUT_PAUSE: Duration = Duration::from_secs(5 * 60);
 enum Late {
     Slow(Box<Reply>),
     Hung(Listed),
-}
-
-/// Why the caller does not get the runtime's own answer.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Reason {
-    NoSuchContainer,
-    Netns,
-    LostAddress,
-    Stopped,
-    Hung,
-    HungUnanswered,
-}
-
-impl Reason {
-    /// The metric's label, and the log's words.
-    fn describe(self) -> (&'static str, &'static str) {
-        match self {
-            Self::NoSuchContainer => ("no_such_container", "the runtime has no such container, under another code"),
-            Self::Netns => ("netns", "the status fails on the network namespace"),
-            Self::LostAddress => ("lost_address", "Docker's shim could not read an address that the pod still has"),
-            Self::Stopped => ("stopped", "the sandbox is stopped, so Docker's shim is not asked again"),
-            Self::Hung => ("hung", "the status hangs, and the runtime's list agrees with its last answer"),
-            Self::HungUnanswered => ("hung_unanswered", "the status hangs, and no earlier answer is known to hold"),
-        }
-    }
 }
 
 // What a healthy call does not need is boxed, since its state would be copied with every call's.

@@ -9,8 +9,8 @@ use bytes::Bytes;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
-use super::answer::Reason;
 use super::patience::Pace;
+use super::reason::Reason;
 
 /// Runtimes use 64 characters. A call about a longer ID than this is only relayed.
 pub const MAX_ID: usize = 128;

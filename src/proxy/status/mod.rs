@@ -10,6 +10,7 @@ mod memory;
 mod patience;
 mod probes;
 mod question;
+mod reason;
 mod replay;
 #[cfg(test)]
 mod tests;

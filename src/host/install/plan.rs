@@ -1,0 +1,164 @@
+//! Works out which files an installation changes. It changes none.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::{Options, UNIT_FOLDER, config};
+use crate::config::{DEFAULT_CONFIG, NodeArgs, RECEIPT, Settings};
+use crate::host::kubelet::endpoint::{self, Edit};
+use crate::host::kubelet::{Kubelet, same_socket};
+use crate::host::systemctl::{self, SERVICE, SOCKET};
+use crate::store::files;
+
+/// The paths that the units name.
+const PACKAGED_BINARY: &str = "/usr/bin/cri-janitor";
+const PACKAGED_SOCKET: &str = "/run/cri-janitor/cri.sock";
+
+/// What `uninstall` needs to know.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Receipt {
+    format: u32,
+    pub listen: PathBuf,
+    pub runtime_socket: PathBuf,
+    /// The files that were not there before, the config file aside.
+    pub created: BTreeSet<PathBuf>,
+    /// The config file's text, while nobody but `install` has written it.
+    pub own_config: Option<String>,
+    pub kubelet_edits: Vec<Edit>,
+}
+
+impl Receipt {
+    pub fn load() -> Result<Option<Self>> {
+        let receipt = files::read_json::<Self>(RECEIPT)?;
+        ensure!(receipt.as_ref().is_none_or(|receipt| receipt.format == 1), "{RECEIPT} is from a later version");
+        Ok(receipt)
+    }
+}
+
+/// A file's new content, or `None` to remove it.
+pub struct Change {
+    pub path: PathBuf,
+    pub content: Option<Vec<u8>>,
+    pub mode: u32,
+}
+
+pub struct Plan {
+    pub settings: Settings,
+    /// Where the service's binary will be, and its bytes.
+    pub binary: PathBuf,
+    pub program: Vec<u8>,
+    pub changes: Vec<Change>,
+    pub kubelet_edits: Vec<Edit>,
+}
+
+/// The flags, completed with what the running kubelet knows better than any guess.
+pub fn complete_args(args: &NodeArgs) -> Result<NodeArgs> {
+    let guessed = Settings::resolve(args)?;
+    let file = config::parse(&config_text(args, &guessed)?)?;
+    let mut args = guessed.source.flags_and_recalled_places();
+    let Some(kubelet) = Kubelet::try_find()? else { return Ok(args) };
+    let (socket, _) = kubelet.endpoint()?;
+    if !file.contains_key("runtime-endpoint") && !same_socket(&socket, &guessed.listen) {
+        args.runtime_endpoint.get_or_insert(socket);
+    }
+    let differing = |key: &str, guess: &Path, flag| {
+        kubelet.flag(flag).map(PathBuf::from).filter(|path| path != guess && !file.contains_key(key))
+    };
+    args.kubeconfig = args.kubeconfig.or(differing("kubeconfig", &guessed.kubeconfig, "--kubeconfig"));
+    args.kubelet_root = args.kubelet_root.or(differing("kubelet-root", &guessed.kubelet_root, "--root-dir"));
+    Ok(args)
+}
+
+/// A file that is lost is written again as it last was.
+fn config_text(args: &NodeArgs, settings: &Settings) -> Result<String> {
+    match settings.source.text() {
+        Some(text) => Ok(text.into()),
+        None => Ok(files::read_text(args.config.as_deref().unwrap_or(Path::new(DEFAULT_CONFIG)))?.unwrap_or_default()),
+    }
+}
+
+pub fn make(args: &NodeArgs, options: &Options) -> Result<Plan> {
+    let mut settings = Settings::resolve(args)?;
+    ensure!(!settings.source.is_partial(), "the config file is being written; run this again");
+    let config = config::with_flags(&config_text(args, &settings)?, args)?;
+    settings.policy.mode = config::parse(&config)?["mode"].clone().try_into()?;
+    let mut receipt = Receipt::load()?.unwrap_or_else(|| Receipt { listen: settings.listen.clone(), ..<_>::default() });
+    ensure!(
+        receipt.listen == settings.listen,
+        "the proxy is installed at {}; run `cri-janitor uninstall` before moving it",
+        receipt.listen.display()
+    );
+    let kubelet_edits = match options.service_only {
+        true => Vec::new(),
+        false => endpoint::to_proxy(Kubelet::try_find()?.as_ref(), &settings.listen)?,
+    };
+
+    let source = &options.binary;
+    let program = files::read(source)?.with_context(|| format!("{} does not exist", source.display()))?;
+    let binary =
+        if source == Path::new(PACKAGED_BINARY) { source.clone() } else { options.bin_dir.join("cri-janitor") };
+    let mut changes = service_files(&binary, &settings.listen, &receipt)?;
+    changes.push(Change { path: binary.clone(), content: Some(program.clone()), mode: 0o755 });
+    for obsolete in receipt.created.clone() {
+        if changes.iter().all(|change| change.path != obsolete) {
+            receipt.created.remove(&obsolete);
+            changes.push(Change { path: obsolete, content: None, mode: 0 });
+        }
+    }
+    for change in changes.iter().filter(|change| change.content.is_some()) {
+        if !change.path.try_exists().with_context(|| format!("cannot read {}", change.path.display()))? {
+            receipt.created.insert(change.path.clone());
+        }
+    }
+
+    let old_config = files::read_text(DEFAULT_CONFIG)?;
+    receipt.own_config = (old_config.is_none() || old_config == receipt.own_config).then(|| config.clone());
+    if !kubelet_edits.is_empty() {
+        receipt.kubelet_edits.clone_from(&kubelet_edits);
+    }
+    (receipt.format, receipt.runtime_socket) = (1, settings.runtime_socket.clone());
+    changes.push(Change { path: DEFAULT_CONFIG.into(), content: Some(config.into()), mode: 0o644 });
+    changes
+        .insert(0, Change { path: RECEIPT.into(), content: Some(serde_json::to_vec_pretty(&receipt)?), mode: 0o600 });
+    changes.retain(|change| files::read(&change.path).ok().as_ref() != Some(&change.content));
+    Ok(Plan { settings, binary, program, changes, kubelet_edits })
+}
+
+/// The units, unless a package or the node's image brought them, and drop-ins for paths other than theirs.
+fn service_files(binary: &Path, listen: &Path, receipt: &Receipt) -> Result<Vec<Change>> {
+    let file = |name: &str, text: &str| Change {
+        path: Path::new(UNIT_FOLDER).join(name),
+        content: Some(text.into()),
+        mode: 0o644,
+    };
+    let mut files = vec![
+        file(SERVICE, include_str!("../../../systemd/cri-janitor.service")),
+        file(SOCKET, include_str!("../../../systemd/cri-janitor.socket")),
+    ];
+    if systemctl::is_known(SERVICE)? {
+        files.retain(|unit| receipt.created.contains(&unit.path));
+    }
+    if binary != Path::new(PACKAGED_BINARY) {
+        let binary = plain(binary)?;
+        let text = format!(
+            "[Service]\nExecStart=\nExecStart={binary} serve\nExecReload=\nExecReload={binary} reload --binary {binary}\n"
+        );
+        files.push(file("cri-janitor.service.d/10-binary.conf", &text));
+    }
+    if listen != Path::new(PACKAGED_SOCKET) {
+        let text = format!("[Socket]\nListenStream=\nListenStream={}\n", plain(listen)?);
+        files.push(file("cri-janitor.socket.d/10-listen.conf", &text));
+    }
+    Ok(files)
+}
+
+/// The path as text that means the same in a unit, in YAML and among flags.
+fn plain(path: &Path) -> Result<&str> {
+    let is_plain = |text: &&str| text.chars().all(|each| each.is_ascii_alphanumeric() || "/._-".contains(each));
+    (path.to_str().filter(is_plain).filter(|_| path.is_absolute()))
+        .with_context(|| format!("{path:?} must be an absolute path of letters, digits and / . _ - only"))
+}

@@ -1,0 +1,168 @@
+//! `uninstall`: takes the proxy out of the kubelet's path. It needs neither the proxy nor the API server.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use k8s_openapi::api::core::v1::Node;
+use kube::Api;
+use kube::api::Patch;
+use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::timeout;
+
+use super::plan::Receipt;
+use super::undo::{self, Lock};
+use super::{ensure_host, say};
+use crate::apiserver;
+use crate::config::{DEFAULT_CONFIG, NodeArgs, RECEIPT, Settings, forget_saved_copy};
+use crate::host::kubelet::endpoint::{self, Edit};
+use crate::host::kubelet::leaving;
+use crate::host::systemctl::{self, KUBELET, SERVICE, SOCKET};
+use crate::janitor::aside;
+use crate::report::condition::CONDITION;
+use crate::service::{Record, best_settings};
+use crate::store::files;
+
+/// The kubelet has no runtime meanwhile, and after 30 s its node would be NotReady.
+const RESTORE_LIMIT: Duration = Duration::from_secs(15);
+
+pub async fn uninstall(args: &NodeArgs, dry_run: bool) -> Result<()> {
+    ensure_host()?;
+    let lock = (!dry_run).then(Lock::take).transpose()?;
+    if lock.is_some() && undo::is_reverting() {
+        undo::revert("").await?;
+    }
+    let settings = best_settings(args);
+    let receipt = Receipt::load().inspect_err(|error| say(format!("Going on without it: {error:#}"))).ok().flatten();
+    let (listen, runtime_socket) = (receipt.as_ref())
+        .map_or((&settings.listen, &settings.runtime_socket), |receipt| (&receipt.listen, &receipt.runtime_socket));
+    let made = receipt.as_ref().map(|receipt| receipt.kubelet_edits.as_slice()).unwrap_or_default();
+    let edits = endpoint::to_runtime(made, listen, runtime_socket)?;
+    let running = systemctl::is_active(SOCKET)? || systemctl::is_active(SERVICE)? || systemctl::is_enabled(SOCKET)?;
+    let may_be_connected = leaving::check(&edits, made, listen)? && running;
+    // An earlier run may have been cut short between the edits and the restart.
+    let restart = !edits.is_empty() || !made.is_empty() || may_be_connected;
+    if restart {
+        leaving::ensure_restartable()?;
+    }
+    let own_files = receipt.as_ref().map(own_files).unwrap_or_default();
+    let Some(lock) = lock else {
+        describe(&edits, running, restart, &own_files);
+        return Ok(());
+    };
+
+    // From here on, stopping halfway would leave the kubelet without a runtime.
+    let _ignored = [SignalKind::interrupt(), SignalKind::hangup(), SignalKind::terminate()].map(signal);
+    if undo::is_armed() {
+        undo::disarm(&lock)?;
+    }
+    for edit in &edits {
+        edit.make()?;
+        say(format!("Named the runtime in {}", edit.path.display()));
+    }
+    // The proxy goes first, or it would park again; the kubelet last, or it would make empty volumes in their place.
+    let stopped = if running { stop_service() } else { Ok(()) };
+    let restored = restore(&settings).await;
+    if restart && let Err(error) = restart_kubelet(listen).await {
+        if running {
+            systemctl::run(&["enable", "--now", SOCKET, SERVICE]).with_context(|| format!("{error:#}"))?;
+            bail!("{error:#}, so the proxy was started again. Correct that, restart the kubelet, and run this again");
+        }
+        return Err(error);
+    }
+    stopped?;
+    restored.context("the proxy is out of the path, but volumes are still parked; run this again")?;
+
+    if let Err(error) = aside::retire(&settings) {
+        say(format!("Its folder beside the pods stays: {error:#}"));
+    }
+    // The service's copy, and that of a proxy that ran with these flags.
+    [&NodeArgs::default(), args]
+        .into_iter()
+        .try_for_each(forget_saved_copy)
+        .context("cannot remove the saved config")?;
+    for path in &own_files {
+        files::remove(path)?;
+        say(format!("Removed {}", path.display()));
+    }
+    for folder in own_files.iter().filter_map(|path| path.parent()) {
+        if folder.to_string_lossy().contains("/cri-janitor") {
+            // It stays if someone keeps a file of their own there.
+            let _ = std::fs::remove_dir(folder);
+        }
+    }
+    systemctl::run(&["daemon-reload"])?;
+    if !(running || restart || receipt.is_some()) {
+        say("Not installed");
+        return Ok(());
+    }
+    if !matches!(timeout(Duration::from_secs(5), remove_condition(&settings)).await, Ok(Ok(()))) {
+        say("The API server did not answer, so the node keeps its last TeardownStuck condition");
+    }
+    say("Uninstalled");
+    Ok(())
+}
+
+/// The receipt goes last, so that a second run finds the rest.
+fn own_files(receipt: &Receipt) -> Vec<PathBuf> {
+    let untouched = files::read_text(DEFAULT_CONFIG).is_ok_and(|text| text.is_some() && text == receipt.own_config);
+    let config = untouched.then(|| DEFAULT_CONFIG.into());
+    receipt.created.iter().cloned().chain(config).chain([RECEIPT.into()]).collect()
+}
+
+fn describe(edits: &[Edit], running: bool, restart: bool, own_files: &[PathBuf]) {
+    edits.iter().for_each(|edit| say(format!("Would name the runtime in {}", edit.path.display())));
+    if running {
+        say(format!("Would stop and disable {SOCKET} and {SERVICE}"));
+    }
+    say("Would put back any parked volumes");
+    if restart {
+        say(format!("Would restart {KUBELET}"));
+    }
+    own_files.iter().for_each(|path| say(format!("Would remove {}", path.display())));
+}
+
+/// A wrapper can add a flag that no file shows, so only the new kubelet itself tells where it points.
+async fn restart_kubelet(listen: &Path) -> Result<()> {
+    systemctl::run(&["restart", KUBELET])?;
+    match leaving::confirm(listen).await? {
+        true => say("Restarted the kubelet"),
+        false => say("Restarted the kubelet, which does not come up: see `journalctl -u kubelet`"),
+    }
+    Ok(())
+}
+
+fn stop_service() -> Result<()> {
+    systemctl::run(&["disable", "--now", SOCKET, SERVICE])?;
+    Record::clear();
+    say(format!("Stopped {SERVICE}"));
+    Ok(())
+}
+
+/// For the revert script, which has stopped the proxy.
+pub async fn restore_parked() -> Result<()> {
+    ensure!(Record::current().is_none(), "{SERVICE} is running, and would park them again");
+    restore(&best_settings(&NodeArgs::default())).await
+}
+
+async fn restore(settings: &Settings) -> Result<()> {
+    let own = settings.clone();
+    let restore = tokio::task::spawn_blocking(move || aside::put_back_expected(&own, None));
+    let restored = timeout(RESTORE_LIMIT, restore).await.context("it took too long")???;
+    restored.iter().map(PathBuf::as_path).map(Path::display).for_each(|path| say(format!("Put back {path:?}")));
+    if crate::observe::resolve_layout(settings)
+        .and_then(|layout| crate::store::parked::list(&layout))
+        .is_ok_and(|left| !left.is_empty())
+    {
+        say("The volumes of pods that are over stay parked: see `cri-janitor quarantine list`");
+    }
+    Ok(())
+}
+
+async fn remove_condition(settings: &Settings) -> Result<()> {
+    let nodes = Api::<Node>::all(apiserver::kube_client(&settings.kubeconfig).await?);
+    let patch = json!({"status": {"conditions": [{"type": CONDITION, "$patch": "delete"}]}});
+    nodes.patch_status(&settings.node_name, &Default::default(), &Patch::Strategic(patch)).await?;
+    Ok(())
+}

@@ -1,0 +1,89 @@
+//! How far a rollout is. It is kept in a ConfigMap so that any machine can carry on.
+
+use anyhow::{Context, Result, ensure};
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::{Api, Client};
+use serde::{Deserialize, Serialize};
+
+use super::compare::Comparison;
+use super::manifests::NAMESPACE;
+use super::spec::Spec;
+use crate::apiserver::errors::{is_conflict, unless_gone};
+
+const NAME: &str = "rollout";
+const KEY: &str = "state.json";
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Phase {
+    Running,
+    Paused,
+    /// Every stage has passed, and the nodes are giving up their way back.
+    Confirming,
+    Done,
+    RollingBack,
+    RolledBack,
+}
+
+impl Phase {
+    pub fn is_over(self) -> bool {
+        matches!(self, Self::Done | Self::RolledBack)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct State {
+    pub format: u32,
+    pub spec: Spec,
+    pub phase: Phase,
+    /// How many stages have passed.
+    pub stage: usize,
+    /// The process that drives the rollout. One that finds another's number here stops.
+    pub driver: u32,
+    /// Why it was rolled back.
+    pub reason: Option<String>,
+    pub comparison: Option<Comparison>,
+}
+
+pub struct Store(Api<ConfigMap>);
+
+impl Store {
+    pub fn new(client: Client) -> Self {
+        Self(Api::namespaced(client, NAMESPACE))
+    }
+
+    pub async fn load(&self) -> Result<Option<State>> {
+        self.0.get_opt(NAME).await.context("cannot read the rollout's state")?.as_ref().map(parse).transpose()
+    }
+
+    /// Stores what `change` makes of the state, unless someone else changed it meanwhile; then it asks again.
+    pub async fn update(&self, change: impl Fn(Option<State>) -> Result<State>) -> Result<State> {
+        loop {
+            let stored = self.0.get_opt(NAME).await.context("cannot read the rollout's state")?;
+            let state = change(stored.as_ref().map(parse).transpose()?)?;
+            let mut map = stored.clone().unwrap_or_default();
+            map.metadata.name = Some(NAME.into());
+            map.data = Some([(KEY.into(), serde_json::to_string_pretty(&state)?)].into());
+            let written = match stored {
+                Some(_) => self.0.replace(NAME, &Default::default(), &map).await,
+                None => self.0.create(&Default::default(), &map).await,
+            };
+            match written {
+                Err(error) if is_conflict(&error) => {}
+                written => return written.map(|_| state).context("cannot store the rollout's state"),
+            }
+        }
+    }
+
+    pub async fn remove(&self) -> Result<()> {
+        unless_gone(self.0.delete(NAME, &Default::default()).await)
+    }
+}
+
+fn parse(map: &ConfigMap) -> Result<State> {
+    let text = map.data.as_ref().and_then(|data| data.get(KEY)).map_or("", String::as_str);
+    let state: State =
+        serde_json::from_str(text).with_context(|| format!("ConfigMap {NAMESPACE}/{NAME} is damaged"))?;
+    ensure!(state.format == 1, "ConfigMap {NAMESPACE}/{NAME} is from a later version of cri-janitor");
+    Ok(state)
+}
