@@ -3,7 +3,7 @@
 
 use bytes::Bytes;
 use cri_janitor::proxy::grpc;
-use cri_janitor::proxy::status::Skimmer;
+use cri_janitor::proxy::status::IdScanner;
 use http::{HeaderMap, HeaderValue};
 use prost::Message;
 use prost::encoding::{WireType, decode_key, decode_varint};
@@ -33,7 +33,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
 });
 
 fn skim(stream: &[u8], chunk: usize) -> (Vec<String>, bool) {
-    let (mut skimmer, mut ids) = (Skimmer::default(), vec![]);
+    let (mut skimmer, mut ids) = (IdScanner::default(), vec![]);
     stream.chunks(chunk).for_each(|chunk| skimmer.feed(chunk, |id| ids.push(id.to_owned())));
     (ids, skimmer.read_all())
 }

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
 
 use cri_janitor::model::{Layout, Parked};
-use cri_janitor::store::{decode, encode, lock, notes, quarantine, serving, vol_data};
+use cri_janitor::store::{decode, encode, lock, notes, quarantine, proxy_status, vol_data};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -14,7 +14,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     survives::<notes::Note>(data);
     survives::<lock::Record>(data);
     survives::<quarantine::Record>(data);
-    survives::<serving::Serving>(data);
+    survives::<proxy_status::ProxyStatus>(data);
     assert!(vol_data::parse(data).is_none_or(|read| !read.driver_name.is_empty()));
     if let Some(parked) = Parked::from_name(OsStr::from_bytes(data)) {
         let layout = Layout::at("/k");

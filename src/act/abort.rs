@@ -9,7 +9,7 @@ use nix::mount::MntFlags;
 
 use super::unmount::find;
 use crate::kernel::{MountNamespace, mountinfo, process};
-use crate::model::{Aborting, Layout, Mount, Process, Visit};
+use crate::model::{AbortPlan, Layout, Mount, NamespaceRef, Process};
 
 /// A mount that is merely slow gets this long to show it, just before the abort.
 const LAST_CHANCE: Duration = Duration::from_secs(3);
@@ -17,14 +17,14 @@ const EXIT_TIME: Duration = Duration::from_secs(8);
 const UNMOUNT_TIME: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(50);
 
-pub fn run(layout: &Layout, plan: &Aborting) -> io::Result<bool> {
-    let visit = plan.namespace.as_ref();
-    let mount = MountNamespace::visit(visit, |namespace| find(layout, &namespace.table()?, &plan.target).cloned())?;
+pub fn run(layout: &Layout, plan: &AbortPlan) -> io::Result<bool> {
+    let namespace = plan.namespace.as_ref();
+    let mount = MountNamespace::enter(namespace, |namespace| find(layout, &namespace.table()?, &plan.target).cloned())?;
     // The abort wakes this probe.
-    if within(LAST_CHANCE, visit, &mount, MountNamespace::probe).is_some() {
+    if within(LAST_CHANCE, namespace, &mount, MountNamespace::probe).is_some() {
         return Ok(false);
     }
-    MountNamespace::visit(visit, |namespace| {
+    MountNamespace::enter(namespace, |namespace| {
         // The handle keeps it mounted. Without a mount, nothing could fail an exiting process's next request.
         let handle = namespace.pin(&mount)?;
         let deadline = Instant::now() + EXIT_TIME;
@@ -71,11 +71,11 @@ fn force_off(mount: &Mount, deadline: Instant) -> io::Result<()> {
 /// None if the call is still blocked. Its thread then ends with the worker.
 fn within<T: Send + 'static>(
     limit: Duration,
-    visit: Option<&Visit>,
+    namespace: Option<&NamespaceRef>,
     mount: &Mount,
     call: fn(&MountNamespace, &Mount) -> io::Result<T>,
 ) -> Option<io::Result<T>> {
-    let ((sender, answer), visit, mount) = (mpsc::channel(), visit.cloned(), mount.clone());
-    thread::spawn(move || sender.send(MountNamespace::visit(visit.as_ref(), |namespace| call(namespace, &mount))));
+    let ((sender, answer), namespace, mount) = (mpsc::channel(), namespace.cloned(), mount.clone());
+    thread::spawn(move || sender.send(MountNamespace::enter(namespace.as_ref(), |namespace| call(namespace, &mount))));
     answer.recv_timeout(limit).ok()
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io;
 use std::time::{Duration, Instant};
 
-use crate::kernel::{Doing, cgroup, if_present, process};
+use crate::kernel::{IoContext, cgroup, if_present, process};
 use crate::model::{NodePath, Process};
 
 const DYING_TIME: Duration = Duration::from_secs(5);

@@ -5,9 +5,9 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use crate::kernel::{Dir, Doing, flags, mountinfo, pod_files, project};
+use crate::kernel::{Dir, IoContext, flags, mountinfo, pod_files, project};
 use crate::model::layout::{HANDED_BACK, VOL_DATA};
-use crate::model::{Layout, NodePath, Place, PodRef};
+use crate::model::{Layout, NodePath, PathKind, PodRef};
 use crate::store;
 
 /// Renames even if a flag pins the entry or its folder, or the new folder is another quota's. The flags stay as they
@@ -37,7 +37,7 @@ pub fn move_to_quarantine(layout: &Layout, pod: &PodRef, from: &Dir, name: &OsSt
 
 pub fn quarantine(layout: &Layout, pod: &PodRef, relative: &Path) -> io::Result<bool> {
     let (parent, name) = Dir::trusted(&layout.pods)?.open(&pod.uid)?.parent_of(relative)?;
-    if !Place::of(relative).is_mount_point() {
+    if !PathKind::of(relative).is_mount_point() {
         return move_to_quarantine(layout, pod, &parent, name).map(|()| true);
     }
     match parent.open(name).and_then(|mount_point| mount_point.is_empty()) {
@@ -55,9 +55,9 @@ pub fn quarantine(layout: &Layout, pod: &PodRef, relative: &Path) -> io::Result<
 
 pub fn clear_flags(layout: &Layout, uid: &str) -> io::Result<bool> {
     let parked = store::parked::list(layout)?.into_iter().filter(|parked| parked.uid == uid);
-    let homes = parked.map(|parked| (parked.path(layout), parked.relative()));
+    let pod_dirs = parked.map(|parked| (parked.path(layout), parked.relative()));
     let mut changed = false;
-    for (home, relative) in homes.chain([(layout.pod(uid), NodePath::default())]) {
+    for (home, relative) in pod_dirs.chain([(layout.pod(uid), NodePath::default())]) {
         pod_files::each(&home, &relative, |dir, name, file| {
             let has_other_names = file.metadata().map(|file| file.is_file() && file.nlink() > 1)?;
             if let Some(unpinned) = flags::unpin(file).doing("clear the flags of", dir.path().join(name))? {

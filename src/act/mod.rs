@@ -7,10 +7,10 @@ pub mod driver;
 mod folders;
 mod network;
 pub mod parking;
+mod placeholder;
 mod prune;
 pub mod restore;
 pub mod seal;
-mod stand_in;
 mod unmount;
 
 use std::io::{self, ErrorKind};

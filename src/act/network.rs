@@ -5,13 +5,13 @@ use std::io::{self, ErrorKind};
 use nix::mount::MntFlags;
 
 use super::folders::move_to_quarantine;
-use crate::kernel::{Dir, Doing, MountNamespace, flags, if_present};
+use crate::kernel::{Dir, IoContext, MountNamespace, flags, if_present};
 use crate::model::{Layout, NodePath, PodRef};
 use crate::store;
 
 /// With `keep_namespace`, the lowest mount of a namespace stays, and so does the file under it.
 pub fn clear_netns(path: &NodePath, keep_namespace: bool) -> io::Result<bool> {
-    let (mut changed, kept) = MountNamespace::visit(None, |namespace| {
+    let (mut changed, kept) = MountNamespace::enter(None, |namespace| {
         let mut changed = false;
         // Propagation within a stack takes several mounts at a time, so what to keep is decided anew each round.
         loop {

@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::folders::{hand_back, move_to_quarantine, rename};
-use super::stand_in;
+use super::placeholder;
 use crate::kernel::{Dir, if_present, mountinfo};
 use crate::model::layout::EMPTY_DIR;
 use crate::model::{Layout, Mount, MountTable, NodePath, ParkProof, Parked, ParkedAs, PodRef};
@@ -15,7 +15,7 @@ use crate::store;
 /// `folder` is below the pod's `volumes`.
 pub fn park(layout: &Layout, uid: &str, folder: &NodePath, proof: &ParkProof) -> io::Result<bool> {
     let parked = set_aside(layout, uid, folder, ParkedAs::Parked)?;
-    if let Err(error) = stand_in::leave(layout, &parked, *proof == ParkProof::Unconfirmed) {
+    if let Err(error) = placeholder::leave(layout, &parked, *proof == ParkProof::Unconfirmed) {
         tracing::warn!(%error, "a volume is parked without a stand-in");
     }
     Ok(true)
@@ -58,7 +58,7 @@ pub fn put_back(layout: &Layout, pod: &PodRef, parked: &Parked) -> io::Result<bo
 pub fn release(layout: &Layout, parked: &Parked) -> io::Result<bool> {
     let is_released = hand_back(layout, &parked.uid, &parked.path(layout))?;
     if is_released {
-        stand_in::remove_links_to(layout, parked)?;
+        placeholder::remove_links_to(layout, parked)?;
     }
     Ok(is_released)
 }
@@ -96,9 +96,9 @@ impl Return<'_> {
 
     fn make_way(&self, home: &Dir, name: &OsStr, origin: &NodePath) -> io::Result<()> {
         match home.try_open(name)? {
-            Some(plugin) if origin.as_os_str() == EMPTY_DIR => stand_in::remove(&plugin, |_| true)?,
+            Some(plugin) if origin.as_os_str() == EMPTY_DIR => placeholder::remove(&plugin, |_| true)?,
             Some(_) => {}
-            None => stand_in::remove(home, |entry| entry == name)?,
+            None => placeholder::remove(home, |entry| entry == name)?,
         }
         if home.remove_empty(name).is_ok() || !home.has(name)? {
             return Ok(());

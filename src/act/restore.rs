@@ -16,7 +16,7 @@ pub fn quarantined(layout: &Layout, item: &Item, to: &NodePath) -> io::Result<()
 
 pub fn parked(layout: &Layout, parked: &Parked, to: &NodePath) -> io::Result<()> {
     move_out(layout, &Dir::trusted(layout.parked())?, parked.name().as_ref(), to)?;
-    super::stand_in::remove_links_to(layout, parked)
+    super::placeholder::remove_links_to(layout, parked)
 }
 
 /// Only an empty folder at `to` is replaced.

@@ -5,7 +5,7 @@
 use std::io;
 use std::path::Path;
 
-use super::{parking, stand_in};
+use super::{parking, placeholder};
 use crate::kernel::walk::{Next, walk};
 use crate::kernel::{Dir, Kind, flags, if_present};
 use crate::model::layout::EMPTY_DIR;
@@ -28,7 +28,7 @@ pub fn seal(layout: &Layout, uid: &str) -> io::Result<bool> {
             let sealed = parking::set_aside(layout, uid, &NodePath::from(EMPTY_DIR).join(&name), ParkedAs::Sealed);
             if let Some(sealed) = if_present(sealed)? {
                 has_sealed = true;
-                stand_in::leave(layout, &sealed, false)?;
+                placeholder::leave(layout, &sealed, false)?;
             }
         }
     }
@@ -58,8 +58,8 @@ fn is_quick_to_delete(volume: Dir) -> io::Result<bool> {
 /// Hands a sealed volume to the kubelet, if that has just deleted what stood in for it. One that has got a mount
 /// after all stays, like any parked volume.
 pub fn release(layout: &Layout, sealed: &Parked) -> io::Result<bool> {
-    let has_stand_in = Dir::trusted(&layout.pods)?.has(Path::new(&sealed.uid).join(sealed.relative()))?;
-    Ok(!has_stand_in && markers::is_torn_down(layout, sealed)? && parking::release(layout, sealed)?)
+    let has_placeholder = Dir::trusted(&layout.pods)?.has(Path::new(&sealed.uid).join(sealed.relative()))?;
+    Ok(!has_placeholder && markers::is_torn_down(layout, sealed)? && parking::release(layout, sealed)?)
 }
 
 #[cfg(test)]

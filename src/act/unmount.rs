@@ -5,16 +5,16 @@ use std::io::{self, ErrorKind};
 use nix::mount::MntFlags;
 
 use crate::kernel::{MountNamespace, mountinfo};
-use crate::model::{Layout, Manner, Mount, MountTable, Place, Step, Target, Unmounting};
+use crate::model::{Layout, Mount, MountRef, MountTable, PathKind, UnmountMode, UnmountPlan, UnmountStep};
 use crate::store::lock::PodLock;
 
 /// Tells the pod's next start which volumes are about to be only bare folders.
-pub fn mark_bare(layout: &Layout, uid: &str, lock: &mut PodLock, plan: &Unmounting) -> io::Result<()> {
+pub fn mark_bare(layout: &Layout, uid: &str, lock: &mut PodLock, plan: &UnmountPlan) -> io::Result<()> {
     let (table, folder, known) = (mountinfo::own()?, layout.pod(uid), lock.record.bare.len());
     for mount in plan.steps.iter().filter_map(|step| table.get(step.target.id)) {
-        let is_volume = match mount.point.strip_prefix(&folder).map(Place::of) {
-            Ok(Place::Scratch) => mount.is_memory_volume(),
-            place => matches!(place, Ok(Place::DriverVolume | Place::KubeletVolume)),
+        let is_volume = match mount.point.strip_prefix(&folder).map(PathKind::of) {
+            Ok(PathKind::Scratch) => mount.is_memory_volume(),
+            place => matches!(place, Ok(PathKind::DriverVolume | PathKind::KubeletVolume)),
         };
         if is_volume && !lock.record.bare.contains(&mount.point) {
             lock.record.bare.push(mount.point.clone());
@@ -27,8 +27,8 @@ pub fn mark_bare(layout: &Layout, uid: &str, lock: &mut PodLock, plan: &Unmounti
     lock.save().inspect_err(|_| lock.record.bare.truncate(known))
 }
 
-pub fn run(layout: &Layout, plan: &Unmounting) -> io::Result<bool> {
-    MountNamespace::visit(plan.namespace.as_ref(), |namespace| {
+pub fn run(layout: &Layout, plan: &UnmountPlan) -> io::Result<bool> {
+    MountNamespace::enter(plan.namespace.as_ref(), |namespace| {
         let before = namespace.table()?;
         let (mut changed, mut first_error) = (false, None);
         for step in &plan.steps {
@@ -49,7 +49,7 @@ pub fn run(layout: &Layout, plan: &Unmounting) -> io::Result<bool> {
     })
 }
 
-fn take(layout: &Layout, namespace: &MountNamespace, table: &MountTable, step: &Step) -> io::Result<()> {
+fn take(layout: &Layout, namespace: &MountNamespace, table: &MountTable, step: &UnmountStep) -> io::Result<()> {
     let mount = find(layout, table, &step.target)?;
     if let Some(parent) = &step.cut {
         namespace.make_private(find(layout, table, parent)?, false)?;
@@ -57,13 +57,15 @@ fn take(layout: &Layout, namespace: &MountNamespace, table: &MountTable, step: &
     // A lazy unmount takes all that is below, so that must be what the plan saw: nothing, or for a whole tree no more.
     let holds_only_the_known =
         |known: usize| Ok::<_, io::Error>(namespace.table()?.unmount_order(mount).len() <= known);
-    if step.manner == Manner::WholeTree && holds_only_the_known(table.unmount_order(mount).len())? {
+    if step.mode == UnmountMode::WholeTree && holds_only_the_known(table.unmount_order(mount).len())? {
         namespace.make_private(mount, true)?;
         return namespace.unmount(mount, MntFlags::MNT_DETACH);
     }
     match namespace.unmount(mount, MntFlags::empty()) {
         Err(error)
-            if error.kind() == ErrorKind::ResourceBusy && step.manner == Manner::Lazy && holds_only_the_known(1)? =>
+            if error.kind() == ErrorKind::ResourceBusy
+                && step.mode == UnmountMode::Lazy
+                && holds_only_the_known(1)? =>
         {
             namespace.unmount(mount, MntFlags::MNT_DETACH)
         }
@@ -72,7 +74,7 @@ fn take(layout: &Layout, namespace: &MountNamespace, table: &MountTable, step: &
 }
 
 /// The planned mount, if that ID still means it. It may have been parked since.
-pub(super) fn find<'a>(layout: &Layout, table: &'a MountTable, target: &Target) -> io::Result<&'a Mount> {
+pub(super) fn find<'a>(layout: &Layout, table: &'a MountTable, target: &MountRef) -> io::Result<&'a Mount> {
     let is_same = |mount: &&Mount| {
         mount.device == target.device && (mount.point == target.point || mount.point.starts_with(layout.parked()))
     };

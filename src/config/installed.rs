@@ -22,14 +22,14 @@ pub fn is_deployed() -> bool {
 pub fn recorded() -> Option<ConfigFile> {
     #[derive(Default, Deserialize)]
     #[serde(rename_all = "camelCase")]
-    struct Receipt {
+    struct InstallRecord {
         listen: Option<PathBuf>,
         runtime_socket: Option<PathBuf>,
         own_config: Option<String>,
     }
     may_exist(RECEIPT).then(|| {
         let receipt = std::fs::read(RECEIPT).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
-        let Receipt { listen, runtime_socket, own_config } = receipt.unwrap_or_default();
+        let InstallRecord { listen, runtime_socket, own_config } = receipt.unwrap_or_default();
         let written = ConfigFile::parse(own_config.unwrap_or_default().as_bytes()).unwrap_or_default();
         ConfigFile { listen, runtime_endpoint: runtime_socket, ..written }
     })

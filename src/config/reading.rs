@@ -13,13 +13,13 @@ use crate::model::Mode;
 pub const SETTLES_IN: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug)]
-pub struct Good {
+pub struct LoadedConfig {
     pub text: String,
     pub file: ConfigFile,
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Flaw {
+pub enum ConfigProblem {
     #[error("is missing")]
     Missing(io::Error),
     #[error("cannot be read ({0})")]
@@ -34,18 +34,22 @@ pub enum Flaw {
     Fresh(Box<ConfigFile>),
 }
 
-pub fn read(path: &Path, last: Option<&Good>) -> Result<Good, Flaw> {
+pub fn read(path: &Path, last: Option<&LoadedConfig>) -> Result<LoadedConfig, ConfigProblem> {
     let bytes = fs::read(path).map_err(|error| {
-        if error.kind() == ErrorKind::NotFound { Flaw::Missing(error) } else { Flaw::Unreadable(error) }
+        if error.kind() == ErrorKind::NotFound {
+            ConfigProblem::Missing(error)
+        } else {
+            ConfigProblem::Unreadable(error)
+        }
     })?;
-    let file = ConfigFile::parse(&bytes).map_err(Flaw::Invalid)?;
+    let file = ConfigFile::parse(&bytes).map_err(ConfigProblem::Invalid)?;
     if file == ConfigFile::default() {
-        return Err(Flaw::Empty);
+        return Err(ConfigProblem::Empty);
     }
     let text = String::from_utf8_lossy(&bytes).into_owned();
     let Some(last) = last.filter(|last| file.allows_more_than(&last.file) || file.places() != last.file.places())
     else {
-        return Ok(Good { text, file });
+        return Ok(LoadedConfig { text, file });
     };
     let partial = if last.file.mode == Some(Mode::Observe) && file.mode.is_none() {
         Some("no longer names a mode (to leave observe mode, write `mode = \"repair\"`)")
@@ -55,11 +59,13 @@ pub fn read(path: &Path, last: Option<&Good>) -> Result<Good, Flaw> {
         has_a_writer(path).then_some("is still open for writing")
     };
     // This comes last, so that it also sees a writer that finished during the checks above.
-    let changed = fs::metadata(path).and_then(|file| file.modified()).map_err(Flaw::Unreadable)?;
+    let changed = fs::metadata(path).and_then(|file| file.modified()).map_err(ConfigProblem::Unreadable)?;
     match partial {
-        _ if changed.elapsed().unwrap_or_else(|ahead| ahead.duration()) < SETTLES_IN => Err(Flaw::Fresh(file.into())),
-        Some(why) => Err(Flaw::Partial(why, file.into())),
-        None => Ok(Good { text, file }),
+        _ if changed.elapsed().unwrap_or_else(|ahead| ahead.duration()) < SETTLES_IN => {
+            Err(ConfigProblem::Fresh(file.into()))
+        }
+        Some(why) => Err(ConfigProblem::Partial(why, file.into())),
+        None => Ok(LoadedConfig { text, file }),
     }
 }
 

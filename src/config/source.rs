@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::file::ConfigFile;
-use super::reading::{self, Flaw, Good, SETTLES_IN};
+use super::reading::{self, ConfigProblem, LoadedConfig, SETTLES_IN};
 use super::saved::{Copy, Saved};
 use super::{DEFAULT_CONFIG, NodeArgs, installed};
 use crate::model::{Mode, Policy, Repair};
@@ -14,7 +14,7 @@ use crate::model::{Mode, Policy, Repair};
 pub struct Source {
     pub(super) args: NodeArgs,
     pub(super) in_force: ConfigFile,
-    last_good: Option<Good>,
+    last_good: Option<LoadedConfig>,
     /// The operator chose something, and it is not known what.
     guessed: bool,
     /// While guessing: the last that is known of the mode is `observe`.
@@ -48,20 +48,20 @@ impl Source {
         source.recall();
         let may_be_damaged = match source.read() {
             Ok(good) => good.file.mode.is_none() && source.is_the_default(),
-            Err(flaw) => matches!(flaw, Flaw::Empty) || source.is_the_default(),
+            Err(flaw) => matches!(flaw, ConfigProblem::Empty) || source.is_the_default(),
         };
         if may_be_damaged {
             source.recall_installation();
         }
         let mut read = source.read();
-        if matches!(read, Err(Flaw::Fresh(_))) {
+        if matches!(read, Err(ConfigProblem::Fresh(_))) {
             std::thread::sleep(SETTLES_IN);
             read = source.read();
         }
         let error = match read {
-            Err(Flaw::Invalid(error)) => error,
-            Err(Flaw::Unreadable(error)) if !source.had_a_file() => error.into(),
-            Err(Flaw::Missing(error)) if !source.had_a_file() && args.config.is_some() => error.into(),
+            Err(ConfigProblem::Invalid(error)) => error,
+            Err(ConfigProblem::Unreadable(error)) if !source.had_a_file() => error.into(),
+            Err(ConfigProblem::Missing(error)) if !source.had_a_file() && args.config.is_some() => error.into(),
             read => {
                 source.take(read);
                 return Ok(source);
@@ -152,10 +152,10 @@ impl Source {
         self.guessed || self.last_good.is_some()
     }
 
-    fn read(&self) -> Result<Good, Flaw> {
+    fn read(&self) -> Result<LoadedConfig, ConfigProblem> {
         // A file that comes back may be half written too.
         let is_wary = self.guessed && (self.observed || self.trouble.is_some());
-        let guess = is_wary.then(|| Good { text: String::new(), file: self.in_force.clone() });
+        let guess = is_wary.then(|| LoadedConfig { text: String::new(), file: self.in_force.clone() });
         reading::read(&self.path(), self.last_good.as_ref().or(guess.as_ref()))
     }
 
@@ -165,7 +165,7 @@ impl Source {
             Copy::Absent => {}
             Copy::Doubtful(text) => self.guess(parse(&text).unwrap_or_default()),
             Copy::Current(text) => match parse(&text) {
-                Ok(file) => self.take(Ok(Good { text, file })),
+                Ok(file) => self.take(Ok(LoadedConfig { text, file })),
                 // A later version may have saved keys that this one lacks.
                 Err(_) => {
                     let mut file = ConfigFile::default();
@@ -192,19 +192,19 @@ impl Source {
         (self.in_force, self.guessed) = (ConfigFile { mode: Some(Mode::Observe), ..file }, true);
     }
 
-    fn take(&mut self, read: Result<Good, Flaw>) {
-        self.is_partial = matches!(read, Err(Flaw::Partial(..) | Flaw::Fresh(_)));
+    fn take(&mut self, read: Result<LoadedConfig, ConfigProblem>) {
+        self.is_partial = matches!(read, Err(ConfigProblem::Partial(..) | ConfigProblem::Fresh(_)));
         let flaw = match read {
             Ok(good) => {
                 self.is_saved &= self.text() == Some(&good.text);
                 (self.in_force, self.guessed, self.trouble) = (good.file.clone(), false, None);
                 return self.last_good = Some(good);
             }
-            Err(Flaw::Missing(_) | Flaw::Empty) if !self.had_a_file() => return self.trouble = None,
-            Err(Flaw::Fresh(file)) => return self.in_force.lower_to(&file),
+            Err(ConfigProblem::Missing(_) | ConfigProblem::Empty) if !self.had_a_file() => return self.trouble = None,
+            Err(ConfigProblem::Fresh(file)) => return self.in_force.lower_to(&file),
             Err(flaw) => flaw,
         };
-        if let Flaw::Partial(_, file) = &flaw {
+        if let ConfigProblem::Partial(_, file) = &flaw {
             self.in_force.lower_to(file);
         }
         let meanwhile = match self.guessed {

@@ -2,7 +2,7 @@
 
 use super::Fault;
 use crate::model::evidence::Stopping;
-use crate::model::{Action, Cause, Finding, Pod, Snapshot, Task, TaskState, Trouble, is_plain_word};
+use crate::model::{Action, Cause, Finding, Pod, Snapshot, StopErrorKind, Task, TaskState, is_plain_word};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let mut findings = Vec::new();
@@ -13,7 +13,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
             findings.push(fault.act(Action::MoveCniCache(stopping.clone(), path.clone()), snapshot.now));
         }
         let netns = sandbox.netns.as_ref().map(|netns| &netns.path);
-        if let Some(error) = sandbox.failed_on(Trouble::Cni) {
+        if let Some(error) = sandbox.failed_on(StopErrorKind::Cni) {
             let fault =
                 Fault::new(Some(pod), Cause::CniDelFails, netns, format!("CNI DEL fails for {sandbox}: {error}"));
             findings.push(fault.manual(

@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 
-use super::some_of;
+use super::first_few;
 use crate::model::evidence::{Doomed, Finished};
-use crate::model::{Cause, Finding, Inspected, Origin, Pod, Snapshot, Standing, TaskState, exposures};
+use crate::model::{ApiPresence, Cause, Finding, Inspected, Origin, Pod, Snapshot, TaskState, exposures};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -24,7 +24,7 @@ impl Stage {
         let containers_run = pod.tasks.iter().any(|task| !task.is_sandbox() && task.state == TaskState::Running);
         let stop_fails =
             pod.sandboxes().any(|sandbox| sandbox.stop.asked.is_some() || pod.awaits_cni(&snapshot.mounts, sandbox));
-        if !pod.is_leaving() && !is_stopping && !pod.teardown_begun {
+        if !pod.is_terminating() && !is_stopping && !pod.teardown_begun {
             Self::NotTerminating
         } else if containers_run && pod.deadline().is_some() && Doomed::check(snapshot, pod).is_none() {
             Self::GracePeriod
@@ -83,11 +83,12 @@ fn harm(snapshot: &Snapshot, pod: &Pod) -> Option<String> {
     let exposed = exposures(&snapshot.mounts, &snapshot.layout, Some(&pod.id.uid));
     let on_host = snapshot.volume_trees(pod).into_iter().flat_map(|base| snapshot.mounts.unmount_order(base));
     let seen = Inspected::check(snapshot, pod);
-    let disk = (on_host.chain(seen.into_iter().flat_map(Inspected::copies).map(|(_, copy)| copy)))
-        .find(|mount| pod.relative(&mount.point).is_some() && !mount.is_virtual() && !snapshot.is_nodes_own(mount));
+    let disk = (on_host.chain(seen.into_iter().flat_map(Inspected::copies).map(|(_, copy)| copy))).find(|mount| {
+        pod.relative(&mount.point).is_some() && !mount.is_virtual() && !snapshot.is_host_filesystem(mount)
+    });
     let is_over = Finished::check(snapshot, pod).is_some();
     Some(if !pod.processes().is_empty() {
-        format!("a replacement could start while this pod still has {}", some_of(pod.processes()))
+        format!("a replacement could start while this pod still has {}", first_few(pod.processes()))
     } else if let Some(mount) = exposed.first().and_then(|exposure| exposure.mounts.last()) {
         format!("the kubelet could delete the files in the mount at {}", mount.point)
     } else if let Some(mount) = disk {
@@ -95,7 +96,7 @@ fn harm(snapshot: &Snapshot, pod: &Pod) -> Option<String> {
             "the {} volume at {} is still mounted, and another node could write to it too",
             mount.fs_type, mount.point
         )
-    } else if pod.standing == Standing::Unknown {
+    } else if pod.presence == ApiPresence::Unknown {
         "the API server has not said what became of the pod".into()
     } else if pod.sandboxes().any(|sandbox| pod.awaits_cni(&snapshot.mounts, sandbox)) {
         "its network has not been torn down, and its address is still in use".into()

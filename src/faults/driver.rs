@@ -6,7 +6,7 @@ use super::Fault;
 use crate::model::evidence::Finished;
 use crate::model::timing::FIRST_TURN;
 use crate::model::{
-    Action, Cause, DriverAnswer, Finding, Health, Mount, Origin, Place, Pod, Snapshot, VolumeKind, printable,
+    Action, Cause, DriverAnswer, Finding, Health, Mount, Origin, PathKind, Pod, Snapshot, VolumeKind, printable,
 };
 
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(30);
@@ -17,7 +17,7 @@ pub fn has_a_daemon(snapshot: &Snapshot, mount: &Mount) -> bool {
 
 /// Why the mount is still its driver's. None if it is no driver's, or the driver is done with it.
 pub fn claim(snapshot: &Snapshot, pod: &Pod, finished: &Finished, mount: &Mount) -> Option<Finding> {
-    let place = pod.relative(&mount.point).filter(|place| Place::of(place) == Place::DriverVolume)?;
+    let place = pod.relative(&mount.point).filter(|place| PathKind::of(place) == PathKind::DriverVolume)?;
     if snapshot.health(mount) == Some(Health::Dead) {
         return None;
     }

@@ -2,17 +2,17 @@
 
 use std::time::UNIX_EPOCH;
 
-use super::{Fault, some_of};
+use super::{Fault, first_few};
 use crate::model::evidence::{Finished, Gone};
 use crate::model::{
-    Action, Cause, Exposure, Finding, Layout, Origin, ParkProof, Parked, ParkedAs, Pod, Policy, Snapshot, Standing,
+    Action, ApiPresence, Cause, Exposure, Finding, Layout, Origin, ParkProof, Parked, ParkedAs, Pod, Policy, Snapshot,
     VolumeKind, exposures,
 };
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let layout = &snapshot.layout;
     // Whatever is not known of its processes, the kubelet may go on to delete.
-    let is_stopped = pod.is_leaving() && !pod.has_ready_sandbox() && !pod.starting;
+    let is_stopped = pod.is_terminating() && !pod.has_ready_sandbox() && !pod.starting;
     let proof = (Finished::check(snapshot, pod).map(ParkProof::Finished))
         .or_else(|| Gone::check(pod).map(ParkProof::Gone))
         .or(is_stopped.then_some(ParkProof::Stopped));
@@ -23,8 +23,8 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
             .map(|exposure| parking(pod, layout, &snapshot.policy, exposure, proof.clone()))
             .collect();
     }
-    let is_wanted = pod.standing != Standing::Unknown || pod.origin == Origin::Static { manifest_gone: false };
-    let runs_on = is_wanted && !pod.is_leaving() && pod.has_ready_sandbox() && !pod.starting;
+    let is_wanted = pod.presence != ApiPresence::Unknown || pod.origin == Origin::Static { manifest_gone: false };
+    let runs_on = is_wanted && !pod.is_terminating() && pod.has_ready_sandbox() && !pod.starting;
     let describe =
         |parked: &Parked| match parked.kind {
             ParkedAs::Parked | ParkedAs::Sealed if runs_on => Some(putting_back(pod, layout, parked)),
@@ -37,7 +37,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
 }
 
 pub fn parking(pod: &Pod, layout: &Layout, policy: &Policy, exposure: &Exposure, proof: ParkProof) -> Finding {
-    let mounts = some_of(exposure.mounts.iter().rev().map(|mount| format!("{} ({})", mount.point, mount.fs_type)));
+    let mounts = first_few(exposure.mounts.iter().rev().map(|mount| format!("{} ({})", mount.point, mount.fs_type)));
     let relative = std::path::Path::new("volumes").join(&exposure.folder);
     let is_too_late = (pod.volumes().iter().filter(|volume| volume.relative.starts_with(&relative)))
         .any(|volume| matches!(volume.kind, VolumeKind::Scratch { marker_gone: Some(_) }));

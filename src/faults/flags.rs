@@ -1,6 +1,6 @@
 //! Immutable and append-only files, which the kubelet cannot delete.
 
-use super::{Fault, some_of};
+use super::{Fault, first_few};
 use crate::model::evidence::Finished;
 use crate::model::timing::FIRST_TURN;
 use crate::model::{Action, Cause, Finding, Inspected, Pod, Snapshot};
@@ -8,7 +8,7 @@ use crate::model::{Action, Cause, Finding, Inspected, Pod, Snapshot};
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let flagged = Inspected::check(snapshot, pod).map_or(&[][..], Inspected::flagged);
     let (Some(first), Some(finished)) = (flagged.first(), Finished::check(snapshot, pod)) else { return Vec::new() };
-    let detail = format!("The immutable or append-only flag is set on {}", some_of(flagged));
+    let detail = format!("The immutable or append-only flag is set on {}", first_few(flagged));
     let not_before = finished.since() + FIRST_TURN;
     vec![Fault::at(pod, Cause::ImmutableFile, first, detail).act(Action::ClearFlags(finished), not_before)]
 }

@@ -3,10 +3,11 @@
 use std::collections::{BTreeSet, HashSet};
 use std::time::SystemTime;
 
-use super::{Fault, some_of};
+use super::{Fault, first_few};
 use crate::model::evidence::{Doomed, Finished};
 use crate::model::{
-    Aborting, Action, Cause, Finding, Health, Holder, Inspected, Mount, Namespace, Pod, Process, Snapshot, Visit,
+    AbortPlan, Action, Cause, Finding, Health, Holder, Inspected, Mount, Namespace, NamespaceRef, Pod, Process,
+    Snapshot,
 };
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
@@ -24,7 +25,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
 
     let is_frozen = pod.cgroups.get().into_iter().flat_map(|cgroups| &cgroups.all).any(|cgroup| cgroup.frozen);
     if findings.is_empty() && doomed.is_some() && !blocked.is_empty() && !is_frozen {
-        let fault = Fault::new(Some(pod), Cause::BlockedTask, None, some_of(blocked));
+        let fault = Fault::new(Some(pod), Cause::BlockedTask, None, first_few(blocked));
         findings.push(
             fault.manual("No signal ends it. Bring back the disk or server that it waits for, or reboot the node"),
         );
@@ -45,11 +46,11 @@ fn judge(snapshot: &Snapshot, pod: &Pod, namespace: Option<&Namespace>, mount: &
     let inside = if namespace.is_some() { " inside the pod" } else { "" };
     let mut detail = format!("The {} mount at {}{inside} does not answer", mount.fs_type, mount.point);
     if !blocked.is_empty() {
-        detail += &format!("; {}", some_of(blocked));
+        detail += &format!("; {}", first_few(blocked));
     }
     let others = Inspected::check(snapshot, pod).map(|seen| Others::of(seen, mount));
     if let Some(others) = others.as_ref().filter(|others| !others.places.is_empty()) {
-        detail += &format!("; it is also mounted at {}", some_of(&others.places));
+        detail += &format!("; it is also mounted at {}", first_few(&others.places));
     }
     let fault = Fault::at(pod, Cause::HungMount, &mount.point, detail);
     match (others, Doomed::check(snapshot, pod)) {
@@ -68,7 +69,7 @@ fn judge(snapshot: &Snapshot, pod: &Pod, namespace: Option<&Namespace>, mount: &
     }
 }
 
-fn aborting(snapshot: &Snapshot, pod: &Pod, namespace: Option<&Namespace>, mount: &Mount) -> Aborting {
+fn aborting(snapshot: &Snapshot, pod: &Pod, namespace: Option<&Namespace>, mount: &Mount) -> AbortPlan {
     let is_a_containers = |pid| pod.tasks.iter().any(|task| !task.is_sandbox() && task.pid() == Some(pid));
     let may_wait = |process: &&Process| process.dying || is_a_containers(process.pid);
     let volumes = snapshot.volume_trees(pod).into_iter().flat_map(|base| snapshot.mounts.unmount_order(base));
@@ -77,8 +78,8 @@ fn aborting(snapshot: &Snapshot, pod: &Pod, namespace: Option<&Namespace>, mount
         let lies_in_a_volume = snapshot.mounts.parent(own).is_some_and(|parent| pod.relative(&parent.point).is_some());
         own.device == mount.device && !lies_in_a_volume
     };
-    Aborting {
-        namespace: namespace.map(Visit::from),
+    AbortPlan {
+        namespace: namespace.map(NamespaceRef::from),
         target: mount.into(),
         waiting: pod.processes().iter().filter(may_wait).cloned().collect(),
         mounts: volumes.filter(is_its).map(Into::into).collect(),
@@ -97,7 +98,7 @@ struct Others<'a> {
 impl<'a> Others<'a> {
     fn of(seen: Inspected<'a>, mount: &Mount) -> Self {
         let (pod, mut points, mut others) = (seen.pod, BTreeSet::new(), Self::default());
-        let doomed_at = |uid: &str| seen.snapshot.leaving_users.get(uid).copied()?.filter(|_| mount.is_network());
+        let doomed_at = |uid: &str| seen.snapshot.terminating_users.get(uid).copied()?.filter(|_| mount.is_network());
         for (namespace, table) in seen.tables() {
             let inside = namespace.and_then(|namespace| namespace.pod.as_deref());
             for other in table.all().iter().filter(|other| other.device == mount.device) {

@@ -1,8 +1,8 @@
 //! A shim that keeps its pod from stopping: it does not answer, or it can no longer end a dead container.
 
-use super::{Fault, some_of};
+use super::{Fault, first_few};
 use crate::model::evidence::{Dead, Doomed};
-use crate::model::{Action, Cause, Finding, Init, Known, Pod, Process, Snapshot, Task, Trouble};
+use crate::model::{Action, Cause, Finding, InitProcess, Known, Pod, Process, Snapshot, StopErrorKind, Task};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let (Some((shims, detail)), Some(cgroups)) = (hung(pod).or_else(|| wedged(pod)), pod.cgroups.get()) else {
@@ -10,7 +10,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     };
     let fault = Fault::new(Some(pod), Cause::HungShim, None, detail);
     // Only the runtime knows what runs in a VM, so empty cgroups would prove nothing.
-    let in_a_vm = pod.tasks.iter().any(|task| task.shim.is_some() && task.init == Known::Is(Init::Invisible));
+    let in_a_vm = pod.tasks.iter().any(|task| task.shim.is_some() && task.init == Known::Is(InitProcess::Invisible));
     let is_unread = pod.tasks.iter().any(|task| task.init.get().is_none());
     vec![match Doomed::check(snapshot, pod) {
         _ if in_a_vm => fault.manual("The pod's processes are not visible on the host. End its VM, then the shim"),
@@ -28,13 +28,13 @@ fn hung(pod: &Pod) -> Option<(Vec<Process>, String)> {
     let hung = pod.tasks.iter().filter_map(|task| task.shim.as_ref()).filter(|shim| shim.hung);
     let shims: Vec<_> = hung.map(|shim| shim.process.clone()).collect();
     let named = shims.iter().map(|shim| format!("{shim} in state {}, wait channel {}", shim.state, shim.wait_channel));
-    let detail = format!("The shim does not answer: {}", some_of(named));
+    let detail = format!("The shim does not answer: {}", first_few(named));
     (!shims.is_empty()).then_some((shims, detail))
 }
 
 /// After a delete that failed on a busy rootfs, the shim fails every retry for as long as it lives.
 fn wedged(pod: &Pod) -> Option<(Vec<Process>, String)> {
-    let is_lost = |task: &&Task| task.failed_on(Trouble::LostState).is_some() && Dead::check(pod, task).is_some();
+    let is_lost = |task: &&Task| task.failed_on(StopErrorKind::LostState).is_some() && Dead::check(pod, task).is_some();
     let task = pod.tasks.iter().find(is_lost)?;
     let shim = &pod.sandboxes().find(|sandbox| sandbox.id == task.sandbox)?.shim.as_ref()?.process;
     Some((vec![shim.clone()], format!("The shim {shim} cannot end {task}, whose state crun has already deleted")))

@@ -2,7 +2,7 @@
 //!
 //! The kubelet would kill it, but only once the volumes are unmounted; and while it runs, no volume may be repaired.
 
-use super::{Fault, some_of};
+use super::{Fault, first_few};
 use crate::model::evidence::Doomed;
 use crate::model::{Action, Cause, Finding, Pod, Process, Snapshot, TaskState};
 
@@ -14,7 +14,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     if !has_ended || pod.starting || lost.is_empty() {
         return Vec::new();
     }
-    let detail = format!("The runtime has ended every container, but the pod's cgroup still holds {}", some_of(lost));
+    let detail = format!("The runtime has ended every container, but the pod's cgroup still holds {}", first_few(lost));
     let not_before = doomed.since() + snapshot.policy.patience;
     let cgroups = cgroups.all.iter().map(|cgroup| cgroup.path.clone()).collect();
     vec![

@@ -11,7 +11,6 @@ mod growth;
 mod hung_mount;
 mod hung_shim;
 mod leaked;
-mod littered;
 mod lost_process;
 mod netns;
 mod orphan;
@@ -24,6 +23,7 @@ mod strays;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod underlying_files;
 mod unreadable;
 mod volume_mounts;
 
@@ -45,7 +45,7 @@ const POD_FAULTS: [fn(&Snapshot, &Pod) -> Vec<Finding>; 17] = [
     volume_mounts::find,
     leaked::find,
     flags::find,
-    littered::find,
+    underlying_files::find,
     csi::find,
     scratch::find,
     orphan::find,
@@ -114,7 +114,7 @@ impl Fault {
         self.0.holders.sort_by_key(|holder| holder.pid);
         self.0.holders.dedup_by_key(|holder| holder.pid);
         if !holders.is_empty() {
-            self.0.detail += &format!(", held by {}", some_of(&self.0.holders));
+            self.0.detail += &format!(", held by {}", first_few(&self.0.holders));
         }
         self
     }
@@ -129,7 +129,7 @@ impl Fault {
 }
 
 /// The first three, since an event holds only a kilobyte.
-fn some_of<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+fn first_few<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     let mut items = items.into_iter();
     let first = items.by_ref().take(3).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");
     match items.count() {

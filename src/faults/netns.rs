@@ -2,7 +2,7 @@
 
 use super::Fault;
 use crate::model::evidence::{Released, Stopping};
-use crate::model::{Action, Cause, Finding, NetnsProof, Pod, Runtime, Snapshot, Task, Trouble};
+use crate::model::{Action, Cause, Finding, NetnsProof, Pod, Runtime, Snapshot, StopErrorKind, Task};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     pod.sandboxes().filter_map(|sandbox| judge(snapshot, pod, sandbox)).collect()
@@ -30,7 +30,7 @@ fn judge(snapshot: &Snapshot, pod: &Pod, sandbox: &Task) -> Option<Finding> {
         // A runtime usually copes with a bare file, and has one for an instant during every stop.
         _ if netns.exists
             && !pins_a_namespace
-            && (!layers.is_empty() || sandbox.failed_on(Trouble::NetnsFile).is_some()) =>
+            && (!layers.is_empty() || sandbox.failed_on(StopErrorKind::NetnsFile).is_some()) =>
         {
             (Cause::StaleNetns, "no longer holds a network namespace".into(), collapse)
         }

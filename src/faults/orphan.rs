@@ -14,7 +14,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     };
     let Some(seen) = Inspected::check(snapshot, pod) else { return Vec::new() };
     let path = snapshot.layout.pod(&pod.id.uid);
-    let is_bare = folder.littered.is_empty()
+    let is_bare = folder.underlying_files.is_empty()
         && snapshot.mounts.within(&path).next().is_none()
         && !seen.copies().any(|(_, copy)| copy.point.has_component(&pod.id.uid) || pod.relative(&copy.point).is_some())
         && seen.flagged().is_empty()

@@ -1,8 +1,8 @@
 //! What a pod waits for when no repair on this node can help.
 
-use super::{Fault, some_of};
+use super::{Fault, first_few};
 use crate::model::evidence::{Doomed, Finished};
-use crate::model::{Cause, Finding, Pod, Snapshot, Standing, Task, TaskState, Trouble, VolumeKind, printable};
+use crate::model::{ApiPresence, Cause, Finding, Pod, Snapshot, StopErrorKind, Task, TaskState, VolumeKind, printable};
 
 /// `known` are the pod's other findings: only what they leave unexplained is added.
 pub fn find(snapshot: &Snapshot, pod: &Pod, known: &[Finding]) -> Vec<Finding> {
@@ -20,11 +20,11 @@ pub fn find(snapshot: &Snapshot, pod: &Pod, known: &[Finding]) -> Vec<Finding> {
     let running: Vec<_> = pod.tasks.iter().filter(|task| task.state == TaskState::Running).collect();
     let is_late = |task: &&Task| task.stop.asked.is_some_and(|asked| asked + task.stop.grace < snapshot.now);
     if explained(Cause::StillRunning) {
-    } else if let Some((task, error)) = failed.filter(|(_, error)| error.about != Trouble::Cni) {
+    } else if let Some((task, error)) = failed.filter(|(_, error)| error.kind != StopErrorKind::Cni) {
         findings
             .push(fault(Cause::RuntimeError, format!("The runtime fails on {task}: {}", error.text)).manual(kubelet));
     } else if doomed && !finished && (!running.is_empty() || !pod.processes().is_empty()) {
-        let what = if running.is_empty() { some_of(pod.processes()) } else { some_of(&running) };
+        let what = if running.is_empty() { first_few(pod.processes()) } else { first_few(&running) };
         let when = if pod.is_gone() { "after the pod was removed from the API" } else { "past the grace period" };
         findings.push(fault(Cause::StillRunning, format!("Still running {when}: {what}")).manual(kubelet));
     } else if let Some(task) = running.into_iter().find(is_late) {
@@ -54,11 +54,11 @@ pub fn find(snapshot: &Snapshot, pod: &Pod, known: &[Finding]) -> Vec<Finding> {
     }
 
     let waits_for_a_driver = known.iter().any(|finding| finding.cause == Cause::CsiUnpublishPending);
-    if let Standing::Listed(api) = &pod.standing
+    if let ApiPresence::Listed(api) = &pod.presence
         && api.deadline.is_some()
     {
         if !api.finalizers.is_empty() {
-            let detail = format!("The pod waits for the finalizer {}", some_of(api.finalizers.iter().map(printable)));
+            let detail = format!("The pod waits for the finalizer {}", first_few(api.finalizers.iter().map(printable)));
             findings.push(fault(Cause::Finalizer, detail).manual(
                 "A node cannot remove it, nor can a force delete. Mend its controller, or remove it with kubectl patch",
             ));
@@ -67,7 +67,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod, known: &[Finding]) -> Vec<Finding> {
                 [] => "Nothing on the node holds the pod, but the kubelet has not finished with it".into(),
                 volumes => format!(
                     "The kubelet has not yet removed {}",
-                    some_of(volumes.iter().map(|volume| &volume.relative))
+                    first_few(volumes.iter().map(|volume| &volume.relative))
                 ),
             };
             let has_nfs = pod.volumes().iter().any(|volume| volume.relative.starts_with("volumes/kubernetes.io~nfs"));

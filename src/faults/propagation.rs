@@ -6,7 +6,7 @@ use std::path::Path;
 use crate::model::{Inspected, Mount, MountTable, NodePath};
 
 /// What must happen before a mount can go.
-pub enum Reach {
+pub enum PropagationRisk {
     /// It reaches nobody else.
     Contained,
     /// Its parent must be made private.
@@ -28,13 +28,13 @@ impl<'a> Propagation<'a> {
         Self { seen, is_own, persistent, receivers: HashMap::new() }
     }
 
-    pub fn of(&mut self, mount: &Mount, parent: &Mount) -> Reach {
+    pub fn of(&mut self, mount: &Mount, parent: &Mount) -> PropagationRisk {
         let stacked = mount.point == parent.point;
         // A folder bound onto itself shows the same with or without the copies that this left elsewhere.
         let changes_nothing = stacked && (mount.device, &mount.root) == (parent.device, &parent.root);
         let (Some(group), Some(inner), false) = (parent.shared, parent.inner_path(&mount.point), changes_nothing)
         else {
-            return Reach::Contained;
+            return PropagationRisk::Contained;
         };
         let (seen, staging) = (self.seen, self.seen.snapshot.layout.staging());
         let is_staging = |peer: &Mount| peer.point.starts_with(&staging) || peer.point.ends_with("globalmount");
@@ -43,7 +43,7 @@ impl<'a> Propagation<'a> {
             .filter_map(|(table, peer)| Some((*table, *peer, peer.outer_path(&inner)?)))
             .filter(|(_, _, path)| !(self.is_own)(path));
         if !stacked {
-            return foreign.next().map_or(Reach::Contained, |_| Reach::Cut);
+            return foreign.next().map_or(PropagationRisk::Contained, |_| PropagationRisk::Cut);
         }
         // A copy that is younger than the mount came from it, and is the pod's leftover just as much.
         let own = &seen.snapshot.mounts;
@@ -52,7 +52,7 @@ impl<'a> Propagation<'a> {
                 own.get(mount.id).is_none() || own.get(copy.id).is_some_and(|copy| own.is_older(copy, mount))
             })
         };
-        foreign.find(came_first).map_or(Reach::Contained, |(_, _, path)| Reach::Unavoidable(path))
+        foreign.find(came_first).map_or(PropagationRisk::Contained, |(_, _, path)| PropagationRisk::Unavoidable(path))
     }
 }
 

@@ -6,7 +6,7 @@ use super::Fault;
 use super::tree::Tree;
 use crate::model::evidence::Dead;
 use crate::model::timing::ROOTFS_TURN;
-use crate::model::{Action, Cause, Finding, Inspected, Pod, Runtime, Snapshot, Task, Trouble};
+use crate::model::{Action, Cause, Finding, Inspected, Pod, Runtime, Snapshot, StopErrorKind, Task};
 
 /// containerd's shim gives up on a busy rootfs after 2.5 s.
 const SHIMS_LAST_TRY: Duration = Duration::from_secs(3);
@@ -38,13 +38,13 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     findings
 }
 
-fn is_entangled(tree: &Tree) -> bool {
+fn is_busy_or_nested(tree: &Tree) -> bool {
     tree.mounts.len() > 1 || !tree.holders().is_empty()
 }
 
 fn rootfs_wait(snapshot: &Snapshot, task: &Task, tree: &Tree) -> Option<Duration> {
-    match (snapshot.runtime, is_entangled(tree)) {
-        _ if task.failed_on(Trouble::BusyMount).is_some() => Some(Duration::ZERO),
+    match (snapshot.runtime, is_busy_or_nested(tree)) {
+        _ if task.failed_on(StopErrorKind::BusyMount).is_some() => Some(Duration::ZERO),
         (Runtime::Containerd, true) => Some(ROOTFS_TURN),
         (Runtime::Containerd, false) => Some(SHIMS_LAST_TRY),
         (_, true) if task.stop.asked.is_some() => Some(Duration::ZERO),
@@ -57,6 +57,6 @@ fn rootfs_wait(snapshot: &Snapshot, task: &Task, tree: &Tree) -> Option<Duration
 
 /// The pod's other containers may use it until the sandbox is stopped, and CRI-O may keep it until the removal.
 fn shm_wait(snapshot: &Snapshot, sandbox: &Task, tree: &Tree) -> Option<Duration> {
-    let left = sandbox.stop.succeeded && (snapshot.runtime != Runtime::CriO || is_entangled(tree));
-    (left || sandbox.failed_on(Trouble::BusyMount).is_some()).then_some(Duration::ZERO)
+    let left = sandbox.stop.succeeded && (snapshot.runtime != Runtime::CriO || is_busy_or_nested(tree));
+    (left || sandbox.failed_on(StopErrorKind::BusyMount).is_some()).then_some(Duration::ZERO)
 }

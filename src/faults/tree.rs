@@ -4,10 +4,10 @@ use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use super::Fault;
-use super::propagation::{Propagation, Reach};
+use super::propagation::{Propagation, PropagationRisk};
 use crate::model::{
-    Cause, Finding, Health, Holder, Inspected, Manner, Mount, MountId, MountTable, Namespace, Place, Pod, Snapshot,
-    Step, Unmounting, Visit,
+    Cause, Finding, Health, Holder, Inspected, Mount, MountId, MountTable, Namespace, NamespaceRef, PathKind, Pod,
+    Snapshot, UnmountMode, UnmountPlan, UnmountStep,
 };
 
 pub struct Tree<'a> {
@@ -21,7 +21,7 @@ pub struct Tree<'a> {
 }
 
 pub struct Plan {
-    pub unmounting: Unmounting,
+    pub unmounting: UnmountPlan,
     /// The mounts that must stay, and why.
     pub obstacles: Vec<Finding>,
 }
@@ -39,14 +39,15 @@ impl<'a> Tree<'a> {
 
     /// `is_own` tells the paths whose mounts may go along with this tree's.
     pub fn plan(&self, is_own: &dyn Fn(&Path) -> bool) -> Plan {
-        let place = self.pod.relative(&self.base.point).map(|relative| Place::of(&relative));
-        let persistent = place.is_some_and(|place| !matches!(place, Place::Scratch | Place::InScratch | Place::Other));
+        let place = self.pod.relative(&self.base.point).map(|relative| PathKind::of(&relative));
+        let persistent =
+            place.is_some_and(|place| !matches!(place, PathKind::Scratch | PathKind::InScratch | PathKind::Other));
         let mut propagation = Propagation::new(self.seen, is_own, persistent);
-        let (walled_in, table) = (self.walled_in(), self.table());
+        let (unreachable, table) = (self.unreachable(), self.table());
         let (mut steps, mut obstacles, mut pinned) = (Vec::new(), Vec::new(), HashSet::new());
         for &mount in &self.mounts {
             let parent = table.parent(mount).filter(|parent| mount.id != self.base.id || is_own(&parent.point));
-            let step = match walled_in.get(&mount.id) {
+            let step = match unreachable.get(&mount.id) {
                 _ if pinned.contains(&mount.id) => Err(None),
                 Some(wall) => self.goes_with(mount, wall).map(|()| None),
                 None => self.step(mount, parent, &mut propagation).map(Some),
@@ -59,25 +60,30 @@ impl<'a> Tree<'a> {
                 }
             }
         }
-        let namespace = self.namespace.map(Visit::from);
-        Plan { unmounting: Unmounting { namespace, steps }, obstacles }
+        let namespace = self.namespace.map(NamespaceRef::from);
+        Plan { unmounting: UnmountPlan { namespace, steps }, obstacles }
     }
 
-    fn step(&self, mount: &Mount, parent: Option<&Mount>, propagation: &mut Propagation) -> Result<Step, Stays> {
+    fn step(
+        &self,
+        mount: &Mount,
+        parent: Option<&Mount>,
+        propagation: &mut Propagation,
+    ) -> Result<UnmountStep, Obstacle> {
         let health = self.snapshot.health(mount);
         let is_spare = health == Some(Health::Hung) && self.snapshot.lasting_mount(self.pod, mount).is_some();
         if mount.is_remote() && matches!(health, None | Some(Health::Hung)) && !is_spare {
             return Err(None);
         }
         let holders = self.seen.holders(mount);
-        let manner = match self.loses_nothing(mount) {
+        let mode = match self.loses_nothing(mount) {
             true if self.is_wall(mount) && self.table().children(mount.id).any(|child| child.point != mount.point) => {
-                Manner::WholeTree
+                UnmountMode::WholeTree
             }
-            true => Manner::Lazy,
+            true => UnmountMode::Lazy,
             // A call that waits for the server, such as the kubelet's for statistics, keeps it busy.
-            false if holders.is_empty() && is_spare => Manner::Lazy,
-            false if holders.is_empty() => Manner::Plain,
+            false if holders.is_empty() && is_spare => UnmountMode::Lazy,
+            false if holders.is_empty() => UnmountMode::Plain,
             false => {
                 let fault = self.obstacle(mount, Cause::BusyMount, "is in use").held_by(&holders);
                 return Err(stays(fault.manual(
@@ -87,18 +93,18 @@ impl<'a> Tree<'a> {
             }
         };
         let cut = match parent.map(|parent| (parent, propagation.of(mount, parent))) {
-            None | Some((_, Reach::Contained)) => None,
-            Some((parent, Reach::Cut)) => Some(parent.into()),
-            Some((_, Reach::Unavoidable(path))) => {
+            None | Some((_, PropagationRisk::Contained)) => None,
+            Some((parent, PropagationRisk::Cut)) => Some(parent.into()),
+            Some((_, PropagationRisk::Unavoidable(path))) => {
                 let fault = self.obstacle(mount, Cause::StackedMount, &format!("is a copy of the one at {path}"));
                 return Err(stays(fault.manual(format!("Both would go, so it stays. Unmount {path} when you can"))));
             }
         };
-        Ok(Step { target: mount.into(), cut, manner })
+        Ok(UnmountStep { target: mount.into(), cut, mode })
     }
 
     /// A mount below a dead one can go only with it, and lazily.
-    fn goes_with(&self, mount: &Mount, wall: &Mount) -> Result<(), Stays> {
+    fn goes_with(&self, mount: &Mount, wall: &Mount) -> Result<(), Obstacle> {
         // A FUSE connection dies as a whole, while one stale folder of an NFS export says nothing of the others.
         let died_with_it = mount.is_fuse() && mount.device == wall.device;
         match self.snapshot.health(wall) {
@@ -114,7 +120,7 @@ impl<'a> Tree<'a> {
     }
 
     /// The mounts that no path reaches, each with the dead or hung mount that is in the way.
-    fn walled_in(&self) -> HashMap<MountId, &'a Mount> {
+    fn unreachable(&self) -> HashMap<MountId, &'a Mount> {
         let mut walls = HashMap::new();
         for mount in self.mounts.iter().rev().skip(1) {
             let parent = self.table().parent(mount);
@@ -139,7 +145,7 @@ impl<'a> Tree<'a> {
         };
         mount.is_virtual()
             || self.snapshot.health(mount) == Some(Health::Dead)
-            || self.snapshot.is_nodes_own(mount)
+            || self.snapshot.is_host_filesystem(mount)
             || (mount.device == self.base.device && self.pod.tasks.iter().any(is_rootfs))
     }
 
@@ -155,8 +161,8 @@ impl<'a> Tree<'a> {
 }
 
 /// A mount stays, with a finding unless another fault tells of it.
-type Stays = Option<Box<Finding>>;
+type Obstacle = Option<Box<Finding>>;
 
-fn stays(finding: Finding) -> Stays {
+fn stays(finding: Finding) -> Obstacle {
     Some(Box::new(finding))
 }

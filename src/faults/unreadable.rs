@@ -1,16 +1,16 @@
 //! What the janitor failed to find out. It holds the repairs that depend on it back, and so must be said.
 
-use super::{Fault, some_of};
+use super::{Fault, first_few};
 use crate::model::{Cause, Finding, Pod, Snapshot};
 
 const ADVICE: &str = "What is not known is never taken for safe, so repairs wait. They go on once it can be read";
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let of_tasks = pod.tasks.iter().filter_map(|task| task.init.failure());
-    let is_troubled = pod.is_leaving() || pod.tasks.iter().any(|task| task.stop.asked.is_some());
+    let is_troubled = pod.is_terminating() || pod.tasks.iter().any(|task| task.stop.asked.is_some());
     let others = [pod.cgroups.failure(), pod.folder.failure(), snapshot.inspection.failure().filter(|_| is_troubled)];
     let errors: Vec<_> = of_tasks.chain(others.into_iter().flatten()).collect();
-    let detail = format!("cri-janitor cannot tell what is left of the pod: {}", some_of(&errors));
+    let detail = format!("cri-janitor cannot tell what is left of the pod: {}", first_few(&errors));
     Vec::from_iter((!errors.is_empty()).then(|| Fault::new(Some(pod), Cause::Unreadable, None, detail).manual(ADVICE)))
 }
 

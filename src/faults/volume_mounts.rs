@@ -8,8 +8,8 @@ use super::{Fault, csi, driver};
 use crate::model::evidence::Finished;
 use crate::model::timing::{FIRST_TURN, STUCK_AFTER};
 use crate::model::{
-    Action, Cause, Finding, Health, Inspected, Mount, NodePath, Place, Pod, Snapshot, Standing, Step, Unmounting,
-    Volume, VolumeKind,
+    Action, ApiPresence, Cause, Finding, Health, Inspected, Mount, NodePath, PathKind, Pod, Snapshot, UnmountPlan,
+    UnmountStep, Volume, VolumeKind,
 };
 
 /// After this the kubelet is taken to have forgotten the pod, as an old one can across its restart.
@@ -23,13 +23,13 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     for base in bases(snapshot, pod) {
         let tree = Tree::new(seen, None, base);
         let plan = tree.plan(&|path| of_a_finished_pod(snapshot, pod, path));
-        let is_drivers = |step: &Step| {
-            let place = pod.relative(&step.target.point).map(|relative| Place::of(&relative));
+        let is_drivers = |step: &UnmountStep| {
+            let place = pod.relative(&step.target.point).map(|relative| PathKind::of(&relative));
             let mount = snapshot.mounts.get(step.target.id);
             let covers = mount.and_then(|mount| snapshot.mounts.parent(mount)).map(|parent| &parent.point);
             // A driver could only hang on it, or force it off and so fail the other pods' writes.
             let is_hung = mount.is_some_and(|mount| snapshot.health(mount) == Some(Health::Hung));
-            place == Some(Place::DriverVolume) && covers != Some(&step.target.point) && !is_hung
+            place == Some(PathKind::DriverVolume) && covers != Some(&step.target.point) && !is_hung
         };
         // The driver's own mount waits longer than what lies on it, and so does all that it hangs from.
         let mut early = plan.unmounting.steps;
@@ -50,7 +50,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
                 continue;
             }
             let not_before = if drivers { finished.since() + snapshot.policy.patience.max(FIRST_TURN) } else { from };
-            let unmounting = Unmounting { namespace: None, steps };
+            let unmounting = UnmountPlan { namespace: None, steps };
             findings.push(fault.act(Action::UnmountVolume(finished.clone(), unmounting), not_before));
         }
         findings.extend(plan.obstacles);
@@ -67,10 +67,10 @@ fn is_still_in_line(snapshot: &Snapshot, pod: &Pod, finished: &Finished) -> bool
         matches!(volume.kind, VolumeKind::Scratch { marker_gone: None })
             && snapshot.mounts.within(&subpaths.join(volume.relative.file_name().unwrap_or_default())).next().is_none()
     };
-    let is_unreported = matches!(&pod.standing, Standing::Listed(api) if !api.terminal);
+    let is_unreported = matches!(&pod.presence, ApiPresence::Listed(api) if !api.terminal);
     let is_recent = finished.since() + LONGEST_LINE > snapshot.now;
     let has_not_begun = !pod.teardown_begun && pod.volumes().iter().any(is_untouched);
-    let was_held_up = snapshot.runtime_troubled_at.is_some_and(|at| at + STUCK_AFTER > snapshot.now);
+    let was_held_up = snapshot.runtime_unhealthy_at.is_some_and(|at| at + STUCK_AFTER > snapshot.now);
     snapshot.kubelet_running && is_recent && is_unreported && (has_not_begun || was_held_up)
 }
 
@@ -104,11 +104,11 @@ fn is_at(pod: &Pod, mount: &Mount, volume: &NodePath) -> bool {
 }
 
 /// Why the kubelet will not get these mounts down, and from when on that is clear.
-fn diagnose(seen: Inspected, tree: &Tree, steps: &[Step], finished: &Finished) -> (Fault, SystemTime) {
+fn diagnose(seen: Inspected, tree: &Tree, steps: &[UnmountStep], finished: &Finished) -> (Fault, SystemTime) {
     let (Inspected { snapshot, pod, .. }, base) = (seen, tree.base);
     let mounts: Vec<_> = steps.iter().filter_map(|step| snapshot.mounts.get(step.target.id)).collect();
     let holders: Vec<_> = mounts.iter().flat_map(|mount| seen.holders(mount)).collect();
-    let place = pod.relative(&base.point).map_or(Place::Other, |relative| Place::of(&relative));
+    let place = pod.relative(&base.point).map_or(PathKind::Other, |relative| PathKind::of(&relative));
     let above: Vec<_> = mounts.iter().filter(|mount| mount.id != base.id).collect();
     let (turn, patience) = (
         finished.since() + FIRST_TURN,
@@ -120,7 +120,7 @@ fn diagnose(seen: Inspected, tree: &Tree, steps: &[Step], finished: &Finished) -
     let hung = mounts.iter().find(|mount| snapshot.health(mount) == Some(Health::Hung));
     let busy = mounts.iter().find(|mount| !seen.holders(mount).is_empty());
     let nested = above.iter().rfind(|mount| mount.point != base.point).map(|mount| **mount);
-    let in_scratch = place == Place::InScratch || (place == Place::Scratch && !base.is_memory_volume());
+    let in_scratch = place == PathKind::InScratch || (place == PathKind::Scratch && !base.is_memory_volume());
     let (cause, detail, from) = if let Some(hung) = hung {
         // The kubelet's turn would begin with a stat that no unmount ends.
         (Cause::HungMount, the(hung, "does not answer, and its filesystem stays mounted elsewhere"), finished.since())
@@ -133,19 +133,19 @@ fn diagnose(seen: Inspected, tree: &Tree, steps: &[Step], finished: &Finished) -
         (Cause::NestedMount, the(nested, "lies inside a volume and keeps it from being unmounted"), finished.since())
     } else if !above.is_empty() {
         (Cause::StackedMount, format!("{} mounts are stacked at {}", above.len() + 1, base.point), turn)
-    } else if in_scratch || matches!(place, Place::InPersistent | Place::InSubPath) {
+    } else if in_scratch || matches!(place, PathKind::InPersistent | PathKind::InSubPath) {
         (Cause::NestedMount, the(base, "was left in a volume"), turn)
     } else if seen.is_hidden_from_kubelet(base) {
         (Cause::HiddenMount, the(base, "is not visible in the kubelet's mount namespace"), turn)
     } else if !base.point.starts_with(snapshot.layout.pod(&pod.id.uid)) {
         (Cause::LeftoverMount, the(base, "is out of the kubelet's reach"), turn)
-    } else if let Some(tried) = kubelet_tried(pod, base).filter(|_| place == Place::Scratch) {
+    } else if let Some(tried) = kubelet_tried(pod, base).filter(|_| place == PathKind::Scratch) {
         (
             Cause::BusyMount,
             the(base, "is busy, though no process shows as its holder"),
             turn.max(tried + FIRST_TURN * 3 / 4),
         )
-    } else if place == Place::DriverVolume {
+    } else if place == PathKind::DriverVolume {
         (Cause::CsiMountLeft, the(base, "has not been unmounted by its driver"), patience)
     } else {
         (Cause::LeftoverMount, the(base, "has not been unmounted by the kubelet"), patience)

@@ -17,12 +17,12 @@ pub fn run(args: &[&str]) -> Result<String> {
 }
 
 /// A failure is a "no" only if systemd can be asked at all.
-fn ask(question: &str, unit: &str) -> Result<bool> {
-    if run(&[question, unit]).is_ok() {
+fn ask(query: &str, unit: &str) -> Result<bool> {
+    if run(&[query, unit]).is_ok() {
         return Ok(true);
     }
     run(&["show", "--property=Version"])?;
-    Ok(run(&[question, unit]).is_ok())
+    Ok(run(&[query, unit]).is_ok())
 }
 
 pub fn is_active(unit: &str) -> Result<bool> {

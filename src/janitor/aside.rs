@@ -13,7 +13,7 @@ use crate::faults::exposed;
 use crate::kernel::{Dir, if_present, mountinfo, walk};
 use crate::model::{Cause, Layout, NodePath, Parked, ParkedAs, Pod, PodRef, printable};
 use crate::observe::resolve_layout;
-use crate::store::journal::{Entry, Journal};
+use crate::store::action_log::{ActionLog, Entry};
 use crate::store::{self, lock::PodLock, markers};
 
 /// For each item. Beyond this many files its size is a lower bound.
@@ -29,7 +29,7 @@ pub enum Kind {
 
 /// `time`, `pod` and `origin` are missing if its record was lost.
 #[derive(Serialize)]
-pub struct Aside {
+pub struct Item {
     pub id: String,
     pub kind: Kind,
     pub time: Option<jiff::Timestamp>,
@@ -49,10 +49,10 @@ fn owner(parked: &Parked) -> PodRef {
     PodRef { uid: parked.uid.clone(), ..PodRef::default() }
 }
 
-pub fn list(settings: &Settings) -> Result<Vec<Aside>> {
+pub fn list(settings: &Settings) -> Result<Vec<Item>> {
     let layout = resolve_layout(settings)?;
     let mounts = mountinfo::of_volumes(&layout)?;
-    let parked = store::parked::list(&layout)?.into_iter().map(|parked| Aside {
+    let parked = store::parked::list(&layout)?.into_iter().map(|parked| Item {
         id: id_of(&parked),
         kind: Kind::Parked,
         time: parked.time.try_into().ok().and_then(|time| jiff::Timestamp::from_nanosecond(time).ok()),
@@ -64,7 +64,7 @@ pub fn list(settings: &Settings) -> Result<Vec<Aside>> {
     });
     let quarantined = store::quarantine::list(&layout)?.into_iter().map(|item| {
         let (bytes, record) = (item.size(&mut { FILES_MEASURED }), item.record.ok());
-        Aside {
+        Item {
             id: item.id,
             kind: Kind::Quarantined,
             time: record.as_ref().map(|record| record.time),
@@ -117,7 +117,7 @@ fn restore_files(settings: &Settings, layout: &Layout, id: &str, to: Option<Node
         (None, Ok(record)) => record.origin.clone(),
     };
     let pod = item.record.as_ref().map(|record| record.pod.clone()).unwrap_or_default();
-    journal(settings).append([Entry::restore(&pod, Cause::FilesUnderMountPoint, &item.path, &to)])?;
+    action_log(settings).append([Entry::restore(&pod, Cause::FilesUnderMountPoint, &item.path, &to)])?;
     act::restore::quarantined(layout, &item, &to)?;
     Ok(to)
 }
@@ -138,7 +138,7 @@ fn restore_parked_volume(
     };
     let mut lock = PodLock::take(&settings.run_dir(), &parked.uid, LOCK_WAIT)?;
     ensure!(lock.held, "its pod is being started or repaired; try again");
-    journal(settings).append([Entry::restore(&owner(parked), Cause::ParkedVolume, &parked.path(layout), &to)])?;
+    action_log(settings).append([Entry::restore(&owner(parked), Cause::ParkedVolume, &parked.path(layout), &to)])?;
     act::restore::parked(layout, parked, &to)?;
     let _ = lock.mark_changed();
     Ok(to)
@@ -171,14 +171,14 @@ pub fn retire(settings: &Settings) -> Result<()> {
     Ok(store::home::remove(&layout)?)
 }
 
-fn journal(settings: &Settings) -> Journal {
-    Journal::new(&settings.state_dir, &settings.listen)
+fn action_log(settings: &Settings) -> ActionLog {
+    ActionLog::new(&settings.state_dir, &settings.listen)
 }
 
 fn put_back(settings: &Settings, layout: &Layout, parked: &Parked) -> Result<bool> {
     let pod = Pod { id: owner(parked), ..Pod::default() };
     let lock = PodLock::take(&settings.run_dir(), &parked.uid, LOCK_WAIT);
-    let _ = journal(settings).append([Entry::intent(&exposed::putting_back(&pod, layout, parked))]);
+    let _ = action_log(settings).append([Entry::intent(&exposed::putting_back(&pod, layout, parked))]);
     let moved = parking::put_back(layout, &pod.id, parked)?;
     let _ = lock.and_then(|mut lock| lock.mark_changed());
     Ok(moved)

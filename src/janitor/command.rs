@@ -75,7 +75,7 @@ impl Janitor {
             .cluster
             .listed()
             .into_iter()
-            .map(|uid| self.observer.sketch(PodRef { uid, ..PodRef::default() }));
+            .map(|uid| self.observer.cached_pod(PodRef { uid, ..PodRef::default() }));
         let name = wanted
             .strip_prefix("pod/")
             .filter(|name| !snapshot.pods.iter().any(|pod| pod.id.namespace == "pod" && pod.id.name == *name));
@@ -88,7 +88,7 @@ impl Janitor {
         let all: Vec<_> = snapshot.pods.iter().cloned().chain(listed).filter(is_meant).collect();
         // A StatefulSet reuses a name: its gone pods are meant only if there is no other.
         let is_current =
-            |pod: &&Pod| pod.standing != Default::default() || all.iter().all(|pod| pod.standing == Default::default());
+            |pod: &&Pod| pod.presence != Default::default() || all.iter().all(|pod| pod.presence == Default::default());
         let found: BTreeSet<_> =
             all.iter().filter(is_current).map(|pod| (pod.id.uid.clone(), pod.id.to_string())).collect();
         match Vec::from_iter(found).as_slice() {

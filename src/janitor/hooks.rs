@@ -7,9 +7,9 @@ use tokio::time::{Instant, timeout};
 use super::Janitor;
 use crate::cri::{Failure, Status};
 use crate::faults::plan_pod;
-use crate::model::{Mode, Outcome, PodRef, RuntimeError, StopRecord, Trouble, Verdict};
+use crate::model::{Mode, Outcome, PodRef, RuntimeError, StopErrorKind, StopRecord, Verdict};
 use crate::observe::{Look, Observer};
-use crate::report::Audience;
+use crate::report::EventTarget;
 
 /// The longest that repairs may hold up a call. They go on without it.
 const HOLD: Duration = Duration::from_secs(5);
@@ -39,26 +39,26 @@ impl Janitor {
             return false;
         }
         self.mend_briefly(task).await;
-        let repaired = self.observer.uid_of(task).and_then(|uid| self.pace.lock().repaired.get(&uid).copied());
+        let repaired = self.observer.uid_of(task).and_then(|uid| self.limiter.lock().repaired.get(&uid).copied());
         repaired.is_some_and(|at| at >= sent)
     }
 
     /// False for an error that says nothing about the task.
     pub fn note_error(&self, task: &str, status: &Status) -> bool {
-        let about = match Failure::of(status) {
+        let kind = match Failure::of(status) {
             Failure::Unavailable | Failure::RemovalInProgress | Failure::NotFound | Failure::NoSuchContainer => {
                 return false;
             }
-            Failure::NetnsFile => Trouble::NetnsFile,
-            Failure::CniCache => Trouble::CniCache,
-            Failure::CniDel => Trouble::Cni,
-            Failure::Shm | Failure::BusyMount => Trouble::BusyMount,
-            Failure::LostState => Trouble::LostState,
-            Failure::Nsenter | Failure::LostShim | Failure::StopTimeout | Failure::Other => Trouble::Other,
+            Failure::NetnsFile => StopErrorKind::NetnsFile,
+            Failure::CniCache => StopErrorKind::CniCache,
+            Failure::CniDel => StopErrorKind::Cni,
+            Failure::Shm | Failure::BusyMount => StopErrorKind::BusyMount,
+            Failure::LostState => StopErrorKind::LostState,
+            Failure::Nsenter | Failure::LostShim | Failure::StopTimeout | Failure::Other => StopErrorKind::Other,
         };
         self.observer.notes.update(task, |note| {
             note.stop.asked.get_or_insert_with(SystemTime::now);
-            note.stop.error = Some(RuntimeError::new(about, status.message()));
+            note.stop.error = Some(RuntimeError::new(kind, status.message()));
         });
         true
     }
@@ -92,7 +92,8 @@ impl Janitor {
     pub async fn repair_netns(&self, sandbox: &str) {
         let sandbox = sandbox.to_owned();
         self.hold(|janitor| async move {
-            let error = RuntimeError { about: Trouble::NetnsFile, text: "its status fails on the netns file".into() };
+            let error =
+                RuntimeError { kind: StopErrorKind::NetnsFile, text: "its status fails on the netns file".into() };
             janitor.observer.notes.update(&sandbox, |note| _ = note.stop.error.get_or_insert(error.clone()));
             janitor.mend(&sandbox, false).await;
             janitor.observer.notes.update(&sandbox, |note| drop(note.stop.error.take_if(|noted| *noted == error)));
@@ -106,8 +107,8 @@ impl Janitor {
         let Some(uid) = self.observer.uid_of(sandbox) else { return };
         let (janitor, sandbox) = (self.clone(), sandbox.to_owned());
         let work = async move {
-            let pod = || janitor.observer.sketch(PodRef { uid: uid.clone(), ..PodRef::default() });
-            let may_repair = janitor.policy().mode != Mode::Observe && pod().is_leaving() && !pod().opted_out;
+            let pod = || janitor.observer.cached_pod(PodRef { uid: uid.clone(), ..PodRef::default() });
+            let may_repair = janitor.policy().mode != Mode::Observe && pod().is_terminating() && !pod().opted_out;
             if !may_repair || !janitor.observer.has_a_hung_network_volume(&uid).await {
                 return;
             }
@@ -151,7 +152,7 @@ impl Janitor {
 
     /// Repairs the task's pod until nothing more is due. With `thorough` it is inspected before the kubelet's turn.
     async fn mend(&self, task: &str, thorough: bool) {
-        if !self.is_well_placed().await {
+        if !self.in_runtime_namespaces().await {
             return;
         }
         for _ in 0..ROUNDS {
@@ -160,7 +161,7 @@ impl Janitor {
             let Some(pod) = snapshot.pods.first() else { return };
             let findings = plan_pod(&snapshot, pod);
             for finding in findings.iter().filter(|finding| finding.verdict == Verdict::Observed) {
-                self.reporter.standing(&Audience::of(Some(pod)), finding);
+                self.reporter.unrepaired(&EventTarget::of(Some(pod)), finding);
             }
             let dispatched = self.dispatch(&snapshot, &findings).await;
             if dispatched.deferred {

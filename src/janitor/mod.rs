@@ -5,12 +5,12 @@ mod command;
 mod driver;
 mod guard;
 mod hooks;
-mod pace;
+mod limiter;
+mod maintenance;
 mod placement;
 mod reload;
 mod repair;
 mod sweeper;
-mod upkeep;
 
 use std::io;
 use std::sync::Arc;
@@ -26,10 +26,10 @@ use crate::model::{Mode, Policy};
 use crate::observe::Observer;
 use crate::report::Reporter;
 use crate::report::metrics::Metrics;
-use crate::store::journal::Journal;
+use crate::store::action_log::ActionLog;
 pub use command::{Progress, Sweep};
 pub use guard::{Listing, Start};
-use pace::Pace;
+use limiter::RepairLimiter;
 pub use repair::Attempt;
 use sweeper::Alarm;
 
@@ -47,7 +47,7 @@ pub struct Janitor(Arc<Shared>);
 pub struct Shared {
     duty: Duty,
     observer: Observer,
-    journal: Journal,
+    action_log: ActionLog,
     guard: guard::Memory,
     reporter: Reporter,
     metrics: Metrics,
@@ -55,7 +55,7 @@ pub struct Shared {
     /// The configured policy, or `observe` while the janitor is outside the runtime's namespaces.
     policy: watch::Sender<Policy>,
     placement: Mutex<Option<placement::Verdict>>,
-    pace: Mutex<Pace>,
+    limiter: Mutex<RepairLimiter>,
     alarm: Alarm,
     runtime: Handle,
 }
@@ -106,13 +106,13 @@ impl Janitor {
             reporter: Reporter::start(&settings.node_name, observer.cluster.link()),
             duty,
             observer,
-            journal: Journal::new(&settings.state_dir, &settings.listen),
+            action_log: ActionLog::new(&settings.state_dir, &settings.listen),
             guard: guard::Memory::default(),
             metrics,
             configured: Mutex::new(settings.policy.clone()),
             policy: watch::Sender::new(settings.policy.clone()),
             placement: Mutex::default(),
-            pace: Mutex::new(Pace::new(!is_command)),
+            limiter: Mutex::new(RepairLimiter::new(!is_command)),
             alarm: Alarm::default(),
             runtime: Handle::current(),
         }))

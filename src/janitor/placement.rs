@@ -19,7 +19,7 @@ impl Janitor {
         self.placement.lock().is_some_and(|verdict| verdict.is_beside_the_runtime)
     }
 
-    pub(super) async fn is_well_placed(&self) -> bool {
+    pub(super) async fn in_runtime_namespaces(&self) -> bool {
         self.check_placement().await.is_ok()
     }
 

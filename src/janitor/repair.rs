@@ -7,13 +7,13 @@ use std::time::Duration;
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
-use super::pace::Admission;
+use super::limiter::Admission;
 use super::{Janitor, blocking};
 use crate::act::{Job, Order};
 use crate::kernel::worker::{Role, Slot};
 use crate::model::{Action, Finding, Outcome, Pod, Snapshot, Verdict};
-use crate::report::{Audience, metrics};
-use crate::store::journal::Entry;
+use crate::report::{EventTarget, metrics};
+use crate::store::action_log::Entry;
 
 /// For one action.
 const WORKER_TIME: Duration = Duration::from_secs(20);
@@ -30,13 +30,13 @@ pub struct Attempt {
 
 /// One pod's admitted findings, or the node's.
 #[derive(Clone)]
-pub(super) struct Errand {
-    pub audience: Audience,
+pub(super) struct PodRepairs {
+    pub target: EventTarget,
     /// Each with the number of this try.
     pub findings: Vec<(Finding, u32)>,
 }
 
-impl Errand {
+impl PodRepairs {
     fn uid(&self) -> Option<String> {
         self.findings.first()?.0.key().0
     }
@@ -67,7 +67,7 @@ impl Janitor {
         let pods: HashMap<_, _> = snapshot.pods.iter().map(|pod| (&pod.id.uid, pod)).collect();
         let due: Vec<_> = findings.iter().filter(|finding| finding.verdict == Verdict::Due).collect();
         let mut dispatched = Dispatched::default();
-        let mut batch: Option<(Slot, Vec<Errand>)> = None;
+        let mut batch: Option<(Slot, Vec<PodRepairs>)> = None;
         for group in due.chunk_by(|a, b| a.pod == b.pod) {
             let pod = group[0].pod.as_ref().and_then(|pod| pods.get(&pod.uid).copied());
             let (guards, repairs): (Vec<_>, Vec<_>) =
@@ -85,10 +85,10 @@ impl Janitor {
             }
             let (questions, repairs): (Vec<_>, Vec<_>) =
                 repairs.into_iter().partition(|finding| matches!(finding.action(), Some(Action::AskDriver(..))));
-            let Errand { audience, findings } = self.admit(snapshot, pod, &questions, &mut dispatched);
-            dispatched.jobs.extend(findings.into_iter().filter_map(|question| self.ask_driver(&audience, question)));
+            let PodRepairs { target, findings } = self.admit(snapshot, pod, &questions, &mut dispatched);
+            dispatched.jobs.extend(findings.into_iter().filter_map(|query| self.ask_driver(&target, query)));
             let uid = pod.map(|pod| pod.id.uid.clone());
-            if repairs.is_empty() || self.pace.lock().busy.contains(&uid) {
+            if repairs.is_empty() || self.limiter.lock().busy.contains(&uid) {
                 dispatched.deferred |= !repairs.is_empty();
                 continue;
             }
@@ -100,12 +100,12 @@ impl Janitor {
                     continue;
                 };
                 errands.push(self.admit(snapshot, pod, &repairs, &mut dispatched));
-                errands.pop_if(|errand| errand.findings.is_empty());
+                errands.pop_if(|repairs_of_pod| repairs_of_pod.findings.is_empty());
                 let full = batch.take_if(|(_, errands)| errands.len() >= BATCH.max(due.len() / MOST_BATCHES));
                 dispatched.jobs.extend(full.and_then(|(slot, errands)| self.launch(snapshot, slot, errands)));
             } else if let Some((slot, repairs)) = self.slot_for(uid.as_deref().unwrap_or_default(), repairs) {
-                let errand = self.admit(snapshot, pod, &repairs, &mut dispatched);
-                dispatched.jobs.extend(self.launch(snapshot, slot, vec![errand]));
+                let repairs_of_pod = self.admit(snapshot, pod, &repairs, &mut dispatched);
+                dispatched.jobs.extend(self.launch(snapshot, slot, vec![repairs_of_pod]));
             } else {
                 dispatched.deferred = true;
             }
@@ -129,26 +129,31 @@ impl Janitor {
         pod: Option<&Pod>,
         findings: &[&Finding],
         dispatched: &mut Dispatched,
-    ) -> Errand {
-        let mut errand = Errand { audience: Audience::of(pod), findings: Vec::new() };
+    ) -> PodRepairs {
+        let mut repairs_of_pod = PodRepairs { target: EventTarget::of(pod), findings: Vec::new() };
         for (finding, action) in findings.iter().filter_map(|finding| Some((*finding, finding.action()?))) {
             let limit = (!action.is_guard()).then_some(snapshot.policy.max_repairs_per_minute);
-            let chore = action.cannot_block() && pod.is_some_and(Pod::is_gone);
-            match self.pace.lock().admit((finding.key(), action.namespace()), limit, chore, Instant::now()) {
-                Admission::Go(tries) => errand.findings.push((finding.clone(), tries)),
+            let low_priority = action.cannot_block() && pod.is_some_and(Pod::is_gone);
+            match self.limiter.lock().admit((finding.key(), action.namespace()), limit, low_priority, Instant::now()) {
+                Admission::Go(tries) => repairs_of_pod.findings.push((finding.clone(), tries)),
                 Admission::Later(due) => self.alarm.ring_in((due - Instant::now()).max(Duration::from_millis(500))),
                 Admission::OverLimit => dispatched.over_limit = true,
             }
         }
-        errand
+        repairs_of_pod
     }
 
-    fn launch(&self, snapshot: &Snapshot, slot: Slot, mut errands: Vec<Errand>) -> Option<JoinHandle<Vec<Attempt>>> {
-        errands.retain(|errand| !errand.findings.is_empty());
+    fn launch(
+        &self,
+        snapshot: &Snapshot,
+        slot: Slot,
+        mut errands: Vec<PodRepairs>,
+    ) -> Option<JoinHandle<Vec<Attempt>>> {
+        errands.retain(|repairs_of_pod| !repairs_of_pod.findings.is_empty());
         errands.first()?;
-        let order = |errand: &Errand| Order {
-            pod: errand.findings[0].0.pod.clone(),
-            actions: errand.actions().cloned().collect(),
+        let order = |repairs_of_pod: &PodRepairs| Order {
+            pod: repairs_of_pod.findings[0].0.pod.clone(),
+            actions: repairs_of_pod.actions().cloned().collect(),
         };
         let orders: Vec<_> = errands.iter().map(order).collect();
         let job = Job {
@@ -157,11 +162,14 @@ impl Janitor {
             observed: snapshot.now,
             orders,
         };
-        let busy = Busy::mark(self, errands.iter().map(Errand::uid).collect());
+        let busy = Busy::mark(self, errands.iter().map(PodRepairs::uid).collect());
         let janitor = self.clone();
         let run = async move {
-            let all: Vec<_> =
-                errands.iter().flat_map(|errand| &errand.findings).map(|(finding, _)| finding.clone()).collect();
+            let all: Vec<_> = errands
+                .iter()
+                .flat_map(|repairs_of_pod| &repairs_of_pod.findings)
+                .map(|(finding, _)| finding.clone())
+                .collect();
             let outcomes = janitor.run(slot, &job, all).await;
             let attempts = janitor.conclude(errands, outcomes).await;
             drop(busy);
@@ -171,8 +179,8 @@ impl Janitor {
     }
 
     async fn run(&self, slot: Slot, job: &Job, findings: Vec<Finding>) -> Vec<Outcome> {
-        let (journal, count) = (self.journal.clone(), findings.len());
-        if let Err(error) = blocking(move || journal.append(findings.iter().map(Entry::intent))).await {
+        let (action_log, count) = (self.action_log.clone(), findings.len());
+        if let Err(error) = blocking(move || action_log.append(findings.iter().map(Entry::intent))).await {
             return vec![Outcome::Failed(error.to_string()); count];
         }
         let replies = slot.run(job, count, WORKER_TIME).await;
@@ -187,22 +195,22 @@ impl Janitor {
     }
 
     /// `outcomes` has one for each finding, in order.
-    pub(super) async fn conclude(&self, errands: Vec<Errand>, outcomes: Vec<Outcome>) -> Vec<Attempt> {
+    pub(super) async fn conclude(&self, errands: Vec<PodRepairs>, outcomes: Vec<Outcome>) -> Vec<Attempt> {
         let mut outcomes = outcomes.into_iter();
         let mut attempts = Vec::new();
-        for Errand { audience, findings } in errands {
+        for PodRepairs { target, findings } in errands {
             for ((finding, tries), outcome) in findings.into_iter().zip(outcomes.by_ref()) {
                 self.account(&finding, &outcome);
                 // A first failure is often only the kubelet looking at the same mount in that instant.
                 if tries > 1 || !matches!(outcome, Outcome::Failed(_)) || finding.action().is_some_and(Action::is_guard)
                 {
-                    self.reporter.outcome(&audience, &finding, &outcome);
+                    self.reporter.outcome(&target, &finding, &outcome);
                 }
                 attempts.push(Attempt { finding, outcome });
             }
         }
-        let (journal, ended) = (self.journal.clone(), attempts.clone());
-        let results = move || journal.append(ended.iter().map(|each| Entry::result(&each.finding, &each.outcome)));
+        let (action_log, ended) = (self.action_log.clone(), attempts.clone());
+        let results = move || action_log.append(ended.iter().map(|each| Entry::result(&each.finding, &each.outcome)));
         if !attempts.is_empty() {
             let _ = blocking(results).await;
             let has_changed = attempts.iter().any(|attempt| attempt.outcome == Outcome::Done);
@@ -220,7 +228,7 @@ impl Janitor {
         };
         finding.action().inspect(|action| self.metrics.repair_tried(action.repair(), counted));
         if let (Some(pod), Outcome::Done) = (&finding.pod, outcome) {
-            self.pace.lock().repaired.insert(pod.uid.clone(), Instant::now());
+            self.limiter.lock().repaired.insert(pod.uid.clone(), Instant::now());
         }
     }
 }
@@ -230,16 +238,16 @@ struct Busy(Janitor, Vec<Option<String>>);
 
 impl Busy {
     fn mark(janitor: &Janitor, uids: Vec<Option<String>>) -> Self {
-        janitor.pace.lock().busy.extend(uids.iter().cloned());
+        janitor.limiter.lock().busy.extend(uids.iter().cloned());
         Self(janitor.clone(), uids)
     }
 }
 
 impl Drop for Busy {
     fn drop(&mut self) {
-        let mut pace = self.0.pace.lock();
+        let mut limiter = self.0.limiter.lock();
         for uid in &self.1 {
-            pace.busy.remove(uid);
+            limiter.busy.remove(uid);
         }
     }
 }

@@ -9,15 +9,15 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Janitor;
+use super::maintenance::Maintenance;
 use super::reload::Reloader;
-use super::upkeep::Upkeep;
 use crate::faults::diagnosis::stuck_pods;
 use crate::faults::plan;
 use crate::model::evidence::Doomed;
 use crate::model::timing::{HOUSEKEEPING, STUCK_AFTER};
 use crate::model::{Cause, Finding, Pod, Remedy, Snapshot, Verdict};
-use crate::observe::{Look, troubled_from};
-use crate::report::Audience;
+use crate::observe::{Look, needs_inspection_from};
+use crate::report::EventTarget;
 use crate::report::condition::{self, State};
 
 const INTERVAL: Duration = Duration::from_secs(5);
@@ -78,7 +78,7 @@ impl Janitor {
     }
 
     async fn sweeps(&self, state: &watch::Sender<Option<State>>) {
-        let (mut reloader, mut upkeep, mut thorough) = (Reloader::default(), Upkeep::default(), None);
+        let (mut reloader, mut maintenance, mut thorough) = (Reloader::default(), Maintenance::default(), None);
         let (mut last_good, mut last_error) = (Instant::now(), None);
         loop {
             let began = Instant::now();
@@ -97,7 +97,7 @@ impl Janitor {
                 Ok((snapshot, stuck)) => {
                     (last_good, last_error) = (Instant::now(), None);
                     let now = snapshot.api_error.is_none().then_some(stuck);
-                    upkeep.after_sweep(self, snapshot).await;
+                    maintenance.after_sweep(self, snapshot).await;
                     now
                 }
                 Err(error) => {
@@ -129,13 +129,13 @@ impl Janitor {
         })
         .await?;
         let dispatched = self.dispatch(&snapshot, &findings).await;
-        if !std::mem::replace(&mut self.pace.lock().paused, dispatched.over_limit) && dispatched.over_limit {
+        if !std::mem::replace(&mut self.limiter.lock().paused, dispatched.over_limit) && dispatched.over_limit {
             self.reporter.paused(snapshot.policy.max_repairs_per_minute);
         }
         self.metrics.set_repairs_paused(dispatched.over_limit);
         self.report(&snapshot, &findings, dispatched.over_limit || dispatched.deferred);
         self.set_alarm(&snapshot, &findings);
-        self.pace.lock().prune(Instant::now());
+        self.limiter.lock().prune(Instant::now());
 
         let stuck = stuck_pods(&snapshot, &findings);
         let age = |pod: &Pod| pod.overdue(snapshot.now).unwrap_or_default();
@@ -163,7 +163,7 @@ impl Janitor {
                 _ => is_stuck && (!finding.cause.is_kubelets_turn() || is_still()),
             };
             if is_worth_saying {
-                self.reporter.standing(&Audience::of(pod), finding);
+                self.reporter.unrepaired(&EventTarget::of(pod), finding);
             }
         }
     }
@@ -172,7 +172,7 @@ impl Janitor {
     fn has_just_moved(&self, pod: &Pod, now: SystemTime) -> bool {
         let mut steps = pod.tasks.iter().filter_map(|task| task.dead_since).chain(pod.finished_since);
         steps.any(|step| step + HOUSEKEEPING > now)
-            || self.pace.lock().repaired.get(&pod.id.uid).is_some_and(|at| at.elapsed() < STUCK_AFTER)
+            || self.limiter.lock().repaired.get(&pod.id.uid).is_some_and(|at| at.elapsed() < STUCK_AFTER)
     }
 
     fn set_alarm(&self, snapshot: &Snapshot, findings: &[Finding]) {
@@ -180,8 +180,10 @@ impl Janitor {
             Remedy::Act { not_before, .. } => Some(not_before),
             Remedy::Manual(_) => None,
         });
-        let turning =
-            snapshot.pods.iter().flat_map(|pod| [troubled_from(snapshot, pod), Doomed::time(pod), pod.stuck_from()]);
+        let turning = snapshot
+            .pods
+            .iter()
+            .flat_map(|pod| [needs_inspection_from(snapshot, pod), Doomed::time(pod), pod.stuck_from()]);
         if let Some(next) = waiting.chain(turning.flatten()).filter(|time| *time > snapshot.now).min() {
             self.alarm.ring_at(next);
         }
@@ -193,7 +195,7 @@ impl Janitor {
             .iter()
             .flat_map(|pod| &pod.tasks)
             .filter_map(|task| task.stop.asked?.checked_add(task.stop.grace));
-        let troubles = snapshot.pods.iter().filter_map(|pod| troubled_from(snapshot, pod));
+        let troubles = snapshot.pods.iter().filter_map(|pod| needs_inspection_from(snapshot, pod));
         match stops.chain(overdue_stops).chain(troubles).filter_map(age).min().map(|age| age.as_secs()) {
             Some(0..4) => self.alarm.ring_in(Duration::from_millis(300)),
             Some(4..30) => self.alarm.ring_in(Duration::from_secs(1)),

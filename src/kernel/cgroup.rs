@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 
-use super::Doing;
+use super::IoContext;
 use crate::model::NodePath;
 
 /// None if the cgroup has been removed, or has no such file.

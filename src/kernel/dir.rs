@@ -14,7 +14,7 @@ use nix::fcntl::{AtFlags, OFlag, OpenHow, RenameFlags, ResolveFlag, openat, open
 use nix::sys::stat::{Mode, SFlag, fstat, fstatat, mkdirat};
 use nix::unistd::{UnlinkatFlags, unlinkat};
 
-use super::Doing;
+use super::IoContext;
 use crate::model::{MountId, NodePath};
 
 /// No metadata file that the janitor reads comes near this.

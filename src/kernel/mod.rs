@@ -27,11 +27,11 @@ use nix::errno::Errno;
 use crate::model::NodePath;
 
 /// Makes an error name its operation and its path.
-pub trait Doing<T> {
+pub trait IoContext<T> {
     fn doing(self, operation: &str, what: impl Display) -> io::Result<T>;
 }
 
-impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
+impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
     fn doing(self, operation: &str, what: impl Display) -> io::Result<T> {
         self.map_err(|error| {
             let error = error.into();

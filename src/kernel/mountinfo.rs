@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::Doing;
+use super::IoContext;
 use crate::model::{Device, Layout, Mount, MountTable, NodePath, printable};
 
 /// About 200,000 mounts of usual length, which is twice the kernel's default limit.

@@ -13,8 +13,8 @@ use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::stat::Mode;
 
 use super::dir::{beneath, mount_id};
-use super::{Dir, Doing, mountinfo};
-use crate::model::{Health, Mount, MountTable, Visit};
+use super::{Dir, IoContext, mountinfo};
+use crate::model::{Health, Mount, MountTable, NamespaceRef};
 
 pub struct MountNamespace {
     /// The janitor's own `/proc`, which another namespace may not have.
@@ -25,18 +25,21 @@ pub struct MountNamespace {
 
 impl MountNamespace {
     /// Runs `work` in the janitor's own namespace or in another, on a thread whose working folder can change.
-    pub fn visit<T: Send>(other: Option<&Visit>, work: impl FnOnce(&Self) -> io::Result<T> + Send) -> io::Result<T> {
-        let pid = other.map_or_else(|| "self".into(), |visit| visit.pid.to_string());
+    pub fn enter<T: Send>(
+        other: Option<&NamespaceRef>,
+        work: impl FnOnce(&Self) -> io::Result<T> + Send,
+    ) -> io::Result<T> {
+        let pid = other.map_or_else(|| "self".into(), |namespace| namespace.pid.to_string());
         let enter = || {
             let namespace =
                 Self { proc: Dir::trusted("/proc")?, root: Dir::trusted(format!("/proc/{pid}/root"))?, pid };
             unshare(CloneFlags::CLONE_FS)?;
-            if let Some(visit) = other {
-                let handle = File::open(format!("/proc/{}/ns/mnt", visit.pid))?;
-                if handle.metadata()?.ino() != visit.inode {
+            if let Some(namespace) = other {
+                let handle = File::open(format!("/proc/{}/ns/mnt", namespace.pid))?;
+                if handle.metadata()?.ino() != namespace.inode {
                     return Err(ErrorKind::NotFound.into());
                 }
-                setns(handle, CloneFlags::CLONE_NEWNS).doing("enter the mount namespace of PID", visit.pid)?;
+                setns(handle, CloneFlags::CLONE_NEWNS).doing("enter the mount namespace of PID", namespace.pid)?;
             }
             nix::unistd::fchdir(&namespace.proc)?;
             work(&namespace)

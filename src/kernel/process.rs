@@ -10,7 +10,7 @@ use nix::errno::Errno;
 use nix::time::{ClockId, clock_gettime};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
 
-use super::{Doing, is_any_of};
+use super::{IoContext, is_any_of};
 use crate::model::{MountId, Process, printable};
 
 const PF_EXITING: u64 = 0x4;

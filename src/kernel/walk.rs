@@ -13,16 +13,16 @@ pub enum Next {
     Stop,
 }
 
-/// Calls `visit` with each entry and the folder that holds it. What vanishes or cannot be opened is passed over.
+/// Calls `namespace` with each entry and the folder that holds it. What vanishes or cannot be opened is passed over.
 /// Returns false if the walk was stopped.
-pub fn walk(top: Dir, mut visit: impl FnMut(&Dir, &Entry) -> io::Result<Next>) -> io::Result<bool> {
+pub fn walk(top: Dir, mut namespace: impl FnMut(&Dir, &Entry) -> io::Result<Next>) -> io::Result<bool> {
     let mut levels = vec![(top.entries()?, top)];
     while let Some((entries, dir)) = levels.last_mut() {
         let Some(entry) = entries.pop() else {
             levels.pop();
             continue;
         };
-        let below = match visit(dir, &entry)? {
+        let below = match namespace(dir, &entry)? {
             Next::Stop => return Ok(false),
             Next::Enter if entry.kind == Kind::Dir => {
                 dir.open(&entry.name).and_then(|dir| Ok((dir.entries()?, dir))).ok()

@@ -11,12 +11,12 @@ pub enum Action {
     Park(ParkProof, NodePath),
     /// Needs no proof: it only undoes `Park`.
     PutBack(Parked),
-    UnmountVolume(Finished, Unmounting),
+    UnmountVolume(Finished, UnmountPlan),
     /// Calls NodeUnpublishVolume for the volume at this path in the pod's folder, to learn whether its driver is done.
     AskDriver(Finished, NodePath, VolData),
-    UnmountRootfs(Dead, Unmounting),
-    UnmountShm(Dead, Unmounting),
-    UnmountLeaked(LeakProof, Unmounting),
+    UnmountRootfs(Dead, UnmountPlan),
+    UnmountShm(Dead, UnmountPlan),
+    UnmountLeaked(LeakProof, UnmountPlan),
     /// Takes off what is stacked on a netns mount, and removes the file if it pins no namespace.
     CollapseNetns(Stopping, NodePath),
     RemoveNetns(NetnsProof, NodePath),
@@ -33,7 +33,7 @@ pub enum Action {
     Thaw(Doomed, Vec<NodePath>),
     /// Kills every process in the cgroups and, once they are empty, the shims.
     Kill(Doomed, Vec<NodePath>, Vec<Process>),
-    Abort(Doomed, Aborting),
+    Abort(Doomed, AbortPlan),
     ReleaseLease(Abandoned, NodePath, String),
     KillStrayShim(Abandoned, Process),
 }
@@ -61,44 +61,44 @@ pub enum NetnsProof {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Unmounting {
-    pub namespace: Option<Visit>,
-    pub steps: Vec<Step>,
+pub struct UnmountPlan {
+    pub namespace: Option<NamespaceRef>,
+    pub steps: Vec<UnmountStep>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Aborting {
-    pub namespace: Option<Visit>,
-    pub target: Target,
+pub struct AbortPlan {
+    pub namespace: Option<NamespaceRef>,
+    pub target: MountRef,
     /// A network filesystem hangs anew on each request. So its requests are failed until these have exited.
     pub waiting: Vec<Process>,
     /// Then the pod's mounts of it go, before the kubelet can hang on them.
-    pub mounts: Vec<Target>,
+    pub mounts: Vec<MountRef>,
 }
 
 /// The way into another mount namespace.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Visit {
+pub struct NamespaceRef {
     pub pid: i32,
     pub inode: u64,
 }
 
-impl From<&Namespace> for Visit {
+impl From<&Namespace> for NamespaceRef {
     fn from(namespace: &Namespace) -> Self {
         Self { pid: namespace.process.pid, inode: namespace.inode }
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Step {
-    pub target: Target,
+pub struct UnmountStep {
+    pub target: MountRef,
     /// The mount to make private first, so that the unmount reaches nobody else.
-    pub cut: Option<Target>,
-    pub manner: Manner,
+    pub cut: Option<MountRef>,
+    pub mode: UnmountMode,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Manner {
+pub enum UnmountMode {
     Plain,
     /// Plain, and detached if it is busy.
     Lazy,
@@ -108,13 +108,13 @@ pub enum Manner {
 
 /// A mount as it was seen. The worker acts only on the same one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Target {
+pub struct MountRef {
     pub id: MountId,
     pub device: Device,
     pub point: NodePath,
 }
 
-impl From<&Mount> for Target {
+impl From<&Mount> for MountRef {
     fn from(mount: &Mount) -> Self {
         Self { id: mount.id, device: mount.device, point: mount.point.clone() }
     }
@@ -167,7 +167,9 @@ impl Action {
     /// The inode of the mount namespace whose copies it unmounts.
     pub fn namespace(&self) -> Option<u64> {
         match self {
-            Self::UnmountLeaked(_, Unmounting { namespace, .. }) => namespace.as_ref().map(|visit| visit.inode),
+            Self::UnmountLeaked(_, UnmountPlan { namespace, .. }) => {
+                namespace.as_ref().map(|namespace| namespace.inode)
+            }
             _ => None,
         }
     }
@@ -200,15 +202,16 @@ impl Action {
     }
 }
 
-impl Unmounting {
+impl UnmountPlan {
     fn summary(&self) -> String {
         let what = match &self.steps[..] {
             [only] => only.target.point.to_string(),
             all => format!("{} mounts", all.len()),
         };
-        let lazily = if self.steps.iter().all(|step| step.manner == Manner::Plain) { "" } else { ", lazily if busy" };
+        let lazily =
+            if self.steps.iter().all(|step| step.mode == UnmountMode::Plain) { "" } else { ", lazily if busy" };
         let cut = if self.steps.iter().any(|step| step.cut.is_some()) { ", after cutting propagation" } else { "" };
-        let place = self.namespace.as_ref().map(|visit| format!(" in the namespace of PID {}", visit.pid));
+        let place = self.namespace.as_ref().map(|namespace| format!(" in the namespace of PID {}", namespace.pid));
         format!("unmount {what}{}{lazily}{cut}", place.unwrap_or_default())
     }
 }

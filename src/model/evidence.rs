@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Init, Origin, Pod, Snapshot, Standing, Stray, Task, TaskState};
+use super::{ApiPresence, InitProcess, Origin, Pod, Snapshot, Stray, Task, TaskState};
 
 /// The kubelet's deadline for RunPodSandbox, and a margin.
 const LONGEST_START: Duration = Duration::from_secs(5 * 60);
@@ -21,9 +21,9 @@ impl Dead {
         let populated = cgroups.all.iter().any(|cgroup| cgroup.populated && cgroup.path.iter().any(own));
         let gone = match (task.state, task.init.get()?) {
             // Its rootfs is mounted before its process starts.
-            (TaskState::Created, _) | (_, Init::Present(_)) => false,
-            (_, Init::Gone) | (TaskState::Ended, Init::Invisible) => true,
-            (_, Init::Invisible) => false,
+            (TaskState::Created, _) | (_, InitProcess::Present(_)) => false,
+            (_, InitProcess::Gone) | (TaskState::Ended, InitProcess::Invisible) => true,
+            (_, InitProcess::Invisible) => false,
         };
         (gone && !populated).then_some(Self(()))
     }
@@ -66,8 +66,8 @@ impl Doomed {
 
     /// When the pod was, or will be, doomed.
     pub fn time(pod: &Pod) -> Option<SystemTime> {
-        match pod.standing {
-            Standing::Absent { since, grace, .. } if pod.is_gone() => since.checked_add(grace),
+        match pod.presence {
+            ApiPresence::Absent { since, grace, .. } if pod.is_gone() => since.checked_add(grace),
             _ => pod.deadline(),
         }
     }
@@ -84,7 +84,7 @@ pub struct Gone(());
 
 impl Gone {
     pub fn check(pod: &Pod) -> Option<Self> {
-        let dropped = pod.origin == Origin::Static { manifest_gone: true } && pod.standing != Standing::Unknown;
+        let dropped = pod.origin == Origin::Static { manifest_gone: true } && pod.presence != ApiPresence::Unknown;
         (pod.is_gone() || dropped).then_some(Self(()))
     }
 }
@@ -97,13 +97,13 @@ pub struct Finished {
 
 impl Finished {
     pub fn check(snapshot: &Snapshot, pod: &Pod) -> Option<Self> {
-        let over = match (&pod.standing, pod.origin) {
-            (Standing::Unknown, _) => false,
-            (_, Origin::Api) => pod.is_leaving(),
-            (_, Origin::Static { .. }) => pod.teardown_begun || pod.is_leaving(),
+        let over = match (&pod.presence, pod.origin) {
+            (ApiPresence::Unknown, _) => false,
+            (_, Origin::Api) => pod.is_terminating(),
+            (_, Origin::Static { .. }) => pod.teardown_begun || pod.is_terminating(),
         };
         let ended = |task: &Task| match (task.state, task.init.get()) {
-            (_, None | Some(Init::Present(_))) => false,
+            (_, None | Some(InitProcess::Present(_))) => false,
             (TaskState::Ended | TaskState::Created, _) => true,
             _ => Dead::check(pod, task).is_some(),
         };
@@ -125,12 +125,12 @@ pub struct Abandoned(());
 
 impl Abandoned {
     pub fn check(snapshot: &Snapshot, stray: &Stray) -> Option<Self> {
-        (stray.runtimes_own && stray.in_use.is_none() && Self::is_settled(snapshot, stray)).then_some(Self(()))
+        (stray.made_by_runtime && stray.in_use.is_none() && Self::is_settled(snapshot, stray)).then_some(Self(()))
     }
 
     /// A sandbox is listed only once it is complete, and the kubelet makes a pod's folder before it asks for one.
     pub fn is_settled(snapshot: &Snapshot, stray: &Stray) -> bool {
-        let may_be_starting = |pod: &Pod| pod.starting || !(pod.has_ready_sandbox() || pod.is_leaving());
+        let may_be_starting = |pod: &Pod| pod.starting || !(pod.has_ready_sandbox() || pod.is_terminating());
         let wait = if snapshot.pods.iter().any(may_be_starting) { LONGEST_START } else { Duration::ZERO };
         snapshot.api_error.is_none() && stray.since + wait.max(snapshot.policy.patience) <= snapshot.now
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Layout, Mount, MountTable, NodePath, Place};
+use super::{Layout, Mount, MountTable, NodePath, PathKind};
 
 #[derive(Debug)]
 pub struct Exposure<'a> {
@@ -20,7 +20,7 @@ pub fn exposures<'a>(table: &'a MountTable, layout: &Layout, only: Option<&str>)
     for mount in table.within(&only.map_or_else(|| layout.pods.clone(), |uid| layout.pod(uid))) {
         let mut parts = mount.point.strip_prefix(&layout.pods).unwrap_or(&mount.point).iter();
         if let Some(uid) = parts.next().and_then(|uid| uid.to_str())
-            && matches!(Place::of(parts.as_path()), Place::Scratch | Place::InScratch)
+            && matches!(PathKind::of(parts.as_path()), PathKind::Scratch | PathKind::InScratch)
         {
             let volume: std::path::PathBuf = parts.skip(1).take(2).collect();
             volumes.insert((uid, volume.into()));

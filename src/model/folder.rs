@@ -11,7 +11,7 @@ use super::NodePath;
 pub struct Folder {
     pub volumes: Vec<Volume>,
     /// Unmounted mount points that are not empty, and what lies beside a CSI volume's, relative to the folder.
-    pub littered: Vec<NodePath>,
+    pub underlying_files: Vec<NodePath>,
 }
 
 #[derive(Clone, Debug, Default)]

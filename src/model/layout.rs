@@ -83,7 +83,7 @@ impl Layout {
 
 /// What a path within a pod's folder is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum PathKind {
     /// The root of an emptyDir, secret or the like.
     Scratch,
     InScratch,
@@ -97,7 +97,7 @@ pub enum Place {
     Other,
 }
 
-impl Place {
+impl PathKind {
     pub fn of(relative: &Path) -> Self {
         let parts: Vec<_> = relative.iter().collect();
         match parts[..] {

@@ -15,13 +15,15 @@ mod snapshot;
 mod text;
 pub mod timing;
 
-pub use action::{Aborting, Action, LeakProof, Manner, NetnsProof, ParkProof, Step, Target, Unmounting, Visit};
+pub use action::{
+    AbortPlan, Action, LeakProof, MountRef, NamespaceRef, NetnsProof, ParkProof, UnmountMode, UnmountPlan, UnmountStep,
+};
 pub use exposure::{Exposure, exposures};
 pub use finding::{Cause, Finding, FindingKey, Outcome, Remedy, Verdict};
 pub use folder::*;
 pub use inspection::{Holder, Inspected, Inspection, Namespace};
 pub use known::Known;
-pub use layout::{Layout, Parked, ParkedAs, Place};
+pub use layout::{Layout, Parked, ParkedAs, PathKind};
 pub use mount::{Device, Mount, MountId, MountTable};
 pub use pod::*;
 pub use policy::{Mode, Policy, Repair};

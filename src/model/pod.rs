@@ -31,7 +31,7 @@ impl fmt::Display for PodRef {
 #[derive(Clone, Debug, Default)]
 pub struct Pod {
     pub id: PodRef,
-    pub standing: Standing,
+    pub presence: ApiPresence,
     pub origin: Origin,
     pub opted_out: bool,
     /// A RunPodSandbox is in flight.
@@ -58,23 +58,23 @@ impl Pod {
     }
 
     /// The API server has it, or once had it, on its way out.
-    pub fn is_leaving(&self) -> bool {
-        match &self.standing {
-            Standing::Listed(pod) => pod.deadline.is_some() || pod.terminal,
-            Standing::Absent { .. } => matches!(self.origin, Origin::Api | Origin::Static { manifest_gone: true }),
-            Standing::Unknown | Standing::Mirrored => false,
+    pub fn is_terminating(&self) -> bool {
+        match &self.presence {
+            ApiPresence::Listed(pod) => pod.deadline.is_some() || pod.terminal,
+            ApiPresence::Absent { .. } => matches!(self.origin, Origin::Api | Origin::Static { manifest_gone: true }),
+            ApiPresence::Unknown | ApiPresence::Mirrored => false,
         }
     }
 
     /// No longer in the API, and not because it is static.
     pub fn is_gone(&self) -> bool {
-        self.origin == Origin::Api && matches!(self.standing, Standing::Absent { .. })
+        self.origin == Origin::Api && matches!(self.presence, ApiPresence::Absent { .. })
     }
 
     /// From when the kubelet may remove the folder of a pod that finished at that time. A Job's pod is deleted long after.
     pub fn orphaned_since(&self, finished: SystemTime) -> SystemTime {
-        match self.standing {
-            Standing::Absent { left, .. } => finished.max(left),
+        match self.presence {
+            ApiPresence::Absent { left, .. } => finished.max(left),
             _ => finished,
         }
     }
@@ -101,7 +101,7 @@ impl Pod {
         let has_network = match sandbox.stop.asked {
             Some(_) => netns.is_some_and(|netns| netns.exists),
             // No proxy saw the stop. The kubelet shows that it succeeded by going on.
-            None if self.teardown_begun || matches!(&self.standing, Standing::Listed(api) if api.terminal) => false,
+            None if self.teardown_begun || matches!(&self.presence, ApiPresence::Listed(api) if api.terminal) => false,
             None => sandbox.has_cni_cache || netns.is_some_and(|netns| mounts.at(&netns.path).next().is_some()),
         };
         has_network && !sandbox.stop.succeeded && !self.is_gone()
@@ -125,8 +125,8 @@ impl Pod {
 
     /// The end of its grace period, while it is still in the API.
     pub fn deadline(&self) -> Option<SystemTime> {
-        match &self.standing {
-            Standing::Listed(pod) => pod.deadline,
+        match &self.presence {
+            ApiPresence::Listed(pod) => pod.deadline,
             _ => None,
         }
     }
@@ -134,7 +134,7 @@ impl Pod {
 
 /// What the API server says.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub enum Standing {
+pub enum ApiPresence {
     /// It cannot be reached, or has not been asked since the pod was seen here.
     #[default]
     Unknown,
@@ -182,7 +182,7 @@ pub struct Task {
     pub name: String,
     pub state: TaskState,
     /// Unknown if any of the task's files could not be read.
-    pub init: Known<Init>,
+    pub init: Known<InitProcess>,
     /// When its process was first found gone.
     pub dead_since: Option<SystemTime>,
     pub rootfs: Option<NodePath>,
@@ -215,11 +215,11 @@ impl Task {
 
     /// The PID of its first process, if that was seen.
     pub fn pid(&self) -> Option<i32> {
-        if let Known::Is(Init::Present(pid)) = self.init { Some(pid) } else { None }
+        if let Known::Is(InitProcess::Present(pid)) = self.init { Some(pid) } else { None }
     }
 
-    pub fn failed_on(&self, trouble: Trouble) -> Option<&str> {
-        self.stop.error.as_ref().filter(|error| error.about == trouble).map(|error| error.text.as_str())
+    pub fn failed_on(&self, kind: StopErrorKind) -> Option<&str> {
+        self.stop.error.as_ref().filter(|error| error.kind == kind).map(|error| error.text.as_str())
     }
 }
 
@@ -247,7 +247,7 @@ pub enum TaskState {
 
 /// What the host shows of a task's first process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Init {
+pub enum InitProcess {
     /// It runs in a VM, or the runtime keeps no PID file that the janitor knows.
     Invisible,
     /// It may be a zombie that its shim has not reaped.
@@ -276,21 +276,22 @@ pub struct StopRecord {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RuntimeError {
-    pub about: Trouble,
+    #[serde(rename = "about")]
+    pub kind: StopErrorKind,
     pub text: String,
 }
 
 impl RuntimeError {
     /// Of a long message the end is kept, since the root cause comes last.
-    pub fn new(about: Trouble, message: &str) -> Self {
+    pub fn new(kind: StopErrorKind, message: &str) -> Self {
         const LONGEST: usize = 600;
-        Self { about, text: printable(&message.as_bytes()[message.len().saturating_sub(LONGEST)..]) }
+        Self { kind, text: printable(&message.as_bytes()[message.len().saturating_sub(LONGEST)..]) }
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Trouble {
+pub enum StopErrorKind {
     NetnsFile,
     CniCache,
     Cni,

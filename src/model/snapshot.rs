@@ -25,14 +25,14 @@ pub struct Snapshot {
     pub api_error: Option<String>,
     pub kubelet_running: bool,
     /// When the runtime's lists were last seen to be slow or to fail.
-    pub runtime_troubled_at: Option<SystemTime>,
+    pub runtime_unhealthy_at: Option<SystemTime>,
     /// The drivers that are registered with the kubelet, asked for only when it matters.
     pub csi_drivers: Option<BTreeSet<String>>,
     pub inspection: Known<Inspection>,
     pub health: HashMap<HealthKey, Health>,
     /// The pods on their way out that share a network filesystem with an inspected one. Each has the time when it is
     /// doomed, unless it has opted out. A look at one pod has them too.
-    pub leaving_users: HashMap<String, Option<SystemTime>>,
+    pub terminating_users: HashMap<String, Option<SystemTime>>,
     /// Why the disk of the pods' folder takes no writes. It is tried only while a pod is stuck.
     pub disk_error: Option<String>,
     /// Looked for now and then.
@@ -79,7 +79,7 @@ pub struct Stray {
     pub kind: StrayKind,
     pub since: SystemTime,
     /// It is proven that the runtime made it.
-    pub runtimes_own: bool,
+    pub made_by_runtime: bool,
     /// Why it may still be in use.
     pub in_use: Option<String>,
 }
@@ -104,11 +104,11 @@ impl Snapshot {
             pods: Vec::new(),
             api_error: None,
             kubelet_running: true,
-            runtime_troubled_at: None,
+            runtime_unhealthy_at: None,
             csi_drivers: None,
             inspection: Known::NotRead,
             health: HashMap::new(),
-            leaving_users: HashMap::new(),
+            terminating_users: HashMap::new(),
             disk_error: None,
             strays: Known::NotRead,
             largest_list: 0,
@@ -121,18 +121,18 @@ impl Snapshot {
 
     /// From when the kubelet could have done what has been its work `since` then. It waits for the runtime first.
     pub fn kubelets_turn_from(&self, since: SystemTime) -> SystemTime {
-        self.runtime_troubled_at.map_or(since, |troubled| since.max(troubled))
+        self.runtime_unhealthy_at.map_or(since, |troubled| since.max(troubled))
     }
 
     /// The pod's folder and its parked volumes, each with where it belongs within the folder.
-    pub fn homes(&self, pod: &Pod) -> Vec<(NodePath, NodePath)> {
+    pub fn pod_dirs(&self, pod: &Pod) -> Vec<(NodePath, NodePath)> {
         let parked = pod.parked.iter().map(|parked| (parked.path(&self.layout), parked.relative()));
         [(self.layout.pod(&pod.id.uid), NodePath::default())].into_iter().chain(parked).collect()
     }
 
     /// The lowest mount of each tree in the pod's folder or its parked volumes.
     pub fn volume_trees(&self, pod: &Pod) -> Vec<&Mount> {
-        self.homes(pod).iter().flat_map(|(home, _)| self.mounts.trees_within(home)).collect()
+        self.pod_dirs(pod).iter().flat_map(|(home, _)| self.mounts.trees_within(home)).collect()
     }
 
     /// The trees that the runtime mounted for the pod's tasks.
@@ -147,7 +147,7 @@ impl Snapshot {
     /// The trees in those homes under their other names, each with the path of its original.
     pub fn aliased_trees(&self, pod: &Pod) -> Vec<(&Mount, NodePath)> {
         let mut trees = Vec::new();
-        for (home, _) in self.homes(pod) {
+        for (home, _) in self.pod_dirs(pod) {
             for (folder, alias) in &self.aliases {
                 let Ok(below) = home.strip_prefix(folder) else { continue };
                 let original = |copy: &Mount| folder.join(copy.point.strip_prefix(alias).unwrap_or(alias));
@@ -178,18 +178,18 @@ impl Snapshot {
     /// Another mount of the same network filesystem that is here to stay. Unwritten pages belong to the filesystem,
     /// so they outlive the pod's own mount.
     pub fn lasting_mount(&self, pod: &Pod, mount: &Mount) -> Option<&Mount> {
-        let is_leaving = |other: &Mount| {
+        let is_terminating = |other: &Mount| {
             pod.relative(&other.point).is_some()
                 || pod.tasks.iter().any(|task| task.owns(&other.point))
                 || other.point.starts_with(&self.layout.store)
-                || other.pod_uids().any(|uid| self.leaving_users.contains_key(uid))
+                || other.pod_uids().any(|uid| self.terminating_users.contains_key(uid))
         };
-        let lasts = |other: &&Mount| other.device == mount.device && !is_leaving(other);
+        let lasts = |other: &&Mount| other.device == mount.device && !is_terminating(other);
         mount.is_network().then(|| self.mounts.all().iter().find(lasts))?
     }
 
     /// Whether the mount shows the filesystem of `/`, of the kubelet's root or of its pods, which nobody will detach.
-    pub fn is_nodes_own(&self, mount: &Mount) -> bool {
+    pub fn is_host_filesystem(&self, mount: &Mount) -> bool {
         let own = |dir| self.mounts.resolve(dir).is_some_and(|own| own.device == mount.device);
         !mount.is_remote() && self.layout.root.ancestors().chain([&*self.layout.pods]).any(own)
     }

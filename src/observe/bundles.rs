@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use crate::kernel::{Doing, if_present, process, read_file};
-use crate::model::{Init, Layout, MountTable, NodePath, Runtime, TaskState};
+use crate::kernel::{IoContext, if_present, process, read_file};
+use crate::model::{InitProcess, Layout, MountTable, NodePath, Runtime, TaskState};
 
 const DOCKER_ROOT: &str = "/var/lib/docker";
 
@@ -25,13 +25,13 @@ pub struct Bundle {
 }
 
 impl Bundle {
-    pub fn init(&self) -> io::Result<Init> {
+    pub fn init(&self) -> io::Result<InitProcess> {
         Ok(match self.init {
-            None => Init::Invisible,
+            None => InitProcess::Invisible,
             Some((pid, Some(started))) if process::stat(pid)?.is_some_and(|now| now.process.started == started) => {
-                Init::Present(pid)
+                InitProcess::Present(pid)
             }
-            Some(_) => Init::Gone,
+            Some(_) => InitProcess::Gone,
         })
     }
 }
@@ -215,7 +215,7 @@ mod tests {
         let (bundle, storage) = crio_bundle(std::process::id(), "", TaskState::Running);
         assert_eq!(bundle.rootfs, Some(storage.path().join("overlay/l/merged").into()));
         assert_eq!(bundle.netns, Some(storage.path().join("uuid").into()));
-        assert_eq!(bundle.init().unwrap(), Init::Present(std::process::id().cast_signed()));
+        assert_eq!(bundle.init().unwrap(), InitProcess::Present(std::process::id().cast_signed()));
     }
 
     #[test]
@@ -234,12 +234,12 @@ mod tests {
     #[test]
     fn a_missing_process_proves_nothing_about_a_vm() {
         let no_such_pid = 1 << 30;
-        assert_eq!(crio_bundle(no_such_pid, "", TaskState::Running).0.init().unwrap(), Init::Gone);
-        assert_eq!(crio_bundle(no_such_pid, "kata-qemu", TaskState::Running).0.init().unwrap(), Init::Invisible);
+        assert_eq!(crio_bundle(no_such_pid, "", TaskState::Running).0.init().unwrap(), InitProcess::Gone);
+        assert_eq!(crio_bundle(no_such_pid, "kata-qemu", TaskState::Running).0.init().unwrap(), InitProcess::Invisible);
     }
 
     #[test]
     fn an_ended_tasks_pid_may_be_someone_elses() {
-        assert_eq!(crio_bundle(std::process::id(), "", TaskState::Ended).0.init().unwrap(), Init::Gone);
+        assert_eq!(crio_bundle(std::process::id(), "", TaskState::Ended).0.init().unwrap(), InitProcess::Gone);
     }
 }

@@ -21,7 +21,7 @@ const SHIM_TIME: Duration = Duration::from_secs(2);
 pub(super) const HUNG_LASTS: Duration = Duration::from_secs(5);
 
 /// From when the pod has something left that a healthy pod would not have. None if it has nothing.
-pub fn troubled_from(snapshot: &Snapshot, pod: &Pod) -> Option<SystemTime> {
+pub fn needs_inspection_from(snapshot: &Snapshot, pod: &Pod) -> Option<SystemTime> {
     let finished = pod.finished_since.and_then(|since| {
         let trees = snapshot.volume_trees(pod);
         if trees.iter().any(|base| snapshot.mounts.children(base.id).next().is_some()) {
@@ -36,7 +36,7 @@ pub fn troubled_from(snapshot: &Snapshot, pod: &Pod) -> Option<SystemTime> {
     let tasks = pod.tasks.iter().flat_map(|task| {
         let is_mounted = task.rootfs.as_ref().is_some_and(|rootfs| snapshot.mounts.at(rootfs).next().is_some());
         // CRI-O keeps the rootfs of every ended container mounted.
-        let is_usual = snapshot.runtime == Runtime::CriO && task.stop.asked.is_none() && !pod.is_leaving();
+        let is_usual = snapshot.runtime == Runtime::CriO && task.stop.asked.is_none() && !pod.is_terminating();
         let has_shm = task.shm.as_ref().is_some_and(|shm| snapshot.mounts.at(shm).next().is_some());
         [
             task.dead_since.filter(|_| has_shm && task.stop.succeeded),
@@ -51,15 +51,17 @@ pub fn troubled_from(snapshot: &Snapshot, pod: &Pod) -> Option<SystemTime> {
 impl Observer {
     /// With `thorough`, every pod that has anything dead or leaving is inspected, without the usual waits.
     pub(super) async fn deepen(&self, snapshot: &mut Snapshot, thorough: bool, named: bool) {
-        let is_troubled = |pod: &Pod| match troubled_from(snapshot, pod) {
+        let is_troubled = |pod: &Pod| match needs_inspection_from(snapshot, pod) {
             Some(from) if from <= snapshot.now => true,
-            _ => named || (thorough && (pod.is_leaving() || pod.tasks.iter().any(|task| task.dead_since.is_some()))),
+            _ => {
+                named || (thorough && (pod.is_terminating() || pod.tasks.iter().any(|task| task.dead_since.is_some())))
+            }
         };
         let troubled: Vec<_> = (0..snapshot.pods.len()).filter(|index| is_troubled(&snapshot.pods[*index])).collect();
         if troubled.is_empty() {
             return;
         }
-        snapshot.leaving_users = self.leaving_users(snapshot, &troubled);
+        snapshot.terminating_users = self.terminating_users(snapshot, &troubled);
         snapshot.inspection = self.inspect(snapshot, &troubled).await;
         let pods = || troubled.iter().map(|index| &snapshot.pods[*index]);
         let (probes, disk_error, shims, kubelet_running, drivers) = tokio::join!(
@@ -105,7 +107,7 @@ impl Observer {
                     .flat_map(|base| snapshot.mounts.unmount_order(base))
                     .map(|mount| mount.id)
                     .collect(),
-                homes: if pod.finished_since.is_some() { snapshot.homes(pod) } else { Vec::new() },
+                pod_dirs: if pod.finished_since.is_some() { snapshot.pod_dirs(pod) } else { Vec::new() },
             });
         }
         let subject = fastrand::u64(..).to_string();

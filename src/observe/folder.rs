@@ -64,7 +64,7 @@ impl<'a> Reader<'a> {
                     let csi = self.csi(&pod.id.uid, &dir, &name)?;
                     // A driver may need its own files there until it has removed the mount point.
                     if !csi.has_mount_point {
-                        folder.littered.extend(beside_vol_data(&dir, &name)?.map(|stray| relative.join(stray)));
+                        folder.underlying_files.extend(beside_vol_data(&dir, &name)?.map(|stray| relative.join(stray)));
                     }
                     (VolumeKind::Csi(csi), Some(relative.join("mount")))
                 } else {
@@ -73,7 +73,7 @@ impl<'a> Reader<'a> {
                 if let Some(mount_point) = mount_point
                     && is_empty(&top, &mount_point)? == Some(false)
                 {
-                    folder.littered.push(mount_point);
+                    folder.underlying_files.push(mount_point);
                 }
                 folder.volumes.push(Volume { relative, kind });
             }
@@ -82,7 +82,7 @@ impl<'a> Reader<'a> {
             for (_, container) in subfolders(Some(volume))? {
                 for (_, bare) in subfolders(Some(container))? {
                     if is_empty(&bare, "")? == Some(false) {
-                        folder.littered.extend(bare.path().strip_prefix(top.path()).map(NodePath::from));
+                        folder.underlying_files.extend(bare.path().strip_prefix(top.path()).map(NodePath::from));
                     }
                 }
             }

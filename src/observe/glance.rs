@@ -11,7 +11,7 @@ use crate::cri::api::PodSandbox;
 use crate::model::evidence::{Dead, Finished};
 use crate::model::layout::HANDED_BACK;
 use crate::model::{
-    Init, Known, MountTable, OPT_OUT, Pod, PodRef, Snapshot, Standing, Task, TaskState, VolumeKind, opts_out,
+    ApiPresence, InitProcess, Known, MountTable, OPT_OUT, Pod, PodRef, Snapshot, Task, TaskState, VolumeKind, opts_out,
 };
 
 impl Observer {
@@ -24,9 +24,9 @@ impl Observer {
         self.add_tasks(snapshot, sources, &mut pods);
         let manifests = Manifests::new(&snapshot.layout.root, &self.settings.node_name);
         for (uid, pod) in &mut pods {
-            let (standing, known) = self.identify(uid);
+            let (presence, known) = self.identify(uid);
             pod.origin = manifests.origin(&known.id, known.source);
-            (pod.id, pod.standing, pod.opted_out) = (known.id, standing, known.opted_out);
+            (pod.id, pod.presence, pod.opted_out) = (known.id, presence, known.opted_out);
             (pod.starting, pod.finished_since) = (sources.starting.contains(*uid), known.finished_since);
         }
         let mut pods: Vec<_> = pods.into_values().collect();
@@ -57,11 +57,11 @@ impl Observer {
     }
 
     /// The API server's word is the newest: an annotation can change after the sandbox was made.
-    pub(super) fn identify(&self, uid: &str) -> (Standing, KnownPod) {
-        let (standing, listed) = match uid.contains(HANDED_BACK) {
+    pub(super) fn identify(&self, uid: &str) -> (ApiPresence, KnownPod) {
+        let (presence, listed) = match uid.contains(HANDED_BACK) {
             // It is the janitor's own, so the API server need not be asked.
-            true => (Standing::Absent { since: UNIX_EPOCH, grace: Duration::ZERO, left: UNIX_EPOCH }, None),
-            false => self.cluster.standing(uid),
+            true => (ApiPresence::Absent { since: UNIX_EPOCH, grace: Duration::ZERO, left: UNIX_EPOCH }, None),
+            false => self.cluster.presence(uid),
         };
         let mut memory = self.memory();
         let known = memory.pods.entry(uid.into()).or_default();
@@ -74,7 +74,7 @@ impl Observer {
                 (true, _) => Source::OtherStatic,
             };
         }
-        (standing, known.clone())
+        (presence, known.clone())
     }
 
     fn note_first_sightings(&self, snapshot: &Snapshot, pod: &mut Pod) {
@@ -108,9 +108,9 @@ impl Observer {
 fn is_notable(pod: &Pod, mounts: &MountTable) -> bool {
     let is_odd = |task: &Task| {
         let is_mounted = [&task.rootfs, &task.shm].into_iter().flatten().any(|path| mounts.at(path).next().is_some());
-        let has_ended = task.init == Known::Is(Init::Gone) || task.state == TaskState::Ended;
+        let has_ended = task.init == Known::Is(InitProcess::Gone) || task.state == TaskState::Ended;
         let has_netns = task.netns.as_ref().is_some_and(|netns| netns.exists);
         task.stop.asked.is_some() || task.stop.error.is_some() || (has_ended && (is_mounted || has_netns))
     };
-    pod.is_leaving() || !pod.has_ready_sandbox() || !pod.parked.is_empty() || pod.tasks.iter().any(is_odd)
+    pod.is_terminating() || !pod.has_ready_sandbox() || !pod.parked.is_empty() || pod.tasks.iter().any(is_odd)
 }

@@ -7,7 +7,7 @@ use kube::api::ListParams;
 
 use super::Observer;
 use crate::cri::{Code, Failure};
-use crate::model::{PodRef, RuntimeError, Snapshot, Trouble, is_plain_word};
+use crate::model::{PodRef, RuntimeError, Snapshot, StopErrorKind, is_plain_word};
 
 /// For all pods together. The node's own state decides what is safe; the event only adds the words.
 const WAIT: Duration = Duration::from_secs(3);
@@ -30,7 +30,8 @@ impl Observer {
                     let is_its = |text: &&String| {
                         text.contains(&task.id) && Failure::classify(Code::Unknown, text) == Failure::CniDel
                     };
-                    task.stop.error = messages.iter().rfind(is_its).map(|text| RuntimeError::new(Trouble::Cni, text));
+                    task.stop.error =
+                        messages.iter().rfind(is_its).map(|text| RuntimeError::new(StopErrorKind::Cni, text));
                 }
             }
         };

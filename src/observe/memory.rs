@@ -14,7 +14,7 @@ pub struct Memory {
     /// A hung mount or shim is not asked again at every look, since each time costs the full wait.
     pub hung: HashMap<Device, Instant>,
     pub stray_netns: HashMap<NodePath, SystemTime>,
-    pub runtime_troubled_at: Option<SystemTime>,
+    pub runtime_unhealthy_at: Option<SystemTime>,
     pub silent_shims: HashMap<String, Instant>,
 }
 

@@ -33,12 +33,12 @@ use tokio::sync::Semaphore;
 use crate::config::Settings;
 use crate::cri;
 use crate::kernel::worker::Workers;
-use crate::kernel::{Doing, if_present, mountinfo, process};
+use crate::kernel::{IoContext, if_present, mountinfo, process};
 use crate::model::layout::HANDED_BACK;
 use crate::model::{Layout, Mount, MountTable, NodePath, Policy, Runtime, Snapshot};
 use crate::store::notes::Notes;
 pub use cluster::Cluster;
-pub use deep::troubled_from;
+pub use deep::needs_inspection_from;
 use memory::Memory;
 use sources::Sources;
 
@@ -123,7 +123,7 @@ impl Observer {
         }
         let mut snapshot =
             Snapshot { api_error: self.cluster.error(), runtime, largest_list, ..Snapshot::new(now, policy, layout) };
-        snapshot.runtime_troubled_at = self.memory().runtime_troubled_at;
+        snapshot.runtime_unhealthy_at = self.memory().runtime_unhealthy_at;
         let (with_strays, thorough) = (look.strays, look.thorough || look.pod.is_some());
         let glance = move |observer: &Self| {
             snapshot.mounts = mountinfo::own()?;

@@ -5,19 +5,19 @@ use k8s_openapi::api::core::v1 as core;
 use super::Observer;
 use super::origin::{Manifests, Source};
 use crate::apiserver::kube_client;
-use crate::model::{Layout, Origin, Pod, Standing};
+use crate::model::{ApiPresence, Layout, Origin, Pod};
 
 impl Observer {
     pub async fn is_sure_to_live_on(&self, layout: &Layout, pod: &Pod) -> bool {
-        match (&pod.standing, self.identify(&pod.id.uid).1.source) {
-            (Standing::Listed(_), _) => !pod.is_leaving(),
+        match (&pod.presence, self.identify(&pod.id.uid).1.source) {
+            (ApiPresence::Listed(_), _) => !pod.is_terminating(),
             (_, source @ (Source::File | Source::OtherStatic)) => {
                 let (root, id) = (layout.root.clone(), pod.id.clone());
                 let origin =
                     self.blocking(move |it| Ok(Manifests::new(&root, &it.settings.node_name).origin(&id, source)));
                 origin.await.is_ok_and(|origin| origin == Origin::Static { manifest_gone: false })
             }
-            (Standing::Unknown, _) if !pod.id.name.is_empty() => self.is_in_the_api(pod).await.unwrap_or(false),
+            (ApiPresence::Unknown, _) if !pod.id.name.is_empty() => self.is_in_the_api(pod).await.unwrap_or(false),
             _ => false,
         }
     }

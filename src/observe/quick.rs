@@ -7,7 +7,7 @@ use super::memory::KnownTask;
 use super::origin::Source;
 use super::{Observer, cni};
 use crate::kernel::{Dir, if_present};
-use crate::model::{DriverAnswer, Init, MountId, NodePath, Origin, Pod, PodRef, TaskState};
+use crate::model::{DriverAnswer, InitProcess, MountId, NodePath, Origin, Pod, PodRef, TaskState};
 
 impl Observer {
     /// Whether the sandbox has a stacked netns, a corrupt CNI cache file or a dead container's rootfs, or may have.
@@ -15,7 +15,7 @@ impl Observer {
         let is_amiss = |KnownTask { bundle, netns_mount, .. }: &KnownTask| {
             let is_layered = |path| !mount_on(path).is_ok_and(|top| top.is_none() || top == *netns_mount);
             bundle.netns.as_ref().is_some_and(is_layered)
-                || (bundle.init().is_ok_and(|init| init == Init::Gone)
+                || (bundle.init().is_ok_and(|init| init == InitProcess::Gone)
                     && bundle.rootfs.as_ref().is_some_and(may_be_mounted))
         };
         let tasks = self.tasks_of(sandbox);
@@ -44,7 +44,8 @@ impl Observer {
 
     pub fn may_be_running(&self, sandbox: &str) -> bool {
         let known = self.memory().tasks.get(sandbox).cloned();
-        known.is_none_or(|task| task.state == TaskState::Running && !matches!(task.bundle.init(), Ok(Init::Gone)))
+        known
+            .is_none_or(|task| task.state == TaskState::Running && !matches!(task.bundle.init(), Ok(InitProcess::Gone)))
     }
 
     /// For the next look. `mount` is relative to the pod's folder.
@@ -55,11 +56,11 @@ impl Observer {
     }
 
     /// What is known of a pod without a look. `named` is used if the janitor has not met it yet.
-    pub fn sketch(&self, named: PodRef) -> Pod {
-        let (standing, known) = self.identify(&named.uid);
+    pub fn cached_pod(&self, named: PodRef) -> Pod {
+        let (presence, known) = self.identify(&named.uid);
         let origin = if known.source == Source::Api { Origin::Api } else { Origin::default() };
         let id = if known.id.name.is_empty() { named } else { known.id };
-        Pod { id, standing, origin, opted_out: known.opted_out, finished_since: known.finished_since, ..Pod::default() }
+        Pod { id, presence, origin, opted_out: known.opted_out, finished_since: known.finished_since, ..Pod::default() }
     }
 }
 

@@ -8,16 +8,17 @@ use super::Observer;
 use super::deep::HUNG_LASTS;
 use crate::kernel::worker::Role;
 use crate::model::evidence::Doomed;
-use crate::model::{Health, HealthKey, Mount, Pod, PodRef, Snapshot, Visit};
+use crate::model::{Health, HealthKey, Mount, NamespaceRef, Pod, PodRef, Snapshot};
 
 const PROBE_TIME: Duration = Duration::from_secs(1);
 
-type Reached<'a> = (Option<Visit>, &'a Mount);
+type Reached<'a> = (Option<NamespaceRef>, &'a Mount);
 
 impl Observer {
     pub(super) async fn probe(&self, snapshot: &Snapshot, pod: &Pod) -> Vec<(HealthKey, Health)> {
         let mounts = snapshot.remote_mounts(pod).into_iter();
-        self.ask(&pod.id.uid, mounts.map(|(namespace, mount)| (namespace.map(Visit::from), mount)).collect()).await
+        self.ask(&pod.id.uid, mounts.map(|(namespace, mount)| (namespace.map(NamespaceRef::from), mount)).collect())
+            .await
     }
 
     /// Whether a network volume that the pod had at the last look does not answer. It makes no call to the runtime.
@@ -28,14 +29,14 @@ impl Observer {
         answers.iter().any(|(_, health)| *health == Health::Hung)
     }
 
-    pub(super) fn leaving_users(&self, snapshot: &Snapshot, pods: &[usize]) -> HashMap<String, Option<SystemTime>> {
+    pub(super) fn terminating_users(&self, snapshot: &Snapshot, pods: &[usize]) -> HashMap<String, Option<SystemTime>> {
         let theirs = pods.iter().flat_map(|index| snapshot.remote_mounts(&snapshot.pods[*index]));
         let devices: HashSet<_> =
             theirs.filter(|(_, mount)| mount.is_network()).map(|(_, mount)| mount.device).collect();
         let shared = snapshot.mounts.within(&snapshot.layout.pods).filter(|mount| devices.contains(&mount.device));
         let uids: HashSet<_> = shared.flat_map(Mount::pod_uids).collect();
-        let users = uids.into_iter().map(|uid| self.sketch(PodRef { uid: uid.into(), ..PodRef::default() }));
-        let leaving = users.filter(Pod::is_leaving);
+        let users = uids.into_iter().map(|uid| self.cached_pod(PodRef { uid: uid.into(), ..PodRef::default() }));
+        let leaving = users.filter(Pod::is_terminating);
         leaving.map(|pod| (pod.id.uid.clone(), Doomed::time(&pod).filter(|_| !pod.opted_out))).collect()
     }
 

@@ -85,7 +85,7 @@ impl Observer {
             Err(_) => lists.await,
         };
         // A command has not watched the runtime, and one slow list of its own says little.
-        self.memory().runtime_troubled_at = (!self.is_command).then(SystemTime::now);
+        self.memory().runtime_unhealthy_at = (!self.is_command).then(SystemTime::now);
         lists
     }
 

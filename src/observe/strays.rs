@@ -11,7 +11,7 @@ use std::time::SystemTime;
 use super::cni::{self, Attachment};
 use super::origin::is_uuid;
 use super::shims;
-use crate::kernel::{Doing, if_present, list_folder, network, process, read_file};
+use crate::kernel::{IoContext, if_present, list_folder, network, process, read_file};
 use crate::model::{MountTable, NodePath, Pod, Stray, StrayKind};
 use crate::store::notes::Note;
 
@@ -72,14 +72,15 @@ impl Search<'_> {
         for path in candidates {
             let Some(file) = if_present(fs::symlink_metadata(&path)).doing("look at", &path)? else { continue };
             let user = users.iter().find(|(_, inode)| self.mounts.at(&path).next().is_some() && *inode == file.ino());
-            let (runtimes_own, in_use) = (proven.contains(&path), user.map(|(pid, _)| format!("PID {pid} is in it")));
+            let (made_by_runtime, in_use) =
+                (proven.contains(&path), user.map(|(pid, _)| format!("PID {pid} is in it")));
             let since = match self.earlier.get(&path) {
                 Some(since) => *since,
                 // A namespace's own times say nothing, but its folder changed when it was made, or later.
                 None => fs::metadata(path.parent().unwrap_or(&path))?.modified()?,
             };
-            if runtimes_own || in_use.is_none() {
-                strays.push(Stray { kind: StrayKind::Netns { path }, since, runtimes_own, in_use });
+            if made_by_runtime || in_use.is_none() {
+                strays.push(Stray { kind: StrayKind::Netns { path }, since, made_by_runtime, in_use });
             }
         }
         Ok(strays)
@@ -113,7 +114,7 @@ impl Search<'_> {
             let spec = process::read(shim.process.pid, "cwd/config.json", |path| fs::read_to_string(path))?;
             strays.push(Stray {
                 since: process::start_time(&shim.process)?,
-                runtimes_own: spec.is_none_or(|spec| spec.contains("io.kubernetes.cri.sandbox-id")),
+                made_by_runtime: spec.is_none_or(|spec| spec.contains("io.kubernetes.cri.sandbox-id")),
                 in_use: child.map(|(pid, _)| format!("its child PID {pid} still runs")),
                 kind: StrayKind::Shim { process: shim.process, sandbox: shim.id },
             });
@@ -145,7 +146,7 @@ fn leases(listed: &HashSet<&str>, attachments: &[Attachment], in_stray_netns: &[
         let in_use = (user.map(|(pid, _)| format!("PID {pid} belongs to it")))
             .or_else(|| in_stray_netns.contains(&address).then(|| "a leftover namespace has the address".into()));
         let kind = StrayKind::Lease { path: path.into(), sandbox };
-        strays.push(Stray { kind, since: lease.modified()?, runtimes_own: true, in_use });
+        strays.push(Stray { kind, since: lease.modified()?, made_by_runtime: true, in_use });
     }
     Ok(strays)
 }

@@ -11,7 +11,9 @@ use super::sources::{Sources, uid_of, uid_of_container};
 use super::{Observer, cni};
 use crate::cri::api::{Container, ContainerState, PodSandboxState};
 use crate::model::layout::is_plain_name;
-use crate::model::{Init, Known, MountTable, Netns, NodePath, Pod, Snapshot, Standing, Task, TaskState, Trouble};
+use crate::model::{
+    ApiPresence, InitProcess, Known, MountTable, Netns, NodePath, Pod, Snapshot, StopErrorKind, Task, TaskState,
+};
 use crate::store::notes::Note;
 
 /// Listed once for a look, and only if a sandbox is ending.
@@ -43,7 +45,7 @@ impl Observer {
             });
             let Note { netns: noted, mut stop, .. } = sources.notes.get(id).cloned().unwrap_or_default();
             // Whatever became of the call, the container has ended. Only a busy mount can still be in the way.
-            let is_busy = stop.error.as_ref().is_some_and(|error| error.about == Trouble::BusyMount);
+            let is_busy = stop.error.as_ref().is_some_and(|error| error.kind == StopErrorKind::BusyMount);
             if !is_sandbox && state == TaskState::Ended && !is_busy {
                 stop = Default::default();
             }
@@ -59,7 +61,7 @@ impl Observer {
                 known.bundle.init()
             };
             task.init = read().into();
-            if matches!(task.init, Known::Is(Init::Present(_)) | Known::Failed(_)) {
+            if matches!(task.init, Known::Is(InitProcess::Present(_)) | Known::Failed(_)) {
                 known.dead_since = None;
             }
             known.state = state;
@@ -98,14 +100,15 @@ impl Observer {
             sandbox.netns = Some(Netns { exists: super::exists(mounts, &path)?, path });
         }
         sandbox.has_cni_cache = cni::of(files, &sandbox.id).next().is_some();
-        sandbox.corrupt_cni_cache = cni::corrupt(files, &sandbox.id, sandbox.failed_on(Trouble::CniCache).is_some())?;
+        sandbox.corrupt_cni_cache =
+            cni::corrupt(files, &sandbox.id, sandbox.failed_on(StopErrorKind::CniCache).is_some())?;
         Ok(())
     }
 
     fn is_deleted(&self, uid: &str) -> bool {
-        match self.cluster.standing(uid).0 {
-            Standing::Listed(pod) => pod.deadline.is_some(),
-            standing => matches!(standing, Standing::Absent { .. }),
+        match self.cluster.presence(uid).0 {
+            ApiPresence::Listed(pod) => pod.deadline.is_some(),
+            presence => matches!(presence, ApiPresence::Absent { .. }),
         }
     }
 }

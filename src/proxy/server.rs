@@ -15,8 +15,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::authority::Adapter;
 use super::body::End;
-use super::crowd::{Client, Crowd, Seldom};
-use super::pongs::SlowPongs;
+use super::connection_limit::{Client, ConnectionLimit, LogThrottle};
+use super::ping_acks::DelayedPingAcks;
 use super::{CONNECTION_WINDOW, Call, Listener, MAX_HEADER_LIST, Next, Request, Response, STREAM_WINDOW, grpc};
 use crate::cri::{Method, Status};
 
@@ -40,18 +40,18 @@ pub async fn serve(listener: Listener, stack: Next, shutdown: impl Future<Output
     let listener = listener.into_tokio()?;
     let draining = CancellationToken::new();
     let mut connections = JoinSet::new();
-    let (mut crowd, mut failures) = (Crowd::within_descriptor_limit(), Seldom::default());
+    let (mut connection_limit, mut failures) = (ConnectionLimit::within_descriptor_limit(), LogThrottle::default());
     let mut shutdown = pin!(shutdown);
     let drain = loop {
         tokio::select! {
             drain = &mut shutdown => break drain,
             Some(ended) = connections.join_next_with_id() => {
-                crowd.left(ended.map_or_else(|error| error.id(), |(id, ())| id));
+                connection_limit.left(ended.map_or_else(|error| error.id(), |(id, ())| id));
             }
             accepted = accept(&listener) => match accepted {
                 Ok((stream, client)) => {
                     let task = connections.spawn(connection(stream, client.clone(), stack.clone(), draining.clone()));
-                    if crowd.admit(client, task) {
+                    if connection_limit.admit(client, task) {
                         // The closed one's descriptors are free only once its task has had a turn.
                         tokio::task::yield_now().await;
                     }
@@ -80,13 +80,13 @@ pub async fn serve(listener: Listener, stack: Next, shutdown: impl Future<Output
     Ok(())
 }
 
-async fn accept(listener: &UnixListener) -> io::Result<(SlowPongs, Arc<Client>)> {
+async fn accept(listener: &UnixListener) -> io::Result<(DelayedPingAcks, Arc<Client>)> {
     let (stream, _) = listener.accept().await?;
     let peer_pid = stream.peer_cred().ok().and_then(|peer| peer.pid()).filter(|pid| *pid != 0);
-    Ok((SlowPongs::new(stream)?, Client::new(peer_pid)))
+    Ok((DelayedPingAcks::new(stream)?, Client::new(peer_pid)))
 }
 
-async fn connection(mut stream: SlowPongs, client: Arc<Client>, stack: Next, draining: CancellationToken) {
+async fn connection(mut stream: DelayedPingAcks, client: Arc<Client>, stack: Next, draining: CancellationToken) {
     let peer_pid = client.pid;
     match accept_calls(&mut stream, &client, stack, draining.clone()).await {
         Ok(()) if draining.is_cancelled() => {
@@ -104,7 +104,7 @@ async fn connection(mut stream: SlowPongs, client: Arc<Client>, stack: Next, dra
 }
 
 async fn accept_calls(
-    stream: &mut SlowPongs,
+    stream: &mut DelayedPingAcks,
     client: &Client,
     stack: Next,
     draining: CancellationToken,

@@ -24,12 +24,12 @@ type Link = watch::Receiver<Result<kube::Client, String>>;
 
 /// Whom a finding concerns. The node hears of a pod that is gone, since nobody describes that pod any more.
 #[derive(Clone, Debug, Default)]
-pub struct Audience {
+pub struct EventTarget {
     pod: Option<PodRef>,
     node: bool,
 }
 
-impl Audience {
+impl EventTarget {
     pub fn of(pod: Option<&Pod>) -> Self {
         let named = pod.filter(|pod| !pod.id.name.is_empty());
         Self { pod: named.map(|pod| pod.id.clone()), node: named.is_none_or(Pod::is_gone) }
@@ -47,12 +47,12 @@ impl Reporter {
     }
 
     /// Tells of a finding that nothing is being done about. It may be called at every look.
-    pub fn standing(&self, audience: &Audience, finding: &Finding) {
+    pub fn unrepaired(&self, target: &EventTarget, finding: &Finding) {
         let reason = if finding.verdict == Verdict::Observed { Reason::WouldRepair } else { Reason::TeardownBlocked };
-        self.warn(reason, audience, finding, format!("{}. {}.", finding.detail, finding.next_step()));
+        self.warn(reason, target, finding, format!("{}. {}.", finding.detail, finding.next_step()));
     }
 
-    pub fn outcome(&self, audience: &Audience, finding: &Finding, outcome: &Outcome) {
+    pub fn outcome(&self, target: &EventTarget, finding: &Finding, outcome: &Outcome) {
         let Some(action) = finding.action() else { return };
         match outcome {
             Outcome::Unneeded => {}
@@ -61,13 +61,13 @@ impl Reporter {
                 let (pod, uid, path) = fields(finding);
                 tracing::info!(reason = "Repaired", cause = %finding.cause, repair = action.repair().name(), pod, uid, path, "{}", naming(finding.pod.as_ref(), &text));
                 if self.is_news(Reason::Repaired, finding, &text) {
-                    self.send(Reason::Repaired, audience, Some(finding), &text);
+                    self.send(Reason::Repaired, target, Some(finding), &text);
                 }
             }
             Outcome::Failed(error) | Outcome::TimedOut(error) => {
                 let text =
                     format!("{}. Could not {}: {error}. It will be tried again.", finding.detail, action.summary());
-                self.warn(Reason::RepairFailed, audience, finding, text);
+                self.warn(Reason::RepairFailed, target, finding, text);
             }
         }
     }
@@ -78,18 +78,18 @@ impl Reporter {
              They go on as the minute passes. See `cri-janitor status` for what is waiting."
         );
         tracing::warn!(reason = "RepairsPaused", "{text}");
-        self.send(Reason::RepairsPaused, &Audience::of(None), None, &text);
+        self.send(Reason::RepairsPaused, &EventTarget::of(None), None, &text);
     }
 
     pub fn relay_only(&self, why: &str) {
         tracing::error!(reason = "RelayOnly", "{why}");
-        self.send(Reason::RelayOnly, &Audience::of(None), None, why);
+        self.send(Reason::RelayOnly, &EventTarget::of(None), None, why);
     }
 
     pub fn config_unusable(&self, why: &str) {
         let text = format!("{}. This ends as soon as the file is put back or corrected.", crate::model::printable(why));
         tracing::warn!(reason = "ConfigUnusable", "{text}");
-        self.send(Reason::ConfigUnusable, &Audience::of(None), None, &text);
+        self.send(Reason::ConfigUnusable, &EventTarget::of(None), None, &text);
     }
 
     /// Waits a moment for the events to be written.
@@ -97,11 +97,11 @@ impl Reporter {
         let _ = tokio::time::timeout(Duration::from_secs(2), self.events.drained()).await;
     }
 
-    fn warn(&self, reason: Reason, audience: &Audience, finding: &Finding, text: String) {
+    fn warn(&self, reason: Reason, target: &EventTarget, finding: &Finding, text: String) {
         if self.is_news(reason, finding, &text) {
             let (pod, uid, path) = fields(finding);
             tracing::warn!(reason = ?reason, cause = %finding.cause, pod, uid, path, "{}", naming(finding.pod.as_ref(), &text));
-            self.send(reason, audience, Some(finding), &text);
+            self.send(reason, target, Some(finding), &text);
         }
     }
 
@@ -110,10 +110,10 @@ impl Reporter {
         throttle.is_news(&(reason, finding.key(), finding.verdict), text, Instant::now())
     }
 
-    fn send(&self, reason: Reason, audience: &Audience, finding: Option<&Finding>, text: &str) {
+    fn send(&self, reason: Reason, target: &EventTarget, finding: Option<&Finding>, text: &str) {
         let (about, cause) = (finding.and_then(|finding| finding.pod.as_ref()), finding.map(|finding| finding.cause));
-        let on_pod = audience.pod.clone().map(|pod| Event { pod: Some(pod), reason, cause, message: text.into() });
-        let on_node = audience.node.then(|| Event { pod: None, reason, cause, message: naming(about, text) });
+        let on_pod = target.pod.clone().map(|pod| Event { pod: Some(pod), reason, cause, message: text.into() });
+        let on_node = target.node.then(|| Event { pod: None, reason, cause, message: naming(about, text) });
         let mut throttle = self.throttle.lock();
         for event in on_pod.into_iter().chain(on_node) {
             // By reason, so that many repairs cannot crowd out a warning.

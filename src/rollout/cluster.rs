@@ -135,7 +135,7 @@ pub fn both(first: &str, second: &str) -> String {
 }
 
 /// Why a pod is not running, in the kubelet's or the scheduler's words.
-pub fn holdup(pod: &Pod) -> String {
+pub fn pending_reason(pod: &Pod) -> String {
     let status = pod.status.clone().unwrap_or_default();
     let waiting = status.container_statuses.iter().flatten().find_map(|each| each.state.clone()?.waiting);
     let condition = status.conditions.iter().flatten().find_map(|condition| condition.message.clone());

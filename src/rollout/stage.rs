@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use tokio::time::{Instant, sleep};
 
-use super::cluster::{holdup, is_pod_ready};
+use super::cluster::{is_pod_ready, pending_reason};
 use super::compare::Comparison;
 use super::order::{Order, Progress, Report};
 use super::run::{Halt, Run, Update, pause_for};
@@ -113,7 +113,7 @@ async fn await_installed(run: &Run<'_>, names: &[String]) -> Result<()> {
         });
         let Some(name) = waiting.first() else { return Ok(()) };
         if Instant::now() >= deadline {
-            let why = pod_on(name).map_or_else(|| "it has no installer pod".into(), holdup);
+            let why = pod_on(name).map_or_else(|| "it has no installer pod".into(), pending_reason);
             bail!(Halt::regression(format!("{name} was not installed in time: {why}")));
         }
         sleep(pause_for(pool.len())).await;

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use tokio::time::{Instant, sleep};
 
-use super::cluster::{holdup, is_pod_ready};
+use super::cluster::{is_pod_ready, pending_reason};
 use super::manifests;
 use super::run::{Halt, Run, Update};
 use crate::apiserver::errors::unless_gone;
@@ -40,7 +40,7 @@ async fn await_pod(run: &Run<'_>, name: &str, node: &str, goal: &str, reached: f
             if run.cluster.pool(&run.spec).await?.iter().all(|each| each.name_any() != node) {
                 return Ok(());
             }
-            let why = pod.as_ref().map(holdup).unwrap_or_default();
+            let why = pod.as_ref().map(pending_reason).unwrap_or_default();
             bail!(Halt::regression(format!("the test pod on {node} did not {goal} in time: {why}")));
         }
         sleep(Duration::from_millis(500)).await;

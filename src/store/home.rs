@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
 
-use crate::kernel::{Dir, Doing, if_present};
+use crate::kernel::{Dir, IoContext, if_present};
 use crate::model::layout::STORE;
 use crate::model::{Layout, NodePath};
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::kernel::Doing;
+use crate::kernel::IoContext;
 use crate::model::NodePath;
 
 /// What the holders of a pod's lock tell the next.

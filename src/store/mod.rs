@@ -1,14 +1,14 @@
 //! What the janitor keeps on the node. Every record carries its format version; `docs/architecture.md` lists them.
 
+pub mod action_log;
 pub mod files;
 pub mod home;
-pub mod journal;
 pub mod lock;
 pub mod markers;
 pub mod notes;
 pub mod parked;
+pub mod proxy_status;
 pub mod quarantine;
-pub mod serving;
 pub mod vol_data;
 
 use std::fs::DirBuilder;
@@ -19,7 +19,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::kernel::{Dir, Doing};
+use crate::kernel::{Dir, IoContext};
 
 const FORMAT: u32 = 1;
 
@@ -80,7 +80,7 @@ mod tests {
             cut: proptest::sample::Index,
         ) {
             let grace = std::time::Duration::from_nanos(nanos);
-            let error = Some(crate::model::RuntimeError { about: crate::model::Trouble::Cni, text });
+            let error = Some(crate::model::RuntimeError { kind: crate::model::StopErrorKind::Cni, text });
             let asked = Some(std::time::UNIX_EPOCH + grace);
             let netns = Some(<std::ffi::OsString as std::os::unix::ffi::OsStringExt>::from_vec(path).into());
             let note = notes::Note { netns, stop: crate::model::StopRecord { asked, grace, succeeded: true, error } };

@@ -1,7 +1,7 @@
 //! The call path over real sockets, against a scripted runtime. None of this needs root.
 
 mod client;
-mod crowd;
+mod connection_limit;
 mod drain;
 mod listener;
 mod metrics;

@@ -53,7 +53,7 @@ enum Command {
         #[arg(short = 'l', long, value_name = "LABELS", default_value = "", hide_default_value = true)]
         selector: String,
         #[command(flatten)]
-        pace: Pace,
+        batching: BatchArgs,
     },
     /// Print the namespace and the rollout's RBAC as YAML
     Manifests {
@@ -87,11 +87,11 @@ struct Start {
     #[arg(long, value_name = "DURATION", default_value = "90s", value_parser = seconds)]
     revert_after: Duration,
     #[command(flatten)]
-    pace: Pace,
+    batching: BatchArgs,
 }
 
 #[derive(clap::Args)]
-struct Pace {
+struct BatchArgs {
     /// How many nodes are changed at once
     #[arg(long, value_name = "COUNT", default_value = "10")]
     batch: NonZeroUsize,
@@ -115,8 +115,8 @@ impl Start {
             modes: self.modes,
             soak_seconds: self.soak.as_secs(),
             revert_after_seconds: self.revert_after.as_secs(),
-            node_timeout_seconds: self.pace.node_timeout.as_secs(),
-            batch: self.pace.batch.get(),
+            node_timeout_seconds: self.batching.node_timeout.as_secs(),
+            batch: self.batching.batch.get(),
             tolerance: self.tolerance,
         })
     }
@@ -139,8 +139,8 @@ pub fn run(Args { kubeconfig, context, command }: Args) -> Result<ExitCode> {
                 false
             }
             Command::Status { output } => status(&connect.await?, output).await?,
-            Command::Uninstall { selector, pace } => {
-                let nodes = connect.await?.uninstall(&selector, pace.batch.get(), pace.node_timeout).await?;
+            Command::Uninstall { selector, batching } => {
+                let nodes = connect.await?.uninstall(&selector, batching.batch.get(), batching.node_timeout).await?;
                 print(&format!("Nodes uninstalled: {nodes}"));
                 false
             }

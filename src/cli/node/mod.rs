@@ -14,7 +14,7 @@ use anyhow::Result;
 use super::output::Output;
 use crate::config::{NodeArgs, Settings};
 use crate::model::Mode;
-use crate::store::serving::Serving;
+use crate::store::proxy_status::ProxyStatus;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -82,11 +82,10 @@ pub async fn run(command: Command) -> Result<ExitCode> {
 /// The settings under which a report tells what will really happen, and the mode of the running proxy, if any.
 fn as_served(args: &NodeArgs) -> Result<(Settings, Option<Mode>)> {
     let mut settings = Settings::resolve(args)?;
-    let serving = Serving::current(&settings.run_dir());
-    let mode = serving.as_ref().map(|serving| serving.mode);
+    let proxy = ProxyStatus::current(&settings.run_dir());
+    let mode = proxy.as_ref().map(|proxy| proxy.mode);
     settings.policy.mode = args.mode.or(mode).unwrap_or(Mode::Observe);
-    settings.policy.parks_while_observing &= serving.is_some();
-    settings.policy.patience =
-        args.patience.or(serving.map(|serving| serving.patience)).unwrap_or(settings.policy.patience);
+    settings.policy.parks_while_observing &= proxy.is_some();
+    settings.policy.patience = args.patience.or(proxy.map(|proxy| proxy.patience)).unwrap_or(settings.policy.patience);
     Ok((settings, mode))
 }

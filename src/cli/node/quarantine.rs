@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::Common;
 use crate::cli::output::{count, table};
 use crate::config::Settings;
-use crate::janitor::aside::{self, Aside, Kind};
+use crate::janitor::aside::{self, Item, Kind};
 use crate::model::NodePath;
 
 #[derive(clap::Subcommand)]
@@ -34,7 +34,7 @@ pub enum Command {
 
 #[derive(Serialize)]
 struct List {
-    items: Vec<Aside>,
+    items: Vec<Item>,
 }
 
 #[derive(Serialize)]
@@ -61,7 +61,7 @@ fn text(List { items }: &List) -> String {
         return "Nothing is parked or in quarantine.".into();
     }
     let or_unknown = |text: Option<String>| text.unwrap_or_else(|| "unknown".into());
-    let row = |item: &Aside| {
+    let row = |item: &Item| {
         let kind = if item.kind == Kind::Parked { "parked" } else { "quarantined" };
         let (pod, origin) = (item.pod.as_ref().map(ToString::to_string), item.origin.as_ref().map(ToString::to_string));
         vec![item.id.clone(), kind.into(), HumanBytes(item.bytes).to_string(), or_unknown(pod), or_unknown(origin)]

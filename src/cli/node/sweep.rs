@@ -13,7 +13,7 @@ use crate::cli::output::{BAD, BOLD, GOOD, count, exit_code, styled};
 use crate::config::Settings;
 use crate::janitor::{Attempt, Janitor, Progress, Sweep};
 use crate::model::{Mode, Outcome};
-use crate::store::serving::Serving;
+use crate::store::proxy_status::ProxyStatus;
 
 #[derive(Serialize)]
 struct Report {
@@ -39,7 +39,7 @@ pub async fn run(apply: bool, wanted: Option<&str>, common: &Common) -> Result<E
     // A config file in `observe` mode speaks for the proxy, not for an operator who has typed --apply.
     settings.policy.mode = if apply { settings.policy.mode.max(Mode::Repair) } else { Mode::Observe };
     settings.policy.parks_while_observing = false;
-    let proxy_mode = Serving::current(&settings.run_dir()).map(|serving| serving.mode);
+    let proxy_mode = ProxyStatus::current(&settings.run_dir()).map(|proxy| proxy.mode);
     let janitor = Janitor::for_command(&settings).await?;
     let uid = match wanted {
         Some(wanted) => Some(janitor.find_pod(wanted).await?),

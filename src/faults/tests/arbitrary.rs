@@ -20,8 +20,8 @@ pub fn node(seed: u64) -> (Node, Node) {
         add_namespace(rng, &mut node);
     }
     add_flags_and_strays(rng, &mut node);
-    let leaving = node.0.pods.iter().filter(|pod| pod.is_leaving());
-    node.0.leaving_users =
+    let leaving = node.0.pods.iter().filter(|pod| pod.is_terminating());
+    node.0.terminating_users =
         leaving.map(|pod| (pod.id.uid.clone(), super::oracle::doomed_at(pod).filter(|_| !pod.opted_out))).collect();
     let mut seen = Node(node.0.clone());
     fail_reads(rng, &mut seen);
@@ -87,13 +87,13 @@ fn pick<T: Clone>(rng: &mut Rng, choices: &[T]) -> T {
 }
 
 fn vary(rng: &mut Rng, pod: &mut Pod) {
-    let terminal = Standing::Listed(ApiPod { terminal: true, ..ApiPod::default() });
+    let terminal = ApiPresence::Listed(ApiPod { terminal: true, ..ApiPod::default() });
     let in_grace = deleted(now() + Duration::from_secs(5));
-    let live = [Standing::Unknown, Standing::Mirrored, Standing::Listed(ApiPod::default()), in_grace];
+    let live = [ApiPresence::Unknown, ApiPresence::Mirrored, ApiPresence::Listed(ApiPod::default()), in_grace];
     let over = [deleted(ago(100)), deleted(ago(5)), terminal, absent()];
     let standings = if rng.u8(..3) == 0 { live } else { over };
-    pod.standing = pick(rng, &standings);
-    if pod.standing == Standing::Mirrored || (!matches!(pod.standing, Standing::Listed(_)) && rng.bool()) {
+    pod.presence = pick(rng, &standings);
+    if pod.presence == ApiPresence::Mirrored || (!matches!(pod.presence, ApiPresence::Listed(_)) && rng.bool()) {
         pod.origin = Origin::Static { manifest_gone: rarely(rng) };
     }
     if rarely(rng) {
@@ -108,7 +108,7 @@ fn vary(rng: &mut Rng, pod: &mut Pod) {
         sandbox.state = pick(rng, &[TaskState::Created, TaskState::Running, TaskState::Unknown]);
     }
     if rarely(rng) {
-        sandbox.init = Known::Is(pick(rng, &[Init::Invisible, Init::Present(7)]));
+        sandbox.init = Known::Is(pick(rng, &[InitProcess::Invisible, InitProcess::Present(7)]));
     }
     sandbox.stop.succeeded &= !rarely(rng);
     sandbox.stop.asked = (!sandbox.stop.succeeded && rng.bool()).then(|| ago(50));
@@ -119,7 +119,7 @@ fn vary(rng: &mut Rng, pod: &mut Pod) {
     sandbox.shim = Some(Shim { process: Process::default(), hung: rarely(rng) });
 
     let folder = folder(pod);
-    folder.littered.extend(rarely(rng).then(|| CSI_MOUNT.into()));
+    folder.underlying_files.extend(rarely(rng).then(|| CSI_MOUNT.into()));
     let scratch = Volume { relative: EMPTY_DIR.into(), kind: VolumeKind::Scratch { marker_gone: None } };
     folder.volumes.extend(rng.bool().then_some(scratch));
     let answers = [
@@ -241,6 +241,6 @@ fn add_flags_and_strays(rng: &mut Rng, node: &mut Node) {
         StrayKind::Shim { process: Process::default(), sandbox: "lost".into() },
     ];
     let (since, in_use) = (ago(pick(rng, &[5, 60, 600])), rarely(rng).then(|| "PID 7 is in it".into()));
-    node.0.strays = Known::Is(vec![Stray { kind: pick(rng, &kinds), since, runtimes_own: !rarely(rng), in_use }]);
-    node.0.api_error = node.0.pods.iter().all(|pod| pod.standing == Standing::Unknown).then(|| "down".into());
+    node.0.strays = Known::Is(vec![Stray { kind: pick(rng, &kinds), since, made_by_runtime: !rarely(rng), in_use }]);
+    node.0.api_error = node.0.pods.iter().all(|pod| pod.presence == ApiPresence::Unknown).then(|| "down".into());
 }

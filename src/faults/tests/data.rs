@@ -25,7 +25,7 @@ fn a_running_pod_is_parked_only_when_the_api_server_has_dropped_it() {
     let dropped = || {
         let mut node = Node::new();
         make_running(node.pod());
-        node.pod().standing = absent();
+        node.pod().presence = absent();
         node.mount(&format!("{EMPTY_DIR}/data"), "ext4");
         node
     };
@@ -33,8 +33,8 @@ fn a_running_pod_is_parked_only_when_the_api_server_has_dropped_it() {
         dropped,
         Repair::Park,
         &[
-            ("it is only deleted", |node| node.pod().standing = deleted(ago(100))),
-            ("the API server is silent", |node| node.pod().standing = Standing::Unknown),
+            ("it is only deleted", |node| node.pod().presence = deleted(ago(100))),
+            ("the API server is silent", |node| node.pod().presence = ApiPresence::Unknown),
             ("it may be static", |node| node.pod().origin = Origin::default()),
         ],
     );
@@ -68,7 +68,7 @@ fn an_installed_node_parks_and_releases_in_observe_mode_and_any_other_says_what_
 fn a_live_pod_gets_its_volume_back_in_any_mode() {
     let mut node = Node::new();
     make_running(node.pod());
-    (node.pod().standing, node.pod().parked) = (Standing::Listed(ApiPod::default()), vec![parked()]);
+    (node.pod().presence, node.pod().parked) = (ApiPresence::Listed(ApiPod::default()), vec![parked()]);
     node.0.policy.mode = Mode::Observe;
     assert_eq!(node.due(), [Action::PutBack(parked())]);
 }
@@ -93,7 +93,7 @@ fn scratch_is_handed_back_only_without_mounts_and_flags() {
                 node.inspection().flagged = [("a".into(), vec![file])].into()
             }),
             ("other namespaces were not searched", |node| node.inspection().pods.clear()),
-            ("the pod may return", |node| node.pod().standing = Standing::Listed(ApiPod::default())),
+            ("the pod may return", |node| node.pod().presence = ApiPresence::Listed(ApiPod::default())),
             ("the kubelet's namespace has a mount in it", |node| {
                 let mounts = vec![Mount { id: 90, point: inside(node), ..Mount::default() }].into();
                 node.inspection().namespaces.push(Namespace { mounts, ..Namespace::default() });
@@ -105,13 +105,13 @@ fn scratch_is_handed_back_only_without_mounts_and_flags() {
 
 #[test]
 fn files_under_a_mount_point_are_quarantined_once_it_is_bare() {
-    let littered = || {
+    let underlying_files = || {
         let mut node = Node::new();
-        folder(node.pod()).littered.push(CSI_MOUNT.into());
+        folder(node.pod()).underlying_files.push(CSI_MOUNT.into());
         node
     };
     assert_guards(
-        littered,
+        underlying_files,
         Repair::Quarantine,
         &[
             ("the volume is mounted", |node| drop(node.mount(CSI_MOUNT, "ext4"))),
@@ -124,20 +124,20 @@ fn files_under_a_mount_point_are_quarantined_once_it_is_bare() {
 fn an_orphaned_folder_is_pruned_only_when_the_kubelet_has_given_it_up() {
     let orphan = || {
         let mut node = Node::new();
-        node.pod().standing = absent();
+        node.pod().presence = absent();
         node
     };
     assert_guards(
         orphan,
         Repair::Folders,
         &[
-            ("the pod is still in the API", |node| node.pod().standing = deleted(ago(100))),
+            ("the pod is still in the API", |node| node.pod().presence = deleted(ago(100))),
             ("it ended long ago but has only just left the API", |node| {
-                node.pod().standing = Standing::Absent { since: ago(100), grace: Duration::ZERO, left: ago(1) };
+                node.pod().presence = ApiPresence::Absent { since: ago(100), grace: Duration::ZERO, left: ago(1) };
             }),
             ("a volume is mounted", |node| drop(node.mount(CSI_MOUNT, "ext4"))),
-            ("files lie under a mount point", |node| folder(node.pod()).littered.push(CSI_MOUNT.into())),
-            ("the kubelet's housekeeping waits for the runtime", |node| node.0.runtime_troubled_at = Some(ago(5))),
+            ("files lie under a mount point", |node| folder(node.pod()).underlying_files.push(CSI_MOUNT.into())),
+            ("the kubelet's housekeeping waits for the runtime", |node| node.0.runtime_unhealthy_at = Some(ago(5))),
             ("its folder could not be read", |node| node.pod().folder = failed()),
             ("other namespaces could not be searched", |node| node.0.inspection = failed()),
             ("its disk is still staged", |node| {
@@ -160,7 +160,7 @@ fn a_force_delete_is_safe_only_when_nothing_runs_and_no_disk_is_mounted() {
     assert!(!is_safe(|node| make_running(node.pod())));
     assert!(!is_safe(|node| drop(node.mount(CSI_MOUNT, "ext4"))));
     assert!(!is_safe(|node| drop(node.mount(&format!("{EMPTY_DIR}/data"), "tmpfs"))));
-    assert!(!is_safe(|node| node.pod().standing = Standing::Unknown));
+    assert!(!is_safe(|node| node.pod().presence = ApiPresence::Unknown));
     assert!(!is_safe(|node| node.pod().cgroups = failed()));
     assert!(!is_safe(|node| node.0.inspection = failed()));
     assert!(!is_safe(|node| (node.pod().tasks[0].stop.succeeded, node.pod().tasks[0].has_cni_cache) = (false, true)));

@@ -15,10 +15,10 @@ fn volumes_are_touched_only_when_the_pod_is_finished() {
         busy_secret,
         Repair::Unmount,
         &[
-            ("the API server is silent", |node| node.pod().standing = Standing::Unknown),
-            ("the pod is not deleted", |node| node.pod().standing = Standing::Listed(ApiPod::default())),
+            ("the API server is silent", |node| node.pod().presence = ApiPresence::Unknown),
+            ("the pod is not deleted", |node| node.pod().presence = ApiPresence::Listed(ApiPod::default())),
             ("a sandbox is ready", |node| node.pod().tasks[0].state = TaskState::Running),
-            ("a process is there", |node| node.pod().tasks[0].init = Known::Is(Init::Present(7))),
+            ("a process is there", |node| node.pod().tasks[0].init = Known::Is(InitProcess::Present(7))),
             ("its cgroup is not empty", |node| cgroup(node.pod()).populated = true),
             ("its cgroups were not read", |node| node.pod().cgroups = Known::NotRead),
             ("its first process could not be looked at", |node| node.pod().tasks[0].init = failed()),
@@ -27,10 +27,10 @@ fn volumes_are_touched_only_when_the_pod_is_finished() {
                 (node.pod().tasks[0].stop.succeeded, node.pod().tasks[0].has_cni_cache) = (false, true);
             }),
             ("a sandbox is being made", |node| node.pod().starting = true),
-            ("it may be static", |node| (node.pod().standing, node.pod().origin) = (absent(), Origin::default())),
+            ("it may be static", |node| (node.pod().presence, node.pod().origin) = (absent(), Origin::default())),
             ("only the runtime could see it, and does not know", |node| {
                 (node.pod().tasks[0].state, node.pod().tasks[0].init) =
-                    (TaskState::Unknown, Known::Is(Init::Invisible));
+                    (TaskState::Unknown, Known::Is(InitProcess::Invisible));
             }),
             ("the kubelet still waits for CNI DEL", |node| {
                 let sandbox = &mut node.pod().tasks[0];
@@ -47,7 +47,7 @@ fn a_static_pod_is_finished_once_the_kubelet_begins_its_teardown() {
     let torn_down = || {
         let mut node = busy_secret();
         let pod = node.pod();
-        (pod.standing, pod.origin, pod.teardown_begun) = (Standing::Mirrored, Origin::default(), true);
+        (pod.presence, pod.origin, pod.teardown_begun) = (ApiPresence::Mirrored, Origin::default(), true);
         node
     };
     assert_guards(
@@ -55,7 +55,7 @@ fn a_static_pod_is_finished_once_the_kubelet_begins_its_teardown() {
         Repair::Unmount,
         &[
             ("the kubelet has not begun", |node| node.pod().teardown_begun = false),
-            ("the API server is silent", |node| node.pod().standing = Standing::Unknown),
+            ("the API server is silent", |node| node.pod().presence = ApiPresence::Unknown),
         ],
     );
 }
@@ -77,7 +77,7 @@ fn the_operator_can_hold_any_repair_back() {
 fn a_rootfs_goes_only_when_its_task_is_dead_and_needs_no_api_server() {
     let dead = || {
         let mut node = Node::new();
-        (node.pod().standing, node.pod().tasks[0].state) = (Standing::Unknown, TaskState::Running);
+        (node.pod().presence, node.pod().tasks[0].state) = (ApiPresence::Unknown, TaskState::Running);
         node.mount("/run/tasks/sandbox-a/rootfs", "overlay");
         node
     };
@@ -85,8 +85,8 @@ fn a_rootfs_goes_only_when_its_task_is_dead_and_needs_no_api_server() {
         dead,
         Repair::Rootfs,
         &[
-            ("its process is there", |node| node.pod().tasks[0].init = Known::Is(Init::Present(7))),
-            ("it runs in a VM", |node| node.pod().tasks[0].init = Known::Is(Init::Invisible)),
+            ("its process is there", |node| node.pod().tasks[0].init = Known::Is(InitProcess::Present(7))),
+            ("it runs in a VM", |node| node.pod().tasks[0].init = Known::Is(InitProcess::Invisible)),
             ("its process could not be looked at", |node| node.pod().tasks[0].init = failed()),
             ("its cgroup could not be read", |node| node.pod().cgroups = failed()),
             ("it has yet to start", |node| node.pod().tasks[0].state = TaskState::Created),
@@ -123,7 +123,7 @@ fn a_stray_goes_only_if_it_is_the_runtimes_and_no_sandbox_can_be_starting() {
     let stray = || {
         let mut node = Node::new();
         let kind = StrayKind::Lease { path: "/leases/10.0.0.2".into(), sandbox: "lost".into() };
-        node.0.strays = Known::Is(vec![Stray { kind, since: ago(60), runtimes_own: true, in_use: None }]);
+        node.0.strays = Known::Is(vec![Stray { kind, since: ago(60), made_by_runtime: true, in_use: None }]);
         node
     };
     fn it(node: &mut Node) -> &mut Stray {
@@ -133,11 +133,11 @@ fn a_stray_goes_only_if_it_is_the_runtimes_and_no_sandbox_can_be_starting() {
         stray,
         Repair::Leases,
         &[
-            ("someone else may have made it", |node| it(node).runtimes_own = false),
+            ("someone else may have made it", |node| it(node).made_by_runtime = false),
             ("it is in use", |node| it(node).in_use = Some("an interface has its address".into())),
             ("it is new", |node| it(node).since = ago(5)),
             ("the API server is silent", |node| node.0.api_error = Some("down".into())),
-            ("a pod waits for its sandbox", |node| node.pod().standing = Standing::Listed(ApiPod::default())),
+            ("a pod waits for its sandbox", |node| node.pod().presence = ApiPresence::Listed(ApiPod::default())),
         ],
     );
 }
@@ -153,7 +153,7 @@ fn a_mount_that_nothing_holds_is_left_to_a_kubelet_that_waits_for_the_runtime() 
         left,
         Repair::Unmount,
         &[
-            ("the runtime's lists were slow just now", |node| node.0.runtime_troubled_at = Some(ago(5))),
+            ("the runtime's lists were slow just now", |node| node.0.runtime_unhealthy_at = Some(ago(5))),
             ("the kubelet has begun with no volume", |node| {
                 let kind = VolumeKind::Scratch { marker_gone: None };
                 folder(node.pod()).volumes.push(Volume { relative: SECRET.into(), kind });

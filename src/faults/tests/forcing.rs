@@ -3,15 +3,15 @@
 use super::*;
 
 pub const NOT_DOOMED: [(&str, Change); 4] = [
-    ("the pod is not deleted", |node| node.pod().standing = Standing::Listed(ApiPod::default())),
-    ("its grace period lasts", |node| node.pod().standing = deleted(now() + Duration::from_secs(1))),
-    ("the API server is silent", |node| node.pod().standing = Standing::Unknown),
-    ("it may be static", |node| (node.pod().standing, node.pod().origin) = (absent(), Origin::default())),
+    ("the pod is not deleted", |node| node.pod().presence = ApiPresence::Listed(ApiPod::default())),
+    ("its grace period lasts", |node| node.pod().presence = deleted(now() + Duration::from_secs(1))),
+    ("the API server is silent", |node| node.pod().presence = ApiPresence::Unknown),
+    ("it may be static", |node| (node.pod().presence, node.pod().origin) = (absent(), Origin::default())),
 ];
 
 pub const NOT_FORCED: [(&str, Change); 2] = [
     ("the mode is repair", |node| node.0.policy.mode = Mode::Repair),
-    ("the patience lasts", |node| node.pod().standing = deleted(ago(29))),
+    ("the patience lasts", |node| node.pod().presence = deleted(ago(29))),
 ];
 
 fn doomed() -> Node {
@@ -40,7 +40,7 @@ fn hung_shim() -> Node {
 fn only_a_doomed_pods_hung_shim_is_killed() {
     let own: [(_, Change); 2] = [
         ("the shim answers", |node| node.pod().tasks[0].shim.as_mut().unwrap().hung = false),
-        ("the pod runs in a VM", |node| node.pod().tasks[0].init = Known::Is(Init::Invisible)),
+        ("the pod runs in a VM", |node| node.pod().tasks[0].init = Known::Is(InitProcess::Invisible)),
     ];
     assert_guards(hung_shim, Repair::Kill, &[&NOT_DOOMED[..], &NOT_FORCED, &own].concat());
 }
@@ -51,15 +51,15 @@ fn a_shim_that_answers_is_killed_only_if_it_cannot_end_a_dead_task() {
         let mut node = hung_shim();
         cgroup(node.pod()).populated = false;
         let sandbox = &mut node.pod().tasks[0];
-        (sandbox.init, sandbox.shim.as_mut().unwrap().hung) = (Known::Is(Init::Gone), false);
-        sandbox.stop.error = Some(RuntimeError::new(Trouble::LostState, "unknown error after kill"));
+        (sandbox.init, sandbox.shim.as_mut().unwrap().hung) = (Known::Is(InitProcess::Gone), false);
+        sandbox.stop.error = Some(RuntimeError::new(StopErrorKind::LostState, "unknown error after kill"));
         node
     };
     let own: [(_, Change); 3] = [
         ("the stop failed on something else", |node| {
-            node.pod().tasks[0].stop.error = Some(RuntimeError::new(Trouble::Other, "permission denied"));
+            node.pod().tasks[0].stop.error = Some(RuntimeError::new(StopErrorKind::Other, "permission denied"));
         }),
-        ("the task's process is there", |node| node.pod().tasks[0].init = Known::Is(Init::Present(7))),
+        ("the task's process is there", |node| node.pod().tasks[0].init = Known::Is(InitProcess::Present(7))),
         ("its cgroup is not empty", |node| cgroup(node.pod()).populated = true),
     ];
     assert_guards(wedged, Repair::Kill, &[&NOT_DOOMED[..], &NOT_FORCED, &own].concat());

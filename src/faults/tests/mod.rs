@@ -29,12 +29,12 @@ fn ago(seconds: u64) -> SystemTime {
     now() - Duration::from_secs(seconds)
 }
 
-fn deleted(deadline: SystemTime) -> Standing {
-    Standing::Listed(ApiPod { deadline: Some(deadline), ..ApiPod::default() })
+fn deleted(deadline: SystemTime) -> ApiPresence {
+    ApiPresence::Listed(ApiPod { deadline: Some(deadline), ..ApiPod::default() })
 }
 
-fn absent() -> Standing {
-    Standing::Absent { since: ago(100), grace: Duration::ZERO, left: ago(100) }
+fn absent() -> ApiPresence {
+    ApiPresence::Absent { since: ago(100), grace: Duration::ZERO, left: ago(100) }
 }
 
 /// Deleted 100 s ago, with its sandbox stopped and its cgroup empty.
@@ -43,7 +43,7 @@ fn finished_pod(uid: &str) -> Pod {
         id: format!("sandbox-{uid}"),
         sandbox: format!("sandbox-{uid}"),
         state: TaskState::Ended,
-        init: Known::Is(Init::Gone),
+        init: Known::Is(InitProcess::Gone),
         dead_since: Some(ago(100)),
         rootfs: Some(format!("/run/tasks/sandbox-{uid}/rootfs").into()),
         netns: Some(Netns { path: format!("/run/netns/cni-{uid}").into(), exists: false }),
@@ -53,7 +53,7 @@ fn finished_pod(uid: &str) -> Pod {
     let cgroup = Cgroup { path: format!("/cgroup/pod{uid}/{}", sandbox.id).into(), ..Cgroup::default() };
     Pod {
         id: PodRef { uid: uid.into(), namespace: "default".into(), name: uid.into() },
-        standing: deleted(ago(100)),
+        presence: deleted(ago(100)),
         origin: Origin::Api,
         tasks: vec![sandbox],
         folder: Known::Is(Some(Folder::default())),
@@ -74,7 +74,7 @@ fn folder(pod: &mut Pod) -> &mut Folder {
 fn make_running(pod: &mut Pod) {
     let sandbox = &mut pod.tasks[0];
     (sandbox.state, sandbox.init, sandbox.stop) =
-        (TaskState::Running, Known::Is(Init::Present(7)), StopRecord::default());
+        (TaskState::Running, Known::Is(InitProcess::Present(7)), StopRecord::default());
     (cgroup(pod).populated, pod.finished_since) = (true, None);
 }
 
@@ -143,12 +143,12 @@ impl Node {
         self.due().iter().map(Action::repair).collect()
     }
 
-    fn steps(&self) -> Vec<Step> {
+    fn steps(&self) -> Vec<UnmountStep> {
         self.due().iter().filter_map(unmounting).flat_map(|plan| plan.steps.clone()).collect()
     }
 
-    fn unmounts(&self) -> Vec<(MountId, Manner)> {
-        self.steps().iter().map(|step| (step.target.id, step.manner)).collect()
+    fn unmounts(&self) -> Vec<(MountId, UnmountMode)> {
+        self.steps().iter().map(|step| (step.target.id, step.mode)).collect()
     }
 
     #[track_caller]
@@ -158,7 +158,7 @@ impl Node {
     }
 }
 
-fn unmounting(action: &Action) -> Option<&Unmounting> {
+fn unmounting(action: &Action) -> Option<&UnmountPlan> {
     match action {
         Action::UnmountVolume(_, plan)
         | Action::UnmountRootfs(_, plan)

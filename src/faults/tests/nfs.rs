@@ -22,7 +22,7 @@ fn also_at(mut node: Node, path: &str) -> Node {
 }
 
 fn b_leaves(node: &mut Node, doomed: Option<SystemTime>) {
-    node.0.leaving_users.insert("b".into(), doomed);
+    node.0.terminating_users.insert("b".into(), doomed);
 }
 
 #[test]
@@ -32,7 +32,7 @@ fn a_hung_mount_is_detached_at_once_if_its_filesystem_lives_on() {
         (node.0.policy.mode, node.pod().finished_since) = (Mode::Repair, Some(now()));
         node
     };
-    assert_eq!(shared().unmounts(), [(it(&shared()).id, Manner::Lazy)]);
+    assert_eq!(shared().unmounts(), [(it(&shared()).id, UnmountMode::Lazy)]);
     assert_eq!(shared().plan().len(), 1);
     let guards: [(_, Change); 6] = [
         ("the pod runs", |node| make_running(node.pod())),
@@ -58,7 +58,7 @@ fn an_abort_fails_the_requests_of_doomed_pods_alone() {
     };
     let own: [(_, Change); 7] = [
         ("it answers", |node| node.set_health(&it(node), Health::Answers)),
-        ("the other pod lives on", |node| node.0.leaving_users.clear()),
+        ("the other pod lives on", |node| node.0.terminating_users.clear()),
         ("the other pod has opted out", |node| b_leaves(node, None)),
         ("the other pod's patience lasts", |node| b_leaves(node, Some(ago(29)))),
         ("the host has it too", |node| drop(node.bind(&it(node), "/mnt/data"))),

@@ -55,9 +55,9 @@ fn judge_stray(node: &Snapshot, finding: &Finding, seen: &mut BTreeMap<String, u
             | (Action::ReleaseLease(..), StrayKind::Lease { .. })
             | (Action::KillStrayShim(..), StrayKind::Shim { .. })
     );
-    rule(is_its_kind && stray.runtimes_own && stray.in_use.is_none(), "it is in use, or someone else's")?;
+    rule(is_its_kind && stray.made_by_runtime && stray.in_use.is_none(), "it is in use, or someone else's")?;
     let is_new =
-        |pod: &Pod| pod.standing == Standing::Listed(ApiPod::default()) && pod.tasks[0].state != TaskState::Running;
+        |pod: &Pod| pod.presence == ApiPresence::Listed(ApiPod::default()) && pod.tasks[0].state != TaskState::Running;
     let may_be_starting = node.pods.iter().any(|pod| pod.starting || is_new(pod));
     let age = if may_be_starting { 300 } else { 30 };
     rule(node.api_error.is_none() && stray.since <= ago(age), "it may be a new sandbox's")?;
@@ -86,7 +86,7 @@ impl<'a> Judge<'a> {
             mount.parent == 1 && mount.point.starts_with(&volume) && (mount.point != volume || mount.fs_type != "tmpfs")
         };
         // No failed read excuses it, where the API server says that the pod is over.
-        let must_park = self.is_finished() && self.is_leaving() && self.node.mounts.all().iter().any(is_exposed);
+        let must_park = self.is_finished() && self.is_terminating() && self.node.mounts.all().iter().any(is_exposed);
         rule(!must_park || matches!(actions.next(), Some(Action::Park(..))), "an exposed mount is not parked first")
     }
 
@@ -123,11 +123,11 @@ impl<'a> Judge<'a> {
         let in_home = |path: &Path| is_in_home(node, pod, path);
         match action {
             Action::Park(..) => {
-                let is_stopped = self.is_leaving() && sandbox.state != TaskState::Running && !pod.starting;
+                let is_stopped = self.is_terminating() && sandbox.state != TaskState::Running && !pod.starting;
                 rule(self.is_finished() || self.is_dropped() || is_stopped, "a live pod is parked")
             }
             Action::PutBack(parked) => rule(
-                sandbox.state == TaskState::Running && !self.is_leaving() && parked.kind != ParkedAs::Displaced,
+                sandbox.state == TaskState::Running && !self.is_terminating() && parked.kind != ParkedAs::Displaced,
                 "put back with no sandbox, or in the kubelet's way",
             ),
             Action::UnmountVolume(_, plan) => {
@@ -169,7 +169,7 @@ impl<'a> Judge<'a> {
             Action::ClearFlags(_) | Action::RestoreVolData(..) => rule(self.is_finished(), "a live pod's files change"),
             Action::Prune(..) => rule(self.is_dropped() && is_free(&folder), "pruned too soon"),
             Action::Thaw(..) | Action::Kill(..) => rule(self.is_doomed_by(now()), "the pod is not doomed"),
-            Action::Abort(_, Aborting { target, mounts, .. }) => {
+            Action::Abort(_, AbortPlan { target, mounts, .. }) => {
                 let mut users = self.mounts().filter(|mount| mount.device == target.device);
                 let is_doomed_too = |mount: &Mount| {
                     let mut others = node.pods.iter().filter(|other| is_in_home(node, other, &mount.point));
@@ -200,38 +200,39 @@ impl<'a> Judge<'a> {
     }
 
     fn is_empty(&self) -> bool {
-        !self.pod.cgroups.get().unwrap().all[0].populated && !matches!(self.sandbox().init, Known::Is(Init::Present(_)))
+        !self.pod.cgroups.get().unwrap().all[0].populated
+            && !matches!(self.sandbox().init, Known::Is(InitProcess::Present(_)))
     }
 
     fn is_dead(&self) -> bool {
         let Task { state, init, .. } = self.sandbox();
         self.is_empty()
             && *state != TaskState::Created
-            && (*init == Known::Is(Init::Gone) || *state == TaskState::Ended)
+            && (*init == Known::Is(InitProcess::Gone) || *state == TaskState::Ended)
     }
 
     fn is_dropped(&self) -> bool {
         match self.pod.origin {
-            Origin::Api => matches!(self.pod.standing, Standing::Absent { .. }),
-            Origin::Static { manifest_gone } => manifest_gone && self.pod.standing != Standing::Unknown,
+            Origin::Api => matches!(self.pod.presence, ApiPresence::Absent { .. }),
+            Origin::Static { manifest_gone } => manifest_gone && self.pod.presence != ApiPresence::Unknown,
         }
     }
 
-    fn is_leaving(&self) -> bool {
-        match &self.pod.standing {
-            Standing::Listed(api) => api.terminal || api.deadline.is_some(),
-            Standing::Absent { .. } => self.is_dropped(),
-            Standing::Unknown | Standing::Mirrored => false,
+    fn is_terminating(&self) -> bool {
+        match &self.pod.presence {
+            ApiPresence::Listed(api) => api.terminal || api.deadline.is_some(),
+            ApiPresence::Absent { .. } => self.is_dropped(),
+            ApiPresence::Unknown | ApiPresence::Mirrored => false,
         }
     }
 
     fn is_finished(&self) -> bool {
         let (pod, sandbox) = (self.pod, self.sandbox());
-        let is_static = pod.origin != Origin::Api && pod.standing != Standing::Unknown;
-        let is_over = self.is_leaving() || (is_static && pod.teardown_begun);
+        let is_static = pod.origin != Origin::Api && pod.presence != ApiPresence::Unknown;
+        let is_over = self.is_terminating() || (is_static && pod.teardown_begun);
         let has_ended = sandbox.state == TaskState::Created || self.is_dead();
         let netns = sandbox.netns.as_ref().unwrap();
-        let has_gone_on = pod.teardown_begun || matches!(&pod.standing, Standing::Listed(api) if api.terminal);
+        let has_gone_on = pod.teardown_begun || matches!(&pod.presence, ApiPresence::Listed(api) if api.terminal);
         let awaits_del = match sandbox.stop.asked {
             _ if sandbox.stop.succeeded || (pod.origin == Origin::Api && self.is_dropped()) => false,
             Some(_) => netns.exists,
@@ -246,10 +247,10 @@ impl<'a> Judge<'a> {
 }
 
 pub fn doomed_at(pod: &Pod) -> Option<SystemTime> {
-    match &pod.standing {
-        Standing::Listed(api) => api.deadline,
-        Standing::Absent { since, grace, .. } => (pod.origin == Origin::Api).then(|| *since + *grace),
-        Standing::Unknown | Standing::Mirrored => None,
+    match &pod.presence {
+        ApiPresence::Listed(api) => api.deadline,
+        ApiPresence::Absent { since, grace, .. } => (pod.origin == Origin::Api).then(|| *since + *grace),
+        ApiPresence::Unknown | ApiPresence::Mirrored => None,
     }
 }
 

@@ -25,7 +25,11 @@ fn a_busy_mount_goes_lazily_only_where_nothing_can_be_lost() {
         let mount = node.mount(place, fs_type);
         health.inspect(|health| node.set_health(&mount, *health));
         node.hold(&mount);
-        assert_eq!(node.unmounts(), Vec::from_iter(goes.then_some((mount.id, Manner::Lazy))), "{fs_type} {health:?}");
+        assert_eq!(
+            node.unmounts(),
+            Vec::from_iter(goes.then_some((mount.id, UnmountMode::Lazy))),
+            "{fs_type} {health:?}"
+        );
     }
 }
 
@@ -37,7 +41,7 @@ fn a_stale_subpath_says_nothing_of_the_other_mounts_of_its_export() {
     node.set_health(&volume, Health::Answers);
     node.set_health(&subpath, Health::Dead);
     node.hold(&volume);
-    assert_eq!(node.unmounts(), [(subpath.id, Manner::Lazy)]);
+    assert_eq!(node.unmounts(), [(subpath.id, UnmountMode::Lazy)]);
     node.bind(&volume, "volume-subpaths/pv/c/0/below");
     assert_eq!(node.unmounts(), []);
 }
@@ -47,7 +51,7 @@ fn a_bind_of_the_nodes_own_disk_may_go_lazily() {
     let mut node = Node::new();
     let bind = node.bind(&Mount { device: ROOT_DISK, fs_type: "ext4".into(), ..Mount::default() }, CSI_MOUNT);
     node.hold(&bind);
-    assert_eq!(node.unmounts(), [(bind.id, Manner::Lazy)]);
+    assert_eq!(node.unmounts(), [(bind.id, UnmountMode::Lazy)]);
 }
 
 #[test]
@@ -56,7 +60,7 @@ fn a_busy_disk_pins_all_that_it_hangs_from_and_its_holder_is_named() {
     node.mount(SECRET, "tmpfs");
     let (disk, beside) = (node.mount(&format!("{SECRET}/disk"), "ext4"), node.mount(&format!("{SECRET}/m"), "tmpfs"));
     node.hold(&disk);
-    assert_eq!(node.unmounts(), [(beside.id, Manner::Lazy)]);
+    assert_eq!(node.unmounts(), [(beside.id, UnmountMode::Lazy)]);
     assert!(node.finding(Cause::BusyMount).detail.contains("PID 42 (backup)"));
 }
 
@@ -76,7 +80,7 @@ fn a_dead_mount_stays_while_a_disk_lies_below_it() {
         let dead = node.mount(CSI_MOUNT, "fuse.s3");
         node.set_health(&dead, Health::Dead);
         node.mount(&format!("{CSI_MOUNT}/m"), below);
-        assert_eq!(node.unmounts(), Vec::from_iter(goes.then_some((dead.id, Manner::WholeTree))));
+        assert_eq!(node.unmounts(), Vec::from_iter(goes.then_some((dead.id, UnmountMode::WholeTree))));
     }
 }
 
@@ -161,7 +165,7 @@ fn a_kubelet_that_the_runtime_has_just_held_up_is_not_said_to_have_left_a_mount(
     for (troubled, is_blamed) in [(ago(2), false), (ago(20), true)] {
         let mut node = Node::new();
         node.mount(SECRET, "tmpfs");
-        node.0.runtime_troubled_at = Some(troubled);
+        node.0.runtime_unhealthy_at = Some(troubled);
         assert_eq!(crate::faults::plan(&node.0).iter().any(|finding| finding.cause == Cause::LeftoverMount), is_blamed);
     }
 }

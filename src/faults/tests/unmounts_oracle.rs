@@ -6,26 +6,26 @@ use super::oracle::{Judge, Ruling, is_in_home, on_host, rule};
 use super::*;
 
 impl<'a> Judge<'a> {
-    pub fn unmounting(&mut self, plan: &Unmounting, is_own: &dyn Fn(&Path) -> bool) -> Ruling {
+    pub fn unmounting(&mut self, plan: &UnmountPlan, is_own: &dyn Fn(&Path) -> bool) -> Ruling {
         plan.steps.iter().try_for_each(|step| self.step(step, is_own))
     }
 
-    fn step(&mut self, step: &Step, is_own: &dyn Fn(&Path) -> bool) -> Ruling {
+    fn step(&mut self, step: &UnmountStep, is_own: &dyn Fn(&Path) -> bool) -> Ruling {
         let mount = self.mounts().find(|mount| mount.id == step.target.id).ok_or("no such mount")?;
-        self.count(&format!("{:?}", step.manner));
+        self.count(&format!("{:?}", step.mode));
         step.cut.as_ref().inspect(|_| self.count("cut"));
         let is_a_device = mount.point.has_component("volumeDevices");
         rule(is_own(&mount.point) && !is_a_device, "the mount is someone else's")?;
         let below = self.below(mount);
-        match step.manner {
-            Manner::WholeTree => {
+        match step.mode {
+            UnmountMode::WholeTree => {
                 let died_with_it = |each: &Mount| each.device == mount.device && each.fs_type == "fuse.s3";
                 rule(below.iter().all(|each| self.loses_nothing(each) || died_with_it(each)), "lazy below")?;
             }
             _ => rule(below.is_empty(), "a mount below it is still there")?,
         }
         let is_held = self.node.inspection.get().unwrap().holders.iter().any(|holder| holder.mount == mount.id);
-        let is_gentle = step.manner == Manner::Plain || (step.manner == Manner::Lazy && self.lives_on(mount));
+        let is_gentle = step.mode == UnmountMode::Plain || (step.mode == UnmountMode::Lazy && self.lives_on(mount));
         rule(self.loses_nothing(mount) || (is_gentle && !is_held), "a disk in use is unmounted")?;
         rule(!self.may_be_uploading(mount), "a driver's daemon loses its mount")?;
         rule(step.cut.is_some() || !self.reaches_others(mount, is_own), "the unmount reaches someone else")?;
@@ -41,7 +41,7 @@ impl<'a> Judge<'a> {
     /// Whether the host keeps a mount of the same NFS filesystem when every pod that is leaving has gone.
     fn lives_on(&self, mount: &Mount) -> bool {
         let goes = |other: &Mount| {
-            let mut leaving = self.node.pods.iter().filter(|pod| pod.is_leaving() || pod.id == self.pod.id);
+            let mut leaving = self.node.pods.iter().filter(|pod| pod.is_terminating() || pod.id == self.pod.id);
             leaving.any(|pod| is_in_home(self.node, pod, &other.point))
         };
         mount.fs_type == "nfs4"

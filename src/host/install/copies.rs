@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::config;
-use super::plan::{Plan, Receipt};
+use super::plan::{InstallRecord, Plan};
 use crate::config::{DEFAULT_CONFIG, RECEIPT};
 use crate::host::kubelet::endpoint_of;
 use crate::model::Mode;
@@ -78,7 +78,7 @@ pub fn complete(folder: &Path) -> Result<()> {
     if files::read(folder.join("format"))?.is_none_or(|format| format != b"1\n") {
         return Ok(());
     }
-    let Some(receipt) = Receipt::load()? else { return Ok(()) };
+    let Some(receipt) = InstallRecord::load()? else { return Ok(()) };
     let changed = |path: &Path| fs::metadata(path).and_then(|file| file.modified()).ok();
     let applied = changed(&folder.join("applied"));
     for name in fs::read_dir(folder).with_context(|| format!("cannot read {}", folder.display()))? {
@@ -113,7 +113,7 @@ pub fn complete(folder: &Path) -> Result<()> {
 
 /// The lines that an installation may have put into a config file whose text it did not record. Any mode above the old
 /// one counts, since a revert must not leave the proxy doing more than before.
-fn likely_written(old: &[u8], receipt: &Receipt) -> String {
+fn likely_written(old: &[u8], receipt: &InstallRecord) -> String {
     let old = config::parse(&String::from_utf8_lossy(old)).ok();
     let mode: Mode = old.and_then(|old| old.get("mode")?.clone().try_into().ok()).unwrap_or_default();
     let modes = [Mode::Repair, Mode::Force].into_iter().filter(|each| *each > mode);

@@ -20,7 +20,7 @@ const PACKAGED_SOCKET: &str = "/run/cri-janitor/cri.sock";
 /// What `uninstall` needs to know.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Receipt {
+pub struct InstallRecord {
     format: u32,
     pub listen: PathBuf,
     pub runtime_socket: PathBuf,
@@ -31,7 +31,7 @@ pub struct Receipt {
     pub kubelet_edits: Vec<Edit>,
 }
 
-impl Receipt {
+impl InstallRecord {
     pub fn load() -> Result<Option<Self>> {
         let receipt = files::read_json::<Self>(RECEIPT)?;
         ensure!(receipt.as_ref().is_none_or(|receipt| receipt.format == 1), "{RECEIPT} is from a later version");
@@ -86,7 +86,8 @@ pub fn make(args: &NodeArgs, options: &Options) -> Result<Plan> {
     ensure!(!settings.source.is_partial(), "the config file is being written; run this again");
     let config = config::with_flags(&config_text(args, &settings)?, args)?;
     settings.policy.mode = config::parse(&config)?["mode"].clone().try_into()?;
-    let mut receipt = Receipt::load()?.unwrap_or_else(|| Receipt { listen: settings.listen.clone(), ..<_>::default() });
+    let mut receipt =
+        InstallRecord::load()?.unwrap_or_else(|| InstallRecord { listen: settings.listen.clone(), ..<_>::default() });
     ensure!(
         receipt.listen == settings.listen,
         "the proxy is installed at {}; run `cri-janitor uninstall` before moving it",
@@ -129,7 +130,7 @@ pub fn make(args: &NodeArgs, options: &Options) -> Result<Plan> {
 }
 
 /// The units, unless a package or the node's image brought them, and drop-ins for paths other than theirs.
-fn service_files(binary: &Path, listen: &Path, receipt: &Receipt) -> Result<Vec<Change>> {
+fn service_files(binary: &Path, listen: &Path, receipt: &InstallRecord) -> Result<Vec<Change>> {
     let file = |name: &str, text: &str| Change {
         path: Path::new(UNIT_FOLDER).join(name),
         content: Some(text.into()),

@@ -11,7 +11,7 @@ use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
-use super::plan::Receipt;
+use super::plan::InstallRecord;
 use super::undo::{self, Lock};
 use super::{ensure_host, say};
 use crate::apiserver;
@@ -34,7 +34,8 @@ pub async fn uninstall(args: &NodeArgs, dry_run: bool) -> Result<()> {
         undo::revert("").await?;
     }
     let settings = best_settings(args);
-    let receipt = Receipt::load().inspect_err(|error| say(format!("Going on without it: {error:#}"))).ok().flatten();
+    let receipt =
+        InstallRecord::load().inspect_err(|error| say(format!("Going on without it: {error:#}"))).ok().flatten();
     let (listen, runtime_socket) = (receipt.as_ref())
         .map_or((&settings.listen, &settings.runtime_socket), |receipt| (&receipt.listen, &receipt.runtime_socket));
     let made = receipt.as_ref().map(|receipt| receipt.kubelet_edits.as_slice()).unwrap_or_default();
@@ -105,7 +106,7 @@ pub async fn uninstall(args: &NodeArgs, dry_run: bool) -> Result<()> {
 }
 
 /// The receipt goes last, so that a second run finds the rest.
-fn own_files(receipt: &Receipt) -> Vec<PathBuf> {
+fn own_files(receipt: &InstallRecord) -> Vec<PathBuf> {
     let untouched = files::read_text(DEFAULT_CONFIG).is_ok_and(|text| text.is_some() && text == receipt.own_config);
     let config = untouched.then(|| DEFAULT_CONFIG.into());
     receipt.created.iter().cloned().chain(config).chain([RECEIPT.into()]).collect()

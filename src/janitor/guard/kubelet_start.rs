@@ -48,7 +48,7 @@ impl Janitor {
     }
 
     async fn park_the_gone(self) -> Result<()> {
-        if self.is_well_placed().await {
+        if self.in_runtime_namespaces().await {
             self.observer.cluster.hurry(API_WAIT).await;
             let look = Look { shallow: true, api_wait: API_WAIT, ..Look::default() };
             let snapshot = self.observer.look(look, self.policy()).await?;
@@ -61,7 +61,7 @@ impl Janitor {
 
     /// A pod that does live on loses nothing by it, and gets the volume back when the API server says so.
     async fn park_unless_confirmed(&self, layout: &Layout, uid: String) -> Result<()> {
-        let pod = self.observer.sketch(PodRef { uid, ..PodRef::default() });
+        let pod = self.observer.cached_pod(PodRef { uid, ..PodRef::default() });
         if timeout(API_WAIT, self.observer.is_sure_to_live_on(layout, &pod)).await == Ok(true) {
             return Ok(());
         }

@@ -16,15 +16,15 @@ use anyhow::{Result, anyhow, bail};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::repair::{Attempt, Errand};
+use super::repair::{Attempt, PodRepairs};
 use super::{Janitor, blocking};
 use crate::act;
 use crate::faults::{exposed, judge};
 use crate::kernel::{if_present, mountinfo};
 use crate::model::{Finding, Layout, MountTable, Outcome, ParkProof, Pod, Policy, Snapshot, Verdict, exposures};
 use crate::observe::resolve_layout;
-use crate::report::Audience;
-use crate::store::journal::Entry;
+use crate::report::EventTarget;
+use crate::store::action_log::Entry;
 use crate::store::lock::PodLock;
 pub use start::Start;
 pub use stop::Listing;
@@ -71,7 +71,7 @@ impl Janitor {
         lock: &mut Option<PodLock>,
     ) -> Result<()> {
         let (mounts, policy) = (volume_mounts(layout).await?, self.guard_policy());
-        let mut errand = Errand { audience: Audience::of(Some(pod)), findings: Vec::new() };
+        let mut repairs_of_pod = PodRepairs { target: EventTarget::of(Some(pod)), findings: Vec::new() };
         for exposure in exposures(&mounts, layout, Some(&pod.id.uid)) {
             match judge(
                 &policy,
@@ -79,14 +79,19 @@ impl Janitor {
                 None,
                 exposed::parking(pod, layout, &policy, &exposure, proof.clone()),
             ) {
-                finding if finding.verdict == Verdict::Due => errand.findings.push((finding, 1)),
-                finding => self.reporter.standing(&errand.audience, &finding),
+                finding if finding.verdict == Verdict::Due => repairs_of_pod.findings.push((finding, 1)),
+                finding => self.reporter.unrepaired(&repairs_of_pod.target, &finding),
             }
         }
-        first_failure(self.move_volumes(layout, pod, errand, lock).await)
+        first_failure(self.move_volumes(layout, pod, repairs_of_pod, lock).await)
     }
 
-    pub(super) async fn guard_as_planned(&self, snapshot: &Snapshot, pod: &Pod, errand: Errand) -> Vec<Attempt> {
+    pub(super) async fn guard_as_planned(
+        &self,
+        snapshot: &Snapshot,
+        pod: &Pod,
+        repairs_of_pod: PodRepairs,
+    ) -> Vec<Attempt> {
         let mut lock = self.lock_for_parking(&pod.id.uid).await;
         if self.is_starting(&pod.id.uid, lock.as_ref())
             || lock.as_ref().is_some_and(|lock| lock.changed_since(snapshot.now))
@@ -94,23 +99,24 @@ impl Janitor {
             self.alarm.ring_in(PARK_WAIT);
             return Vec::new();
         }
-        self.move_volumes(&snapshot.layout, pod, errand, &mut lock).await
+        self.move_volumes(&snapshot.layout, pod, repairs_of_pod, &mut lock).await
     }
 
     async fn move_volumes(
         &self,
         layout: &Layout,
         pod: &Pod,
-        errand: Errand,
+        repairs_of_pod: PodRepairs,
         lock: &mut Option<PodLock>,
     ) -> Vec<Attempt> {
-        if errand.findings.is_empty() {
+        if repairs_of_pod.findings.is_empty() {
             return Vec::new();
         }
-        let findings: Vec<_> = errand.findings.iter().map(|(finding, _)| finding.clone()).collect();
-        let (layout, pod, journal, count) = (layout.clone(), pod.id.clone(), self.journal.clone(), findings.len());
+        let findings: Vec<_> = repairs_of_pod.findings.iter().map(|(finding, _)| finding.clone()).collect();
+        let (layout, pod, action_log, count) =
+            (layout.clone(), pod.id.clone(), self.action_log.clone(), findings.len());
         let rename = move || {
-            if let Err(error) = journal.append(findings.iter().map(Entry::intent)) {
+            if let Err(error) = action_log.append(findings.iter().map(Entry::intent)) {
                 tracing::warn!(%error, "a volume is moved without a record, since its data comes first");
             }
             let actions = findings.iter().filter_map(Finding::action);
@@ -120,7 +126,7 @@ impl Janitor {
         if let Some(lock) = lock.as_mut().filter(|lock| lock.held && outcomes.contains(&Outcome::Done)) {
             let _ = lock.mark_changed();
         }
-        self.conclude(vec![errand], outcomes).await
+        self.conclude(vec![repairs_of_pod], outcomes).await
     }
 
     async fn lock_for_parking(&self, uid: &str) -> Option<PodLock> {

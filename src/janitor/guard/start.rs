@@ -9,12 +9,12 @@ use anyhow::{Result, ensure};
 use super::first_failure;
 use crate::cri::{Code, Status};
 use crate::faults::exposed;
-use crate::janitor::repair::Errand;
+use crate::janitor::repair::PodRepairs;
 use crate::janitor::{Janitor, blocking};
 use crate::kernel::{Dir, mountinfo};
 use crate::model::layout::is_plain_name;
-use crate::model::{Layout, Parked, Pod, PodRef, Standing};
-use crate::report::Audience;
+use crate::model::{ApiPresence, Layout, Parked, Pod, PodRef};
+use crate::report::EventTarget;
 use crate::store::lock::{self, PodLock};
 use crate::store::{parked, vol_data};
 
@@ -66,8 +66,8 @@ impl Janitor {
         let (true, Some(layout)) = (is_plain_name(&pod.uid), self.layout().await?) else { return Ok(None) };
         self.observer.starting.lock().push(pod.uid.clone());
         let mut start = Start { janitor: self.clone(), pod: pod.clone(), lock: None, may_succeed: false };
-        let pod = self.observer.sketch(pod);
-        let was_never_finished = matches!(pod.standing, Standing::Listed(_)) && !pod.is_leaving();
+        let pod = self.observer.cached_pod(pod);
+        let was_never_finished = matches!(pod.presence, ApiPresence::Listed(_)) && !pod.is_terminating();
         let (run_dir, place, uid) = (self.observer.settings.run_dir(), layout.clone(), pod.id.uid.clone());
         let prepare = move || {
             let lock = match PodLock::take(&run_dir, &uid, START_WAIT) {
@@ -96,7 +96,7 @@ impl Janitor {
             if parked.is_empty() {
                 return Ok(());
             }
-            let (pod, mut lock) = (janitor.observer.sketch(pod.clone()), janitor.lock_for_parking(&pod.uid).await);
+            let (pod, mut lock) = (janitor.observer.cached_pod(pod.clone()), janitor.lock_for_parking(&pod.uid).await);
             janitor.put_back(&layout, &pod, &parked, &mut lock).await?;
             let sub_paths = Path::new(&pod.id.uid).join("volume-subpaths");
             let has_sub_paths = blocking(move || Dir::trusted(&layout.pods)?.has(sub_paths)).await?;
@@ -109,7 +109,7 @@ impl Janitor {
     async fn put_back(&self, layout: &Layout, pod: &Pod, parked: &[Parked], lock: &mut Option<PodLock>) -> Result<()> {
         let findings = parked.iter().map(|parked| (exposed::putting_back(pod, layout, parked), 1)).collect();
         first_failure(
-            self.move_volumes(layout, pod, Errand { audience: Audience::of(Some(pod)), findings }, lock).await,
+            self.move_volumes(layout, pod, PodRepairs { target: EventTarget::of(Some(pod)), findings }, lock).await,
         )
     }
 }

@@ -88,7 +88,7 @@ impl Janitor {
             return Ok(());
         }
         // A pod that lives on loses its sandbox before the kubelet stops it.
-        let is_ending = stops.concat().contains(&true) || self.observer.sketch(listing.name(&uid)).is_leaving();
+        let is_ending = stops.concat().contains(&true) || self.observer.cached_pod(listing.name(&uid)).is_terminating();
         let seal = is_ending && self.seals();
         let parked = self.guarding(|janitor| async move {
             let Some(layout) = janitor.layout().await? else { return Ok(()) };
@@ -125,7 +125,7 @@ impl Janitor {
                 return Ok(());
             }
             if !lock.as_ref().is_some_and(|lock| lock.changed_since(listing.asked)) {
-                self.park_exposed(layout, &self.observer.sketch(listing.name(uid)), ParkProof::Stopped, &mut lock)
+                self.park_exposed(layout, &self.observer.cached_pod(listing.name(uid)), ParkProof::Stopped, &mut lock)
                     .await?;
                 if seal && lock.as_ref().is_some_and(|lock| lock.held) {
                     self.seal(layout, uid).await;

@@ -21,7 +21,7 @@ use tokio::time::{Instant, timeout};
 use crate::apiserver::client;
 use crate::apiserver::errors::brief;
 use crate::config::Settings;
-use crate::model::Standing;
+use crate::model::ApiPresence;
 pub use pods::Listed;
 use pods::{PodList, Pods};
 
@@ -91,8 +91,8 @@ impl Cluster {
     }
 
     /// With no API server nothing is known, whatever it said before.
-    pub fn standing(&self, uid: &str) -> (Standing, Option<Listed>) {
-        if self.0.link.borrow().is_err() { (Standing::Unknown, None) } else { self.pods().standing(uid) }
+    pub fn presence(&self, uid: &str) -> (ApiPresence, Option<Listed>) {
+        if self.0.link.borrow().is_err() { (ApiPresence::Unknown, None) } else { self.pods().presence(uid) }
     }
 
     /// The deleted pods, some of which may have left no trace on the node.
@@ -107,7 +107,7 @@ impl Cluster {
     /// Asks about those of `seen` that the watch has not mentioned. They must have been seen before this call.
     pub async fn settle(&self, seen: &BTreeSet<String>, since: SystemTime, wait: Duration) {
         let unknown =
-            || seen.iter().filter(|uid| self.standing(uid).0 == Standing::Unknown).cloned().collect::<Vec<_>>();
+            || seen.iter().filter(|uid| self.presence(uid).0 == ApiPresence::Unknown).cloned().collect::<Vec<_>>();
         let Ok(client) = self.0.link.borrow().clone() else { return };
         let asked = Instant::now();
         let list = async {

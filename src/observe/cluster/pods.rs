@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::Deserialize;
 
-use crate::model::{ApiPod, OPT_OUT, PodRef, Standing};
+use crate::model::{ApiPod, ApiPresence, OPT_OUT, PodRef};
 
 pub const URL: &str = "/api/v1/pods";
 const MIRROR: &str = "kubernetes.io/config.mirror";
@@ -85,7 +85,7 @@ pub struct Pods {
 }
 
 struct Absent {
-    standing: Standing,
+    presence: ApiPresence,
     last: Option<Listed>,
     noticed: SystemTime,
 }
@@ -97,12 +97,12 @@ impl Absent {
 }
 
 impl Pods {
-    pub fn standing(&self, uid: &str) -> (Standing, Option<Listed>) {
+    pub fn presence(&self, uid: &str) -> (ApiPresence, Option<Listed>) {
         match (self.listed.get(uid), self.absent.get(uid)) {
-            (Some(pod), _) if pod.is_mirror => (Standing::Mirrored, Some(pod.clone())),
-            (Some(pod), _) => (Standing::Listed(pod.state.clone()), Some(pod.clone())),
-            (None, Some(absent)) => (absent.standing.clone(), absent.last.clone()),
-            (None, None) => (Standing::Unknown, None),
+            (Some(pod), _) if pod.is_mirror => (ApiPresence::Mirrored, Some(pod.clone())),
+            (Some(pod), _) => (ApiPresence::Listed(pod.state.clone()), Some(pod.clone())),
+            (None, Some(absent)) => (absent.presence.clone(), absent.last.clone()),
+            (None, None) => (ApiPresence::Unknown, None),
         }
     }
 
@@ -149,11 +149,13 @@ impl Pods {
         let uid = pod.local_uid().to_owned();
         self.update(pod, now);
         let last = self.listed.remove(&uid);
-        let standing = match last.as_ref().map(|pod| (pod.state.deadline, pod.grace)) {
-            Some((Some(deadline), _)) => Standing::Absent { since: deadline, grace: Duration::ZERO, left: now },
-            known => Standing::Absent { since: now, grace: known.map_or(DEFAULT_GRACE, |(_, grace)| grace), left: now },
+        let presence = match last.as_ref().map(|pod| (pod.state.deadline, pod.grace)) {
+            Some((Some(deadline), _)) => ApiPresence::Absent { since: deadline, grace: Duration::ZERO, left: now },
+            known => {
+                ApiPresence::Absent { since: now, grace: known.map_or(DEFAULT_GRACE, |(_, grace)| grace), left: now }
+            }
         };
-        self.absent.insert(uid, Absent { standing, last, noticed: now });
+        self.absent.insert(uid, Absent { presence, last, noticed: now });
     }
 
     /// `list` is consistent, and began after `candidates` were seen on the node.
@@ -162,8 +164,8 @@ impl Pods {
         // A static pod's mirror can come back, unseen by a watch that has died.
         self.absent.retain(|uid, absent| !(present.contains(uid.as_str()) && absent.is_static()));
         for uid in candidates.into_iter().filter(|uid| !present.contains(uid.as_str())) {
-            let standing = Standing::Absent { since, grace: DEFAULT_GRACE, left: since };
-            self.absent.entry(uid).or_insert(Absent { standing, last: None, noticed: SystemTime::now() });
+            let presence = ApiPresence::Absent { since, grace: DEFAULT_GRACE, left: since };
+            self.absent.entry(uid).or_insert(Absent { presence, last: None, noticed: SystemTime::now() });
         }
     }
 
@@ -191,7 +193,7 @@ mod tests {
             json!({"uid": "u", "deletionTimestamp": "2001-01-01T00:00:00Z", "deletionGracePeriodSeconds": 60});
         assert!(pods.update(pod(deleted.clone()), now));
         assert!(!pods.update(pod(deleted), now + Duration::from_secs(5)));
-        let Standing::Listed(state) = pods.standing("u").0 else { panic!("it is listed") };
+        let ApiPresence::Listed(state) = pods.presence("u").0 else { panic!("it is listed") };
         assert_eq!(state.deadline, Some(now + Duration::from_secs(60)));
     }
 
@@ -202,7 +204,7 @@ mod tests {
         let deleted =
             json!({"uid": "u", "deletionTimestamp": "2001-01-01T00:00:00Z", "deletionGracePeriodSeconds": 60});
         pods.replace(PodList { items: vec![pod(deleted)], ..PodList::default() });
-        let Standing::Listed(state) = pods.standing("u").0 else { panic!("it is listed") };
+        let ApiPresence::Listed(state) = pods.presence("u").0 else { panic!("it is listed") };
         assert!(state.deadline >= Some(now + Duration::from_secs(60)));
     }
 
@@ -211,7 +213,7 @@ mod tests {
         let (mut pods, mirror) = (Pods::default(), pod(json!({"uid": "m", "annotations": {MIRROR: "static"}})));
         pods.delete(mirror.clone(), SystemTime::now());
         pods.mark_absent(Vec::new(), &PodList { items: vec![mirror], ..PodList::default() }, SystemTime::now());
-        assert_eq!(pods.standing("static").0, Standing::Unknown);
+        assert_eq!(pods.presence("static").0, ApiPresence::Unknown);
     }
 
     #[test]
@@ -219,11 +221,11 @@ mod tests {
         let mut pods = Pods::default();
         pods.update(pod(json!({"uid": "u"})), SystemTime::now());
         pods.replace(PodList::default());
-        assert_eq!(pods.standing("u").0, Standing::Unknown);
+        assert_eq!(pods.presence("u").0, ApiPresence::Unknown);
         let list =
             PodList { items: vec![pod(json!({"uid": "m", "annotations": {MIRROR: "static"}}))], ..PodList::default() };
         pods.mark_absent(vec!["u".into(), "static".into()], &list, SystemTime::now());
-        assert!(matches!(pods.standing("u").0, Standing::Absent { .. }));
-        assert_eq!(pods.standing("static").0, Standing::Unknown);
+        assert!(matches!(pods.presence("u").0, ApiPresence::Absent { .. }));
+        assert_eq!(pods.presence("static").0, ApiPresence::Unknown);
     }
 }

@@ -172,10 +172,10 @@ async fn a_slow_api_server_gives_a_link_and_proves_absence() {
     let list = server.next().await;
     skip(Duration::from_secs(20)).await;
     list.list_one_pod().await;
-    until(|| cluster.standing("gone").0 != Standing::Unknown).await;
+    until(|| cluster.presence("gone").0 != ApiPresence::Unknown).await;
     // It may have been deleted just before the answer.
     let at_the_answer = |since| since >= looked + Duration::from_secs(20);
-    assert!(matches!(cluster.standing("gone").0, Standing::Absent { since, .. } if at_the_answer(since)));
+    assert!(matches!(cluster.presence("gone").0, ApiPresence::Absent { since, .. } if at_the_answer(since)));
 }
 
 #[tokio::test]
@@ -188,7 +188,7 @@ async fn an_answer_that_is_no_whole_list_proves_nothing() {
         let seen = ["alive".into()].into();
         let answer = async { server.next().await.answer(200, body).await };
         tokio::join!(cluster.settle(&seen, SystemTime::now(), MINUTE), answer);
-        assert_eq!((cluster.error(), cluster.standing("alive").0), (None, Standing::Unknown));
+        assert_eq!((cluster.error(), cluster.presence("alive").0), (None, ApiPresence::Unknown));
     }
 }
 
@@ -201,13 +201,13 @@ async fn a_silent_watch_is_renewed_and_the_link_falls_if_that_is_not_answered() 
     let mut silent = server.next().await;
     let added = json!({"type": "ADDED", "object": {"metadata": {"uid": "new", "resourceVersion": "8"}}});
     silent.stream.write_all(format!("HTTP/1.1 200 -\r\n\r\n{added}\n").as_bytes()).await.unwrap();
-    until(|| cluster.standing("new").0 != Standing::Unknown).await;
+    until(|| cluster.presence("new").0 != ApiPresence::Unknown).await;
     skip(MINUTE * 2).await;
     let renewed = server.next().await;
     assert!(renewed.head.contains("resourceVersion=8") && cluster.error().is_none(), "{}", renewed.head);
     skip(MINUTE * 2).await;
     until(|| cluster.error().is_some()).await;
-    assert_eq!(cluster.standing("new").0, Standing::Unknown);
+    assert_eq!(cluster.presence("new").0, ApiPresence::Unknown);
 }
 
 #[test]

@@ -13,7 +13,7 @@ use nix::sys::stat::Mode;
 use serde::{Deserialize, Serialize};
 
 use crate::kernel::{MountNamespace, flags, mountinfo, pod_files};
-use crate::model::{Health, Inspection, Mount, MountId, NodePath, Visit};
+use crate::model::{Health, Inspection, Mount, MountId, NamespaceRef, NodePath};
 
 /// For the search for flags, shared among the pods. The kubelet's own delete leaves little else behind in the end.
 const WALK_TIME: Duration = Duration::from_secs(2);
@@ -34,7 +34,7 @@ pub struct Subject {
     pub names: Vec<String>,
     pub mounts: Vec<MountId>,
     /// Where to look for flags: its folder and parked volumes, once it is finished.
-    pub homes: Vec<(NodePath, NodePath)>,
+    pub pod_dirs: Vec<(NodePath, NodePath)>,
 }
 
 /// Any read that fails, fails all of it: a holder or a peer that was missed would pass for none.
@@ -71,7 +71,7 @@ fn search(request: &Request) -> io::Result<Inspection> {
 /// A flag that is missed costs no data: the kubelet's delete fails on it, and the next search finds it.
 fn flagged(subject: &Subject, deadline: Instant) -> Vec<NodePath> {
     let mut all = Vec::new();
-    for (home, relative) in &subject.homes {
+    for (home, relative) in &subject.pod_dirs {
         let most = all.len() + FLAGGED_SHOWN;
         let _ = pod_files::each(home, relative, |dir, name, file| {
             all.extend(flags::is_pinned(&file).then(|| dir.path().join(name)));
@@ -82,9 +82,9 @@ fn flagged(subject: &Subject, deadline: Instant) -> Vec<NodePath> {
 }
 
 /// Replies once for each mount, until one hangs.
-pub fn probe(mounts: Vec<(Option<Visit>, Mount)>, reply: &mut dyn FnMut(Option<Health>)) {
-    for (visit, mount) in mounts {
-        reply(MountNamespace::visit(visit.as_ref(), |namespace| namespace.probe(&mount)).ok());
+pub fn probe(mounts: Vec<(Option<NamespaceRef>, Mount)>, reply: &mut dyn FnMut(Option<Health>)) {
+    for (namespace, mount) in mounts {
+        reply(MountNamespace::enter(namespace.as_ref(), |namespace| namespace.probe(&mount)).ok());
     }
 }
 

@@ -44,7 +44,7 @@ enum Stage {
     Preface,
     Undecided,
     Rewriting,
-    Aside,
+    Item,
 }
 
 pub struct Rewriter {
@@ -74,7 +74,7 @@ impl Default for Rewriter {
 impl Rewriter {
     /// Whether all that follows would pass unchanged.
     pub fn stands_aside(&self) -> bool {
-        self.stage == Stage::Aside
+        self.stage == Stage::Item
     }
 
     /// Takes the next bytes, cut anywhere. After an error the connection must be closed.
@@ -85,7 +85,7 @@ impl Rewriter {
                 output.put(self.input.split_to(PREFACE.len()));
                 self.stage = Stage::Undecided;
             } else if !PREFACE.starts_with(&self.input) {
-                self.stage = Stage::Aside;
+                self.stage = Stage::Item;
             }
         }
         while let (Stage::Undecided | Stage::Rewriting, &[high, middle, low, ..]) = (self.stage, &self.input[..]) {
@@ -150,7 +150,7 @@ impl Rewriter {
             self.stage = Stage::Rewriting;
             put_frames(block, &literals, output);
         } else {
-            self.stage = Stage::Aside;
+            self.stage = Stage::Item;
             output.put(&block.frames[..]);
         }
         Ok(())

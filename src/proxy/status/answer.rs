@@ -9,10 +9,10 @@ use futures_util::FutureExt;
 use tokio::time::Instant;
 
 use super::memory::Kind;
-use super::patience::LONGEST;
 use super::probes::Attempt;
-use super::question::{Listed, Question};
+use super::query::{Listed, StatusQuery};
 use super::reason::Reason;
+use super::timeouts::LONGEST;
 use super::{StatusLayer, addresses, replay};
 use crate::cri::api::PodSandboxStatusResponse;
 use crate::cri::{Code, Failure, Method, Status};
@@ -30,80 +30,80 @@ enum Late {
 
 // What a healthy call does not need is boxed, since its state would be copied with every call's.
 impl StatusLayer {
-    pub(super) async fn answer(self: Arc<Self>, question: Arc<Question>) -> Reply {
+    pub(super) async fn answer(self: Arc<Self>, query: Arc<StatusQuery>) -> Reply {
         if self.policy.borrow().mode == Mode::Observe {
-            return Box::pin(self.observe(&question)).await;
+            return Box::pin(self.observe(&query)).await;
         }
-        let reply = if question.asks_status() {
-            match self.status(&question).await {
+        let reply = if query.asks_status() {
+            match self.status(&query).await {
                 Ok(reply) => reply,
                 Err(in_its_place) => return in_its_place,
             }
         } else {
-            Box::pin(question.send()).await
+            Box::pin(query.send()).await
         };
-        if reply.status().is_ok() { reply } else { Box::pin(self.amend_failure(&question, reply)).await }
+        if reply.status().is_ok() { reply } else { Box::pin(self.amend_failure(&query, reply)).await }
     }
 
-    async fn amend_failure(&self, question: &Question, reply: Reply) -> Reply {
+    async fn amend_failure(&self, query: &StatusQuery, reply: Reply) -> Reply {
         let amendment = match reply.status().err().map(|status| (Failure::of(status), status)) {
-            Some((Failure::NoSuchContainer, status)) if self.fresh_list(question).await.not_running() => {
-                self.memory.forget(&question.subject);
+            Some((Failure::NoSuchContainer, status)) if self.fresh_list(query).await.not_running() => {
+                self.memory.forget(&query.subject);
                 let not_found = || Reply::error(Status::not_found(status.message()));
-                Some((Reason::NoSuchContainer, if question.asks_status() { not_found() } else { Reply::ok("") }))
+                Some((Reason::NoSuchContainer, if query.asks_status() { not_found() } else { Reply::ok("") }))
             }
-            Some((Failure::NetnsFile | Failure::Nsenter, _)) if question.asks_status() => {
-                self.despite_netns(question).await.map(|message| (Reason::Netns, Reply::ok(message)))
+            Some((Failure::NetnsFile | Failure::Nsenter, _)) if query.asks_status() => {
+                self.despite_netns(query).await.map(|message| (Reason::Netns, Reply::ok(message)))
             }
             _ => None,
         };
-        amendment.map_or(reply, |(reason, amended)| self.report(question, reason, amended))
+        amendment.map_or(reply, |(reason, amended)| self.report(query, reason, amended))
     }
 
     /// The runtime's reply, or else what the caller gets in its place.
-    async fn status(self: &Arc<Self>, question: &Arc<Question>) -> Result<Reply, Reply> {
-        if let Some(message) = self.of_stopped_docker_sandbox(question).await {
-            return Err(self.report(question, Reason::Stopped, Reply::ok(message)));
+    async fn status(self: &Arc<Self>, query: &Arc<StatusQuery>) -> Result<Reply, Reply> {
+        if let Some(message) = self.of_stopped_docker_sandbox(query).await {
+            return Err(self.report(query, Reason::Stopped, Reply::ok(message)));
         }
         let netns_failed = Arc::new(AtomicBool::new(false));
-        let probe = self.clone().probe(question.clone(), netns_failed.clone()).boxed();
-        if question.verbose {
+        let probe = self.clone().probe(query.clone(), netns_failed.clone()).boxed();
+        if query.verbose {
             return Ok(probe.await);
         }
-        let mut attempt = self.probes.attempt(&question.subject, question.unary.deadline(), probe);
+        let mut attempt = self.probes.attempt(&query.subject, query.unary.deadline(), probe);
         if let Some(reply) = attempt.wait(Duration::ZERO).await {
             return Ok(reply);
         }
-        let listed = match Box::pin(self.slow_or_hung(question, attempt)).await {
+        let listed = match Box::pin(self.slow_or_hung(query, attempt)).await {
             Late::Slow(reply) => return Ok(*reply),
             Late::Hung(listed) => listed,
         };
-        let (id, earlier) = (&question.subject.id, self.memory.reply(&question.subject));
+        let (id, earlier) = (&query.subject.id, self.memory.reply(&query.subject));
         let (reason, message) = if netns_failed.load(Relaxed) {
             (Reason::Netns, replay::with_listed_state(id, earlier, &listed))
         } else {
             (Reason::Hung, earlier.and_then(|earlier| replay::if_list_agrees(id, earlier, &listed)))
         };
         Err(match message {
-            Some(message) => self.report(question, reason, Reply::ok(message)),
+            Some(message) => self.report(query, reason, Reply::ok(message)),
             None => {
-                let text = format!("cri-janitor: the runtime does not answer for {}", question.subject);
-                self.report(question, Reason::HungUnanswered, Reply::error(Status::unavailable(text)))
+                let text = format!("cri-janitor: the runtime does not answer for {}", query.subject);
+                self.report(query, Reason::HungUnanswered, Reply::error(Status::unavailable(text)))
             }
         })
     }
 
     /// Only a runtime that is quick to list is known to hang on this one ID. For any other the kubelet would wait
     /// at its next call anyway, so failing this one gains nothing.
-    async fn slow_or_hung(&self, question: &Question, mut attempt: Attempt) -> Late {
-        if attempt.is_behind_a_hang() && self.memory.reply(&question.subject).is_none() {
+    async fn slow_or_hung(&self, query: &StatusQuery, mut attempt: Attempt) -> Late {
+        if attempt.is_behind_a_hang() && self.memory.reply(&query.subject).is_none() {
             return Late::Hung(Listed::Unclear);
         }
         let asked = Instant::now();
         let listed = tokio::select! {
             biased;
             reply = attempt.reply() => return Late::Slow(reply.into()),
-            listed = self.fresh_list(question) => listed,
+            listed = self.fresh_list(query) => listed,
         };
         let listed_at = Instant::now();
         let took = if matches!(listed, Listed::Unclear) { LONGEST } else { listed_at - asked };
@@ -111,88 +111,88 @@ impl StatusLayer {
             return Late::Slow(reply.into());
         }
         attempt.give_up();
-        let is_fresh = listed_at.elapsed() < self.probes.patience().shortest();
-        Late::Hung(if is_fresh { listed } else { self.fresh_list(question).await })
+        let is_fresh = listed_at.elapsed() < self.probes.timeouts().shortest();
+        Late::Hung(if is_fresh { listed } else { self.fresh_list(query).await })
     }
 
     /// Notes how long an answer took. A failure that the kubelet can do nothing with is not worth a wait.
-    async fn send_status(&self, question: &Question) -> Reply {
+    async fn send_status(&self, query: &StatusQuery) -> Reply {
         use Failure::*;
         let sent = Instant::now();
-        let reply = question.send().await;
+        let reply = query.send().await;
         let failure = reply.status().err().map(Failure::of);
-        if !question.verbose && matches!(failure, None | Some(NotFound | NoSuchContainer | NetnsFile | Nsenter)) {
-            self.memory.answered_in(&question.subject, sent.elapsed());
+        if !query.verbose && matches!(failure, None | Some(NotFound | NoSuchContainer | NetnsFile | Nsenter)) {
+            self.memory.answered_in(&query.subject, sent.elapsed());
         }
         reply
     }
 
     /// Asks the runtime, once more after a repair, and remembers its answer. This may outlive the caller.
-    async fn probe(self: Arc<Self>, question: Arc<Question>, netns_failed: Arc<AtomicBool>) -> Reply {
+    async fn probe(self: Arc<Self>, query: Arc<StatusQuery>, netns_failed: Arc<AtomicBool>) -> Reply {
         let asked = self.memory.now();
-        let mut reply = self.send_status(&question).await;
+        let mut reply = self.send_status(&query).await;
         if let Some(Failure::NetnsFile | Failure::Nsenter) = reply.status().err().map(Failure::of) {
             netns_failed.store(true, Relaxed);
-            if question.subject.kind == Kind::Sandbox {
+            if query.subject.kind == Kind::Sandbox {
                 // A task of its own, so that it ends whole if the caller gives up, and may panic.
-                let _ = tokio::spawn((self.repair_netns)(question.subject.id.to_string())).await;
+                let _ = tokio::spawn((self.repair_netns)(query.subject.id.to_string())).await;
             }
-            reply = Box::pin(self.send_status(&question)).await;
+            reply = Box::pin(self.send_status(&query)).await;
         }
-        if let Some(message) = self.with_lost_address(&question, &reply).await {
-            return self.report(&question, Reason::LostAddress, Reply::ok(message));
+        if let Some(message) = self.with_lost_address(&query, &reply).await {
+            return self.report(&query, Reason::LostAddress, Reply::ok(message));
         }
-        self.remember(&question, asked, &reply);
+        self.remember(&query, asked, &reply);
         reply
     }
 
     /// Keeps the memory ready for a change of mode, and logs the calls that another mode would look into.
-    async fn observe(&self, question: &Question) -> Reply {
+    async fn observe(&self, query: &StatusQuery) -> Reply {
         let (asked, started) = (self.memory.now(), Instant::now());
-        let is_status = question.asks_status();
-        let reply = if is_status { self.send_status(question).await } else { question.send().await };
+        let is_status = query.asks_status();
+        let reply = if is_status { self.send_status(query).await } else { query.send().await };
         let failure = reply.status().err().map(Failure::of);
         let trouble = match failure {
             Some(Failure::NoSuchContainer) => Some(Reason::NoSuchContainer),
             Some(Failure::NetnsFile | Failure::Nsenter) if is_status => Some(Reason::Netns),
-            _ => (is_status && !question.verbose && started.elapsed() > self.timeout).then_some(Reason::Hung),
+            _ => (is_status && !query.verbose && started.elapsed() > self.timeout).then_some(Reason::Hung),
         };
         if is_status {
-            self.remember(question, asked, &reply);
+            self.remember(query, asked, &reply);
         }
-        if trouble.is_some_and(|reason| self.memory.is_news(&question.subject, reason)) {
-            let (method, id, took) = (question.method().name(), &question.subject.id, started.elapsed());
+        if trouble.is_some_and(|reason| self.memory.is_news(&query.subject, reason)) {
+            let (method, id, took) = (query.method().name(), &query.subject.id, started.elapsed());
             tracing::warn!(method, ?id, ?failure, ?took, "in repair mode the proxy would try to answer this call");
         }
         reply
     }
 
-    fn remember(&self, question: &Question, asked: u64, reply: &Reply) {
+    fn remember(&self, query: &StatusQuery, asked: u64, reply: &Reply) {
         match reply.status() {
-            Ok(()) => self.memory.store(&question.subject, asked, reply.message().and_then(replay::lasting_part)),
-            Err(status) if status.code() == Code::NotFound => self.memory.forget(&question.subject),
+            Ok(()) => self.memory.store(&query.subject, asked, reply.message().and_then(replay::lasting_part)),
+            Err(status) if status.code() == Code::NotFound => self.memory.forget(&query.subject),
             Err(_) => {}
         }
     }
 
-    async fn fresh_list(&self, question: &Question) -> Listed {
-        question.fresh_list(self.probes.patience().for_list()).await
+    async fn fresh_list(&self, query: &StatusQuery) -> Listed {
+        query.fresh_list(self.probes.timeouts().for_list()).await
     }
 
-    async fn despite_netns(&self, question: &Question) -> Option<Bytes> {
-        let listed = self.fresh_list(question).await;
-        replay::with_listed_state(&question.subject.id, self.memory.reply(&question.subject), &listed)
+    async fn despite_netns(&self, query: &StatusQuery) -> Option<Bytes> {
+        let listed = self.fresh_list(query).await;
+        replay::with_listed_state(&query.subject.id, self.memory.reply(&query.subject), &listed)
     }
 
-    async fn of_stopped_docker_sandbox(self: &Arc<Self>, question: &Arc<Question>) -> Option<Bytes> {
-        if question.method() != Method::PodSandboxStatus || self.is_docker.get() == Some(&false) {
+    async fn of_stopped_docker_sandbox(self: &Arc<Self>, query: &Arc<StatusQuery>) -> Option<Bytes> {
+        if query.method() != Method::PodSandboxStatus || self.is_docker.get() == Some(&false) {
             return None;
         }
-        self.memory.reply(&question.subject).filter(|earlier| replay::says_stopped(earlier))?;
+        self.memory.reply(&query.subject).filter(|earlier| replay::says_stopped(earlier))?;
         if self.shortcut_was_slow.lock().is_some_and(|at| at.elapsed() < SHORTCUT_PAUSE) {
             return None;
         }
-        let (layer, asked) = (self.clone(), question.clone());
+        let (layer, asked) = (self.clone(), query.clone());
         // A task of its own, so that even a slow runtime's name is learned.
         let list = tokio::spawn(async move {
             layer.asks_docker(&asked).await.then_some(())?;
@@ -202,17 +202,17 @@ impl StatusLayer {
             *self.shortcut_was_slow.lock() = Some(Instant::now());
             return None;
         };
-        replay::if_list_agrees(&question.subject.id, self.memory.reply(&question.subject)?, &listed.ok()??)
+        replay::if_list_agrees(&query.subject.id, self.memory.reply(&query.subject)?, &listed.ok()??)
     }
 
     /// Docker's shim reports no address when `nsenter` fails, and the kubelet would recreate a healthy sandbox.
-    async fn with_lost_address(&self, question: &Question, reply: &Reply) -> Option<Bytes> {
-        if question.method() != Method::PodSandboxStatus || self.is_docker.get() == Some(&false) {
+    async fn with_lost_address(&self, query: &StatusQuery, reply: &Reply) -> Option<Bytes> {
+        if query.method() != Method::PodSandboxStatus || self.is_docker.get() == Some(&false) {
             return None;
         }
         let status = reply.decode::<PodSandboxStatusResponse>()?.status.filter(replay::lacks_address)?;
-        let earlier = replay::network_of(&status.id, &self.memory.reply(&question.subject)?)?;
-        if !self.asks_docker(question).await {
+        let earlier = replay::network_of(&status.id, &self.memory.reply(&query.subject)?)?;
+        if !self.asks_docker(query).await {
             return None;
         }
         let procfs = self.procfs.clone();
@@ -220,23 +220,23 @@ impl StatusLayer {
         replay::with_network(reply.message()?, earlier, &present)
     }
 
-    async fn asks_docker(&self, question: &Question) -> bool {
+    async fn asks_docker(&self, query: &StatusQuery) -> bool {
         match self.is_docker.get() {
             Some(known) => *known,
             None => {
-                let name = question.runtime_name(self.probes.patience().for_list()).await;
+                let name = query.runtime_name(self.probes.timeouts().for_list()).await;
                 name.is_some_and(|name| *self.is_docker.get_or_init(|| name == "docker"))
             }
         }
     }
 
-    fn report(&self, question: &Question, reason: Reason, reply: Reply) -> Reply {
-        let ((label, why), method) = (reason.describe(), question.method());
+    fn report(&self, query: &StatusQuery, reason: Reason, reply: Reply) -> Reply {
+        let ((label, why), method) = (reason.describe(), query.method());
         self.metrics.status_amended(method, label);
         // Every healthy pod on Docker ends as a stopped sandbox.
-        if reason != Reason::Stopped && self.memory.is_news(&question.subject, reason) {
+        if reason != Reason::Stopped && self.memory.is_news(&query.subject, reason) {
             let code = reply.status().err().map_or(Code::Ok, Status::code);
-            tracing::warn!(method = method.name(), id = ?question.subject.id, ?code, "answered for the runtime: {why}");
+            tracing::warn!(method = method.name(), id = ?query.subject.id, ?code, "answered for the runtime: {why}");
         }
         reply
     }

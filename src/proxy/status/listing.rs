@@ -19,13 +19,13 @@ pub struct ListWatcher {
     memory: Arc<Memory>,
     kind: Kind,
     began: u64,
-    skimmer: Skimmer,
+    skimmer: IdScanner,
 }
 
 impl ListWatcher {
     /// To be made before the list is asked for.
     pub fn new(memory: Arc<Memory>, kind: Kind) -> Self {
-        Self { began: memory.now(), memory, kind, skimmer: Skimmer::default() }
+        Self { began: memory.now(), memory, kind, skimmer: IdScanner::default() }
     }
 }
 
@@ -42,7 +42,7 @@ impl Watcher for ListWatcher {
 }
 
 #[derive(Default)]
-pub struct Skimmer {
+pub struct IdScanner {
     /// The start of a prefix or an entry, while it is too short to read.
     start: Vec<u8>,
     skip: usize,
@@ -56,7 +56,7 @@ enum Stop {
     Lost,
 }
 
-impl Skimmer {
+impl IdScanner {
     pub fn feed(&mut self, mut chunk: &[u8], mut found: impl FnMut(&str)) {
         while !self.lost {
             let skipped = self.skip.min(chunk.len());

@@ -9,8 +9,8 @@ use bytes::Bytes;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
-use super::patience::Pace;
 use super::reason::Reason;
+use super::timeouts::ResponseTimes;
 
 /// Runtimes use 64 characters. A call about a longer ID than this is only relayed.
 pub const MAX_ID: usize = 128;
@@ -101,10 +101,10 @@ impl Memory {
         tables.size -= reply.map_or(0, |reply| reply.len());
     }
 
-    pub fn pace(&self, subject: &Subject) -> Pace {
+    pub fn times(&self, subject: &Subject) -> ResponseTimes {
         let tables = self.tables();
         let own = tables.entries[subject.kind as usize].get(&subject.id).map(|entry| entry.took);
-        Pace {
+        ResponseTimes {
             runtime: tables.took.into_iter().fold(tables.slowest_list(), Ord::max),
             subject: own.unwrap_or_default(),
         }

@@ -7,13 +7,13 @@ mod addresses;
 mod answer;
 mod listing;
 mod memory;
-mod patience;
 mod probes;
-mod question;
+mod query;
 mod reason;
 mod replay;
 #[cfg(test)]
 mod tests;
+mod timeouts;
 
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
@@ -29,11 +29,11 @@ use super::{Next, Request, Response, Unary, grpc};
 use crate::cri::Method;
 use crate::model::Policy;
 use crate::report::metrics::Metrics;
+pub use listing::IdScanner;
 use listing::ListWatcher;
-pub use listing::Skimmer;
 use memory::{Kind, Memory};
 use probes::Probes;
-use question::Question;
+use query::StatusQuery;
 
 type RepairNetns = Box<dyn Fn(String) -> BoxFuture<'static, ()> + Send + Sync>;
 
@@ -88,11 +88,11 @@ impl StatusLayer {
             Ok(unary) => unary,
             Err(request) => return next.run(request).await,
         };
-        match Question::parse(kind, &unary) {
+        match StatusQuery::parse(kind, &unary) {
             None => next.run(unary.into_request()).await,
             Some((subject, verbose)) => {
-                let question = Question { subject, verbose, unary, next };
-                self.answer(Arc::new(question)).await.into_response()
+                let query = StatusQuery { subject, verbose, unary, next };
+                self.answer(Arc::new(query)).await.into_response()
             }
         }
     }

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::memory::{Memory, Subject};
-use super::patience::{Ground, Patience};
+use super::timeouts::{TimeoutBasis, Timeouts};
 use crate::cri::Code;
 use crate::proxy::Reply;
 use crate::report::metrics::Metrics;
@@ -43,7 +43,7 @@ enum Health {
     #[default]
     Answers,
     /// A probe is in flight, and its caller stopped waiting at this time.
-    Overdue(Instant, Ground),
+    Overdue(Instant, TimeoutBasis),
     /// The last probe was never answered.
     Silent,
 }
@@ -58,7 +58,7 @@ pub struct Attempt {
     since: Instant,
     deadline: Instant,
     in_flight: bool,
-    ground: Ground,
+    basis: TimeoutBasis,
 }
 
 impl Probes {
@@ -78,15 +78,15 @@ impl Probes {
         let slot = slots.entry(subject.clone()).or_default();
         slot.attempts += 1;
         let (probes, subject, ended) = (self.clone(), subject.clone(), slot.ended.subscribe());
-        Attempt { probes, subject, probe, ended, since, deadline, in_flight: false, ground: Ground::Timeout }
+        Attempt { probes, subject, probe, ended, since, deadline, in_flight: false, basis: TimeoutBasis::Timeout }
     }
 
-    pub fn patience(&self) -> Patience {
+    pub fn timeouts(&self) -> Timeouts {
         let hang = |slot: &Slot| match slot.health {
-            Health::Overdue(at, ground) => Some((ground, at.elapsed())),
+            Health::Overdue(at, basis) => Some((basis, at.elapsed())),
             Health::Answers | Health::Silent => None,
         };
-        Patience::new(self.timeout, self.slots().values().filter_map(hang))
+        Timeouts::new(self.timeout, self.slots().values().filter_map(hang))
     }
 
     #[cfg(test)]
@@ -133,19 +133,19 @@ impl Attempt {
     /// The probe goes on alone, so that a late answer is still learned.
     pub fn give_up(self) {
         if self.in_flight && !self.is_behind_a_hang() && self.probes.slots().len() <= MAX_SLOTS {
-            self.set(Health::Overdue(Instant::now(), self.ground));
+            self.set(Health::Overdue(Instant::now(), self.basis));
             tokio::spawn(self.see_out());
         }
     }
 
     fn end_of_patience(&mut self, list_took: Duration) -> Instant {
-        let (patience, mut pace) = (self.probes.patience(), self.probes.memory.pace(&self.subject));
-        pace.runtime = pace.runtime.max(list_took);
+        let (timeouts, mut times) = (self.probes.timeouts(), self.probes.memory.times(&self.subject));
+        times.runtime = times.runtime.max(list_took);
         let wait;
-        (wait, self.ground) = match self.slot(|slot| slot.health) {
-            Health::Overdue(..) if !self.in_flight => (Duration::ZERO, Ground::Timeout),
-            Health::Silent => (patience.shortest(), Ground::Timeout),
-            _ => patience.for_status(pace, self.deadline.saturating_duration_since(self.since)),
+        (wait, self.basis) = match self.slot(|slot| slot.health) {
+            Health::Overdue(..) if !self.in_flight => (Duration::ZERO, TimeoutBasis::Timeout),
+            Health::Silent => (timeouts.shortest(), TimeoutBasis::Timeout),
+            _ => timeouts.for_status(times, self.deadline.saturating_duration_since(self.since)),
         };
         self.since + wait.min(LONGEST_LIFE)
     }
@@ -156,8 +156,8 @@ impl Attempt {
         let mut saw_an_end = false;
         while !self.in_flight {
             let is_slow = || {
-                let pace = self.probes.memory.pace(&self.subject);
-                pace.runtime.max(pace.subject[0]) > self.probes.patience().shortest()
+                let times = self.probes.memory.times(&self.subject);
+                times.runtime.max(times.subject[0]) > self.probes.timeouts().shortest()
             };
             if !self.is_behind_a_hang() && (self.slot(|slot| slot.in_flight == 0) || saw_an_end || is_slow()) {
                 self.slot(|slot| slot.in_flight += 1);

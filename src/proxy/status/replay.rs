@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use bytes::Bytes;
 use prost::Message;
 
-use super::question::Listed;
+use super::query::Listed;
 use crate::cri::api::*;
 
 const READY: i32 = PodSandboxState::SandboxReady as i32;

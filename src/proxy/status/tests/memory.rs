@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use super::Behaviour::*;
 use super::Phase::*;
 use super::*;
-use crate::proxy::status::listing::Skimmer;
+use crate::proxy::status::listing::IdScanner;
 use crate::proxy::status::memory::{BUDGET, Kind, LIST_INTERVAL, Subject};
 
 fn remembers(bench: &Bench, id: &str) -> bool {
@@ -86,7 +86,7 @@ async fn the_oldest_replies_go_when_the_budget_is_spent() {
 }
 
 fn skim(bytes: &[u8], chunk: usize) -> (Vec<String>, bool) {
-    let (mut skimmer, mut ids) = (Skimmer::default(), vec![]);
+    let (mut skimmer, mut ids) = (IdScanner::default(), vec![]);
     bytes.chunks(chunk).for_each(|chunk| skimmer.feed(chunk, |id| ids.push(id.to_owned())));
     (ids, skimmer.read_all())
 }

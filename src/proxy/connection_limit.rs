@@ -35,17 +35,21 @@ impl Client {
     }
 }
 
-pub struct Crowd {
+pub struct ConnectionLimit {
     limit: usize,
     clients: HashMap<Id, (Arc<Client>, AbortHandle)>,
-    warning: Seldom,
+    warning: LogThrottle,
 }
 
-impl Crowd {
+impl ConnectionLimit {
     /// A connection takes two descriptors, and three quarters of them are left for the rest of the process.
     pub fn within_descriptor_limit() -> Self {
         let descriptors = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft);
-        Self { limit: (descriptors / 8).clamp(8, MOST) as usize, clients: HashMap::new(), warning: Seldom::default() }
+        Self {
+            limit: (descriptors / 8).clamp(8, MOST) as usize,
+            clients: HashMap::new(),
+            warning: LogThrottle::default(),
+        }
     }
 
     /// Returns whether another connection was closed to make room.
@@ -92,12 +96,12 @@ impl Crowd {
 
 /// Keeps a warning that comes with every connection from flooding the log.
 #[derive(Default)]
-pub struct Seldom {
+pub struct LogThrottle {
     said: Option<Instant>,
     times: u64,
 }
 
-impl Seldom {
+impl LogThrottle {
     /// If it is time to warn: how often it has happened since the last warning.
     pub fn is_due(&mut self) -> Option<u64> {
         self.times += 1;
@@ -115,7 +119,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn the_kubelet_and_a_call_in_flight_outlast_any_crowd() {
         for (one_process, busy) in [(true, true), (true, false), (false, true), (false, false)] {
-            let mut crowd = Crowd { limit: 16, clients: HashMap::new(), warning: Seldom::default() };
+            let mut connection_limit =
+                ConnectionLimit { limit: 16, clients: HashMap::new(), warning: LogThrottle::default() };
             let mut connect = async |pid, is_kubelet, busy| {
                 tokio::time::advance(Duration::from_secs(1)).await;
                 let client = Client { is_kubelet, ..Arc::into_inner(Client::new(Some(pid))).unwrap() };
@@ -124,16 +129,16 @@ mod tests {
                     client.calls.spawn(std::future::pending::<()>());
                 }
                 let task = tokio::spawn(std::future::pending::<()>());
-                crowd.admit(client.into(), task.abort_handle());
+                connection_limit.admit(client.into(), task.abort_handle());
                 task.id()
             };
             let (kubelet, puller) = (connect(-1, true, false).await, connect(-2, false, true).await);
             for number in 0..100 {
                 connect(if one_process { 1 } else { number }, false, busy).await;
             }
-            assert_eq!(crowd.clients.len(), 16);
-            assert!(crowd.clients.contains_key(&kubelet));
-            assert_eq!(crowd.clients.contains_key(&puller), one_process || !busy);
+            assert_eq!(connection_limit.clients.len(), 16);
+            assert!(connection_limit.clients.contains_key(&kubelet));
+            assert_eq!(connection_limit.clients.contains_key(&puller), one_process || !busy);
         }
     }
 }

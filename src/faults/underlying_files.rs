@@ -3,7 +3,7 @@
 use super::Fault;
 use crate::model::evidence::Finished;
 use crate::model::timing::FIRST_TURN;
-use crate::model::{Action, Cause, Finding, Inspected, Place, Pod, Snapshot};
+use crate::model::{Action, Cause, Finding, Inspected, PathKind, Pod, Snapshot};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let (Some(folder), Some(finished), Some(seen)) =
@@ -11,11 +11,11 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     else {
         return Vec::new();
     };
-    (folder.littered.iter())
+    (folder.underlying_files.iter())
         .map(|relative| (relative, snapshot.layout.pod(&pod.id.uid).join(relative)))
         .filter(|(_, path)| !seen.is_mounted_anywhere(path))
         .map(|(relative, path)| {
-            let detail = match Place::of(relative).is_mount_point() {
+            let detail = match PathKind::of(relative).is_mount_point() {
                 true => {
                     format!("Files lie under the mount point {path}, on the node's own disk, and may be the only copy")
                 }

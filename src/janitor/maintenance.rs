@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::{Janitor, blocking};
 use crate::kernel::{Dir, heap, walk};
 use crate::model::{Mode, Parked, ParkedAs, Policy, Snapshot};
-use crate::store::serving::Serving;
+use crate::store::proxy_status::ProxyStatus;
 use crate::store::{home, lock, parked, quarantine, vol_data};
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(15);
@@ -15,7 +15,7 @@ const MEASURE_INTERVAL: Duration = Duration::from_secs(5 * 60);
 const FILES_MEASURED: usize = 50_000;
 
 #[derive(Default)]
-pub struct Upkeep {
+pub struct Maintenance {
     /// The policy that commands were last told of.
     announced: Option<Policy>,
     has_action_log: bool,
@@ -26,18 +26,18 @@ pub struct Upkeep {
     measured: Option<(Instant, [usize; 2])>,
 }
 
-impl Upkeep {
+impl Maintenance {
     pub async fn after_sweep(&mut self, janitor: &Janitor, snapshot: Snapshot) {
-        let (mut upkeep, janitor) = (std::mem::take(self), janitor.clone());
+        let (mut maintenance, janitor) = (std::mem::take(self), janitor.clone());
         let work = move || {
-            upkeep.tidy(&janitor, &snapshot);
-            upkeep.measure(&janitor, &snapshot);
+            maintenance.tidy(&janitor, &snapshot);
+            maintenance.measure(&janitor, &snapshot);
             drop(snapshot);
-            if upkeep.trimmed.is_none_or(|at| at.elapsed() >= TRIM_INTERVAL) {
-                upkeep.trimmed = Some(Instant::now());
+            if maintenance.trimmed.is_none_or(|at| at.elapsed() >= TRIM_INTERVAL) {
+                maintenance.trimmed = Some(Instant::now());
                 heap::return_free_pages();
             }
-            Ok(upkeep)
+            Ok(maintenance)
         };
         *self = blocking(work).await.unwrap_or_default();
     }
@@ -46,7 +46,7 @@ impl Upkeep {
         let (settings, layout) = (&janitor.observer.settings, &snapshot.layout);
         if self.announced.as_ref() != Some(&snapshot.policy) {
             let Policy { mode, patience, .. } = snapshot.policy;
-            let saved = Serving { listen: settings.listen.clone(), mode, patience }.save(&settings.run_dir());
+            let saved = ProxyStatus { listen: settings.listen.clone(), mode, patience }.save(&settings.run_dir());
             self.announced = saved.ok().map(|()| snapshot.policy.clone());
         }
         let known: HashSet<_> = snapshot.pods.iter().map(|pod| pod.id.uid.as_str()).collect();
@@ -62,8 +62,8 @@ impl Upkeep {
             let _ = home::prepare(layout);
         }
         let acts = snapshot.policy.mode != Mode::Observe || snapshot.policy.parks();
-        if acts && (!self.has_action_log || janitor.journal.has_overflow()) {
-            self.has_action_log = janitor.journal.create().is_ok();
+        if acts && (!self.has_action_log || janitor.action_log.has_overflow()) {
+            self.has_action_log = janitor.action_log.create().is_ok();
         }
     }
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use nix::fcntl::{FallocateFlags, fallocate};
 use serde::Serialize;
 
-use crate::kernel::{Doing, read_file};
+use crate::kernel::{IoContext, read_file};
 use crate::model::{Cause, Finding, NodePath, Outcome, PodRef, Repair};
 
 const LOG: &str = "actions.log";
@@ -58,13 +58,13 @@ impl<'a> Entry<'a> {
 }
 
 #[derive(Clone)]
-pub struct Journal {
+pub struct ActionLog {
     state_dir: PathBuf,
     /// Where the lines wait while the state folder is full.
     overflow_dir: PathBuf,
 }
 
-impl Journal {
+impl ActionLog {
     /// The folder of the proxy's `socket` is in memory on any usual node, and so has room when the disks have none.
     pub fn new(state_dir: &Path, socket: &Path) -> Self {
         Self { state_dir: state_dir.into(), overflow_dir: socket.parent().unwrap_or(socket).into() }
@@ -157,17 +157,17 @@ mod tests {
     #[test]
     fn the_log_is_bounded_and_a_torn_line_spoils_no_other() {
         let state = tempfile::tempdir().unwrap();
-        let (log, journal) =
-            (state.path().join("actions.log"), Journal::new(state.path(), &state.path().join("socket")));
+        let (log, action_log) =
+            (state.path().join("actions.log"), ActionLog::new(state.path(), &state.path().join("socket")));
         let (pod, path) = (PodRef::default(), NodePath::from("x".repeat(1 << 20)));
         let entry = || [Entry::restore(&pod, Cause::ParkedVolume, &path, &"/to".into())];
         std::fs::write(&log, "{\"torn").unwrap();
-        journal.append(entry()).unwrap();
+        action_log.append(entry()).unwrap();
         let line: serde_json::Value =
             serde_json::from_str(std::fs::read_to_string(&log).unwrap().lines().nth(1).unwrap()).unwrap();
         assert_eq!((&line["format"], &line["phase"]), (&1.into(), &"intent".into()));
         for _ in 0..20 {
-            journal.append(entry()).unwrap();
+            action_log.append(entry()).unwrap();
         }
         let size: u64 =
             std::fs::read_dir(state.path()).unwrap().map(|file| file.unwrap().metadata().unwrap().len()).sum();

@@ -18,7 +18,7 @@ const ROUND: Duration = Duration::from_secs(180);
 
 /// What a wait rests on, weakest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Ground {
+pub enum TimeoutBasis {
     Timeout,
     SlowRuntime,
     SlowSubject,
@@ -26,7 +26,7 @@ pub enum Ground {
 
 /// How long the runtime has lately taken.
 #[derive(Clone, Copy, Default)]
-pub struct Pace {
+pub struct ResponseTimes {
     /// The slowest of its last statuses and lists.
     pub runtime: Duration,
     /// Its last two answers about the subject, the newest first.
@@ -34,23 +34,23 @@ pub struct Pace {
 }
 
 #[derive(Clone, Copy)]
-pub struct Patience {
+pub struct Timeouts {
     timeout: Duration,
-    /// By `Ground`: the calls that have lately outlasted a wait on that ground or a stronger one.
+    /// By `TimeoutBasis`: the calls that have lately outlasted a wait on that ground or a stronger one.
     hangs: [u32; 3],
 }
 
-impl Patience {
+impl Timeouts {
     /// `hangs` has the ground and the age of each call that nobody waits for any more.
-    pub fn new(timeout: Duration, hangs: impl Iterator<Item = (Ground, Duration)>) -> Self {
-        let mut patience = Self { timeout, hangs: [0; 3] };
-        for (ground, age) in hangs {
-            patience.hangs[Ground::Timeout as usize] += u32::from(age / RECENT < timeout);
-            for weaker in [Ground::SlowRuntime, Ground::SlowSubject] {
-                patience.hangs[weaker as usize] += u32::from(weaker <= ground && age < ROUND);
+    pub fn new(timeout: Duration, hangs: impl Iterator<Item = (TimeoutBasis, Duration)>) -> Self {
+        let mut timeouts = Self { timeout, hangs: [0; 3] };
+        for (basis, age) in hangs {
+            timeouts.hangs[TimeoutBasis::Timeout as usize] += u32::from(age / RECENT < timeout);
+            for weaker in [TimeoutBasis::SlowRuntime, TimeoutBasis::SlowSubject] {
+                timeouts.hangs[weaker as usize] += u32::from(weaker <= basis && age < ROUND);
             }
         }
-        patience
+        timeouts
     }
 
     pub fn shortest(self) -> Duration {
@@ -58,23 +58,23 @@ impl Patience {
     }
 
     /// `time_allowed` is the caller's own. A hang is noticed only if the wait ends before that.
-    pub fn for_status(self, pace: Pace, time_allowed: Duration) -> (Duration, Ground) {
+    pub fn for_status(self, times: ResponseTimes, time_allowed: Duration) -> (Duration, TimeoutBasis) {
         let most = time_allowed - time_allowed / SHORTEST;
         let earned = |took: Duration| (took * MARGIN).min(LONGEST).min(most);
-        let [last, before] = pace.subject;
+        let [last, before] = times.subject;
         // One very late answer may be a hang that ended. Two in a row are slowness.
         let own = earned(last).max((last.min(before) * MARGIN / 2).min(most));
-        let plain = (self.halved(self.timeout, Ground::Timeout).max(self.shortest()), Ground::Timeout);
-        let longer = [(earned(pace.runtime), Ground::SlowRuntime), (own, Ground::SlowSubject)];
-        longer.map(|(wait, ground)| (self.halved(wait, ground), ground)).into_iter().fold(plain, Ord::max)
+        let plain = (self.halved(self.timeout, TimeoutBasis::Timeout).max(self.shortest()), TimeoutBasis::Timeout);
+        let longer = [(earned(times.runtime), TimeoutBasis::SlowRuntime), (own, TimeoutBasis::SlowSubject)];
+        longer.map(|(wait, basis)| (self.halved(wait, basis), basis)).into_iter().fold(plain, Ord::max)
     }
 
     pub fn for_list(self) -> Duration {
-        self.halved(LONGEST, Ground::SlowRuntime).max(self.timeout)
+        self.halved(LONGEST, TimeoutBasis::SlowRuntime).max(self.timeout)
     }
 
     /// The full wait for each of many hung pods would add up to a NotReady node.
-    fn halved(self, wait: Duration, ground: Ground) -> Duration {
-        wait / 2_u32.saturating_pow(self.hangs[ground as usize])
+    fn halved(self, wait: Duration, basis: TimeoutBasis) -> Duration {
+        wait / 2_u32.saturating_pow(self.hangs[basis as usize])
     }
 }

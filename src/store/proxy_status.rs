@@ -10,14 +10,14 @@ use crate::model::Mode;
 const FILE: &str = "serving.json";
 
 #[derive(Serialize, Deserialize)]
-pub struct Serving {
+pub struct ProxyStatus {
     /// Only while this socket answers does the record hold.
     pub listen: std::path::PathBuf,
     pub mode: Mode,
     pub patience: Duration,
 }
 
-impl Serving {
+impl ProxyStatus {
     pub fn save(&self, run_dir: &Path) -> std::io::Result<()> {
         std::fs::create_dir_all(run_dir)?;
         crate::kernel::Dir::trusted(run_dir)?.write(FILE, &super::encode(self)?, false)
@@ -25,7 +25,7 @@ impl Serving {
 
     /// None if no proxy runs.
     pub fn current(run_dir: &Path) -> Option<Self> {
-        let serving: Self = super::decode(&std::fs::read(run_dir.join(FILE)).ok()?).ok()?;
-        std::os::unix::net::UnixStream::connect(&serving.listen).ok().map(|_| serving)
+        let proxy: Self = super::decode(&std::fs::read(run_dir.join(FILE)).ok()?).ok()?;
+        std::os::unix::net::UnixStream::connect(&proxy.listen).ok().map(|_| proxy)
     }
 }

@@ -9,7 +9,7 @@ use crate::cri::Method;
 use crate::cri::api::*;
 use crate::proxy::{Next, Reply, Unary};
 
-pub struct Question {
+pub struct StatusQuery {
     pub subject: Subject,
     pub verbose: bool,
     pub unary: Unary,
@@ -38,7 +38,7 @@ impl Listed {
     }
 }
 
-impl Question {
+impl StatusQuery {
     /// The subject, and whether the request is verbose.
     pub fn parse(kind: Kind, unary: &Unary) -> Option<(Subject, bool)> {
         // The ID is the first field of all six requests, and `verbose` the second of both status requests.

@@ -20,7 +20,7 @@ const WAIT: Duration = Duration::from_secs(1);
 /// Half of the first window. Past it the peer's estimate matters.
 const BULK: usize = 32 << 10;
 
-pub struct SlowPongs {
+pub struct DelayedPingAcks {
     io: Batched,
     /// `h2` flushes only after whole frames and header blocks.
     is_between_frames: bool,
@@ -32,19 +32,19 @@ struct Held {
     written_since: usize,
 }
 
-impl SlowPongs {
+impl DelayedPingAcks {
     pub fn new(stream: UnixStream) -> io::Result<Self> {
         Ok(Self { io: Batched::new(stream)?, is_between_frames: true, held: None })
     }
 }
 
-impl AsyncRead for SlowPongs {
+impl AsyncRead for DelayedPingAcks {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.io).poll_read(cx, buf)
     }
 }
 
-impl AsyncWrite for SlowPongs {
+impl AsyncWrite for DelayedPingAcks {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(cx, &[IoSlice::new(buf)])
     }
@@ -90,12 +90,12 @@ mod tests {
 
     use super::*;
 
-    struct Pair(SlowPongs, std::os::unix::net::UnixStream);
+    struct Pair(DelayedPingAcks, std::os::unix::net::UnixStream);
 
     impl Pair {
         fn new() -> Self {
             let (ours, theirs) = UnixStream::pair().unwrap();
-            Self(SlowPongs::new(ours).unwrap(), theirs.into_std().unwrap())
+            Self(DelayedPingAcks::new(ours).unwrap(), theirs.into_std().unwrap())
         }
 
         /// Writes and flushes, and returns what has arrived.

@@ -15,7 +15,7 @@ const FREE_TRIES: u32 = 2;
 /// With the mount namespace, since a node has dozens and each can hold a copy of a mount at the same path.
 type Key = (FindingKey, Option<u64>);
 
-pub struct Pace {
+pub struct RepairLimiter {
     /// An operator's own `sweep` has no limit.
     is_limited: bool,
     recent: VecDeque<Instant>,
@@ -35,14 +35,14 @@ pub enum Admission {
     OverLimit,
 }
 
-impl Pace {
+impl RepairLimiter {
     pub fn new(is_limited: bool) -> Self {
         let (recent, tries, busy, repaired) = Default::default();
         Self { is_limited, recent, tries, busy, repaired, paused: false }
     }
 
-    /// A `chore` may use only half of the limit, so that thousands of old folders hold up no stuck pod.
-    pub fn admit(&mut self, key: Key, limit: Option<u32>, chore: bool, now: Instant) -> Admission {
+    /// A `low_priority` may use only half of the limit, so that thousands of old folders hold up no stuck pod.
+    pub fn admit(&mut self, key: Key, limit: Option<u32>, low_priority: bool, now: Instant) -> Admission {
         let (tries, due) = self.tries.get(&key).copied().unwrap_or((0, now));
         if due > now {
             return Admission::Later(due);
@@ -53,7 +53,7 @@ impl Pace {
                 return Admission::OverLimit;
             }
             if let Some(oldest) =
-                self.recent.front().filter(|_| chore && self.recent.len() >= limit.div_ceil(2).max(50))
+                self.recent.front().filter(|_| low_priority && self.recent.len() >= limit.div_ceil(2).max(50))
             {
                 return Admission::Later(*oldest + WINDOW);
             }
@@ -83,17 +83,17 @@ mod tests {
 
     #[test]
     fn a_repair_that_keeps_being_due_backs_off() {
-        let (mut pace, now) = (Pace::new(true), Instant::now());
-        let answers: Vec<_> = (0..4).map(|_| pace.admit(key(0), None, false, now)).collect();
+        let (mut limiter, now) = (RepairLimiter::new(true), Instant::now());
+        let answers: Vec<_> = (0..4).map(|_| limiter.admit(key(0), None, false, now)).collect();
         let later = Admission::Later(now + Duration::from_secs(1));
         assert_eq!(answers, [Admission::Go(1), Admission::Go(2), Admission::Go(3), later]);
     }
 
     #[test]
     fn the_limit_holds_for_a_minute_and_chores_leave_room() {
-        let (mut pace, now) = (Pace::new(true), Instant::now());
-        let mut admitted = |pods: std::ops::Range<u32>, chore, at| {
-            pods.filter(|pod| matches!(pace.admit(key(*pod), Some(200), chore, at), Admission::Go(_))).count()
+        let (mut limiter, now) = (RepairLimiter::new(true), Instant::now());
+        let mut admitted = |pods: std::ops::Range<u32>, low_priority, at| {
+            pods.filter(|pod| matches!(limiter.admit(key(*pod), Some(200), low_priority, at), Admission::Go(_))).count()
         };
         assert_eq!(admitted(0..1000, true, now), 100);
         assert_eq!(admitted(1000..2000, false, now), 100);
