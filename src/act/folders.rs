@@ -1,39 +1,13 @@
 //! Repairs within a finished pod's folder. They rename; none deletes data.
 
-use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use crate::kernel::{Dir, IoContext, flags, mountinfo, pod_files, project};
-use crate::model::layout::{HANDED_BACK, VOL_DATA};
+use crate::kernel::{Dir, IoContext, flags, pod_files};
+use crate::model::layout::VOL_DATA;
 use crate::model::{Layout, NodePath, PathKind, PodRef};
-use crate::store;
-
-/// Renames even if a flag pins the entry or its folder, or the new folder is another quota's. The flags stay as they
-/// were.
-pub fn rename(from: &Dir, name: &OsStr, to: &Dir, new_name: &OsStr) -> io::Result<()> {
-    let despite_flags = || match from.rename(name, to, new_name) {
-        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-            let files = [from.open_plain(name), from.open_plain(""), to.open_plain("")].into_iter().flatten();
-            let unpinned: Vec<_> = files.filter_map(|file| flags::unpin(file).ok()?).collect();
-            let renamed = from.rename(name, to, new_name);
-            unpinned.into_iter().try_for_each(flags::Unpinned::pin_again).and(renamed)
-        }
-        renamed => renamed,
-    };
-    match despite_flags() {
-        Err(error) if error.kind() == ErrorKind::CrossesDevices && from.shares_a_mount_with(to)? => {
-            project::admitting_all(&to.open_plain("")?, despite_flags)
-        }
-        renamed => renamed,
-    }
-}
-
-pub fn move_to_quarantine(layout: &Layout, pod: &PodRef, from: &Dir, name: &OsStr) -> io::Result<()> {
-    let item = store::quarantine::prepare(layout, pod, from.path().join(name))?;
-    rename(from, name, &item, store::quarantine::DATA.as_ref()).inspect_err(|_| drop(store::quarantine::discard(&item)))
-}
+use crate::store::{self, moves::move_to_quarantine};
 
 pub fn quarantine(layout: &Layout, pod: &PodRef, relative: &Path) -> io::Result<bool> {
     let (parent, name) = Dir::trusted(&layout.pods)?.open(&pod.uid)?.parent_of(relative)?;
@@ -72,21 +46,6 @@ pub fn clear_flags(layout: &Layout, uid: &str) -> io::Result<bool> {
         })?;
     }
     Ok(changed)
-}
-
-/// The kubelet deletes any folder in `pods` that is no pod's.
-pub fn hand_back(layout: &Layout, uid: &str, scratch: &NodePath) -> io::Result<bool> {
-    let pods = Dir::trusted(&layout.pods)?;
-    let (from, name) = match scratch.strip_prefix(&layout.pods) {
-        Ok(relative) if !scratch.starts_with(&layout.store) => pods.parent_of(relative)?,
-        _ => Dir::trusted_parent_of(scratch)?,
-    };
-    if !from.has(name)? || mountinfo::of_volumes(layout)?.within(scratch).next().is_some() {
-        return Ok(false);
-    }
-    // A level down, so that no name which the pod chose is taken for part of a pod's folder.
-    let bin = store::home::new_folder(layout, &pods, format!("{uid}{HANDED_BACK}{:08x}", fastrand::u32(..)).as_ref())?;
-    rename(&from, name, &bin, "scratch".as_ref()).map(|()| true)
 }
 
 pub fn restore_vol_data(layout: &Layout, uid: &str, volume: &Path, content: &str) -> io::Result<bool> {

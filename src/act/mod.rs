@@ -1,19 +1,16 @@
-//! The only code that changes a pod. All of it runs in a worker process, but for parking, which must not wait for
-//! one, and the question to a CSI driver, which touches no path.
+//! Carries out every repair but parking: unmounts, moves, thaws and kills. It deletes no data.
+//!
+//! All of it runs in a worker process, except the call to a CSI driver, which touches no path.
 
 mod abort;
 mod cgroup;
 pub mod driver;
 mod folders;
 mod network;
-pub mod parking;
-mod placeholder;
 mod prune;
-pub mod restore;
-pub mod seal;
 mod unmount;
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
@@ -21,7 +18,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::kernel::process::kill_exactly;
 use crate::model::{Action, Layout, Outcome, PodRef};
+use crate::parking;
 use crate::store::lock::PodLock;
+use crate::store::moves;
 
 const LOCK_WAIT: Duration = Duration::from_secs(2);
 
@@ -29,7 +28,7 @@ const LOCK_WAIT: Duration = Duration::from_secs(2);
 pub struct Job {
     pub layout: Layout,
     pub run_dir: PathBuf,
-    /// When the look began that these actions come from.
+    /// When the pass began that these actions come from.
     pub observed: SystemTime,
     pub orders: Vec<Order>,
 }
@@ -52,31 +51,26 @@ pub fn work(job: Job, reply: &mut dyn FnMut(Outcome)) {
                 Ok(Some(lock)) if !lock.held && !action.frees_a_worker() => {
                     Outcome::Failed("another repair of this pod has not ended".into())
                 }
-                Ok(lock) => outcome(perform(&job.layout, &pod, lock.as_mut(), action)),
+                Ok(lock) => perform(&job.layout, &pod, lock.as_mut(), action).into(),
                 Err(error) => Outcome::Failed(error.to_string()),
             });
         }
     }
 }
 
-/// `result` says whether anything was changed.
-pub fn outcome(result: io::Result<bool>) -> Outcome {
-    match result {
-        Ok(true) => Outcome::Done,
-        Ok(false) => Outcome::Unneeded,
-        Err(error) if error.kind() == ErrorKind::NotFound => Outcome::Unneeded,
-        Err(error) => Outcome::Failed(error.to_string()),
-    }
-}
-
-pub fn perform(layout: &Layout, pod: &PodRef, lock: Option<&mut PodLock>, action: &Action) -> io::Result<bool> {
+fn perform(layout: &Layout, pod: &PodRef, lock: Option<&mut PodLock>, action: &Action) -> io::Result<bool> {
     let uid = pod.uid.as_str();
+    if action.uid().is_some_and(|proven| proven != uid) {
+        return Err(io::Error::other("its proof is about another pod"));
+    }
     match action {
-        Action::Park(proof, folder) => parking::park(layout, uid, folder, proof),
-        Action::PutBack(parked) => parking::put_back(layout, pod, parked),
-        Action::AskDriver(..) => Err(io::Error::other("a worker does not live long enough to wait for a driver")),
+        Action::Park(..) | Action::PutBack(_) | Action::AskDriver(..) => {
+            Err(io::Error::other("this is no work for a worker"))
+        }
         Action::UnmountVolume(_, plan) => {
-            lock.map(|lock| unmount::mark_bare(layout, uid, lock, plan)).transpose()?;
+            if let Some(lock) = lock {
+                unmount::mark_bare(layout, uid, lock, plan)?;
+            }
             unmount::run(layout, plan)
         }
         Action::UnmountRootfs(_, plan) | Action::UnmountShm(_, plan) | Action::UnmountLeaked(_, plan) => {
@@ -89,12 +83,38 @@ pub fn perform(layout: &Layout, pod: &PodRef, lock: Option<&mut PodLock>, action
         Action::ReleaseLease(_, path, sandbox) => network::release_lease(path, sandbox),
         Action::Quarantine(_, relative) => folders::quarantine(layout, pod, relative),
         Action::ClearFlags(_) => folders::clear_flags(layout, uid),
-        Action::HandBack(_, relative) => folders::hand_back(layout, uid, &layout.pod(uid).join(relative)),
+        Action::HandBack(_, relative) => moves::hand_back(layout, uid, &layout.pod(uid).join(relative)),
         Action::Release(_, parked) => parking::release(layout, parked),
         Action::RestoreVolData(_, volume, content) => folders::restore_vol_data(layout, uid, volume, content),
         Action::Prune(..) => prune::run(layout, uid),
         Action::Thaw(_, cgroups) => cgroup::thaw(cgroups),
         Action::Kill(_, cgroups, shims) => cgroup::kill(cgroups, shims),
         Action::KillStrayShim(_, shim) => kill_exactly(shim),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::evidence::Gone;
+    use crate::model::{ApiPresence, Cgroups, Known, Origin, Pod, Snapshot, evidence::Finished};
+
+    #[test]
+    fn a_proof_allows_nothing_on_another_pod() {
+        let root = tempfile::tempdir().unwrap();
+        let snapshot = Snapshot::new(SystemTime::now(), Default::default(), Layout::at(root.path()));
+        let pod = |uid: &str| Pod {
+            id: PodRef { uid: uid.into(), ..PodRef::default() },
+            presence: ApiPresence::Absent { since: snapshot.now, grace: Duration::ZERO, left: snapshot.now },
+            origin: Origin::Api,
+            cgroups: Known::Is(Cgroups::default()),
+            ..Pod::default()
+        };
+        let action = Action::Prune(Finished::check(&snapshot, &pod("a")).unwrap(), Gone::check(&pod("a")).unwrap());
+        for (uid, stays) in [("b", true), ("a", false)] {
+            std::fs::create_dir_all(snapshot.layout.pod(uid)).unwrap();
+            assert_eq!(perform(&snapshot.layout, &pod(uid).id, None, &action).is_err(), stays);
+            assert_eq!(snapshot.layout.pod(uid).exists(), stays);
+        }
     }
 }

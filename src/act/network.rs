@@ -4,10 +4,10 @@ use std::io::{self, ErrorKind};
 
 use nix::mount::MntFlags;
 
-use super::folders::move_to_quarantine;
 use crate::kernel::{Dir, IoContext, MountNamespace, flags, if_present};
 use crate::model::{Layout, NodePath, PodRef};
 use crate::store;
+use crate::store::moves::move_to_quarantine;
 
 /// With `keep_namespace`, the lowest mount of a namespace stays, and so does the file under it.
 pub fn clear_netns(path: &NodePath, keep_namespace: bool) -> io::Result<bool> {

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::config::{NodeArgs, Settings};
 use crate::cri;
-use crate::janitor::Janitor;
+use crate::janitor::{self, Janitor};
 use crate::kernel::heap;
 use crate::proxy::{self, Drain, Listener, Next};
 use crate::report::metrics::{self, Metrics};
@@ -83,8 +83,9 @@ impl Server {
         metrics.set_config_unusable(settings.source.trouble().is_some());
         let (stack, status) = match record.as_ref().and_then(|record| record.relay_only.as_ref()) {
             None => {
-                let janitor = Janitor::start(&settings, metrics.clone(), shutdown.clone())?;
-                (proxy::stack(&settings, &metrics, janitor), "Relaying".to_owned())
+                let Janitor { policies, volumes, repairs } =
+                    Janitor::start(&settings, metrics.clone(), shutdown.clone())?;
+                (proxy::stack(&settings, &metrics, policies, volumes, repairs), "Relaying".to_owned())
             }
             Some(reason) => {
                 let status = format!("Relaying only, with no repairs, because {reason}");
@@ -94,7 +95,7 @@ impl Server {
                 };
                 tracing::error!("{status}. Remove the cause, then run `systemctl reload cri-janitor`");
                 metrics.set_relay_only(true);
-                (proxy::fallback(&settings, &metrics), status)
+                (proxy::fallback(&settings, &metrics, janitor::parking_only(&settings, metrics.clone())), status)
             }
         };
         tracing::info!(

@@ -16,6 +16,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::model::{Mode, Policy};
+use crate::store::action_log::ActionLog;
 pub use installed::{RECEIPT, SERVICE_RECORD};
 pub use source::Source;
 
@@ -91,11 +92,29 @@ impl Settings {
         Self::merge(Source::without_file(args))
     }
 
+    /// With every path in `folder`.
+    #[cfg(test)]
+    pub fn inside(folder: &Path) -> Self {
+        let inside = |name| Some(folder.join(name));
+        Self::without_file(&NodeArgs {
+            listen: inside("cri.sock"),
+            runtime_endpoint: inside("runtime.sock"),
+            kubeconfig: inside("kubeconfig"),
+            kubelet_root: inside("kubelet"),
+            state_dir: inside("state"),
+            ..NodeArgs::default()
+        })
+    }
+
     #[cfg(test)]
     fn of_file(args: &NodeArgs, file: file::ConfigFile) -> Self {
         let mut source = Source::without_file(args);
         source.in_force = file;
         Self::merge(source)
+    }
+
+    pub fn action_log(&self) -> ActionLog {
+        ActionLog::new(&self.state_dir, &self.listen)
     }
 
     /// Where locks and notes are kept. They describe this boot, so the usual place is not on disk.

@@ -16,3 +16,19 @@ pub mod api {
 
 /// The largest message that the proxy decodes. CRI-O sends up to 80 MiB; the relay itself has no limit.
 pub const MAX_MESSAGE: usize = 80 << 20;
+
+impl api::PodSandbox {
+    /// Its pod's.
+    pub fn uid(&self) -> &str {
+        self.metadata.as_ref().map_or("", |metadata| &metadata.uid)
+    }
+}
+
+impl api::Container {
+    /// Its pod's, by its label: Docker keeps a container whose sandbox was removed.
+    pub fn uid(&self) -> &str {
+        self.labels.get(UID_LABEL).map_or("", String::as_str)
+    }
+}
+
+pub const UID_LABEL: &str = "io.kubernetes.pod.uid";

@@ -3,7 +3,7 @@
 use std::time::UNIX_EPOCH;
 
 use super::{Fault, first_few};
-use crate::model::evidence::{Finished, Gone};
+use crate::model::evidence::{Finished, Gone, Stopped};
 use crate::model::{
     Action, ApiPresence, Cause, Exposure, Finding, Layout, Origin, ParkProof, Parked, ParkedAs, Pod, Policy, Snapshot,
     VolumeKind, exposures,
@@ -12,10 +12,10 @@ use crate::model::{
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let layout = &snapshot.layout;
     // Whatever is not known of its processes, the kubelet may go on to delete.
-    let is_stopped = pod.is_terminating() && !pod.has_ready_sandbox() && !pod.starting;
+    let stopped = Stopped::check(pod).filter(|_| pod.is_terminating());
     let proof = (Finished::check(snapshot, pod).map(ParkProof::Finished))
         .or_else(|| Gone::check(pod).map(ParkProof::Gone))
-        .or(is_stopped.then_some(ParkProof::Stopped));
+        .or(stopped.map(ParkProof::Stopped));
     if let Some(proof) = proof {
         let exposed = exposures(&snapshot.mounts, layout, Some(&pod.id.uid));
         return exposed

@@ -22,6 +22,7 @@ mod scratch;
 mod strays;
 #[cfg(test)]
 mod tests;
+pub mod timing;
 mod tree;
 mod underlying_files;
 mod unreadable;

@@ -2,7 +2,7 @@
 
 use super::Fault;
 use crate::model::evidence::{Released, Stopping};
-use crate::model::{Action, Cause, Finding, NetnsProof, Pod, Runtime, Snapshot, StopErrorKind, Task};
+use crate::model::{Action, Cause, Finding, NetnsProof, Pod, Snapshot, StopErrorKind, Task};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     pod.sandboxes().filter_map(|sandbox| judge(snapshot, pod, sandbox)).collect()
@@ -13,12 +13,7 @@ fn judge(snapshot: &Snapshot, pod: &Pod, sandbox: &Task) -> Option<Finding> {
     let path = &netns.path;
     let layers = snapshot.mounts.trees_within(path).into_iter().flat_map(|base| snapshot.mounts.unmount_order(base));
     let layers: Vec<_> = layers.collect();
-    let is_left = match snapshot.runtime {
-        Runtime::Containerd => netns.exists,
-        // Docker collects the empty files later, and CRI-O may keep the namespace until the removal.
-        Runtime::Docker => !layers.is_empty(),
-        Runtime::CriO => false,
-    };
+    let is_left = snapshot.runtime.has_left_netns(netns.exists, !layers.is_empty());
     let collapse = Action::CollapseNetns(stopping, path.clone());
     let pins_a_namespace = layers.iter().any(|layer| layer.fs_type == "nsfs");
     let (cause, what, action) = match Released::check(pod, sandbox) {

@@ -5,11 +5,7 @@ use std::time::Duration;
 use super::Fault;
 use super::tree::Tree;
 use crate::model::evidence::Dead;
-use crate::model::timing::ROOTFS_TURN;
-use crate::model::{Action, Cause, Finding, Inspected, Pod, Runtime, Snapshot, StopErrorKind, Task};
-
-/// containerd's shim gives up on a busy rootfs after 2.5 s.
-const SHIMS_LAST_TRY: Duration = Duration::from_secs(3);
+use crate::model::{Action, Cause, Finding, Inspected, Pod, Snapshot, StopErrorKind, Task};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let Some(seen) = Inspected::check(snapshot, pod) else { return Vec::new() };
@@ -43,20 +39,14 @@ fn is_busy_or_nested(tree: &Tree) -> bool {
 }
 
 fn rootfs_wait(snapshot: &Snapshot, task: &Task, tree: &Tree) -> Option<Duration> {
-    match (snapshot.runtime, is_busy_or_nested(tree)) {
-        _ if task.failed_on(StopErrorKind::BusyMount).is_some() => Some(Duration::ZERO),
-        (Runtime::Containerd, true) => Some(ROOTFS_TURN),
-        (Runtime::Containerd, false) => Some(SHIMS_LAST_TRY),
-        (_, true) if task.stop.asked.is_some() => Some(Duration::ZERO),
-        // CRI-O keeps it mounted until the container is removed.
-        (Runtime::CriO, true) => Some(snapshot.policy.patience),
-        // Docker mounts it again for `docker cp`, however long ago the container died.
-        (Runtime::Docker, true) | (_, false) => None,
+    if task.failed_on(StopErrorKind::BusyMount).is_some() {
+        return Some(Duration::ZERO);
     }
+    snapshot.runtime.rootfs_wait(is_busy_or_nested(tree), task.stop.asked.is_some(), snapshot.policy.patience)
 }
 
-/// The pod's other containers may use it until the sandbox is stopped, and CRI-O may keep it until the removal.
+/// The pod's other containers may use it until the sandbox is stopped.
 fn shm_wait(snapshot: &Snapshot, sandbox: &Task, tree: &Tree) -> Option<Duration> {
-    let left = sandbox.stop.succeeded && (snapshot.runtime != Runtime::CriO || is_busy_or_nested(tree));
+    let left = sandbox.stop.succeeded && (!snapshot.runtime.keeps_mounts_until_removal() || is_busy_or_nested(tree));
     (left || sandbox.failed_on(StopErrorKind::BusyMount).is_some()).then_some(Duration::ZERO)
 }

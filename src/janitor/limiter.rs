@@ -1,6 +1,6 @@
 //! How often repairs may run: a back-off for each finding, and a limit for the whole node.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -20,11 +20,6 @@ pub struct RepairLimiter {
     is_limited: bool,
     recent: VecDeque<Instant>,
     tries: HashMap<Key, (u32, Instant)>,
-    /// The pods that have a job under way; None is the node.
-    pub busy: HashSet<Option<String>>,
-    /// When each pod was last repaired.
-    pub repaired: HashMap<String, Instant>,
-    pub paused: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -37,11 +32,10 @@ pub enum Admission {
 
 impl RepairLimiter {
     pub fn new(is_limited: bool) -> Self {
-        let (recent, tries, busy, repaired) = Default::default();
-        Self { is_limited, recent, tries, busy, repaired, paused: false }
+        Self { is_limited, recent: VecDeque::new(), tries: HashMap::new() }
     }
 
-    /// A `low_priority` may use only half of the limit, so that thousands of old folders hold up no stuck pod.
+    /// A `low_priority` repair may use only half of the limit, so that thousands of old folders hold up no stuck pod.
     pub fn admit(&mut self, key: Key, limit: Option<u32>, low_priority: bool, now: Instant) -> Admission {
         let (tries, due) = self.tries.get(&key).copied().unwrap_or((0, now));
         if due > now {
@@ -68,7 +62,6 @@ impl RepairLimiter {
     pub fn prune(&mut self, now: Instant) {
         self.tries.retain(|_, (_, due)| now < *due + WINDOW);
         self.tries.shrink_to(self.tries.len() * 2);
-        self.repaired.retain(|_, at| now - *at < WINDOW * 5);
     }
 }
 
@@ -90,7 +83,7 @@ mod tests {
     }
 
     #[test]
-    fn the_limit_holds_for_a_minute_and_chores_leave_room() {
+    fn the_limit_holds_for_a_minute_and_old_folders_leave_room() {
         let (mut limiter, now) = (RepairLimiter::new(true), Instant::now());
         let mut admitted = |pods: std::ops::Range<u32>, low_priority, at| {
             pods.filter(|pod| matches!(limiter.admit(key(*pod), Some(200), low_priority, at), Admission::Go(_))).count()

@@ -1,11 +1,13 @@
-//! The janitor's own housekeeping between sweeps: its saved copies, its locks, its gauges and its heap.
+//! The janitor's own chores between sweeps: its saved copies, its locks, its gauges and its heap.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Janitor, blocking};
-use crate::kernel::{Dir, heap, walk};
+use crate::config::Settings;
+use crate::kernel::{Dir, blocking, heap, walk};
 use crate::model::{Mode, Parked, ParkedAs, Policy, Snapshot};
+use crate::report::metrics::Metrics;
 use crate::store::proxy_status::ProxyStatus;
 use crate::store::{home, lock, parked, quarantine, vol_data};
 
@@ -27,11 +29,11 @@ pub struct Maintenance {
 }
 
 impl Maintenance {
-    pub async fn after_sweep(&mut self, janitor: &Janitor, snapshot: Snapshot) {
-        let (mut maintenance, janitor) = (std::mem::take(self), janitor.clone());
+    pub async fn after_sweep(&mut self, settings: &Arc<Settings>, metrics: &Metrics, snapshot: Snapshot) {
+        let (mut maintenance, settings, metrics) = (std::mem::take(self), settings.clone(), metrics.clone());
         let work = move || {
-            maintenance.tidy(&janitor, &snapshot);
-            maintenance.measure(&janitor, &snapshot);
+            maintenance.tidy(&settings, &snapshot);
+            maintenance.measure(&metrics, &snapshot);
             drop(snapshot);
             if maintenance.trimmed.is_none_or(|at| at.elapsed() >= TRIM_INTERVAL) {
                 maintenance.trimmed = Some(Instant::now());
@@ -42,8 +44,8 @@ impl Maintenance {
         *self = blocking(work).await.unwrap_or_default();
     }
 
-    fn tidy(&mut self, janitor: &Janitor, snapshot: &Snapshot) {
-        let (settings, layout) = (&janitor.observer.settings, &snapshot.layout);
+    fn tidy(&mut self, settings: &Settings, snapshot: &Snapshot) {
+        let layout = &snapshot.layout;
         if self.announced.as_ref() != Some(&snapshot.policy) {
             let Policy { mode, patience, .. } = snapshot.policy;
             let saved = ProxyStatus { listen: settings.listen.clone(), mode, patience }.save(&settings.run_dir());
@@ -62,12 +64,12 @@ impl Maintenance {
             let _ = home::prepare(layout);
         }
         let acts = snapshot.policy.mode != Mode::Observe || snapshot.policy.parks();
-        if acts && (!self.has_action_log || janitor.action_log.has_overflow()) {
-            self.has_action_log = janitor.action_log.create().is_ok();
+        if acts && (!self.has_action_log || settings.action_log().has_overflow()) {
+            self.has_action_log = settings.action_log().create().is_ok();
         }
     }
 
-    fn measure(&mut self, janitor: &Janitor, snapshot: &Snapshot) {
+    fn measure(&mut self, metrics: &Metrics, snapshot: &Snapshot) {
         let layout = &snapshot.layout;
         let Ok(parked) = parked::list(layout) else { return };
         // Every healthy pod's emptyDir is sealed for a moment.
@@ -81,8 +83,8 @@ impl Maintenance {
         }
         self.measured = Some((Instant::now(), counts));
         let size = |path, budget: &mut usize| Dir::trusted(path).map_or(0, |dir| walk::size(dir, budget));
-        janitor.metrics.set_parked(counts[0], size(layout.parked(), &mut { FILES_MEASURED }));
+        metrics.set_parked(counts[0], size(layout.parked(), &mut { FILES_MEASURED }));
         let (items, mut budget) = (quarantine::list(layout).unwrap_or_default(), FILES_MEASURED);
-        janitor.metrics.set_quarantined(items.len(), items.iter().map(|item| item.size(&mut budget)).sum());
+        metrics.set_quarantined(items.len(), items.iter().map(|item| item.size(&mut budget)).sum());
     }
 }

@@ -1,212 +1,121 @@
-//! Sweeps the node on a timer, and sooner whenever something is about to fall due.
+//! Makes a pass over the whole node every five seconds, and sooner whenever something is about to fall due.
+//!
+//! From each it derives the metrics on stuck pods and the node's condition.
 
-use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::Result;
-use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
 
-use super::Janitor;
+use super::engine::{Engine, Plan};
 use super::maintenance::Maintenance;
+use super::policy::LivePolicy;
 use super::reload::Reloader;
+use crate::config::Settings;
 use crate::faults::diagnosis::stuck_pods;
-use crate::faults::plan;
-use crate::model::evidence::Doomed;
-use crate::model::timing::{HOUSEKEEPING, STUCK_AFTER};
-use crate::model::{Cause, Finding, Pod, Remedy, Snapshot, Verdict};
-use crate::observe::{Look, needs_inspection_from};
-use crate::report::EventTarget;
+use crate::faults::timing;
+use crate::kernel::worker::Workers;
+use crate::model::Pod;
+use crate::observe::{Cluster, Depth, Scope};
+use crate::report::Reporter;
 use crate::report::condition::{self, State};
+use crate::report::metrics::Metrics;
+use crate::timer::{SWEEP_INTERVAL, SweepTimer, take_turn};
 
-const INTERVAL: Duration = Duration::from_secs(5);
-const STRAY_INTERVAL: Duration = Duration::from_secs(20);
 /// Copies in other namespaces give no sign of themselves, and finding them means reading every process.
 const THOROUGH_INTERVAL: Duration = Duration::from_secs(5 * 60);
 const API_WAIT: Duration = Duration::from_secs(3);
 /// A runtime that restarts is no reason to change the node's condition.
 const UNKNOWN_AFTER: Duration = Duration::from_secs(30);
 
-/// When the next sweep is due.
-#[derive(Default)]
-pub struct Alarm {
-    sweep: Mutex<Option<Instant>>,
-    strays: Mutex<Option<Instant>>,
-    moved: Notify,
+pub struct Sweeper {
+    pub settings: Arc<Settings>,
+    pub engine: Arc<Engine>,
+    pub cluster: Cluster,
+    pub policy: Arc<LivePolicy>,
+    pub reporter: Arc<Reporter>,
+    pub metrics: Metrics,
+    pub timer: Arc<SweepTimer>,
+    pub workers: Workers,
 }
 
-impl Alarm {
-    pub fn ring_in(&self, wait: Duration) {
-        let (at, mut sweep) = (Instant::now() + wait.min(INTERVAL * 4), self.sweep.lock());
-        if sweep.is_none_or(|due| at < due) {
-            *sweep = Some(at);
-            self.moved.notify_one();
-        }
+impl Sweeper {
+    pub async fn run(self) {
+        let condition = watch::Sender::new(None);
+        let keep_condition =
+            condition::keep(self.settings.node_name.clone(), self.cluster.link(), condition.subscribe());
+        tokio::join!(keep_condition, self.sweep_for_ever(&condition));
     }
 
-    pub fn look_for_strays_soon(&self) {
-        let mut strays = self.strays.lock();
-        *strays = strays.min(Some(Instant::now() + Duration::from_secs(1)));
-    }
-
-    fn ring_at(&self, time: SystemTime) {
-        self.ring_in(time.duration_since(SystemTime::now()).unwrap_or_default());
-    }
-
-    async fn wait(&self) {
-        let due = || self.sweep.lock().unwrap_or_else(|| Instant::now() + INTERVAL);
-        while timeout_at(due(), self.moved.notified()).await.is_ok() {}
-        *self.sweep.lock() = None;
-    }
-}
-
-/// Whether the time has come, and if so when it comes next.
-fn is_time(next: &mut Option<Instant>, interval: Duration) -> bool {
-    let is_time = next.is_none_or(|next| next <= Instant::now());
-    if is_time {
-        *next = Some(Instant::now() + interval);
-    }
-    is_time
-}
-
-impl Janitor {
-    pub(super) async fn sweep_for_ever(self) {
-        let state = watch::Sender::new(None);
-        let node_name = self.observer.settings.node_name.clone();
-        tokio::join!(condition::keep(node_name, self.observer.cluster.link(), state.subscribe()), self.sweeps(&state));
-    }
-
-    async fn sweeps(&self, state: &watch::Sender<Option<State>>) {
-        let (mut reloader, mut maintenance, mut thorough) = (Reloader::default(), Maintenance::default(), None);
-        let (mut last_good, mut last_error) = (Instant::now(), None);
+    async fn sweep_for_ever(&self, condition: &watch::Sender<Option<State>>) {
+        let (mut reloader, mut maintenance) = (Reloader::new(self.settings.source.clone()), Maintenance::default());
+        let (mut next_thorough, mut last_good, mut last_error, mut was_paused) = (None, Instant::now(), None, false);
         loop {
             let began = Instant::now();
-            reloader.reload_policy(self);
-            let has_api = self.observer.cluster.error().is_none();
-            let strays = has_api && is_time(&mut self.alarm.strays.lock(), STRAY_INTERVAL);
-            let look = Look {
-                strays,
-                thorough: has_api && is_time(&mut thorough, THOROUGH_INTERVAL),
+            reloader.reload(&self.policy, &self.reporter, &self.metrics);
+            let has_api = self.cluster.error().is_none();
+            let is_thorough = has_api && take_turn(&mut next_thorough, THOROUGH_INTERVAL);
+            let scope = Scope {
+                depth: if is_thorough { Depth::Thorough } else { Depth::Overdue },
+                strays: has_api && self.timer.take_turn_for_strays(),
                 api_wait: API_WAIT,
-                ..Look::default()
+                ..Scope::default()
             };
             // As a task of its own, so that a panic ends only this sweep.
-            let swept = tokio::spawn(self.clone().sweep(look)).await.unwrap_or_else(|panic| Err(panic.into()));
-            let now = match swept {
-                Ok((snapshot, stuck)) => {
-                    (last_good, last_error) = (Instant::now(), None);
-                    let now = snapshot.api_error.is_none().then_some(stuck);
-                    maintenance.after_sweep(self, snapshot).await;
-                    now
+            let engine = self.engine.clone();
+            let passed = tokio::spawn(async move { engine.pass(scope).await }).await;
+            let state = match passed.unwrap_or_else(|panic| Err(panic.into())) {
+                Ok((plan, started)) => {
+                    if started.over_limit && !was_paused {
+                        self.reporter.paused(plan.snapshot.policy.max_repairs_per_minute);
+                    }
+                    (last_good, last_error, was_paused) = (Instant::now(), None, started.over_limit);
+                    self.metrics.set_repairs_paused(was_paused);
+                    self.set_timer(&plan);
+                    let stuck = self.count_stuck_pods(&plan);
+                    let state = plan.snapshot.api_error.is_none().then_some(stuck);
+                    maintenance.after_sweep(&self.settings, &self.metrics, plan.snapshot).await;
+                    state
                 }
                 Err(error) => {
                     let error = format!("{error:#}");
                     if last_error.replace(error.clone()).as_ref() != Some(&error) {
                         tracing::warn!(error, "cannot sweep");
                     }
-                    self.alarm.ring_in(Duration::from_secs(1));
+                    self.timer.sweep_within(Duration::from_secs(1));
                     (last_good.elapsed() >= UNKNOWN_AFTER).then_some(State::Unknown(error))
                 }
             };
-            state.send_if_modified(|state| now.is_some() && std::mem::replace(state, now.clone()) != now);
-            self.metrics.set_api_server_reachable(self.observer.cluster.error().is_none());
-            self.metrics.set_blocked_workers(self.observer.workers.blocked());
+            if state.is_some() && state != *condition.borrow() {
+                condition.send_replace(state);
+            }
+            self.metrics.set_api_server_reachable(self.cluster.error().is_none());
+            self.metrics.set_blocked_workers(self.workers.blocked());
             let took = began.elapsed();
-            self.alarm.ring_in(INTERVAL + (took * 5).min(INTERVAL * 2));
+            self.timer.sweep_within(SWEEP_INTERVAL + (took * 5).min(SWEEP_INTERVAL * 2));
             // However much is going on, sweeps leave the node at least as much time as they take.
             sleep(took.clamp(Duration::from_millis(20), Duration::from_millis(300))).await;
-            self.alarm.wait().await;
+            self.timer.wait().await;
         }
     }
 
-    async fn sweep(self, look: Look) -> Result<(Snapshot, State)> {
-        self.check_placement().await?;
-        let snapshot = self.observer.look(look, self.policy()).await?;
-        let (snapshot, findings) = tokio::task::spawn_blocking(move || {
-            let findings = plan(&snapshot);
-            (snapshot, findings)
-        })
-        .await?;
-        let dispatched = self.dispatch(&snapshot, &findings).await;
-        if !std::mem::replace(&mut self.limiter.lock().paused, dispatched.over_limit) && dispatched.over_limit {
-            self.reporter.paused(snapshot.policy.max_repairs_per_minute);
-        }
-        self.metrics.set_repairs_paused(dispatched.over_limit);
-        self.report(&snapshot, &findings, dispatched.over_limit || dispatched.deferred);
-        self.set_alarm(&snapshot, &findings);
-        self.limiter.lock().prune(Instant::now());
-
-        let stuck = stuck_pods(&snapshot, &findings);
+    fn count_stuck_pods(&self, Plan { snapshot, findings }: &Plan) -> State {
+        let stuck = stuck_pods(snapshot, findings);
         let age = |pod: &Pod| pod.overdue(snapshot.now).unwrap_or_default();
         self.metrics.set_stuck_pods(stuck.iter().map(|(pod, cause)| (cause.name(), age(pod))));
-        let state = State::Stuck(stuck.into_iter().map(|(pod, cause)| (pod.id.clone(), cause)).collect());
-        Ok((snapshot, state))
+        State::Stuck(stuck.into_iter().map(|(pod, cause)| (pod.id.clone(), cause)).collect())
     }
 
-    fn report(&self, snapshot: &Snapshot, findings: &[Finding], due_ones_wait: bool) {
-        let pods: HashMap<_, _> = snapshot.pods.iter().map(|pod| (&pod.id.uid, pod)).collect();
-        for finding in findings {
-            let pod = finding.pod.as_ref().and_then(|pod| pods.get(&pod.uid).copied());
-            let is_stuck = pod.is_none_or(|pod| pod.stuck_from().is_some_and(|from| from <= snapshot.now));
-            let is_still = || pod.is_none_or(|pod| !self.has_just_moved(pod, snapshot.now));
-            let is_worth_saying = match (finding.verdict, &finding.remedy) {
-                (Verdict::Observed, _) => true,
-                (Verdict::SwitchedOff | Verdict::OptedOut, Remedy::Act { not_before, .. }) => {
-                    is_stuck || *not_before <= snapshot.now
-                }
-                // Its outcome will tell; and the folder of a pod that is gone keeps nobody waiting.
-                (Verdict::Due, _) => is_stuck && due_ones_wait && pod.is_some_and(|pod| !pod.is_gone()),
-                (Verdict::Waiting, _) => is_stuck && is_still() && pod.is_some_and(|pod| !pod.is_gone()),
-                // A look during an abort sees a task that is on its way out.
-                _ if finding.cause == Cause::BlockedTask => is_stuck && is_still(),
-                _ => is_stuck && (!finding.cause.is_kubelets_turn() || is_still()),
-            };
-            if is_worth_saying {
-                self.reporter.unrepaired(&EventTarget::of(pod), finding);
-            }
-        }
-    }
-
-    /// After a repair or a step of teardown the kubelet needs a moment to go on, which is nothing to warn of.
-    fn has_just_moved(&self, pod: &Pod, now: SystemTime) -> bool {
-        let mut steps = pod.tasks.iter().filter_map(|task| task.dead_since).chain(pod.finished_since);
-        steps.any(|step| step + HOUSEKEEPING > now)
-            || self.limiter.lock().repaired.get(&pod.id.uid).is_some_and(|at| at.elapsed() < STUCK_AFTER)
-    }
-
-    fn set_alarm(&self, snapshot: &Snapshot, findings: &[Finding]) {
-        let waiting = findings.iter().filter_map(|finding| match finding.remedy {
-            Remedy::Act { not_before, .. } => Some(not_before),
-            Remedy::Manual(_) => None,
-        });
-        let turning = snapshot
-            .pods
-            .iter()
-            .flat_map(|pod| [needs_inspection_from(snapshot, pod), Doomed::time(pod), pod.stuck_from()]);
-        if let Some(next) = waiting.chain(turning.flatten()).filter(|time| *time > snapshot.now).min() {
-            self.alarm.ring_at(next);
-        }
-        // Nothing announces that a container has died or that the kubelet has tried, so what is recent is polled.
-        let age = |time: SystemTime| snapshot.now.duration_since(time).ok();
-        let stops = snapshot.pods.iter().flat_map(|pod| &pod.tasks).filter_map(|task| task.stop.asked);
-        let overdue_stops = snapshot
-            .pods
-            .iter()
-            .flat_map(|pod| &pod.tasks)
-            .filter_map(|task| task.stop.asked?.checked_add(task.stop.grace));
-        let troubles = snapshot.pods.iter().filter_map(|pod| needs_inspection_from(snapshot, pod));
-        match stops.chain(overdue_stops).chain(troubles).filter_map(age).min().map(|age| age.as_secs()) {
-            Some(0..4) => self.alarm.ring_in(Duration::from_millis(300)),
-            Some(4..30) => self.alarm.ring_in(Duration::from_secs(1)),
-            _ => {}
-        }
-        if snapshot
-            .strays
-            .get()
-            .is_some_and(|strays| strays.iter().any(|stray| age(stray.since) < Some(snapshot.policy.patience * 2)))
+    fn set_timer(&self, Plan { snapshot, findings }: &Plan) {
+        let until = |time: SystemTime| time.duration_since(SystemTime::now()).unwrap_or_default();
+        for wait in
+            timing::next_change(snapshot, findings).map(until).into_iter().chain(timing::poll_interval(snapshot))
         {
-            self.alarm.look_for_strays_soon();
+            self.timer.sweep_within(wait);
+        }
+        if timing::has_new_strays(snapshot) {
+            self.timer.look_for_strays_soon();
         }
     }
 }

@@ -59,6 +59,11 @@ pub fn list_folder(path: impl AsRef<Path>) -> io::Result<Vec<PathBuf>> {
     Ok(if_present(listed).doing("list", NodePath::from(path.as_ref()))?.unwrap_or_default())
 }
 
+/// Runs calls that may be slow off the async thread. A panic in them is an error.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
+
 fn is_any_of(error: &io::Error, errnos: &[Errno]) -> bool {
     error.raw_os_error().is_some_and(|code| errnos.contains(&Errno::from_raw(code)))
 }

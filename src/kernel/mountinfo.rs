@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
@@ -128,6 +129,12 @@ fn path(mut field: &[u8]) -> NodePath {
     }
     bytes.extend_from_slice(field);
     OsString::from_vec(bytes).into()
+}
+
+/// Asks the disk only about what is no mount point, since that could hang.
+pub fn exists(mounts: &MountTable, path: &Path) -> io::Result<bool> {
+    Ok(mounts.at(path).next().is_some()
+        || super::if_present(path.symlink_metadata()).doing("look at", NodePath::from(path))?.is_some())
 }
 
 #[cfg(test)]

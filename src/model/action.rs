@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::evidence::{Abandoned, Dead, Doomed, Finished, Gone, Released, Stopping};
+use super::evidence::{Abandoned, Dead, Doomed, Finished, Gone, Released, Stopped, Stopping, Unconfirmed};
 use super::{Device, Mode, Mount, MountId, Namespace, NodePath, Parked, Process, Repair, VolData};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -40,12 +40,21 @@ pub enum Action {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ParkProof {
-    /// No sandbox of the pod is ready or being made.
-    Stopped,
-    /// A kubelet has started, and nobody can say whether it will keep the pod. Unknown counts as danger.
-    Unconfirmed,
+    Stopped(Stopped),
+    Unconfirmed(Unconfirmed),
     Finished(Finished),
     Gone(Gone),
+}
+
+impl ParkProof {
+    pub fn uid(&self) -> &str {
+        match self {
+            Self::Stopped(proof) => proof.uid(),
+            Self::Unconfirmed(proof) => proof.uid(),
+            Self::Finished(proof) => proof.uid(),
+            Self::Gone(proof) => proof.uid(),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -121,6 +130,32 @@ impl From<&Mount> for MountRef {
 }
 
 impl Action {
+    /// The pod that its proof is about. None for what belongs to no pod.
+    pub fn uid(&self) -> Option<&str> {
+        Some(match self {
+            Self::Park(proof, _) => proof.uid(),
+            Self::PutBack(parked) => &parked.uid,
+            Self::UnmountVolume(finished, _)
+            | Self::AskDriver(finished, ..)
+            | Self::UnmountLeaked(LeakProof::Finished(finished), _)
+            | Self::Quarantine(finished, _)
+            | Self::ClearFlags(finished)
+            | Self::HandBack(finished, _)
+            | Self::Release(finished, _)
+            | Self::RestoreVolData(finished, ..)
+            | Self::Prune(finished, _) => finished.uid(),
+            Self::UnmountRootfs(dead, _)
+            | Self::UnmountShm(dead, _)
+            | Self::UnmountLeaked(LeakProof::Dead(dead), _) => dead.uid(),
+            Self::CollapseNetns(stopping, _) | Self::MoveCniCache(stopping, _) => stopping.uid(),
+            Self::RemoveNetns(NetnsProof::Released(released), _) => released.uid(),
+            Self::Thaw(doomed, _) | Self::Kill(doomed, ..) | Self::Abort(doomed, _) => doomed.uid(),
+            Self::RemoveNetns(NetnsProof::Abandoned(_), _) | Self::ReleaseLease(..) | Self::KillStrayShim(..) => {
+                return None;
+            }
+        })
+    }
+
     pub fn repair(&self) -> Repair {
         match self {
             Self::Park(..) | Self::PutBack(_) => Repair::Park,

@@ -1,18 +1,41 @@
 //! Proof that something may be touched. Only the checks here make these types, and every action takes one.
+//! Each names its pod, and allows nothing on another.
 //! They are deserialized only by the worker, from the job that the planner sent it.
 
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{ApiPresence, InitProcess, Origin, Pod, Snapshot, Stray, Task, TaskState};
+use super::{ApiPresence, InitProcess, Known, Origin, Pod, Snapshot, Stray, Task, TaskState};
 
 /// The kubelet's deadline for RunPodSandbox, and a margin.
 const LONGEST_START: Duration = Duration::from_secs(5 * 60);
 
+/// The pod that a proof is about.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct PodUid(String);
+
+impl From<&Pod> for PodUid {
+    fn from(pod: &Pod) -> Self {
+        Self(pod.id.uid.clone())
+    }
+}
+
+macro_rules! name_their_pod {
+    ($($proof:ident.$field:tt),*) => {
+        $(impl $proof {
+            pub fn uid(&self) -> &str {
+                &self.$field.0
+            }
+        })*
+    };
+}
+
+name_their_pod!(Dead.0, Stopping.0, Released.0, Doomed.pod, Gone.0, Finished.pod, Stopped.0, Unconfirmed.0);
+
 /// A container or sandbox whose process is gone and whose cgroup is empty.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Dead(());
+pub struct Dead(PodUid);
 
 impl Dead {
     pub fn check(pod: &Pod, task: &Task) -> Option<Self> {
@@ -25,43 +48,44 @@ impl Dead {
             (_, InitProcess::Gone) | (TaskState::Ended, InitProcess::Invisible) => true,
             (_, InitProcess::Invisible) => false,
         };
-        (gone && !populated).then_some(Self(()))
+        (gone && !populated).then(|| Self(pod.into()))
     }
 }
 
 /// A sandbox that is to be stopped, or whose network files the runtime has failed on. It allows only what leaves
 /// the network namespace itself in place.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Stopping(());
+pub struct Stopping(PodUid);
 
 impl Stopping {
     pub fn check(snapshot: &Snapshot, pod: &Pod, sandbox: &Task) -> Option<Self> {
         let stop = &sandbox.stop;
         let asked = stop.asked.is_some() || stop.succeeded || stop.error.is_some();
-        (sandbox.is_sandbox() && (asked || Doomed::check(snapshot, pod).is_some())).then_some(Self(()))
+        (sandbox.is_sandbox() && (asked || Doomed::check(snapshot, pod).is_some())).then(|| Self(pod.into()))
     }
 }
 
 /// A dead sandbox whose stop succeeded, so that CNI DEL is behind it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Released(());
+pub struct Released(PodUid);
 
 impl Released {
     pub fn check(pod: &Pod, sandbox: &Task) -> Option<Self> {
         let stopped = sandbox.is_sandbox() && sandbox.stop.succeeded && sandbox.state == TaskState::Ended;
-        Dead::check(pod, sandbox).filter(|_| stopped).map(|_| Self(()))
+        Dead::check(pod, sandbox).filter(|_| stopped).map(|_| Self(pod.into()))
     }
 }
 
 /// A deleted pod whose grace period is over.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Doomed {
+    pod: PodUid,
     since: SystemTime,
 }
 
 impl Doomed {
     pub fn check(snapshot: &Snapshot, pod: &Pod) -> Option<Self> {
-        Self::time(pod).filter(|since| *since <= snapshot.now).map(|since| Self { since })
+        Self::time(pod).filter(|since| *since <= snapshot.now).map(|since| Self { pod: pod.into(), since })
     }
 
     /// When the pod was, or will be, doomed.
@@ -80,18 +104,19 @@ impl Doomed {
 /// A pod that the API server no longer has, or a static one without its manifest. A restarted kubelet empties its
 /// volumes without a stop.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Gone(());
+pub struct Gone(PodUid);
 
 impl Gone {
     pub fn check(pod: &Pod) -> Option<Self> {
         let dropped = pod.origin == Origin::Static { manifest_gone: true } && pod.presence != ApiPresence::Unknown;
-        (pod.is_gone() || dropped).then_some(Self(()))
+        (pod.is_gone() || dropped).then(|| Self(pod.into()))
     }
 }
 
 /// A pod that will never run again, and of which nothing runs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Finished {
+    pod: PodUid,
     since: SystemTime,
 }
 
@@ -111,11 +136,31 @@ impl Finished {
         let stopped =
             !pod.has_ready_sandbox() && !pod.sandboxes().any(|sandbox| pod.awaits_cni(&snapshot.mounts, sandbox));
         (over && empty && !pod.starting && stopped && pod.tasks.iter().all(ended))
-            .then(|| Self { since: pod.finished_since.unwrap_or(snapshot.now) })
+            .then(|| Self { pod: pod.into(), since: pod.finished_since.unwrap_or(snapshot.now) })
     }
 
     pub fn since(&self) -> SystemTime {
         self.since
+    }
+}
+
+/// A pod of which no sandbox is ready or being made, so that the kubelet may go on to delete its volumes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stopped(PodUid);
+
+impl Stopped {
+    pub fn check(pod: &Pod) -> Option<Self> {
+        (!pod.has_ready_sandbox() && !pod.starting).then(|| Self(pod.into()))
+    }
+}
+
+/// A pod that a kubelet which has just started is not known to keep. Unknown counts as danger.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Unconfirmed(PodUid);
+
+impl Unconfirmed {
+    pub fn check(pod: &Pod, is_kept: &Known<bool>) -> Option<Self> {
+        (*is_kept != Known::Is(true)).then(|| Self(pod.into()))
     }
 }
 

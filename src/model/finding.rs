@@ -1,6 +1,7 @@
 //! What is wrong, and what is done about it or why not.
 
 use std::fmt;
+use std::io::{self, ErrorKind};
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
@@ -171,4 +172,16 @@ pub enum Outcome {
     Failed(String),
     /// Its worker was killed at the deadline.
     TimedOut(String),
+}
+
+/// From an action's result, which says whether anything was changed.
+impl From<io::Result<bool>> for Outcome {
+    fn from(result: io::Result<bool>) -> Self {
+        match result {
+            Ok(true) => Self::Done,
+            Ok(false) => Self::Unneeded,
+            Err(error) if error.kind() == ErrorKind::NotFound => Self::Unneeded,
+            Err(error) => Self::Failed(error.to_string()),
+        }
+    }
 }

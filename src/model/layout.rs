@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::{NodePath, printable, text::unescape};
+use super::{NodePath, PodRef, printable, text::unescape};
 
 pub const CSI: &str = "kubernetes.io~csi";
 pub const EMPTY_DIR: &str = "kubernetes.io~empty-dir";
@@ -161,6 +161,11 @@ impl ParkedAs {
 }
 
 impl Parked {
+    /// Its name is not kept.
+    pub fn pod(&self) -> PodRef {
+        PodRef { uid: self.uid.clone(), ..PodRef::default() }
+    }
+
     pub fn goes_back(&self) -> bool {
         self.kind != ParkedAs::Displaced
     }

@@ -7,7 +7,8 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Device, Inspected, Inspection, Known, Layout, Mount, MountId, MountTable, Namespace, NodePath, Pod, Policy, Process,
+    Device, Inspected, Inspection, Known, Layout, Mount, MountId, MountTable, Namespace, NodePath, Pod, Policy,
+    Process, Runtime,
 };
 
 #[derive(Clone, Debug)]
@@ -39,14 +40,6 @@ pub struct Snapshot {
     pub strays: Known<Vec<Stray>>,
     /// The larger of the runtime's two list replies, in bytes.
     pub largest_list: usize,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Runtime {
-    #[default]
-    Containerd,
-    CriO,
-    Docker,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -10,3 +10,5 @@ pub const ROOTFS_TURN: Duration = Duration::from_millis(200);
 pub const HOUSEKEEPING: Duration = Duration::from_secs(3);
 /// How long past its time a pod counts as stuck.
 pub const STUCK_AFTER: Duration = Duration::from_secs(10);
+/// How long a mount or shim that was found hung is taken to be so, since asking again costs the full wait.
+pub const HUNG_LASTS: Duration = Duration::from_secs(5);

@@ -100,12 +100,12 @@ impl<'a> Finder<'a> {
         let mounted = |name: &str| self.named.get(&(id.as_ref(), name.as_ref())).map(|point| (*point).clone());
         let (rootfs, shm) = (mounted("rootfs"), mounted("shm").filter(|_| is_sandbox));
         let beside = [&rootfs, &shm].into_iter().flatten().filter_map(|point| Some(point.parent()?.into()));
-        let folders: Vec<PathBuf> = beside.chain(self.usual_folders(id)).collect();
+        let folders: Vec<PathBuf> = beside.chain(self.runtime.bundle_folders(self.socket_dir, id)).collect();
         let mut bundle = Bundle { rootfs, shm, read_in: Some(state), ..known.clone() };
         for dir in folders {
             let spec = read_file(dir.join("config.json"))?.and_then(|spec| serde_json::from_slice::<Spec>(&spec).ok());
             let Some(spec) = spec else { continue };
-            if self.runtime != Runtime::Containerd && spec.root.path.is_absolute() {
+            if !self.runtime.has_rootfs_in_bundle() && spec.root.path.is_absolute() {
                 bundle.rootfs = resolved(&spec.root.path)?;
             }
             let network = spec.linux.namespaces.iter().find(|namespace| namespace.r#type == "network");
@@ -113,21 +113,11 @@ impl<'a> Finder<'a> {
             bundle.init = if is_on_the_host(&dir, handler)? { first_process(&dir, id, state)? } else { None };
             break;
         }
-        if self.runtime == Runtime::Docker {
+        if self.runtime.has_docker_metadata() {
             from_docker(&mut bundle, id, is_sandbox)?;
         }
         *known = bundle;
         Ok(())
-    }
-
-    fn usual_folders(&self, id: &str) -> Vec<PathBuf> {
-        let (states, namespace) = match self.runtime {
-            Runtime::CriO => return vec![format!("/run/containers/storage/overlay-containers/{id}/userdata").into()],
-            Runtime::Containerd => ([self.socket_dir, Path::new("/run/containerd")], "k8s.io"),
-            Runtime::Docker => (["/run/containerd", "/run/docker/containerd/daemon"].map(Path::new), "moby"),
-        };
-        let shims = ["io.containerd.runtime.v2.task", "io.containerd.runtime.v1.linux"];
-        states.iter().flat_map(|state| shims.map(|shim| state.join(shim).join(namespace).join(id))).collect()
     }
 }
 

@@ -5,38 +5,34 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Event;
 use kube::api::ListParams;
 
-use super::Observer;
+use super::cluster::Cluster;
 use crate::cri::{Code, Failure};
 use crate::model::{PodRef, RuntimeError, Snapshot, StopErrorKind, is_plain_word};
 
 /// For all pods together. The node's own state decides what is safe; the event only adds the words.
 const WAIT: Duration = Duration::from_secs(3);
 
-impl Observer {
-    /// A kubelet's credentials may not read events, so this needs `--kubeconfig` with wider ones.
-    pub(super) async fn add_errors_from_events(&self, snapshot: &mut Snapshot) {
-        let Ok(client) = self.cluster.link().borrow().clone() else { return };
-        let Snapshot { pods, mounts, .. } = snapshot;
-        let add = async {
-            for pod in pods.iter_mut().filter(|pod| pod.deadline().is_some() && is_plain_word(&pod.id.uid)) {
-                let unexplained =
-                    |task: &&crate::model::Task| task.stop.error.is_none() && pod.awaits_cni(mounts, task);
-                let waiting: Vec<_> = pod.sandboxes().filter(unexplained).map(|task| task.id.clone()).collect();
-                if waiting.is_empty() {
-                    continue;
-                }
-                let Ok(messages) = messages(&client, &pod.id).await else { return };
-                for task in pod.tasks.iter_mut().filter(|task| waiting.contains(&task.id)) {
-                    let is_its = |text: &&String| {
-                        text.contains(&task.id) && Failure::classify(Code::Unknown, text) == Failure::CniDel
-                    };
-                    task.stop.error =
-                        messages.iter().rfind(is_its).map(|text| RuntimeError::new(StopErrorKind::Cni, text));
-                }
+/// A kubelet's credentials may not read events, so this needs `--kubeconfig` with wider ones.
+pub async fn add_errors(cluster: &Cluster, snapshot: &mut Snapshot) {
+    let Ok(client) = cluster.link().borrow().clone() else { return };
+    let Snapshot { pods, mounts, .. } = snapshot;
+    let add = async {
+        for pod in pods.iter_mut().filter(|pod| pod.deadline().is_some() && is_plain_word(&pod.id.uid)) {
+            let unexplained = |task: &&crate::model::Task| task.stop.error.is_none() && pod.awaits_cni(mounts, task);
+            let waiting: Vec<_> = pod.sandboxes().filter(unexplained).map(|task| task.id.clone()).collect();
+            if waiting.is_empty() {
+                continue;
             }
-        };
-        let _ = tokio::time::timeout(WAIT, add).await;
-    }
+            let Ok(messages) = messages(&client, &pod.id).await else { return };
+            for task in pod.tasks.iter_mut().filter(|task| waiting.contains(&task.id)) {
+                let is_its = |text: &&String| {
+                    text.contains(&task.id) && Failure::classify(Code::Unknown, text) == Failure::CniDel
+                };
+                task.stop.error = messages.iter().rfind(is_its).map(|text| RuntimeError::new(StopErrorKind::Cni, text));
+            }
+        }
+    };
+    let _ = tokio::time::timeout(WAIT, add).await;
 }
 
 async fn messages(client: &kube::Client, pod: &PodRef) -> kube::Result<Vec<String>> {

@@ -3,113 +3,119 @@
 use std::cell::OnceCell;
 use std::collections::{BTreeMap, HashMap};
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::bundles::Finder;
-use super::memory::KnownTask;
-use super::sources::{Sources, uid_of, uid_of_container};
-use super::{Observer, cni};
-use crate::cri::api::{Container, ContainerState, PodSandboxState};
+use super::cache::{Cache, KnownTask};
+use super::cni;
+use super::sources::Sources;
+use crate::cri::api::{Container, ContainerState, PodSandbox, PodSandboxState};
+use crate::kernel::mountinfo;
 use crate::model::layout::is_plain_name;
 use crate::model::{
     ApiPresence, InitProcess, Known, MountTable, Netns, NodePath, Pod, Snapshot, StopErrorKind, Task, TaskState,
 };
 use crate::store::notes::Note;
 
-/// Listed once for a look, and only if a sandbox is ending.
+/// Listed once for a pass, and only if a sandbox is ending.
 type CacheFiles = OnceCell<io::Result<Vec<PathBuf>>>;
 
-impl Observer {
-    pub(super) fn add_tasks(&self, snapshot: &Snapshot, sources: &Sources, pods: &mut BTreeMap<&str, Pod>) {
-        let finder = Finder::new(snapshot.runtime, &self.settings.runtime_socket, &snapshot.layout, &snapshot.mounts);
-        let cache_files = CacheFiles::new();
-        let by_id: HashMap<_, _> = sources.sandboxes.iter().map(|sandbox| (&sandbox.id, sandbox)).collect();
-        let sandboxes = sources.sandboxes.iter().map(|sandbox| {
-            let state =
-                if sandbox.state() == PodSandboxState::SandboxReady { TaskState::Running } else { TaskState::Ended };
-            (Some(sandbox), uid_of(sandbox), &sandbox.id, &sandbox.id, "", state)
+pub fn add_tasks(
+    cache: &Cache,
+    runtime_socket: &Path,
+    snapshot: &Snapshot,
+    sources: &Sources,
+    pods: &mut BTreeMap<&str, Pod>,
+) {
+    let finder = Finder::new(snapshot.runtime, runtime_socket, &snapshot.layout, &snapshot.mounts);
+    let cache_files = CacheFiles::new();
+    let by_id: HashMap<_, _> = sources.sandboxes.iter().map(|sandbox| (&sandbox.id, sandbox)).collect();
+    let sandboxes = sources.sandboxes.iter().map(|sandbox| {
+        let state =
+            if sandbox.state() == PodSandboxState::SandboxReady { TaskState::Running } else { TaskState::Ended };
+        (Some(sandbox), sandbox.uid(), &sandbox.id, &sandbox.id, "", state)
+    });
+    let containers = sources.containers.iter().map(|container| {
+        let sandbox = by_id.get(&container.pod_sandbox_id).copied();
+        let name = container.metadata.as_ref().map_or("", |metadata| &metadata.name);
+        let uid = sandbox.map_or_else(|| container.uid(), PodSandbox::uid);
+        (sandbox, uid, &container.id, &container.pod_sandbox_id, name, state_of(container))
+    });
+    for (sandbox, uid, id, sandbox_id, name, state) in sandboxes.chain(containers) {
+        let Some(pod) = pods.get_mut(uid).filter(|_| is_plain_name(id)) else { continue };
+        let is_sandbox = id == sandbox_id;
+        let mut known = cache.memory().tasks.get(id).cloned().unwrap_or_else(|| KnownTask {
+            uid: uid.into(),
+            sandbox: sandbox_id.clone(),
+            ..KnownTask::default()
         });
-        let containers = sources.containers.iter().map(|container| {
-            let sandbox = by_id.get(&container.pod_sandbox_id).copied();
-            let name = container.metadata.as_ref().map_or("", |metadata| &metadata.name);
-            let uid = sandbox.map_or_else(|| uid_of_container(container), uid_of);
-            (sandbox, uid, &container.id, &container.pod_sandbox_id, name, state_of(container))
-        });
-        for (sandbox, uid, id, sandbox_id, name, state) in sandboxes.chain(containers) {
-            let Some(pod) = pods.get_mut(uid).filter(|_| is_plain_name(id)) else { continue };
-            let is_sandbox = id == sandbox_id;
-            let mut known = self.memory().tasks.get(id).cloned().unwrap_or_else(|| KnownTask {
-                uid: uid.into(),
-                sandbox: sandbox_id.clone(),
-                ..KnownTask::default()
-            });
-            let Note { netns: noted, mut stop, .. } = sources.notes.get(id).cloned().unwrap_or_default();
-            // Whatever became of the call, the container has ended. Only a busy mount can still be in the way.
-            let is_busy = stop.error.as_ref().is_some_and(|error| error.kind == StopErrorKind::BusyMount);
-            if !is_sandbox && state == TaskState::Ended && !is_busy {
-                stop = Default::default();
+        let Note { netns: noted, mut stop, .. } = sources.notes.get(id).cloned().unwrap_or_default();
+        // Whatever became of the call, the container has ended. Only a busy mount can still be in the way.
+        let is_busy = stop.error.as_ref().is_some_and(|error| error.kind == StopErrorKind::BusyMount);
+        if !is_sandbox && state == TaskState::Ended && !is_busy {
+            stop = Default::default();
+        }
+        let mut task =
+            Task { id: id.clone(), sandbox: sandbox_id.clone(), name: name.into(), state, stop, ..Task::default() };
+        if let Some(sandbox) = sandbox.filter(|_| is_sandbox) {
+            cache.remember_sandbox(sandbox);
+        }
+        let handler = sandbox.map_or("", |sandbox| &sandbox.runtime_handler);
+        let read = || {
+            finder.complete(&mut known.bundle, id, is_sandbox, state, handler)?;
+            if is_sandbox {
+                add_network(cache, &mut task, &mut known, noted, &snapshot.mounts, &cache_files)?;
             }
-            let mut task =
-                Task { id: id.clone(), sandbox: sandbox_id.clone(), name: name.into(), state, stop, ..Task::default() };
-            sandbox.filter(|_| is_sandbox).inspect(|sandbox| self.remember_sandbox(sandbox));
-            let handler = sandbox.map_or("", |sandbox| &sandbox.runtime_handler);
-            let read = || {
-                finder.complete(&mut known.bundle, id, is_sandbox, state, handler)?;
-                if is_sandbox {
-                    self.add_network(&mut task, &mut known, noted, &snapshot.mounts, &cache_files)?;
-                }
-                known.bundle.init()
-            };
-            task.init = read().into();
-            if matches!(task.init, Known::Is(InitProcess::Present(_)) | Known::Failed(_)) {
-                known.dead_since = None;
-            }
-            known.state = state;
-            (task.rootfs, task.shm) = (known.bundle.rootfs.clone(), known.bundle.shm.clone());
-            task.dead_since = known.dead_since;
-            self.memory().tasks.insert(id.clone(), known);
-            pod.tasks.push(task);
-        }
-    }
-
-    fn add_network(
-        &self,
-        sandbox: &mut Task,
-        known: &mut KnownTask,
-        noted: Option<NodePath>,
-        mounts: &MountTable,
-        cache_files: &CacheFiles,
-    ) -> io::Result<()> {
-        let is_ending =
-            sandbox.state == TaskState::Ended || sandbox.stop != Default::default() || self.is_deleted(&known.uid);
-        let files = match is_ending.then(|| cache_files.get_or_init(cni::cache_files)) {
-            Some(Ok(files)) => files.as_slice(),
-            Some(Err(error)) => return Err(io::Error::other(error.to_string())),
-            None => &[],
+            known.bundle.init()
         };
-        let path = match known.bundle.netns.clone().or(noted) {
-            None => cni::attachments(cni::of(files, &sandbox.id))?.into_iter().find_map(|attachment| attachment.netns),
-            path => path,
-        };
-        self.notes.update(&sandbox.id, |note| note.netns.clone_from(&path));
-        known.netns_mount = path.as_ref().and_then(|path| match mounts.trees_within(path)[..] {
-            [only] if only.fs_type == "nsfs" && mounts.children(only.id).next().is_none() => Some(only.id),
-            _ => None,
-        });
-        if let Some(path) = path {
-            sandbox.netns = Some(Netns { exists: super::exists(mounts, &path)?, path });
+        task.init = read().into();
+        if matches!(task.init, Known::Is(InitProcess::Present(_)) | Known::Failed(_)) {
+            known.dead_since = None;
         }
-        sandbox.has_cni_cache = cni::of(files, &sandbox.id).next().is_some();
-        sandbox.corrupt_cni_cache =
-            cni::corrupt(files, &sandbox.id, sandbox.failed_on(StopErrorKind::CniCache).is_some())?;
-        Ok(())
+        known.state = state;
+        (task.rootfs, task.shm) = (known.bundle.rootfs.clone(), known.bundle.shm.clone());
+        task.dead_since = known.dead_since;
+        cache.memory().tasks.insert(id.clone(), known);
+        pod.tasks.push(task);
     }
+}
 
-    fn is_deleted(&self, uid: &str) -> bool {
-        match self.cluster.presence(uid).0 {
-            ApiPresence::Listed(pod) => pod.deadline.is_some(),
-            presence => matches!(presence, ApiPresence::Absent { .. }),
-        }
+fn add_network(
+    cache: &Cache,
+    sandbox: &mut Task,
+    known: &mut KnownTask,
+    noted: Option<NodePath>,
+    mounts: &MountTable,
+    cache_files: &CacheFiles,
+) -> io::Result<()> {
+    let is_ending =
+        sandbox.state == TaskState::Ended || sandbox.stop != Default::default() || is_deleted(cache, &known.uid);
+    let files = match is_ending.then(|| cache_files.get_or_init(cni::cache_files)) {
+        Some(Ok(files)) => files.as_slice(),
+        Some(Err(error)) => return Err(io::Error::other(error.to_string())),
+        None => &[],
+    };
+    let path = match known.bundle.netns.clone().or(noted) {
+        None => cni::attachments(cni::of(files, &sandbox.id))?.into_iter().find_map(|attachment| attachment.netns),
+        path => path,
+    };
+    cache.notes.update(&sandbox.id, |note| note.netns.clone_from(&path));
+    known.netns_mount = path.as_ref().and_then(|path| match mounts.trees_within(path)[..] {
+        [only] if only.fs_type == "nsfs" && mounts.children(only.id).next().is_none() => Some(only.id),
+        _ => None,
+    });
+    if let Some(path) = path {
+        sandbox.netns = Some(Netns { exists: mountinfo::exists(mounts, &path)?, path });
+    }
+    sandbox.has_cni_cache = cni::of(files, &sandbox.id).next().is_some();
+    sandbox.corrupt_cni_cache = cni::corrupt(files, &sandbox.id, sandbox.failed_on(StopErrorKind::CniCache).is_some())?;
+    Ok(())
+}
+
+fn is_deleted(cache: &Cache, uid: &str) -> bool {
+    match cache.cluster.presence(uid).0 {
+        ApiPresence::Listed(pod) => pod.deadline.is_some(),
+        presence => matches!(presence, ApiPresence::Absent { .. }),
     }
 }
 

@@ -1,48 +1,49 @@
 //! The layer that keeps the kubelet from deleting through a mount. It is the only one that can fail a call which the
 //! runtime would not.
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use futures_util::FutureExt;
 
 use super::{Next, Reply, Request, Response, Unary};
-use crate::cri::{Method, Status, api};
-use crate::janitor::{Janitor, Listing};
+use crate::cri::{Method, Status, UID_LABEL, api};
+use crate::hooks::{Listing, VolumeHooks};
 use crate::model::PodRef;
 
-const UID_LABEL: &str = "io.kubernetes.pod.uid";
 const WITHOUT_A_VOLUME: &str = "the pod would start without one of its volumes";
 const WOULD_DELETE: &str = "the sandbox is stopped, but the kubelet would now delete through a mount";
 
-pub fn layer(janitor: Janitor) -> impl tower::Layer<Next, Service = Next> {
+pub fn layer(hooks: impl VolumeHooks) -> impl tower::Layer<Next, Service = Next> {
+    let hooks = Arc::new(hooks);
     use Method::{CreateContainer, ListPodSandbox, RunPodSandbox, StopPodSandbox, Version};
     super::layer(move |request: Request, next: &Next| match request.call.method {
-        Version if request.call.first_of_connection => first_call(janitor.clone(), request, next.clone()).boxed(),
+        Version if request.call.first_of_connection => first_call(hooks.clone(), request, next.clone()).boxed(),
         RunPodSandbox | CreateContainer | StopPodSandbox | ListPodSandbox => {
-            handle(janitor.clone(), request, next.clone()).boxed()
+            handle(hooks.clone(), request, next.clone()).boxed()
         }
         _ => next.run(request),
     })
 }
 
 /// Both at once, since the kubelet gives this call only ten seconds.
-async fn first_call(janitor: Janitor, request: Request, next: Next) -> Response {
+async fn first_call(hooks: Arc<impl VolumeHooks>, request: Request, next: Next) -> Response {
     let peer = request.call.peer_pid;
-    tokio::join!(next.run(request), janitor.kubelet_connected(peer)).0
+    tokio::join!(next.run(request), hooks.kubelet_connected(peer)).0
 }
 
-async fn handle(janitor: Janitor, request: Request, next: Next) -> Response {
+async fn handle(hooks: Arc<impl VolumeHooks>, request: Request, next: Next) -> Response {
     let unary = match Unary::read(request).await {
         Ok(unary) => unary,
         Err(request) => return next.run(request).await,
     };
     // Each gives None for a call that is then relayed as it came.
     let reply = match unary.call.method {
-        Method::RunPodSandbox => Box::pin(run_sandbox(&janitor, &unary, &next)).await,
-        Method::CreateContainer => Box::pin(create_container(&janitor, &unary)).await,
-        Method::StopPodSandbox => Box::pin(stop_sandbox(&janitor, &unary, &next)).await,
+        Method::RunPodSandbox => Box::pin(run_sandbox(&*hooks, &unary, &next)).await,
+        Method::CreateContainer => Box::pin(create_container(&*hooks, &unary)).await,
+        Method::StopPodSandbox => Box::pin(stop_sandbox(&*hooks, &unary, &next)).await,
         _ => match listed_pod(&unary) {
-            Some(uid) => Some(Box::pin(list_sandboxes(&janitor, uid, &unary, &next)).await),
+            Some(uid) => Some(Box::pin(list_sandboxes(&*hooks, uid, &unary, &next)).await),
             None => None,
         },
     };
@@ -57,24 +58,21 @@ fn pod_of(config: Option<api::PodSandboxConfig>) -> Option<PodRef> {
     Some(PodRef { uid: metadata.uid, namespace: metadata.namespace, name: metadata.name })
 }
 
-async fn run_sandbox(janitor: &Janitor, unary: &Unary, next: &Next) -> Option<Reply> {
-    Some(match janitor.before_start(pod_of(unary.decode::<api::RunPodSandboxRequest>()?.config)?).await {
-        Ok(start) => start?.sending(unary.send(next), Reply::status).await,
-        Err(error) => refusal(WITHOUT_A_VOLUME, &error),
-    })
+async fn run_sandbox(hooks: &impl VolumeHooks, unary: &Unary, next: &Next) -> Option<Reply> {
+    let pod = pod_of(unary.decode::<api::RunPodSandboxRequest>()?.config)?;
+    let reply = hooks.run_sandbox(pod, async { unary.send(next).await }).await;
+    Some(reply.unwrap_or_else(|error| refusal(WITHOUT_A_VOLUME, &error)))
 }
 
-async fn create_container(janitor: &Janitor, unary: &Unary) -> Option<Reply> {
+async fn create_container(hooks: &impl VolumeHooks, unary: &Unary) -> Option<Reply> {
     let pod = pod_of(unary.decode::<api::CreateContainerRequest>()?.sandbox_config)?;
-    janitor.before_container(pod).await.err().map(|error| refusal(WITHOUT_A_VOLUME, &error))
+    hooks.before_create_container(pod).await.err().map(|error| refusal(WITHOUT_A_VOLUME, &error))
 }
 
-async fn stop_sandbox(janitor: &Janitor, unary: &Unary, next: &Next) -> Option<Reply> {
+async fn stop_sandbox(hooks: &impl VolumeHooks, unary: &Unary, next: &Next) -> Option<Reply> {
     let id = unary.decode::<api::StopPodSandboxRequest>()?.pod_sandbox_id;
-    let was_running = janitor.sandbox_may_be_running(&id);
-    let reply = unary.send(next).await;
-    let guarded = if reply.has_ended() { janitor.after_stop(&id, was_running).await } else { Ok(()) };
-    Some(guarded.map_or_else(|error| refusal(WOULD_DELETE, &error), |()| reply))
+    let reply = hooks.stop_sandbox(&id, async { unary.send(next).await }).await;
+    Some(reply.unwrap_or_else(|error| refusal(WOULD_DELETE, &error)))
 }
 
 /// The pod of a list that asks for all of one pod's sandboxes.
@@ -84,11 +82,11 @@ fn listed_pod(unary: &Unary) -> Option<String> {
     label_selector.remove(UID_LABEL).filter(|_| id.is_empty() && state.is_none() && label_selector.is_empty())
 }
 
-async fn list_sandboxes(janitor: &Janitor, uid: String, unary: &Unary, next: &Next) -> Reply {
+async fn list_sandboxes(hooks: &impl VolumeHooks, uid: String, unary: &Unary, next: &Next) -> Reply {
     let asked = SystemTime::now();
     let reply = unary.send(next).await;
     let Some(api::ListPodSandboxResponse { items: sandboxes }) = reply.decode() else { return reply };
-    let guarded = janitor.after_listing(uid, Listing { asked, sandboxes }).await;
+    let guarded = hooks.after_pod_list(uid, Listing { asked, sandboxes }).await;
     guarded.map_or_else(|error| refusal(WOULD_DELETE, &error), |()| reply)
 }
 

@@ -1,32 +1,43 @@
 //! The layers that a call passes, top to bottom.
 
+use std::sync::Arc;
+
+use tokio::sync::watch;
 use tower::ServiceBuilder;
 
 use super::upstream::upstream;
 use super::{Next, guard, metered, status, teardown};
 use crate::config::Settings;
-use crate::janitor::Janitor;
+use crate::hooks::{TeardownHooks, VolumeHooks};
+use crate::model::Policy;
 use crate::report::metrics::Metrics;
 
-pub fn stack(settings: &Settings, metrics: &Metrics, janitor: Janitor) -> Next {
-    let (policies, mender) = (janitor.policies(), janitor.clone());
+pub fn stack(
+    settings: &Settings,
+    metrics: &Metrics,
+    policies: watch::Receiver<Policy>,
+    volumes: impl VolumeHooks,
+    repairs: impl TeardownHooks,
+) -> Next {
+    let repairs = Arc::new(repairs);
+    let for_status = repairs.clone();
     let repair_netns = move |sandbox: String| {
-        let janitor = mender.clone();
-        async move { janitor.repair_netns(&sandbox).await }
+        let repairs = for_status.clone();
+        async move { repairs.repair_netns(&sandbox).await }
     };
     ServiceBuilder::new()
         .layer(metered::layer(metrics.clone()))
-        .layer(guard::layer(janitor.clone()))
-        .layer(teardown::layer(janitor))
+        .layer(guard::layer(volumes))
+        .layer(teardown::layer(repairs))
         .layer(status::layer(settings.status_timeout, policies, metrics.clone(), repair_netns))
         .service(relay_only(settings))
 }
 
 /// For when the janitor cannot be trusted. It repairs nothing, but volumes are still parked and put back.
-pub fn fallback(settings: &Settings, metrics: &Metrics) -> Next {
+pub fn fallback(settings: &Settings, metrics: &Metrics, volumes: impl VolumeHooks) -> Next {
     ServiceBuilder::new()
         .layer(metered::layer(metrics.clone()))
-        .layer(guard::layer(Janitor::guard_only(settings, metrics.clone())))
+        .layer(guard::layer(volumes))
         .service(relay_only(settings))
 }
 

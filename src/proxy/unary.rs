@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use super::body::End;
 use super::{Body, Call, Next, Request, Response, grpc};
 use crate::cri::{Code, Method, Status};
+use crate::hooks::Answer;
 
 /// The most that is held of one request or reply, which is also the kubelet's limit. More passes unread.
 const MAX_HELD: usize = (16 << 20) + grpc::PREFIX;
@@ -94,6 +95,12 @@ pub struct Reply {
     outcome: Result<Option<Bytes>, Status>,
 }
 
+impl Answer for Reply {
+    fn status(&self) -> Result<(), &Status> {
+        Reply::status(self)
+    }
+}
+
 impl Reply {
     pub async fn read(mut response: Response) -> Self {
         let started = Instant::now();
@@ -123,11 +130,6 @@ impl Reply {
 
     pub fn status(&self) -> Result<(), &Status> {
         self.outcome.as_ref().map(drop)
-    }
-
-    /// For a stop or a removal. The kubelet takes NotFound for success.
-    pub fn has_ended(&self) -> bool {
-        self.status().err().is_none_or(|status| status.code() == Code::NotFound)
     }
 
     /// The encoded message of a success, unless it is compressed.

@@ -3,6 +3,7 @@
 pub mod condition;
 mod events;
 pub mod metrics;
+pub mod recorder;
 mod throttle;
 
 use std::time::Duration;

@@ -5,6 +5,7 @@ pub mod files;
 pub mod home;
 pub mod lock;
 pub mod markers;
+pub mod moves;
 pub mod notes;
 pub mod parked;
 pub mod proxy_status;

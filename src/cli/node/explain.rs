@@ -9,7 +9,7 @@ use super::views::{HolderView, NodeView, PodView};
 use super::{Common, as_served};
 use crate::cli::output::{BAD, BOLD, FAINT, GOOD, WARN, exit_code, styled};
 use crate::faults::diagnosis::ForceDelete;
-use crate::janitor::Janitor;
+use crate::janitor::{Command, Plan};
 use crate::model::{Health, Inspected, Mount, NodePath, Pod, Snapshot, printable};
 
 /// A table that has doubled holds thousands. The JSON has them all.
@@ -40,9 +40,9 @@ struct MountView {
 
 pub async fn run(wanted: &str, common: &Common) -> Result<ExitCode> {
     let (settings, proxy_mode) = as_served(&common.node)?;
-    let janitor = Janitor::for_command(&settings).await?;
+    let janitor = Command::connect(&settings).await?;
     let uid = janitor.find_pod(wanted).await?;
-    let (snapshot, findings) = janitor.survey(Some(&uid)).await?;
+    let Plan { snapshot, findings } = janitor.plan(Some(&uid)).await?;
     let pod = snapshot.pod(&uid).context("the pod has just gone")?;
     let report = Report {
         node: NodeView { node: settings.node_name, proxy_mode, api_error: snapshot.api_error.clone() },

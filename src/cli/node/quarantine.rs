@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::Common;
 use crate::cli::output::{count, table};
 use crate::config::Settings;
-use crate::janitor::aside::{self, Item, Kind};
+use crate::janitor::quarantine::{self, Item, Kind};
 use crate::model::NodePath;
 
 #[derive(clap::Subcommand)]
@@ -46,10 +46,10 @@ struct Restored {
 pub fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::List { common } => {
-            common.output.show(&List { items: aside::list(&Settings::resolve(&common.node)?)? }, text)?
+            common.output.show(&List { items: quarantine::list(&Settings::resolve(&common.node)?)? }, text)?
         }
         Command::Restore { id, to, common } => {
-            let to = aside::restore(&Settings::resolve(&common.node)?, &id, to.as_deref())?;
+            let to = quarantine::restore(&Settings::resolve(&common.node)?, &id, to.as_deref())?;
             common.output.show(&Restored { id, to }, |restored| format!("Restored to {}", restored.to))?;
         }
     }

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::views::{FindingView, NodeView, PodView, abridged};
 use super::{Common, as_served};
 use crate::cli::output::{BAD, BOLD, GOOD, count, exit_code, styled, table};
-use crate::janitor::Janitor;
+use crate::janitor::{Command, Plan};
 use crate::model::Finding;
 
 #[derive(Serialize)]
@@ -23,7 +23,7 @@ struct Report {
 
 pub async fn run(common: &Common) -> Result<ExitCode> {
     let (settings, proxy_mode) = as_served(&common.node)?;
-    let (snapshot, findings) = Janitor::for_command(&settings).await?.survey(None).await?;
+    let Plan { snapshot, findings } = Command::connect(&settings).await?.plan(None).await?;
     let overdue: Vec<_> = snapshot.pods.iter().filter(|pod| pod.overdue(snapshot.now).is_some()).collect();
     let is_of = |finding: &Finding, pod: &crate::model::Pod| finding.pod.as_ref() == Some(&pod.id);
     let view = |pod| PodView::new(&snapshot, pod, findings.iter().filter(|finding| is_of(finding, pod)));

@@ -11,8 +11,9 @@ use super::Common;
 use super::views::{FindingView, NodeView, abridged};
 use crate::cli::output::{BAD, BOLD, GOOD, count, exit_code, styled};
 use crate::config::Settings;
-use crate::janitor::{Attempt, Janitor, Progress, Sweep};
+use crate::janitor::{Command, Plan, Progress, Sweep};
 use crate::model::{Mode, Outcome};
+use crate::report::recorder::Attempt;
 use crate::store::proxy_status::ProxyStatus;
 
 #[derive(Serialize)]
@@ -40,7 +41,7 @@ pub async fn run(apply: bool, wanted: Option<&str>, common: &Common) -> Result<E
     settings.policy.mode = if apply { settings.policy.mode.max(Mode::Repair) } else { Mode::Observe };
     settings.policy.parks_while_observing = false;
     let proxy_mode = ProxyStatus::current(&settings.run_dir()).map(|proxy| proxy.mode);
-    let janitor = Janitor::for_command(&settings).await?;
+    let janitor = Command::connect(&settings).await?;
     let uid = match wanted {
         Some(wanted) => Some(janitor.find_pod(wanted).await?),
         None => None,
@@ -48,14 +49,10 @@ pub async fn run(apply: bool, wanted: Option<&str>, common: &Common) -> Result<E
     let bar = progress_bar();
     let swept = match apply {
         true => janitor.apply(uid.as_deref(), |progress| advance(&bar, progress)).await,
-        false => janitor.survey(uid.as_deref()).await.map(|(snapshot, findings)| Sweep {
-            attempts: Vec::new(),
-            snapshot,
-            findings,
-        }),
+        false => janitor.plan(uid.as_deref()).await.map(|left| Sweep { attempts: Vec::new(), left }),
     };
     bar.finish_and_clear();
-    let Sweep { attempts, snapshot, findings } = swept?;
+    let Sweep { attempts, left: Plan { snapshot, findings } } = swept?;
     let tried = attempts.into_iter().filter(|attempt| attempt.outcome != Outcome::Unneeded);
     let report = Report {
         node: NodeView { node: settings.node_name, proxy_mode, api_error: snapshot.api_error },

@@ -75,6 +75,7 @@ impl<'a> Judge<'a> {
     fn plan(&mut self, findings: &[&Finding]) -> Ruling {
         for (finding, action) in findings.iter().filter_map(|finding| Some((finding, finding.action()?))) {
             self.count(&name(action));
+            rule(action.uid() == Some(&self.pod.id.uid), "its proof is another pod's")?;
             self.action(action)?;
             if finding.verdict == Verdict::Due {
                 self.policy(action)?;

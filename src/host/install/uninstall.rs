@@ -19,7 +19,7 @@ use crate::config::{DEFAULT_CONFIG, NodeArgs, RECEIPT, Settings, forget_saved_co
 use crate::host::kubelet::endpoint::{self, Edit};
 use crate::host::kubelet::leaving;
 use crate::host::systemctl::{self, KUBELET, SERVICE, SOCKET};
-use crate::janitor::aside;
+use crate::parking::offline;
 use crate::report::condition::CONDITION;
 use crate::service::{Record, best_settings};
 use crate::store::files;
@@ -75,7 +75,7 @@ pub async fn uninstall(args: &NodeArgs, dry_run: bool) -> Result<()> {
     stopped?;
     restored.context("the proxy is out of the path, but volumes are still parked; run this again")?;
 
-    if let Err(error) = aside::retire(&settings) {
+    if let Err(error) = offline::retire(&settings) {
         say(format!("Its folder beside the pods stays: {error:#}"));
     }
     // The service's copy, and that of a proxy that ran with these flags.
@@ -149,10 +149,12 @@ pub async fn restore_parked() -> Result<()> {
 
 async fn restore(settings: &Settings) -> Result<()> {
     let own = settings.clone();
-    let restore = tokio::task::spawn_blocking(move || aside::put_back_expected(&own, None));
+    let restore = tokio::task::spawn_blocking(move || offline::put_back_expected(&own));
     let restored = timeout(RESTORE_LIMIT, restore).await.context("it took too long")???;
-    restored.iter().map(PathBuf::as_path).map(Path::display).for_each(|path| say(format!("Put back {path:?}")));
-    if crate::observe::resolve_layout(settings)
+    for path in restored {
+        say(format!("Put back {:?}", path.display()));
+    }
+    if crate::store::home::layout(&settings.kubelet_root)
         .and_then(|layout| crate::store::parked::list(&layout))
         .is_ok_and(|left| !left.is_empty())
     {

@@ -1,24 +1,20 @@
-//! What was moved aside, quarantined files and parked volumes alike, and the ways back.
+//! `quarantine list` and `quarantine restore`, for quarantined files and parked volumes alike. Nothing is overwritten.
 
 use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 
-use crate::act::{self, parking, seal};
 use crate::config::Settings;
-use crate::faults::exposed;
-use crate::kernel::{Dir, if_present, mountinfo, walk};
-use crate::model::{Cause, Layout, NodePath, Parked, ParkedAs, Pod, PodRef, printable};
-use crate::observe::resolve_layout;
-use crate::store::action_log::{ActionLog, Entry};
-use crate::store::{self, lock::PodLock, markers};
+use crate::kernel::{Dir, mountinfo, walk};
+use crate::model::{Cause, Layout, NodePath, Parked, PodRef, printable};
+use crate::parking;
+use crate::store::action_log::Entry;
+use crate::store::{self, home, moves};
 
 /// For each item. Beyond this many files its size is a lower bound.
 const FILES_MEASURED: usize = 100_000;
-const LOCK_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -45,18 +41,14 @@ fn id_of(parked: &Parked) -> String {
     format!("parked-{}", parked.time)
 }
 
-fn owner(parked: &Parked) -> PodRef {
-    PodRef { uid: parked.uid.clone(), ..PodRef::default() }
-}
-
 pub fn list(settings: &Settings) -> Result<Vec<Item>> {
-    let layout = resolve_layout(settings)?;
+    let layout = home::layout(&settings.kubelet_root)?;
     let mounts = mountinfo::of_volumes(&layout)?;
     let parked = store::parked::list(&layout)?.into_iter().map(|parked| Item {
         id: id_of(&parked),
         kind: Kind::Parked,
         time: parked.time.try_into().ok().and_then(|time| jiff::Timestamp::from_nanosecond(time).ok()),
-        pod: Some(owner(&parked)),
+        pod: Some(parked.pod()),
         origin: Some(layout.pod(&parked.uid).join(parked.relative())),
         bytes: Dir::trusted(parked.path(&layout)).map_or(0, |dir| walk::size(dir, &mut { FILES_MEASURED })),
         mounts: mounts.within(&parked.path(&layout)).count(),
@@ -80,10 +72,10 @@ pub fn list(settings: &Settings) -> Result<Vec<Item>> {
 
 /// Returns where the item now is.
 pub fn restore(settings: &Settings, id: &str, to: Option<&Path>) -> Result<NodePath> {
-    let layout = resolve_layout(settings)?;
+    let layout = home::layout(&settings.kubelet_root)?;
     let to = to.map(|to| destination(&layout, to)).transpose()?;
     let restored = match store::parked::list(&layout)?.iter().find(|parked| id_of(parked) == id) {
-        Some(parked) => restore_parked_volume(settings, &layout, parked, to),
+        Some(parked) => parking::offline::restore(settings, &layout, parked, to),
         None => restore_files(settings, &layout, id, to),
     };
     restored.map_err(|error| match error.downcast_ref().map(std::io::Error::kind) {
@@ -117,69 +109,7 @@ fn restore_files(settings: &Settings, layout: &Layout, id: &str, to: Option<Node
         (None, Ok(record)) => record.origin.clone(),
     };
     let pod = item.record.as_ref().map(|record| record.pod.clone()).unwrap_or_default();
-    action_log(settings).append([Entry::restore(&pod, Cause::FilesUnderMountPoint, &item.path, &to)])?;
-    act::restore::quarantined(layout, &item, &to)?;
+    settings.action_log().append([Entry::restore(&pod, Cause::FilesUnderMountPoint, &item.path, &to)])?;
+    moves::out_of_quarantine(layout, &item, &to)?;
     Ok(to)
-}
-
-fn restore_parked_volume(
-    settings: &Settings,
-    layout: &Layout,
-    parked: &Parked,
-    to: Option<NodePath>,
-) -> Result<NodePath> {
-    let Some(to) = to else {
-        ensure!(
-            is_expected_back(layout, parked)?,
-            "its pod is over, and the kubelet would delete through its mounts; give a place with --to"
-        );
-        put_back(settings, layout, parked)?;
-        return Ok(layout.pod(&parked.uid).join(parked.relative()));
-    };
-    let mut lock = PodLock::take(&settings.run_dir(), &parked.uid, LOCK_WAIT)?;
-    ensure!(lock.held, "its pod is being started or repaired; try again");
-    action_log(settings).append([Entry::restore(&owner(parked), Cause::ParkedVolume, &parked.path(layout), &to)])?;
-    act::restore::parked(layout, parked, &to)?;
-    let _ = lock.mark_changed();
-    Ok(to)
-}
-
-/// Puts back the parked volumes that the kubelet still expects, of one pod or of all, and returns their paths. Any
-/// other stays parked: back in its pod's folder, a restarted kubelet would delete through its mounts.
-pub fn put_back_expected(settings: &Settings, uid: Option<&str>) -> Result<Vec<PathBuf>> {
-    let Some(layout) = if_present(resolve_layout(settings))? else { return Ok(Vec::new()) };
-    let mut restored = Vec::new();
-    for parked in store::parked::list(&layout)?.iter().rev().filter(|parked| uid.is_none_or(|uid| uid == parked.uid)) {
-        if is_expected_back(&layout, parked)? && put_back(settings, &layout, parked)? {
-            restored.push(layout.pod(&parked.uid).join(parked.relative()).to_path_buf());
-        }
-    }
-    Ok(restored)
-}
-
-fn is_expected_back(layout: &Layout, parked: &Parked) -> Result<bool> {
-    Ok(parked.goes_back() && !markers::is_torn_down(layout, parked)?)
-}
-
-/// For a node that no proxy serves any more: removes the janitor's folder beside the pods, as far as nothing is kept
-/// in it.
-pub fn retire(settings: &Settings) -> Result<()> {
-    let Some(layout) = if_present(resolve_layout(settings))? else { return Ok(()) };
-    for sealed in store::parked::list(&layout)?.iter().filter(|parked| parked.kind == ParkedAs::Sealed) {
-        seal::release(&layout, sealed)?;
-    }
-    Ok(store::home::remove(&layout)?)
-}
-
-fn action_log(settings: &Settings) -> ActionLog {
-    ActionLog::new(&settings.state_dir, &settings.listen)
-}
-
-fn put_back(settings: &Settings, layout: &Layout, parked: &Parked) -> Result<bool> {
-    let pod = Pod { id: owner(parked), ..Pod::default() };
-    let lock = PodLock::take(&settings.run_dir(), &parked.uid, LOCK_WAIT);
-    let _ = action_log(settings).append([Entry::intent(&exposed::putting_back(&pod, layout, parked))]);
-    let moved = parking::put_back(layout, &pod.id, parked)?;
-    let _ = lock.and_then(|mut lock| lock.mark_changed());
-    Ok(moved)
 }

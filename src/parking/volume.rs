@@ -1,55 +1,57 @@
-//! Safety rule 3. Each step is one rename on the node's own filesystem, so it is whole after any crash, and no
+//! The renames that park one volume, put it back and release it.
+//!
+//! Each step is one rename on the node's own filesystem, so it is whole after any crash, and no
 //! mount of the pod can block it.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use super::folders::{hand_back, move_to_quarantine, rename};
 use super::placeholder;
 use crate::kernel::{Dir, if_present, mountinfo};
 use crate::model::layout::EMPTY_DIR;
 use crate::model::{Layout, Mount, MountTable, NodePath, ParkProof, Parked, ParkedAs, PodRef};
 use crate::store;
+use crate::store::moves::{hand_back, move_to_quarantine, rename};
 
 /// `folder` is below the pod's `volumes`.
-pub fn park(layout: &Layout, uid: &str, folder: &NodePath, proof: &ParkProof) -> io::Result<bool> {
-    let parked = set_aside(layout, uid, folder, ParkedAs::Parked)?;
-    if let Err(error) = placeholder::leave(layout, &parked, *proof == ParkProof::Unconfirmed) {
-        tracing::warn!(%error, "a volume is parked without a stand-in");
+pub fn park(layout: &Layout, folder: &NodePath, proof: &ParkProof) -> io::Result<bool> {
+    let parked = move_out_of_pod(layout, proof.uid(), folder, ParkedAs::Parked)?;
+    if let Err(error) = placeholder::leave(layout, &parked, matches!(proof, ParkProof::Unconfirmed(_))) {
+        tracing::warn!(%error, "a volume is parked without a placeholder");
     }
     Ok(true)
 }
 
-pub(super) fn set_aside(layout: &Layout, uid: &str, folder: &NodePath, kind: ParkedAs) -> io::Result<Parked> {
+pub(super) fn move_out_of_pod(layout: &Layout, uid: &str, folder: &NodePath, kind: ParkedAs) -> io::Result<Parked> {
     // Only a missing volume may read as nothing to do.
-    let lot = store::home::create(layout, &layout.parked()).map_err(io::Error::other)?;
+    let parking_dir = store::home::create(layout, &layout.parked()).map_err(io::Error::other)?;
     let origin = NodePath::from(uid).join("volumes").join(folder);
     let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
     let parked = Parked { uid: uid.into(), time, kind, origin: folder.clone() };
     let (home, volume) = Dir::trusted(&layout.pods)?.parent_of(&origin)?;
-    rename(&home, volume, &lot, OsStr::new(&parked.name())).map(|()| parked)
+    rename(&home, volume, &parking_dir, OsStr::new(&parked.name())).map(|()| parked)
 }
 
 pub fn put_back(layout: &Layout, pod: &PodRef, parked: &Parked) -> io::Result<bool> {
-    let (lot, name) = (Dir::trusted(layout.parked())?, OsString::from(parked.name()));
-    if !lot.has(&name)? {
+    let (parking_dir, name) = (Dir::trusted(layout.parked())?, OsString::from(parked.name()));
+    if !parking_dir.has(&name)? {
         return Ok(false);
     }
-    let back = Return { layout, pod, mounts: mountinfo::of_volumes(layout)? };
+    let back = PutBack { layout, pod, mounts: mountinfo::of_volumes(layout)? };
     let is_pinned =
         back.mounts.within(&parked.path(layout)).any(|mount| mount.point.parent() == Some(&parked.path(layout)));
     if parked.volume().is_some() || is_pinned {
-        back.bring(&lot, &name, &parked.origin)?;
+        back.move_back(&parking_dir, &name, &parked.origin)?;
     } else {
         // The mount that made the whole folder move is gone, as after a reboot. So each volume is judged by itself.
-        let plugin = lot.open(&name)?;
-        plugin.folders()?.iter().try_for_each(|volume| back.bring(&plugin, volume, &parked.origin.join(volume)))?;
-        let _ = lot.remove_empty(&name);
+        let plugin = parking_dir.open(&name)?;
+        plugin.folders()?.iter().try_for_each(|volume| back.move_back(&plugin, volume, &parked.origin.join(volume)))?;
+        let _ = parking_dir.remove_empty(&name);
     }
-    if lot.has(&name)? {
+    if parking_dir.has(&name)? {
         let rest = Parked { kind: ParkedAs::Displaced, ..parked.clone() };
-        rename(&lot, &name, &lot, rest.name().as_ref())?;
+        rename(&parking_dir, &name, &parking_dir, rest.name().as_ref())?;
     }
     Ok(true)
 }
@@ -63,15 +65,15 @@ pub fn release(layout: &Layout, parked: &Parked) -> io::Result<bool> {
     Ok(is_released)
 }
 
-struct Return<'a> {
+struct PutBack<'a> {
     layout: &'a Layout,
     pod: &'a PodRef,
     mounts: MountTable,
 }
 
-impl Return<'_> {
+impl PutBack<'_> {
     /// `origin` is below the pod's `volumes`.
-    fn bring(&self, from: &Dir, name: &OsStr, origin: &NodePath) -> io::Result<()> {
+    fn move_back(&self, from: &Dir, name: &OsStr, origin: &NodePath) -> io::Result<()> {
         let place = NodePath::from(&self.pod.uid).join("volumes").join(origin);
         // The kubelet has mounted this volume anew, and what is parked is only its old mount point.
         if self.mounts.at(&self.layout.pods.join(&place)).any(Mount::is_memory_volume)
@@ -107,7 +109,7 @@ impl Return<'_> {
         let has_mounts = mountinfo::of_volumes(self.layout)?.within(&home.path().join(name)).next().is_some();
         match origin.starts_with(EMPTY_DIR) && !has_mounts {
             true => move_to_quarantine(self.layout, self.pod, home, name),
-            false => set_aside(self.layout, &self.pod.uid, origin, ParkedAs::Displaced).map(drop),
+            false => move_out_of_pod(self.layout, &self.pod.uid, origin, ParkedAs::Displaced).map(drop),
         }
     }
 }
@@ -117,6 +119,8 @@ mod tests {
     use std::fs;
 
     use super::*;
+    use crate::model::Pod;
+    use crate::model::evidence::Stopped;
 
     #[test]
     fn what_is_written_in_a_parked_volumes_place_is_kept() {
@@ -126,7 +130,8 @@ mod tests {
         let volume = layout.pod("u").join("volumes").join(&folder);
         let write = |text| fs::create_dir_all(&volume).and_then(|()| fs::write(volume.join("file"), text)).unwrap();
         write("original");
-        assert!(park(&layout, "u", &folder, &ParkProof::Stopped).unwrap() && !volume.exists());
+        let stopped = Stopped::check(&Pod { id: pod.clone(), ..Pod::default() }).unwrap();
+        assert!(park(&layout, &folder, &ParkProof::Stopped(stopped)).unwrap() && !volume.exists());
         write("meanwhile");
 
         let [parked] = &store::parked::list(&layout).unwrap()[..] else { panic!("one is parked") };

@@ -2,42 +2,43 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io::ErrorKind;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
-use super::Observer;
-use super::deep::HUNG_LASTS;
-use crate::kernel::worker::Role;
-use crate::model::evidence::Doomed;
-use crate::model::{Health, HealthKey, Mount, NamespaceRef, Pod, PodRef, Snapshot};
+use parking_lot::Mutex;
+
+use crate::kernel::worker::{Role, Workers};
+use crate::model::timing::HUNG_LASTS;
+use crate::model::{Device, Health, HealthKey, Mount, NamespaceRef, Pod, Snapshot};
 
 const PROBE_TIME: Duration = Duration::from_secs(1);
 
 type Reached<'a> = (Option<NamespaceRef>, &'a Mount);
 
-impl Observer {
-    pub(super) async fn probe(&self, snapshot: &Snapshot, pod: &Pod) -> Vec<(HealthKey, Health)> {
+pub struct Prober {
+    workers: Workers,
+    /// When each filesystem was last found hung.
+    hung: Mutex<HashMap<Device, Instant>>,
+}
+
+impl Prober {
+    pub fn new(workers: Workers) -> Self {
+        Self { workers, hung: Mutex::default() }
+    }
+
+    pub fn prune(&self) {
+        self.hung.lock().retain(|_, found| found.elapsed() < Duration::from_secs(600) || self.workers.blocked() > 0);
+    }
+
+    pub async fn probe(&self, snapshot: &Snapshot, pod: &Pod) -> Vec<(HealthKey, Health)> {
         let mounts = snapshot.remote_mounts(pod).into_iter();
         self.ask(&pod.id.uid, mounts.map(|(namespace, mount)| (namespace.map(NamespaceRef::from), mount)).collect())
             .await
     }
 
-    /// Whether a network volume that the pod had at the last look does not answer. It makes no call to the runtime.
-    pub async fn has_a_hung_network_volume(&self, uid: &str) -> bool {
-        let mounts = self.memory().pods.get(uid).map(|known| known.network_mounts.clone()).unwrap_or_default();
+    pub async fn is_any_hung(&self, uid: &str, mounts: &[Mount]) -> bool {
         // A name of its own, since a sweep may be asking too.
         let answers = self.ask(&format!("stop of {uid}"), mounts.iter().map(|mount| (None, mount)).collect()).await;
         answers.iter().any(|(_, health)| *health == Health::Hung)
-    }
-
-    pub(super) fn terminating_users(&self, snapshot: &Snapshot, pods: &[usize]) -> HashMap<String, Option<SystemTime>> {
-        let theirs = pods.iter().flat_map(|index| snapshot.remote_mounts(&snapshot.pods[*index]));
-        let devices: HashSet<_> =
-            theirs.filter(|(_, mount)| mount.is_network()).map(|(_, mount)| mount.device).collect();
-        let shared = snapshot.mounts.within(&snapshot.layout.pods).filter(|mount| devices.contains(&mount.device));
-        let uids: HashSet<_> = shared.flat_map(Mount::pod_uids).collect();
-        let users = uids.into_iter().map(|uid| self.cached_pod(PodRef { uid: uid.into(), ..PodRef::default() }));
-        let leaving = users.filter(Pod::is_terminating);
-        leaving.map(|pod| (pod.id.uid.clone(), Doomed::time(&pod).filter(|_| !pod.opted_out))).collect()
     }
 
     async fn ask(&self, subject: &str, mut mounts: Vec<Reached<'_>>) -> Vec<(HealthKey, Health)> {
@@ -50,7 +51,7 @@ impl Observer {
         let slot = self.workers.slot(Role::Probe, subject);
         // While the last probe is still blocked, what it found still holds.
         let is_hung = |device| {
-            let hung = self.memory().hung.get(&device).copied();
+            let hung = self.hung.lock().get(&device).copied();
             hung.is_some_and(|found| slot.is_none() || found.elapsed() < HUNG_LASTS)
         };
         let hung: Vec<_> = mounts.iter().map(|(_, mount)| *mount).filter(|mount| is_hung(mount.device)).collect();
@@ -68,12 +69,12 @@ impl Observer {
             let blocked = asked
                 .get(replies.finished.len())
                 .filter(|_| replies.error.is_some_and(|error| error.kind() == ErrorKind::TimedOut));
-            let mut memory = self.memory();
+            let mut remembered = self.hung.lock();
             for ((_, mount), health) in asked.iter().zip(replies.finished) {
-                memory.hung.remove(&mount.device);
+                remembered.remove(&mount.device);
                 found.extend(health.map(|health| (key(mount), health)));
             }
-            memory.hung.extend(blocked.map(|(_, mount)| (mount.device, Instant::now())));
+            remembered.extend(blocked.map(|(_, mount)| (mount.device, Instant::now())));
             hung.extend(blocked.map(|(_, mount)| mount.device));
         }
         found.extend(

@@ -1,71 +1,54 @@
-//! The costly part of a look, for pods in trouble: holders, other namespaces, and what does not answer.
+//! The costly part of a pass, for pods that are overdue: who holds their mounts, what other namespaces have of them,
+//! and what does not answer. Whatever could block runs in a worker.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
+use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::future::join_all;
 
+use super::cache::Cache;
 use super::inspect::{Request, Subject};
-use super::{Observer, shims};
-use crate::cri::Code;
-use crate::kernel::worker::Role;
+use super::prober::Prober;
+use super::reader::Reader;
+use super::runtime::RuntimeClient;
+use super::scope::{Depth, Scope, Selection};
+use super::shims;
+use crate::kernel::worker::{Role, Workers};
 use crate::model::evidence::Doomed;
-use crate::model::layout::HANDED_BACK;
-use crate::model::timing::{FIRST_TURN, HOUSEKEEPING, ROOTFS_TURN};
-use crate::model::{Inspection, Known, Pod, Runtime, Shim, Snapshot, Task, TaskState, VolumeKind};
+use crate::model::timing::HOUSEKEEPING;
+use crate::model::{
+    Inspection, Known, Layout, Mount, Pod, PodRef, Shim, Snapshot, Task, TaskState, VolumeKind, needs_inspection_from,
+};
 
 const INSPECTION_TIME: Duration = Duration::from_secs(8);
 const WRITE_TIME: Duration = Duration::from_secs(1);
-const SHIM_TIME: Duration = Duration::from_secs(2);
-/// How long what was found hung is taken to be so without asking again.
-pub(super) const HUNG_LASTS: Duration = Duration::from_secs(5);
 
-/// From when the pod has something left that a healthy pod would not have. None if it has nothing.
-pub fn needs_inspection_from(snapshot: &Snapshot, pod: &Pod) -> Option<SystemTime> {
-    let finished = pod.finished_since.and_then(|since| {
-        let trees = snapshot.volume_trees(pod);
-        if trees.iter().any(|base| snapshot.mounts.children(base.id).next().is_some()) {
-            return Some(since);
-        }
-        let has_volumes = !pod.volumes().is_empty() || !pod.parked.is_empty() || !trees.is_empty();
-        let lingers = pod.is_gone() && pod.seen_folder().is_some();
-        let wait = if pod.id.uid.contains(HANDED_BACK) { HOUSEKEEPING * 2 } else { HOUSEKEEPING };
-        has_volumes.then_some(since + FIRST_TURN).or(lingers.then_some(pod.orphaned_since(since) + wait))
-    });
-    let doomed = Doomed::time(pod).filter(|_| pod.finished_since.is_none()).map(|since| since + FIRST_TURN);
-    let tasks = pod.tasks.iter().flat_map(|task| {
-        let is_mounted = task.rootfs.as_ref().is_some_and(|rootfs| snapshot.mounts.at(rootfs).next().is_some());
-        // CRI-O keeps the rootfs of every ended container mounted.
-        let is_usual = snapshot.runtime == Runtime::CriO && task.stop.asked.is_none() && !pod.is_terminating();
-        let has_shm = task.shm.as_ref().is_some_and(|shm| snapshot.mounts.at(shm).next().is_some());
-        [
-            task.dead_since.filter(|_| has_shm && task.stop.succeeded),
-            task.dead_since.filter(|_| is_mounted && !is_usual).map(|since| since + ROOTFS_TURN),
-            task.stop.error.as_ref().map(|_| SystemTime::UNIX_EPOCH),
-            task.stop.asked.and_then(|asked| asked.checked_add(task.stop.grace + HOUSEKEEPING)),
-        ]
-    });
-    tasks.chain([finished, doomed]).flatten().min()
+pub struct Inspector<'a> {
+    pub cache: &'a Cache,
+    pub runtime: &'a RuntimeClient,
+    pub prober: &'a Prober,
+    pub workers: &'a Workers,
+    pub reader: &'a Reader,
 }
 
-impl Observer {
-    /// With `thorough`, every pod that has anything dead or leaving is inspected, without the usual waits.
-    pub(super) async fn deepen(&self, snapshot: &mut Snapshot, thorough: bool, named: bool) {
-        let is_troubled = |pod: &Pod| match needs_inspection_from(snapshot, pod) {
-            Some(from) if from <= snapshot.now => true,
-            _ => {
-                named || (thorough && (pod.is_terminating() || pod.tasks.iter().any(|task| task.dead_since.is_some())))
-            }
+impl Inspector<'_> {
+    pub async fn inspect(&self, snapshot: &mut Snapshot, scope: &Scope) {
+        let is_troubled = |pod: &Pod| {
+            let is_ending = pod.is_terminating() || pod.tasks.iter().any(|task| task.dead_since.is_some());
+            needs_inspection_from(snapshot, pod).is_some_and(|from| from <= snapshot.now)
+                || matches!(scope.pods, Selection::Pod(_))
+                || (scope.depth == Depth::Thorough && is_ending)
         };
         let troubled: Vec<_> = (0..snapshot.pods.len()).filter(|index| is_troubled(&snapshot.pods[*index])).collect();
         if troubled.is_empty() {
             return;
         }
         snapshot.terminating_users = self.terminating_users(snapshot, &troubled);
-        snapshot.inspection = self.inspect(snapshot, &troubled).await;
+        snapshot.inspection = self.find_holders(snapshot, &troubled).await;
         let pods = || troubled.iter().map(|index| &snapshot.pods[*index]);
         let (probes, disk_error, shims, kubelet_running, drivers) = tokio::join!(
-            join_all(pods().map(|pod| self.probe(snapshot, pod))),
+            join_all(pods().map(|pod| self.prober.probe(snapshot, pod))),
             async {
                 let slot =
                     self.workers.slot(Role::Disk, "").filter(|_| pods().any(|pod| pod.is_stuck(snapshot.now)))?;
@@ -78,7 +61,7 @@ impl Observer {
                     let is_late = pod.finished_since.is_some_and(|since| since + HOUSEKEEPING <= snapshot.now);
                     is_late && pod.volumes().iter().any(|volume| matches!(volume.kind, VolumeKind::Csi(_)))
                 };
-                if pods().any(waits_for_a_driver) { self.cluster.csi_drivers().await } else { None }
+                if pods().any(waits_for_a_driver) { self.cache.cluster.csi_drivers().await } else { None }
             },
         );
         snapshot.health = probes.into_iter().flatten().collect();
@@ -88,8 +71,9 @@ impl Observer {
         }
     }
 
-    async fn inspect(&self, snapshot: &Snapshot, troubled: &[usize]) -> Known<Inspection> {
-        let mut request = Request { all_uids: self.memory().pods.keys().cloned().collect(), ..Request::default() };
+    async fn find_holders(&self, snapshot: &Snapshot, troubled: &[usize]) -> Known<Inspection> {
+        let mut request =
+            Request { all_uids: self.cache.memory().pods.keys().cloned().collect(), ..Request::default() };
         for pod in troubled.iter().map(|index| &snapshot.pods[*index]) {
             request.members.extend(pod.processes().iter().map(|process| (process.pid, pod.id.uid.clone())));
             let trees = snapshot.volume_trees(pod).into_iter().chain(snapshot.runtime_trees(pod));
@@ -111,7 +95,7 @@ impl Observer {
             });
         }
         let subject = fastrand::u64(..).to_string();
-        // Many pods that stop at once each bring a look, and most inspections take milliseconds.
+        // Many pods that stop at once each bring a pass, and most inspections take milliseconds.
         let deadline = Instant::now() + INSPECTION_TIME;
         let slot = loop {
             match self.workers.slot(Role::Inspect, &subject) {
@@ -127,7 +111,7 @@ impl Observer {
             Err(error) => return Known::Failed(format!("the search for holders failed: {error}")),
         };
         for pod in inspection.holders.iter_mut().filter_map(|holder| holder.pod.as_mut()) {
-            *pod = self.identify(&pod.uid).1.id;
+            *pod = self.cache.identify(&pod.uid).1.id;
         }
         Known::Is(inspection)
     }
@@ -145,49 +129,43 @@ impl Observer {
             return Vec::new();
         }
         let ids: HashSet<_> = unended.iter().flat_map(|(_, pod)| &pod.tasks).map(|task| task.id.clone()).collect();
-        let found = match snapshot.runtime {
-            Runtime::CriO => Vec::new(),
-            _ => self.blocking(move |_| shims::find(|id| ids.contains(id))).await.unwrap_or_default(),
+        let found = match snapshot.runtime.uses_conmon() {
+            true => Vec::new(),
+            false => self.reader.run(move || shims::find(|id| ids.contains(id))).await.unwrap_or_default(),
         };
         let tasks = unended
             .iter()
             .flat_map(|(index, pod)| pod.tasks.iter().enumerate().map(move |(task, each)| (*index, task, each)));
         let asked = tasks.filter_map(|(pod, index, task)| {
-            let process = match (snapshot.runtime, task.pid()) {
-                (Runtime::CriO, Some(pid)) => shims::conmon_of(pid).ok()??,
+            let process = match (snapshot.runtime.uses_conmon(), task.pid()) {
+                (true, Some(pid)) => shims::conmon_of(pid).ok()??,
                 _ => found.iter().find(|shim| shim.id == task.id)?.process.clone(),
             };
             Some(async move {
-                let can_ask = snapshot.runtime == Runtime::Containerd && task.is_sandbox();
-                let hung = matches!(process.state, 'T' | 't') || (can_ask && self.is_silent(&task.id).await);
+                let can_ask = snapshot.runtime.verbose_status_asks_shim() && task.is_sandbox();
+                let hung =
+                    matches!(process.state, 'T' | 't') || (can_ask && self.runtime.is_shim_silent(&task.id).await);
                 (pod, index, Shim { process, hung })
             })
         });
         join_all(asked).await
     }
 
-    /// Only a verbose status asks the shim. Plain ones before and during it show that the runtime itself is not slow.
-    async fn is_silent(&self, sandbox: &str) -> bool {
-        if self.memory().silent_shims.get(sandbox).is_some_and(|found| found.elapsed() < HUNG_LASTS) {
-            return true;
-        }
-        let is_prompt = || async { self.client.sandbox_status(sandbox, false, SHIM_TIME / 4).await.is_ok() };
-        let times_out = || async {
-            let status = self.client.sandbox_status(sandbox, true, SHIM_TIME).await;
-            status.is_err_and(|status| status.code() == Code::DeadlineExceeded)
-        };
-        let meanwhile = async {
-            tokio::time::sleep(SHIM_TIME / 2).await;
-            is_prompt().await
-        };
-        let is_silent = is_prompt().await && {
-            let mut times_out = std::pin::pin!(times_out());
-            tokio::select! {
-                _ = &mut times_out => false,
-                is_prompt = meanwhile => is_prompt && times_out.await,
-            }
-        };
-        self.memory().silent_shims.extend(is_silent.then(|| (sandbox.into(), Instant::now())));
-        is_silent
+    async fn is_kubelet_running(&self, layout: &Layout) -> bool {
+        // In k3s it is part of another program, and at its start it has no socket yet.
+        let is_absent = |error: io::Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused);
+        !tokio::net::UnixStream::connect(layout.root.join("pod-resources/kubelet.sock")).await.is_err_and(is_absent)
+            || self.reader.run(|| Ok(!shims::named("kubelet")?.is_empty())).await.unwrap_or(true)
+    }
+
+    fn terminating_users(&self, snapshot: &Snapshot, pods: &[usize]) -> HashMap<String, Option<SystemTime>> {
+        let theirs = pods.iter().flat_map(|index| snapshot.remote_mounts(&snapshot.pods[*index]));
+        let devices: HashSet<_> =
+            theirs.filter(|(_, mount)| mount.is_network()).map(|(_, mount)| mount.device).collect();
+        let shared = snapshot.mounts.within(&snapshot.layout.pods).filter(|mount| devices.contains(&mount.device));
+        let uids: HashSet<_> = shared.flat_map(Mount::pod_uids).collect();
+        let users = uids.into_iter().map(|uid| self.cache.cached_pod(PodRef { uid: uid.into(), ..PodRef::default() }));
+        let leaving = users.filter(Pod::is_terminating);
+        leaving.map(|pod| (pod.id.uid.clone(), Doomed::time(&pod).filter(|_| !pod.opted_out))).collect()
     }
 }

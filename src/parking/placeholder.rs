@@ -22,18 +22,18 @@ pub fn leave(layout: &Layout, parked: &Parked, still_runs: bool) -> io::Result<(
         return Ok(());
     }
     let (pod, plugin) = (Dir::trusted(&layout.pods)?.open(&parked.uid)?, Path::new("volumes").join(EMPTY_DIR));
-    let (lot, name) = (Dir::trusted(layout.parked())?, parked.name());
+    let (parking_dir, name) = (Dir::trusted(layout.parked())?, parked.name());
     let mounts = parked.volume().is_none().then(|| mountinfo::of_volumes(layout)).transpose()?.unwrap_or_default();
     for volume in store::parked::volumes(layout, parked)? {
         let folder = if parked.volume().is_some() { name.clone().into() } else { Path::new(&name).join(&volume) };
-        let root = lot.path().join(&folder);
+        let root = parking_dir.path().join(&folder);
         // A restarted kubelet must be able to mount a memory volume again.
         let is_memory = mounts.trees_within(&root).iter().any(|base| base.point == root && base.is_memory_volume());
-        // Once the kubelet has been here, it would never remove the stand-in.
+        // Once the kubelet has been here, it would never remove the placeholder.
         if is_memory || !markers::is_set(&pod, EMPTY_DIR.as_ref(), &volume)? {
             continue;
         }
-        let (home, uncovered) = (pod.create(&plugin)?, lot.try_open(&folder)?);
+        let (home, uncovered) = (pod.create(&plugin)?, parking_dir.try_open(&folder)?);
         let project = match &uncovered {
             Some(folder) => project::id(&folder.open_plain("")?)?,
             None => listed_project(&Path::new(&parked.uid).join(&plugin).join(&volume))?,
@@ -65,7 +65,7 @@ fn listed_project(volume: &Path) -> io::Result<u32> {
     Ok(projects.find(|(_, path)| Path::new(path).ends_with(volume)).and_then(|(id, _)| id.parse().ok()).unwrap_or(0))
 }
 
-/// Removes the stand-ins in the plugin's folder that are `wanted`.
+/// Removes the placeholders in the plugin's folder that are `wanted`.
 pub fn remove(plugin: &Dir, wanted: impl Fn(&OsStr) -> bool) -> io::Result<()> {
     for entry in plugin.entries()?.iter().filter(|entry| wanted(&entry.name)) {
         let is_one = match entry.kind {
@@ -80,7 +80,7 @@ pub fn remove(plugin: &Dir, wanted: impl Fn(&OsStr) -> bool) -> io::Result<()> {
     Ok(())
 }
 
-/// For what has left the parking lot for good. The kubelet takes a link that leads nowhere for a missing volume, and
+/// For what has left the parking folder for good. The kubelet takes a link that leads nowhere for a missing volume, and
 /// would leave it.
 pub fn remove_links_to(layout: &Layout, parked: &Parked) -> io::Result<()> {
     let plugin = Dir::trusted(&layout.pods)?.try_open(Path::new(&parked.uid).join("volumes").join(EMPTY_DIR))?;

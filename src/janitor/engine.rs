@@ -1,0 +1,88 @@
+//! The one path from the node to a repair: observe, plan, act, report.
+//!
+//! The sweeper, the hooks and the commands differ only in the [`Scope`] that they ask for, so they cannot disagree.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::executor::{Executor, Started};
+use super::policy::LivePolicy;
+use crate::faults::{self, timing};
+use crate::model::{Action, Finding, Policy, Snapshot, Verdict};
+use crate::observe::{Depth, Observer, Scope, Selection};
+use crate::report::recorder::Recorder;
+use crate::report::{EventTarget, Reporter};
+
+pub struct Plan {
+    pub snapshot: Snapshot,
+    pub findings: Vec<Finding>,
+}
+
+pub struct Engine {
+    observer: Arc<Observer>,
+    policy: Arc<LivePolicy>,
+    executor: Executor,
+    recorder: Arc<Recorder>,
+    warnings: Option<Arc<Reporter>>,
+}
+
+impl Engine {
+    pub fn new(
+        observer: Arc<Observer>,
+        policy: Arc<LivePolicy>,
+        executor: Executor,
+        recorder: Arc<Recorder>,
+        warnings: Option<Arc<Reporter>>,
+    ) -> Self {
+        Self { observer, policy, executor, recorder, warnings }
+    }
+
+    /// Makes a plan, and starts what is due in it. Parking is over when this returns; the rest runs in workers.
+    pub async fn pass(&self, scope: Scope) -> Result<(Plan, Started)> {
+        self.policy.ensure_in_runtime_namespaces(self.observer.runtime()).await?;
+        let is_mid_call = matches!(scope.pods, Selection::PodOfTask(_));
+        let plan = self.plan(scope).await?;
+        let started = self.executor.start(&plan.snapshot, &plan.findings).await;
+        self.warn(&plan, &started, is_mid_call);
+        Ok((plan, started))
+    }
+
+    /// The first half of a pass, which changes nothing.
+    pub async fn plan(&self, scope: Scope) -> Result<Plan> {
+        let snapshot = self.observer.observe(&scope, self.policy()).await?;
+        let plan = move || {
+            let mut findings = match scope.pods {
+                Selection::Node => faults::plan(&snapshot),
+                _ => snapshot.pods.iter().flat_map(|pod| faults::plan_pod(&snapshot, pod)).collect(),
+            };
+            if scope.depth == Depth::Inventory {
+                findings.retain(|finding| finding.action().is_some_and(Action::is_guard));
+            }
+            Plan { snapshot, findings }
+        };
+        // Thousands of pods take a while, and the hooks share this thread.
+        Ok(tokio::task::spawn_blocking(plan).await?)
+    }
+
+    pub fn policy(&self) -> Policy {
+        self.policy.current()
+    }
+
+    fn warn(&self, Plan { snapshot, findings }: &Plan, started: &Started, is_mid_call: bool) {
+        let Some(reporter) = &self.warnings else { return };
+        let pods: HashMap<_, _> = snapshot.pods.iter().map(|pod| (&pod.id.uid, pod)).collect();
+        // Whatever blocks the pod during a call may be over when that returns.
+        for finding in findings.iter().filter(|finding| !is_mid_call || finding.verdict == Verdict::Observed) {
+            let pod = finding.pod.as_ref().and_then(|pod| pods.get(&pod.uid).copied());
+            let progress = timing::Progress {
+                is_backlogged: started.over_limit || started.deferred,
+                since_last_repair: pod.and_then(|pod| self.recorder.last_repair(&pod.id.uid)).map(|at| at.elapsed()),
+            };
+            if timing::is_worth_a_warning(snapshot.now, pod, finding, progress) {
+                reporter.unrepaired(&EventTarget::of(pod), finding);
+            }
+        }
+    }
+}

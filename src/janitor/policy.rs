@@ -1,0 +1,94 @@
+//! The policy in force: the configured one, or `observe` outside the runtime's mount and PID namespaces.
+//!
+//! That is safety rule 10. Elsewhere, what the janitor sees is not the node.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use crate::model::{Mode, Policy};
+use crate::observe::RuntimeClient;
+use crate::parking::Permissions;
+use crate::report::Reporter;
+use crate::report::metrics::Metrics;
+
+/// The namespaces change only if the runtime restarts elsewhere.
+const CHECK_LASTS: Duration = Duration::from_secs(60);
+
+pub struct LivePolicy {
+    /// Before the first check, nothing is repaired.
+    configured: watch::Sender<Permissions>,
+    in_force: watch::Sender<Policy>,
+    checked: Mutex<Option<Instant>>,
+    reporter: Arc<Reporter>,
+    metrics: Metrics,
+}
+
+impl LivePolicy {
+    pub fn new(policy: Policy, reporter: Arc<Reporter>, metrics: Metrics) -> Self {
+        let configured = watch::Sender::new(Permissions { policy: policy.clone(), may_repair: false });
+        Self { configured, in_force: watch::Sender::new(policy), checked: Mutex::default(), reporter, metrics }
+    }
+
+    pub fn current(&self) -> Policy {
+        self.in_force.borrow().clone()
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<Policy> {
+        self.in_force.subscribe()
+    }
+
+    pub fn permissions(&self) -> watch::Receiver<Permissions> {
+        self.configured.subscribe()
+    }
+
+    pub fn configure(&self, policy: Policy) {
+        if self.configured.borrow().policy != policy {
+            tracing::info!(mode = %policy.mode, patience = ?policy.patience, switched_off = ?policy.disabled, "the config has changed");
+            self.configured.send_modify(|configured| configured.policy = policy);
+            self.publish();
+        }
+    }
+
+    /// While the runtime is down or dying, the last check stands.
+    pub async fn ensure_in_runtime_namespaces(&self, runtime: &RuntimeClient) -> Result<()> {
+        let checked = *self.checked.lock();
+        if checked.is_none_or(|at| at.elapsed() >= CHECK_LASTS) {
+            match runtime.shares_our_namespaces().await {
+                Ok(is_shared) => self.note_check(is_shared),
+                Err(error) if checked.is_none() => return Err(error),
+                Err(_) => {}
+            }
+        }
+        ensure!(
+            self.configured.borrow().may_repair,
+            "cri-janitor is outside the runtime's namespaces, and repairs nothing"
+        );
+        Ok(())
+    }
+
+    pub fn note_check(&self, is_shared: bool) {
+        let is_first = self.checked.lock().replace(Instant::now()).is_none();
+        if !is_shared && (is_first || self.configured.borrow().may_repair) {
+            self.reporter.relay_only(
+                "cri-janitor only relays and parks: it is not in the runtime's mount namespace, or not in its PID \
+                 namespace. Run `cri-janitor doctor`.",
+            );
+        }
+        self.metrics.set_relay_only(!is_shared);
+        self.configured.send_modify(|configured| configured.may_repair = is_shared);
+        self.publish();
+    }
+
+    fn publish(&self) {
+        let Permissions { mut policy, may_repair } = self.configured.borrow().clone();
+        if !may_repair && self.checked.lock().is_some() {
+            policy.mode = Mode::Observe;
+        }
+        self.metrics.set_mode(policy.mode);
+        self.in_force.send_replace(policy);
+    }
+}

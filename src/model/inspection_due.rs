@@ -1,0 +1,36 @@
+//! From when a pod has something left that a healthy pod would not have, and so is worth an inspection.
+
+use std::time::SystemTime;
+
+use super::evidence::Doomed;
+use super::layout::HANDED_BACK;
+use super::timing::{FIRST_TURN, HOUSEKEEPING, ROOTFS_TURN};
+use super::{Pod, Snapshot};
+
+/// None if it has nothing left.
+pub fn needs_inspection_from(snapshot: &Snapshot, pod: &Pod) -> Option<SystemTime> {
+    let finished = pod.finished_since.and_then(|since| {
+        let trees = snapshot.volume_trees(pod);
+        if trees.iter().any(|base| snapshot.mounts.children(base.id).next().is_some()) {
+            return Some(since);
+        }
+        let has_volumes = !pod.volumes().is_empty() || !pod.parked.is_empty() || !trees.is_empty();
+        let lingers = pod.is_gone() && pod.seen_folder().is_some();
+        let wait = if pod.id.uid.contains(HANDED_BACK) { HOUSEKEEPING * 2 } else { HOUSEKEEPING };
+        has_volumes.then_some(since + FIRST_TURN).or(lingers.then_some(pod.orphaned_since(since) + wait))
+    });
+    let doomed = Doomed::time(pod).filter(|_| pod.finished_since.is_none()).map(|since| since + FIRST_TURN);
+    let tasks = pod.tasks.iter().flat_map(|task| {
+        let is_mounted = task.rootfs.as_ref().is_some_and(|rootfs| snapshot.mounts.at(rootfs).next().is_some());
+        let is_usual =
+            snapshot.runtime.keeps_mounts_until_removal() && task.stop.asked.is_none() && !pod.is_terminating();
+        let has_shm = task.shm.as_ref().is_some_and(|shm| snapshot.mounts.at(shm).next().is_some());
+        [
+            task.dead_since.filter(|_| has_shm && task.stop.succeeded),
+            task.dead_since.filter(|_| is_mounted && !is_usual).map(|since| since + ROOTFS_TURN),
+            task.stop.error.as_ref().map(|_| SystemTime::UNIX_EPOCH),
+            task.stop.asked.and_then(|asked| asked.checked_add(task.stop.grace + HOUSEKEEPING)),
+        ]
+    });
+    tasks.chain([finished, doomed]).flatten().min()
+}

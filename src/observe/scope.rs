@@ -1,0 +1,36 @@
+//! Which pods a pass is about, and how closely it looks at them.
+
+use std::time::Duration;
+
+#[derive(Clone, Debug, Default)]
+pub struct Scope {
+    pub pods: Selection,
+    pub depth: Depth,
+    /// Also the netns files, leases and shims that belong to no sandbox.
+    pub strays: bool,
+    /// How long to wait for the API server's word on pods that it has not mentioned.
+    pub api_wait: Duration,
+    /// If the API server is out of reach, try it again first, and wait as long for that.
+    pub reconnect: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Selection {
+    #[default]
+    Node,
+    /// By its UID. It is inspected even if it is healthy.
+    Pod(String),
+    /// By the ID of one of its sandboxes or containers, during a call about that one.
+    PodOfTask(String),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Depth {
+    /// No worker searches for holders or probes a mount. That is enough for parking, and for no other repair.
+    Inventory,
+    /// Pods are inspected once the kubelet and the runtime have had their turn.
+    #[default]
+    Overdue,
+    /// Every pod with anything dead or terminating is inspected at once, which also finds copies in other namespaces.
+    Thorough,
+}

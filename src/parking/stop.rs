@@ -1,0 +1,158 @@
+//! Parks a pod's volumes at the last two calls before the kubelet may delete them: StopPodSandbox, and the list of
+//! that one pod's sandboxes, which it makes even if there was none to stop. An error here must fail that call.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::{Result, anyhow, bail};
+use parking_lot::Mutex;
+
+use super::{Parking, exposed_pods};
+use crate::cri::Status;
+use crate::cri::api::{PodSandbox, PodSandboxState};
+use crate::hooks::{Answer, Listing};
+use crate::model::evidence::Stopped;
+use crate::model::layout::is_plain_name;
+use crate::model::{Layout, ParkProof, Pod, PodRef, Task, TaskState, printable};
+
+/// More than a node stops at once.
+const STOPS_REMEMBERED: usize = 1024;
+const LISTS: usize = 3;
+
+/// The sandboxes that were stopped last, each with whether it ran until then.
+#[derive(Default)]
+pub struct Stops(Mutex<VecDeque<(String, bool)>>);
+
+impl Stops {
+    pub async fn stop_sandbox<A: Answer>(
+        &self,
+        parking: &Arc<Parking>,
+        id: &str,
+        call: impl Future<Output = A>,
+    ) -> Result<A> {
+        let was_running = parking.observer.cache().may_be_running(id);
+        let answer = call.await;
+        if !answer.has_ended() {
+            return Ok(answer);
+        }
+        if let Err(error) = parking.detached(|parking| park_its_pod(parking, id.to_owned())).await
+            && parking.policy().parks()
+        {
+            parking
+                .observer
+                .cache()
+                .note_stop_error(id, &Status::internal(format!("cri-janitor cannot park: {error:#}")));
+            return Err(error);
+        }
+        let mut stopped = self.0.lock();
+        stopped.push_front((id.into(), was_running));
+        stopped.truncate(STOPS_REMEMBERED);
+        Ok(answer)
+    }
+
+    /// `listing` is the kubelet's own, of this pod alone.
+    pub async fn after_pod_list(&self, parking: &Arc<Parking>, uid: String, listing: Listing) -> Result<()> {
+        let stops: Vec<_> = listing.sandboxes.iter().map(|sandbox| self.of(&sandbox.id)).collect();
+        // A sandbox that has had no stop will get one first.
+        if stops.iter().any(Vec::is_empty) || !is_plain_name(&uid) {
+            return Ok(());
+        }
+        let pod = as_listed(parking, &uid, &listing, None);
+        if pod.has_ready_sandbox() {
+            return Ok(());
+        }
+        // A pod that lives on loses its sandbox before the kubelet stops it.
+        let is_ending = stops.concat().contains(&true) || pod.is_terminating();
+        let parked = parking.detached(|parking| async move {
+            let Some(layout) = parking.layout().await? else { return Ok(()) };
+            park_if_stopped(&parking, &layout, &uid, &listing, None, is_ending).await
+        });
+        parked.await.or_else(|error| if parking.policy().parks() { Err(error) } else { Ok(()) })
+    }
+
+    fn of(&self, sandbox: &str) -> Vec<bool> {
+        self.0.lock().iter().filter(|(id, _)| id == sandbox).map(|(_, was_running)| *was_running).collect()
+    }
+}
+
+async fn park_its_pod(parking: Arc<Parking>, sandbox: String) -> Result<()> {
+    let Some(layout) = parking.layout().await? else { return Ok(()) };
+    let (remembered, mut exposed) = (parking.observer.cache().uid_of(&sandbox), exposed_pods(&layout).await?);
+    exposed.retain(|uid| remembered.as_ref().is_none_or(|remembered| remembered == uid));
+    if exposed.is_empty() {
+        return Ok(());
+    }
+    let listing = list(&parking).await?;
+    let stopped = listing.sandboxes.iter().find(|listed| listed.id.starts_with(&sandbox));
+    // If nothing knows the sandbox any more, it could be any pod's that does not run.
+    let owner = stopped.and_then(|stopped| stopped.metadata.as_ref()).map(|metadata| &metadata.uid);
+    for uid in exposed.iter().filter(|uid| owner.is_none_or(|owner| owner == *uid)) {
+        park_if_stopped(&parking, &layout, uid, &listing, stopped.map(|stopped| &*stopped.id), false).await?;
+    }
+    Ok(())
+}
+
+/// A pod without a sandbox may be deleted without any stop.
+pub async fn after_failed_start(parking: Arc<Parking>, uid: String) -> Result<()> {
+    let Some(layout) = parking.layout().await? else { return Ok(()) };
+    if !exposed_pods(&layout).await?.contains(&uid) {
+        return Ok(());
+    }
+    park_if_stopped(&parking, &layout, &uid, &list(&parking).await?, None, false).await
+}
+
+async fn park_if_stopped(
+    parking: &Parking,
+    layout: &Layout,
+    uid: &str,
+    first: &Listing,
+    just_stopped: Option<&str>,
+    seal: bool,
+) -> Result<()> {
+    let mut newer = None;
+    for _ in 0..LISTS {
+        let listing = newer.as_ref().unwrap_or(first);
+        let mut pod = as_listed(parking, uid, listing, just_stopped);
+        if pod.has_ready_sandbox() {
+            return Ok(());
+        }
+        let mut lock = parking.lock(uid).await;
+        pod.starting = parking.is_starting(uid, &lock);
+        let Some(stopped) = Stopped::check(&pod) else { return Ok(()) };
+        if !lock.as_ref().is_some_and(|lock| lock.changed_since(listing.asked)) {
+            parking.park(layout, &pod, ParkProof::Stopped(stopped.clone()), &mut lock).await?;
+            if seal && lock.as_ref().is_some_and(|lock| lock.held) {
+                parking.seal(layout, stopped).await;
+            }
+            return Ok(());
+        }
+        // A start may have ended since the list was made.
+        drop(lock);
+        if !exposed_pods(layout).await?.iter().any(|exposed| exposed == uid) {
+            return Ok(());
+        }
+        newer = Some(list(parking).await?);
+    }
+    bail!("the pod keeps changing")
+}
+
+/// The pod with its listed sandboxes. The list may lag behind the stop of `just_stopped`.
+fn as_listed(parking: &Parking, uid: &str, listing: &Listing, just_stopped: Option<&str>) -> Pod {
+    let sandboxes = listing.sandboxes.iter().filter(|sandbox| sandbox.uid() == uid);
+    let task = |sandbox: &PodSandbox| {
+        let is_ready = sandbox.state() == PodSandboxState::SandboxReady && Some(&*sandbox.id) != just_stopped;
+        let state = if is_ready { TaskState::Running } else { TaskState::Ended };
+        Task { id: sandbox.id.clone(), sandbox: sandbox.id.clone(), state, ..Task::default() }
+    };
+    let named = sandboxes.clone().find_map(|sandbox| sandbox.metadata.clone()).unwrap_or_default();
+    let id = PodRef { uid: uid.into(), namespace: named.namespace, name: named.name };
+    Pod { tasks: sandboxes.map(task).collect(), ..parking.observer.cache().cached_pod(id) }
+}
+
+async fn list(parking: &Parking) -> Result<Listing> {
+    let asked = SystemTime::now();
+    let listed = parking.observer.runtime().sandboxes().await;
+    let sandboxes = listed.map_err(|status| anyhow!("list the sandboxes: {}", printable(status.message())))?;
+    Ok(Listing { asked, sandboxes })
+}

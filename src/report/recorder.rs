@@ -1,0 +1,108 @@
+//! The record of each action: its intent in the action log before it is done, and its outcome there, in an event and in
+//! the metrics afterwards.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::metrics::{self, Metrics};
+use super::{EventTarget, Reporter};
+use crate::kernel::blocking;
+use crate::model::{Action, Finding, Outcome};
+use crate::store::action_log::{ActionLog, Entry};
+use crate::timer::SweepTimer;
+
+const REPAIRS_REMEMBERED: Duration = Duration::from_secs(5 * 60);
+
+/// One pod's findings that are about to be acted on, or the node's.
+pub struct PodRepairs {
+    pub target: EventTarget,
+    /// Each with the number of this try.
+    pub findings: Vec<(Finding, u32)>,
+}
+
+impl PodRepairs {
+    pub fn actions(&self) -> impl Iterator<Item = &Action> {
+        self.findings.iter().filter_map(|(finding, _)| finding.action())
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Attempt {
+    pub finding: Finding,
+    pub outcome: Outcome,
+}
+
+pub struct Recorder {
+    reporter: Arc<Reporter>,
+    metrics: Metrics,
+    log: ActionLog,
+    timer: Arc<SweepTimer>,
+    /// By the pod's UID.
+    last_repairs: Mutex<HashMap<String, Instant>>,
+}
+
+impl Recorder {
+    pub fn new(reporter: Arc<Reporter>, metrics: Metrics, log: ActionLog, timer: Arc<SweepTimer>) -> Self {
+        Self { reporter, metrics, log, timer, last_repairs: Mutex::default() }
+    }
+
+    pub fn last_repair(&self, uid: &str) -> Option<Instant> {
+        self.last_repairs.lock().get(uid).copied()
+    }
+
+    /// Returns once the intents are on disk.
+    pub async fn begin(&self, repairs: &[PodRepairs]) -> io::Result<()> {
+        let findings = repairs.iter().flat_map(|pod| &pod.findings).map(|(finding, _)| finding.clone());
+        let (log, findings): (_, Vec<_>) = (self.log.clone(), findings.collect());
+        blocking(move || log.append(findings.iter().map(Entry::intent))).await
+    }
+
+    /// `outcomes` has one for each finding, in order. It also calls for a sweep, since one repair uncovers the next.
+    pub async fn end(&self, repairs: Vec<PodRepairs>, outcomes: Vec<Outcome>) -> Vec<Attempt> {
+        self.last_repairs.lock().retain(|_, at| at.elapsed() < REPAIRS_REMEMBERED);
+        let mut outcomes = outcomes.into_iter();
+        let mut attempts = Vec::new();
+        for PodRepairs { target, findings } in repairs {
+            for ((finding, tries), outcome) in findings.into_iter().zip(outcomes.by_ref()) {
+                self.count(&finding, &outcome);
+                // A first failure is often only the kubelet looking at the same mount in that instant.
+                if tries > 1 || !matches!(outcome, Outcome::Failed(_)) || finding.action().is_some_and(Action::is_guard)
+                {
+                    self.reporter.outcome(&target, &finding, &outcome);
+                }
+                attempts.push(Attempt { finding, outcome });
+            }
+        }
+        if !attempts.is_empty() {
+            let (log, ended) = (self.log.clone(), attempts.clone());
+            let _ = blocking(move || log.append(ended.iter().map(|each| Entry::result(&each.finding, &each.outcome))))
+                .await;
+            self.timer.sweep_within(Duration::from_millis(if any_done(&attempts) { 0 } else { 300 }));
+        }
+        attempts
+    }
+
+    fn count(&self, finding: &Finding, outcome: &Outcome) {
+        let counted = match outcome {
+            Outcome::Done => metrics::Outcome::Repaired,
+            Outcome::Failed(_) => metrics::Outcome::Failed,
+            Outcome::TimedOut(_) => metrics::Outcome::TimedOut,
+            Outcome::Unneeded => return,
+        };
+        if let Some(action) = finding.action() {
+            self.metrics.repair_tried(action.repair(), counted);
+        }
+        if let (Some(pod), Outcome::Done) = (&finding.pod, outcome) {
+            self.last_repairs.lock().insert(pod.uid.clone(), Instant::now());
+        }
+    }
+}
+
+pub fn any_done(attempts: &[Attempt]) -> bool {
+    attempts.iter().any(|attempt| attempt.outcome == Outcome::Done)
+}

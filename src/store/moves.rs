@@ -1,0 +1,66 @@
+//! The renames into and out of the janitor's own folder. None overwrites or deletes anything.
+
+use std::ffi::OsStr;
+use std::io::{self, ErrorKind};
+
+use super::{home, quarantine};
+use crate::kernel::{Dir, flags, mountinfo, project};
+use crate::model::layout::HANDED_BACK;
+use crate::model::{Layout, NodePath, PodRef};
+
+/// Renames even if a flag pins the entry or its folder, or the new folder is another quota's. The flags stay as they
+/// were.
+pub fn rename(from: &Dir, name: &OsStr, to: &Dir, new_name: &OsStr) -> io::Result<()> {
+    let despite_flags = || match from.rename(name, to, new_name) {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            let files = [from.open_plain(name), from.open_plain(""), to.open_plain("")].into_iter().flatten();
+            let unpinned: Vec<_> = files.filter_map(|file| flags::unpin(file).ok()?).collect();
+            let renamed = from.rename(name, to, new_name);
+            unpinned.into_iter().try_for_each(flags::Unpinned::pin_again).and(renamed)
+        }
+        renamed => renamed,
+    };
+    match despite_flags() {
+        Err(error) if error.kind() == ErrorKind::CrossesDevices && from.shares_a_mount_with(to)? => {
+            project::admitting_all(&to.open_plain("")?, despite_flags)
+        }
+        renamed => renamed,
+    }
+}
+
+pub fn move_to_quarantine(layout: &Layout, pod: &PodRef, from: &Dir, name: &OsStr) -> io::Result<()> {
+    let item = quarantine::prepare(layout, pod, from.path().join(name))?;
+    rename(from, name, &item, quarantine::DATA.as_ref()).inspect_err(|_| drop(quarantine::discard(&item)))
+}
+
+/// The kubelet deletes any folder in `pods` that is no pod's.
+pub fn hand_back(layout: &Layout, uid: &str, scratch: &NodePath) -> io::Result<bool> {
+    let pods = Dir::trusted(&layout.pods)?;
+    let (from, name) = match scratch.strip_prefix(&layout.pods) {
+        Ok(relative) if !scratch.starts_with(&layout.store) => pods.parent_of(relative)?,
+        _ => Dir::trusted_parent_of(scratch)?,
+    };
+    if !from.has(name)? || mountinfo::of_volumes(layout)?.within(scratch).next().is_some() {
+        return Ok(false);
+    }
+    // A level down, so that no name which the pod chose is taken for part of a pod's folder.
+    let bin = home::new_folder(layout, &pods, format!("{uid}{HANDED_BACK}{:08x}", fastrand::u32(..)).as_ref())?;
+    rename(&from, name, &bin, "scratch".as_ref()).map(|()| true)
+}
+
+pub fn out_of_quarantine(layout: &Layout, item: &quarantine::Item, to: &NodePath) -> io::Result<()> {
+    let (folder, data) = Dir::trusted_parent_of(&item.path)?;
+    move_out(layout, &folder, data, to)?;
+    quarantine::discard(&folder)
+}
+
+/// Only an empty folder at `to` is replaced.
+pub fn move_out(layout: &Layout, from: &Dir, name: &OsStr, to: &NodePath) -> io::Result<()> {
+    let (parent, new_name) = to.parent().zip(to.file_name()).ok_or(ErrorKind::InvalidInput)?;
+    let parent = match parent.strip_prefix(&layout.pods) {
+        Ok(relative) => Dir::trusted(&layout.pods)?.create(relative)?,
+        Err(_) => Dir::trusted(parent)?,
+    };
+    let _ = parent.remove_empty(new_name);
+    rename(from, name, &parent, new_name)
+}
