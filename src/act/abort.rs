@@ -1,4 +1,5 @@
-//! Aborts the requests that wait on a hung FUSE or network mount.
+//! Fails the requests that wait on a hung FUSE or network mount, so that a deleted pod's processes can exit. Writes
+//! that were waiting are lost, so only `force` mode comes here.
 
 use std::io::{self, ErrorKind};
 use std::sync::mpsc;

@@ -1,4 +1,5 @@
-//! Thaws and kills a doomed pod's processes.
+//! Thaws or kills the processes of a deleted pod whose grace period is over. It writes only to that pod's cgroups, and
+//! signals only their members and the pod's shim.
 
 use std::collections::HashSet;
 use std::io;

@@ -1,4 +1,5 @@
-//! Repairs within a finished pod's folder. They rename; none deletes data.
+//! Repairs files in a finished pod's folder: quarantines those under a mount point, clears immutable flags, and
+//! restores `vol_data.json`. It deletes no data.
 
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;

@@ -1,4 +1,5 @@
-//! Repairs of a sandbox's netns file, CNI cache file and address lease.
+//! Repairs what a sandbox's network leaves on the node: its netns file, its CNI cache file and its host-local lease. It
+//! touches no interface or route.
 
 use std::io::{self, ErrorKind};
 

@@ -1,4 +1,4 @@
-//! Unmounts.
+//! Carries out an unmount plan, step by step. Each step acts only on the very mount that was planned.
 
 use std::io::{self, ErrorKind};
 
@@ -24,7 +24,11 @@ pub fn mark_bare(layout: &Layout, uid: &str, lock: &mut PodLock, plan: &UnmountP
         return Ok(());
     }
     // What was not saved must not let a later step of this job pass for recorded.
-    lock.save().inspect_err(|_| lock.record.bare.truncate(known))
+    let saved = lock.save();
+    if saved.is_err() {
+        lock.record.bare.truncate(known);
+    }
+    saved
 }
 
 pub fn run(layout: &Layout, plan: &UnmountPlan) -> io::Result<bool> {

@@ -1,4 +1,4 @@
-//! The API server's errors that callers tell apart, and their wording.
+//! Tells the API server's errors apart, and shortens them for a message.
 
 use crate::model::printable;
 

@@ -1,4 +1,5 @@
-//! Arguments, wiring and output.
+//! Parses the command line, builds what each command needs, and prints its result. Only `serve` and the commands that
+//! say so change anything.
 
 mod deploy;
 mod generate;

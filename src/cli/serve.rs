@@ -74,7 +74,9 @@ impl Server {
             Some(socket) => Listener::adopt(socket, &settings.runtime_socket)?,
             None => Listener::bind(&settings.listen, &settings.runtime_socket)?,
         };
-        record.iter().for_each(Record::save);
+        if let Some(record) = &record {
+            record.save();
+        }
 
         // The janitor tries again, and reports a failure.
         let _ = settings.source.save();
@@ -171,7 +173,9 @@ impl Stops {
                 }
                 Err(error) => {
                     tracing::error!("the reload failed, so this process goes on serving: {error:#}");
-                    record.into_iter().for_each(Record::save);
+                    if let Some(record) = record {
+                        record.save();
+                    }
                 }
             }
         }

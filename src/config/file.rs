@@ -6,7 +6,7 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow};
 use serde::{Deserialize, Deserializer, de::Error};
 
 use crate::model::{Mode, Policy, Repair};
@@ -35,10 +35,6 @@ pub struct ConfigFile {
 
 impl ConfigFile {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
-            bail!("it is saved as UTF-16; save it as UTF-8");
-        }
-        let bytes = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes);
         let line = |offset: usize| 1 + bytes.iter().take(offset).filter(|byte| **byte == b'\n').count();
         let text = str::from_utf8(bytes)
             .map_err(|error| anyhow!("line {}: not UTF-8; save the file as UTF-8", line(error.valid_up_to())))?;
@@ -156,6 +152,6 @@ mod tests {
         assert!(error(b"patience = 5").starts_with("line 1: 5 is no duration"));
         assert!(error(b"[repairs]\nthaw = true\nthow = false").starts_with("line 3: unknown variant `thow`"));
         assert!(error(b"\n# caf\xe9").starts_with("line 2: not UTF-8"));
-        assert!(error(b"\xff\xfem\0").contains("UTF-16"));
+        assert!(error(b"\xff\xfem\0").starts_with("line 1: not UTF-8"));
     }
 }

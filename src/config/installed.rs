@@ -1,4 +1,4 @@
-//! What an installation has left on the node.
+//! Reads what `install` has left on the node, for a start that finds no config file.
 
 use std::path::{Path, PathBuf};
 

@@ -1,4 +1,5 @@
-//! Settings: flags override the config file, which overrides what is found on the node.
+//! The settings of a run. Flags override the config file, which overrides what is found on the node. All that it writes
+//! is a copy of the last good config file.
 
 mod discover;
 mod file;

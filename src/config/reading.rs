@@ -1,4 +1,5 @@
-//! Reads the config file, and tells the operator's choice from what an accident has left of it.
+//! Reads the config file, and decides whether to trust it. A file that is missing, empty or half written must not
+//! switch repairs on.
 
 use std::fs;
 use std::io::{self, ErrorKind};

@@ -61,11 +61,13 @@ impl Saved {
             Dir::trusted(&self.folder)?.write(&self.current, &store::encode(&Record { text: text.into() })?, true)
         };
         let stale = self.folder.join(&self.stale);
-        write().inspect(|()| drop(fs::remove_file(&stale))).inspect_err(|_| {
-            if fs::rename(self.folder.join(&self.current), &stale).is_err() {
-                let _ = File::options().append(true).create(true).open(&stale);
-            }
-        })
+        let written = write();
+        if written.is_ok() {
+            let _ = fs::remove_file(&stale);
+        } else if fs::rename(self.folder.join(&self.current), &stale).is_err() {
+            let _ = File::options().append(true).create(true).open(&stale);
+        }
+        written
     }
 
     pub fn forget(&self) -> io::Result<()> {

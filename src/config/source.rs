@@ -1,4 +1,4 @@
-//! The config file over time. When it is lost, what the operator last chose still holds.
+//! Follows the config file while the proxy runs. When the file is lost or broken, the last good settings stay in force.
 
 use std::path::{Path, PathBuf};
 

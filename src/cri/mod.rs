@@ -1,4 +1,5 @@
-//! CRI messages and the runtime client.
+//! The subset of CRI messages that the janitor reads, a client for its own calls, and the runtimes' error texts.
+//! Relayed calls do not pass through here.
 
 mod client;
 mod failure;

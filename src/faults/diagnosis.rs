@@ -1,4 +1,5 @@
-//! The short answer about one pod: where its teardown stands, and whether a force delete would do harm.
+//! Sums one pod up for `status` and `explain`: the stage of its teardown, its first cause, and whether a force delete
+//! would do harm.
 
 use serde::Serialize;
 

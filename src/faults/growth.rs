@@ -1,4 +1,4 @@
-//! Things that grow until the node fails. They are only reported.
+//! Warns of a mount table or a list reply that is growing towards a limit of the node. There is no repair.
 
 use std::collections::HashMap;
 

@@ -1,4 +1,5 @@
-//! The planner: pure functions from a snapshot to findings. A new kind of fault is one file and one line here.
+//! The planner: pure functions from a snapshot to findings. It does no I/O and reads no clock. A new kind of fault is
+//! one file, and one line in a list here.
 
 mod cni;
 mod csi;

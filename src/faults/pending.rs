@@ -1,4 +1,5 @@
-//! What a pod waits for when no repair on this node can help.
+//! Names what a pod waits for when no repair on this node can help: the runtime, a CSI driver, a finalizer or the
+//! kubelet.
 
 use super::{Fault, first_few};
 use crate::model::evidence::{Doomed, Finished};

@@ -1,4 +1,5 @@
-//! Where else an unmount would take effect.
+//! Works out which other mounts an unmount would take along through mount propagation, and whether that can be
+//! prevented.
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;

@@ -1,4 +1,5 @@
-//! Scratch folders that the kubelet meant to delete and will not come back to.
+//! emptyDirs and other scratch volumes that the kubelet meant to delete and will not come back to. They are moved to
+//! where it will.
 
 use super::Fault;
 use crate::model::evidence::Finished;

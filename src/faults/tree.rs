@@ -1,4 +1,4 @@
-//! How to take down one tree of mounts so that nothing is lost and nobody else is reached.
+//! Plans the unmount of one tree of mounts, so that no write is lost and no other pod's mount goes with it.
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;

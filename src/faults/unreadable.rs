@@ -1,4 +1,4 @@
-//! What the janitor failed to find out. It holds the repairs that depend on it back, and so must be said.
+//! Reports each read that failed. The repairs that depend on it are held back, so the operator must be told why.
 
 use super::{Fault, first_few};
 use crate::model::{Cause, Finding, Pod, Snapshot};

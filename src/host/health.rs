@@ -1,4 +1,5 @@
-//! Whether the proxy relays, and whether the node is well with it.
+//! Checks that the proxy relays and that the node stays healthy with it, so that `install` knows when to revert. It
+//! only reads.
 
 use std::path::Path;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! Orders to the host's systemd.
+//! Runs `systemctl` on the host, for the proxy's units and the kubelet's.
 
 use std::process::{Command, Stdio};
 

@@ -103,7 +103,7 @@ impl Sweeper {
     fn count_stuck_pods(&self, Plan { snapshot, findings }: &Plan) -> State {
         let stuck = stuck_pods(snapshot, findings);
         let age = |pod: &Pod| pod.overdue(snapshot.now).unwrap_or_default();
-        self.metrics.set_stuck_pods(stuck.iter().map(|(pod, cause)| (cause.name(), age(pod))));
+        self.metrics.set_stuck_pods(stuck.iter().map(|(pod, cause)| (cause.into(), age(pod))));
         State::Stuck(stuck.into_iter().map(|(pod, cause)| (pod.id.clone(), cause)).collect())
     }
 

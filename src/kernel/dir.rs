@@ -192,7 +192,11 @@ impl Dir {
             }
             Ok(nix::fcntl::renameat(&self.fd, &*draft, &self.fd, name)?)
         };
-        write().inspect_err(|_| drop(self.remove_file(&draft))).doing("write", self.path.join(name))
+        let written = write();
+        if written.is_err() {
+            let _ = self.remove_file(&draft);
+        }
+        written.doing("write", self.path.join(name))
     }
 
     /// Never replaces anything.

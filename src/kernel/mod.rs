@@ -1,4 +1,4 @@
-//! The one seam to the kernel: descriptors, flags, mounts and `/proc`.
+//! Wraps the system calls that the janitor makes: descriptors, flags, mounts, cgroups and `/proc`. It decides nothing.
 
 pub mod cgroup;
 mod dir;

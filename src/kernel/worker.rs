@@ -22,7 +22,8 @@ pub const NAME: &std::ffi::CStr = c"janitor-worker";
 const START: Duration = Duration::from_secs(20);
 const MOST_WAITS: usize = 5;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Role {
     Inspect,
     Probe,
@@ -35,13 +36,12 @@ pub enum Role {
 
 impl Role {
     /// Separate limits, so that hung probes leave room for the repair that frees them.
-    fn name_and_limit(self) -> (&'static str, usize) {
+    fn limit(self) -> usize {
         match self {
-            Self::Inspect => ("inspect", 4),
-            Self::Probe => ("probe", 64),
-            Self::Disk => ("disk", 1),
-            Self::Act => ("act", 16),
-            Self::Rescue => ("rescue", 4),
+            Self::Disk => 1,
+            Self::Inspect | Self::Rescue => 4,
+            Self::Act => 16,
+            Self::Probe => 64,
         }
     }
 }
@@ -72,7 +72,7 @@ impl Workers {
     pub fn slot(&self, role: Role, subject: &str) -> Option<Slot> {
         let mut taken = self.0.taken.lock();
         let key = (role, subject.to_owned());
-        let has_room = taken.iter().filter(|(other, _)| *other == role).count() < role.name_and_limit().1;
+        let has_room = taken.iter().filter(|(other, _)| *other == role).count() < role.limit();
         (has_room && taken.insert(key.clone())).then(|| Slot { pool: self.0.clone(), key })
     }
 
@@ -88,7 +88,7 @@ impl Slot {
         let mut finished = Vec::new();
         // Through /proc the worker is this very version, also after an upgrade has replaced the file.
         let spawned = (Command::new("/proc/self/exe").arg0(NAME.to_str().unwrap_or_default()))
-            .args(["worker", self.key.0.name_and_limit().0])
+            .args(["worker", self.key.0.into()])
             .current_dir("/")
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())

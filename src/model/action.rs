@@ -1,4 +1,4 @@
-//! Everything that the janitor can do to a node.
+//! The closed list of changes that the janitor can make to a node. Each takes the proof that allows it.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,6 +1,5 @@
-//! What is wrong, and what is done about it or why not.
+//! A finding: one thing that is wrong, with its repair or the reason why there is none.
 
-use std::fmt;
 use std::io::{self, ErrorKind};
 use std::time::SystemTime;
 
@@ -8,79 +7,72 @@ use serde::{Deserialize, Serialize};
 
 use super::{Action, Holder, NodePath, PodRef, is_plain_word};
 
-macro_rules! causes {
-    ($($cause:ident = $name:literal,)*) => {
-        /// The names are part of the JSON output and of metric labels.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-        pub enum Cause {
-            $(#[serde(rename = $name)] $cause,)*
-        }
-
-        impl Cause {
-            pub const ALL: &[Self] = &[$(Self::$cause,)*];
-
-            pub fn name(self) -> &'static str {
-                match self {
-                    $(Self::$cause => $name,)*
-                }
-            }
-        }
-    };
-}
-
-// In the order of teardown, so that a pod's first cause is the one that blocks it now.
-causes! {
-    FrozenCgroup = "frozen-cgroup",
-    HungShim = "hung-shim",
-    HungMount = "hung-mount",
-    BlockedTask = "blocked-task",
-    BusyRootfs = "busy-rootfs",
-    StackedNetns = "stacked-netns",
-    StaleNetns = "stale-netns",
-    CorruptCniCache = "corrupt-cni-cache",
-    CniDelFails = "cni-del-fails",
-    RuntimeError = "runtime-error",
-    LostProcess = "lost-process",
-    StillRunning = "still-running",
-    ReadOnlyDisk = "read-only-disk",
-    Unreadable = "unreadable",
-    ExposedMount = "exposed-mount",
-    ParkedVolume = "parked-volume",
-    DeadMount = "dead-mount",
-    BusyMount = "busy-mount",
-    StackedMount = "stacked-mount",
-    NestedMount = "nested-mount",
-    HiddenMount = "hidden-mount",
-    LostVolData = "lost-vol-data",
-    AbsentCsiDriver = "absent-csi-driver",
-    CsiMountLeft = "csi-mount-left",
-    LeftoverMount = "leftover-mount",
-    LeakedMount = "leaked-mount",
-    FilesUnderMountPoint = "files-under-mount-point",
-    ImmutableFile = "immutable-file",
-    DeletingFolder = "deleting-folder",
-    CsiUnpublishPending = "csi-unpublish-pending",
-    Finalizer = "finalizer",
-    KubeletPending = "kubelet-pending",
-    OrphanedFolder = "orphaned-folder",
-    LeftoverShm = "leftover-shm",
-    LeftoverNetns = "leftover-netns",
-    LeftoverLease = "leftover-lease",
-    LeftoverShim = "leftover-shim",
-    MountTableGrowing = "mount-table-growing",
-    LargeListReply = "large-list-reply",
+/// In the order of teardown, so that a pod's first cause is the one that blocks it now. The names are part of the JSON
+/// output and of metric labels.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::IntoStaticStr,
+    strum::VariantArray,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Cause {
+    FrozenCgroup,
+    HungShim,
+    HungMount,
+    BlockedTask,
+    BusyRootfs,
+    StackedNetns,
+    StaleNetns,
+    CorruptCniCache,
+    CniDelFails,
+    RuntimeError,
+    LostProcess,
+    StillRunning,
+    ReadOnlyDisk,
+    Unreadable,
+    ExposedMount,
+    ParkedVolume,
+    DeadMount,
+    BusyMount,
+    StackedMount,
+    NestedMount,
+    HiddenMount,
+    LostVolData,
+    AbsentCsiDriver,
+    CsiMountLeft,
+    LeftoverMount,
+    LeakedMount,
+    FilesUnderMountPoint,
+    ImmutableFile,
+    DeletingFolder,
+    CsiUnpublishPending,
+    Finalizer,
+    KubeletPending,
+    OrphanedFolder,
+    LeftoverShm,
+    LeftoverNetns,
+    LeftoverLease,
+    LeftoverShim,
+    MountTableGrowing,
+    LargeListReply,
 }
 
 impl Cause {
     /// Nothing is in the way but the kubelet's next try.
     pub fn is_kubelets_turn(self) -> bool {
         matches!(self, Self::CsiUnpublishPending | Self::KubeletPending | Self::StillRunning)
-    }
-}
-
-impl fmt::Display for Cause {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
     }
 }
 
@@ -129,7 +121,7 @@ impl Finding {
         }
     }
 
-    /// The same from one look to the next.
+    /// The same from one pass to the next.
     pub fn key(&self) -> FindingKey {
         (self.pod.as_ref().map(|pod| pod.uid.clone()), self.cause, self.path.clone())
     }
@@ -149,7 +141,7 @@ impl Finding {
                 format!("To {summary}, run on the node: cri-janitor sweep{pod} --mode {mode} --apply")
             }
             Verdict::SwitchedOff => {
-                format!("cri-janitor would {summary}, but repairs.{} is off in its config", action.repair().name())
+                format!("cri-janitor would {summary}, but repairs.{} is off in its config", action.repair())
             }
             Verdict::OptedOut => format!("cri-janitor would {summary}, but the pod has {}", super::OPT_OUT),
         }
@@ -167,7 +159,7 @@ fn shell_word(pod: &PodRef) -> String {
 #[serde(rename_all = "kebab-case", tag = "outcome", content = "reason")]
 pub enum Outcome {
     Done,
-    /// The node had changed since the look.
+    /// The node had changed since the pass.
     Unneeded,
     Failed(String),
     /// Its worker was killed at the deadline.

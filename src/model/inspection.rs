@@ -1,4 +1,4 @@
-//! What other processes and mount namespaces have of a pod.
+//! Which processes hold a pod's mounts, and which other mount namespaces have copies of them.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Device, Mount, MountId, MountTable, NodePath, Pod, PodRef, Process, Snapshot};
 
-/// The costly part of a look, made only for pods in trouble.
+/// The costly part of a pass, made only for pods in trouble.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Inspection {
     /// The pods that it covers.

@@ -1,4 +1,4 @@
-//! A fact that the janitor may have failed to find out.
+//! A fact, or the reason why the janitor could not find it out.
 
 use std::fmt::Display;
 

@@ -138,7 +138,21 @@ pub struct Parked {
     pub origin: NodePath,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::VariantArray,
+)]
+#[strum(serialize_all = "lowercase")]
 pub enum ParkedAs {
     /// It held a mount.
     Parked,
@@ -146,18 +160,6 @@ pub enum ParkedAs {
     Sealed,
     /// It took a parked volume's place meanwhile, and had to make way. It is never put back.
     Displaced,
-}
-
-impl ParkedAs {
-    const ALL: [Self; 3] = [Self::Parked, Self::Sealed, Self::Displaced];
-
-    fn name(self) -> &'static str {
-        match self {
-            Self::Parked => "parked",
-            Self::Sealed => "sealed",
-            Self::Displaced => "displaced",
-        }
-    }
 }
 
 impl Parked {
@@ -181,7 +183,7 @@ impl Parked {
 
     pub fn name(&self) -> String {
         let field = |bytes: &[u8]| printable(bytes).replace(',', "\\x2c").replace('/', ",");
-        let kind = self.kind.name();
+        let kind = self.kind;
         format!("{},{},{kind},{}", field(self.uid.as_bytes()), self.time, field(self.origin.bytes()))
     }
 
@@ -191,7 +193,7 @@ impl Parked {
         let parked = Self {
             uid: String::from_utf8(unescape(uid)).ok().filter(|uid| is_plain_name(uid))?,
             time: time.parse().ok()?,
-            kind: ParkedAs::ALL.into_iter().find(|each| each.name() == kind)?,
+            kind: kind.parse().ok()?,
             origin: OsStr::from_bytes(&unescape(&origin.join("/"))).into(),
         };
         let stays_inside = parked.origin.components().all(|part| matches!(part, std::path::Component::Normal(_)));
@@ -232,7 +234,7 @@ mod tests {
 
         #[test]
         fn any_volume_name_survives(uid in "[a-z0-9,\\\\ ]{1,20}", volume in "[^/\0.][^/\0]{0,20}", time: u128, kind in 0..3_usize) {
-            let parked = Parked { uid, time, kind: ParkedAs::ALL[kind], origin: Path::new(EMPTY_DIR).join(volume).into() };
+            let parked = Parked { uid, time, kind: <ParkedAs as strum::VariantArray>::VARIANTS[kind], origin: Path::new(EMPTY_DIR).join(volume).into() };
             assert_eq!(Parked::from_name(OsStr::new(&parked.name())), Some(parked));
         }
     }

@@ -1,4 +1,4 @@
-//! What is known about the node and what may be done to it. No I/O.
+//! The types for what is known about the node and what may be done to it. It does no I/O, and imports no other module.
 
 mod action;
 pub mod evidence;

@@ -1,13 +1,15 @@
-//! What the operator allows.
+//! What the operator allows: the mode, the switch for each kind of repair, and the limits.
 
 use std::collections::BTreeSet;
-use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum, strum::Display,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Mode {
     /// Relay unchanged, and report what would be done
     Observe,
@@ -18,19 +20,23 @@ pub enum Mode {
     Force,
 }
 
-impl fmt::Display for Mode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Observe => "observe",
-            Self::Repair => "repair",
-            Self::Force => "force",
-        })
-    }
-}
-
 /// A kind of repair, with its own switch in the config file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::IntoStaticStr,
+)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Repair {
     Park,
     Unmount,
@@ -48,29 +54,6 @@ pub enum Repair {
     LeakedMounts,
     Kill,
     Abort,
-}
-
-impl Repair {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Park => "park",
-            Self::Unmount => "unmount",
-            Self::Quarantine => "quarantine",
-            Self::Flags => "flags",
-            Self::Folders => "folders",
-            Self::Metadata => "metadata",
-            Self::Rootfs => "rootfs",
-            Self::Shm => "shm",
-            Self::Thaw => "thaw",
-            Self::Netns => "netns",
-            Self::CniCache => "cni-cache",
-            Self::Leases => "leases",
-            Self::Shims => "shims",
-            Self::LeakedMounts => "leaked-mounts",
-            Self::Kill => "kill",
-            Self::Abort => "abort",
-        }
-    }
 }
 
 /// The settings that can change while the proxy runs.

@@ -1,4 +1,4 @@
-//! One look at the node.
+//! The node as one pass has read it. It is all that the planner sees.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
@@ -32,7 +32,7 @@ pub struct Snapshot {
     pub inspection: Known<Inspection>,
     pub health: HashMap<HealthKey, Health>,
     /// The pods on their way out that share a network filesystem with an inspected one. Each has the time when it is
-    /// doomed, unless it has opted out. A look at one pod has them too.
+    /// doomed, unless it has opted out. A pass over one pod has them too.
     pub terminating_users: HashMap<String, Option<SystemTime>>,
     /// Why the disk of the pods' folder takes no writes. It is tried only while a pod is stuck.
     pub disk_error: Option<String>,

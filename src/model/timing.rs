@@ -1,4 +1,4 @@
-//! The waits that are not settings.
+//! The fixed waits, which follow from how the kubelet and the runtimes behave.
 
 use std::time::Duration;
 

@@ -83,7 +83,7 @@ impl<'a> Finder<'a> {
         Self { runtime, named, socket_dir: runtime_socket.parent().unwrap_or(runtime_socket) }
     }
 
-    /// A read that fails leaves `known` as it was, to be tried again at the next look.
+    /// A read that fails leaves `known` as it was, to be tried again at the next pass.
     pub fn complete(
         &self,
         known: &mut Bundle,

@@ -15,8 +15,16 @@ pub fn read(mounts: &MountTable, pods: &mut [&mut Pod]) {
         return;
     }
     match find(mounts, pods) {
-        Ok(found) => pods.iter_mut().zip(found).for_each(|(pod, tops)| pod.cgroups = describe(pod, tops).into()),
-        Err(error) => pods.iter_mut().for_each(|pod| pod.cgroups = Known::Failed(error.to_string())),
+        Ok(found) => {
+            for (pod, tops) in pods.iter_mut().zip(found) {
+                pod.cgroups = describe(pod, tops).into();
+            }
+        }
+        Err(error) => {
+            for pod in pods {
+                pod.cgroups = Known::Failed(error.to_string());
+            }
+        }
     }
 }
 

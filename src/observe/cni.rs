@@ -1,4 +1,4 @@
-//! libcni's cache of each attachment's result.
+//! Reads libcni's cache files, which name each sandbox's network and netns, and tells which are corrupt.
 
 use std::io;
 use std::path::{Path, PathBuf};

@@ -90,7 +90,9 @@ fn note_first_sightings(cache: &Cache, snapshot: &Snapshot, pod: &mut Pod) {
     let dead: Vec<_> = pod.tasks.iter().map(|task| Dead::check(pod, task).is_some()).collect();
     for (task, _) in pod.tasks.iter_mut().zip(dead).filter(|(_, dead)| *dead) {
         task.dead_since.get_or_insert(snapshot.now);
-        memory.tasks.entry(task.id.clone()).and_modify(|known| known.dead_since = task.dead_since);
+        if let Some(known) = memory.tasks.get_mut(&task.id) {
+            known.dead_since = task.dead_since;
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! The runtimes' shims, and the kubelet, among the node's processes.
+//! Finds the runtimes' shims and the kubelet among the node's processes. It only reads `/proc`.
 
 use std::io;
 use std::path::PathBuf;

@@ -79,7 +79,9 @@ impl AsyncWrite for Batched {
             ready!(self.poll_send(cx))?;
         }
         let before = self.unsent.len();
-        bufs.iter().for_each(|buf| self.unsent.extend_from_slice(buf));
+        for buf in bufs.iter() {
+            self.unsent.extend_from_slice(buf);
+        }
         self.is_amid_data = bufs.len() > 1;
         Poll::Ready(Ok(self.unsent.len() - before))
     }

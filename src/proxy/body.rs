@@ -162,7 +162,9 @@ impl Body {
             held => held,
         };
         if let Some(chunk) = &chunk {
-            self.watchers.iter_mut().for_each(|watcher| watcher.data(chunk));
+            for watcher in &mut self.watchers {
+                watcher.data(chunk);
+            }
         }
         Poll::Ready(chunk)
     }

@@ -1,4 +1,4 @@
-//! What the layers pass to each other.
+//! The request and response types that the layers pass to each other.
 
 use std::convert::Infallible;
 use std::sync::Arc;

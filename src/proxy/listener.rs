@@ -1,4 +1,4 @@
-//! The proxy's socket.
+//! Binds the proxy's Unix socket, or takes it over from systemd or a predecessor.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};

@@ -60,7 +60,9 @@ impl AsyncWrite for DelayedPingAcks {
         }
         let written = ready!(Pin::new(&mut self.io).poll_write_vectored(cx, bufs))?;
         self.is_between_frames = false;
-        self.held.iter_mut().for_each(|held| held.written_since += written);
+        if let Some(held) = &mut self.held {
+            held.written_since += written;
+        }
         Poll::Ready(Ok(written))
     }
 

@@ -93,7 +93,7 @@ fn build(node_name: &str, event: &Event) -> core::Event {
         metadata: ObjectMeta {
             name: Some(format!("{}.{:x}", prefix.trim_end_matches(['.', '-']), now.as_nanosecond())),
             namespace: Some(namespace.clone().unwrap_or_else(|| "default".into())),
-            annotations: event.cause.map(|cause| [(CAUSE_ANNOTATION.into(), cause.name().into())].into()),
+            annotations: event.cause.map(|cause| [(CAUSE_ANNOTATION.into(), cause.to_string())].into()),
             ..ObjectMeta::default()
         },
         involved_object: core::ObjectReference {

@@ -1,4 +1,5 @@
-//! Says what was found and done: in the log, in events, in metrics and in the node's condition.
+//! Tells the operator what was found and done: in the log, in events, in metrics and in the node's condition. It writes
+//! to the API server and the action log, and touches no pod.
 
 pub mod condition;
 mod events;
@@ -47,7 +48,7 @@ impl Reporter {
         Self { events: events::Queue::start(node_name.into(), link), throttle: Mutex::default() }
     }
 
-    /// Tells of a finding that nothing is being done about. It may be called at every look.
+    /// Tells of a finding that nothing is being done about. It may be called at every pass.
     pub fn unrepaired(&self, target: &EventTarget, finding: &Finding) {
         let reason = if finding.verdict == Verdict::Observed { Reason::WouldRepair } else { Reason::TeardownBlocked };
         self.warn(reason, target, finding, format!("{}. {}.", finding.detail, finding.next_step()));
@@ -60,7 +61,7 @@ impl Reporter {
             Outcome::Done => {
                 let text = format!("{}. Repair made: {}.", finding.detail, action.summary());
                 let (pod, uid, path) = fields(finding);
-                tracing::info!(reason = "Repaired", cause = %finding.cause, repair = action.repair().name(), pod, uid, path, "{}", naming(finding.pod.as_ref(), &text));
+                tracing::info!(reason = "Repaired", cause = %finding.cause, repair = <&str>::from(action.repair()), pod, uid, path, "{}", naming(finding.pod.as_ref(), &text));
                 if self.is_news(Reason::Repaired, finding, &text) {
                     self.send(Reason::Repaired, target, Some(finding), &text);
                 }

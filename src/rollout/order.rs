@@ -1,4 +1,4 @@
-//! How a rollout and the installer on a node talk: orders are labels, and the answer is an annotation.
+//! How a rollout and the installer on a node talk: the order is in the node's labels, and the answer in an annotation.
 
 use clap::ValueEnum;
 use k8s_openapi::api::core::v1::Node;

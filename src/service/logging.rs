@@ -1,4 +1,4 @@
-//! Where the log goes.
+//! Sends the log to the journal under systemd, and to standard error otherwise.
 
 use std::io::{IsTerminal, stderr};
 

@@ -1,4 +1,4 @@
-//! What the running service says about itself. A clean stop removes it, so the next start can tell a crash.
+//! The file in which the running service says who it is. A clean stop removes it, so the next start can tell a crash.
 
 use std::path::Path;
 

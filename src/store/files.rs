@@ -50,7 +50,11 @@ pub fn write_like(path: &Path, content: &[u8], mode: u32, model: &Path) -> Resul
         fs::rename(&draft, path)?;
         File::open(folder)?.sync_all()
     };
-    replace().inspect_err(|_| drop(fs::remove_file(&draft))).with_context(|| format!("cannot write {}", path.display()))
+    let replaced = replace();
+    if replaced.is_err() {
+        let _ = fs::remove_file(&draft);
+    }
+    replaced.with_context(|| format!("cannot write {}", path.display()))
 }
 
 pub fn write_json(path: &str, value: &impl Serialize) -> Result<()> {

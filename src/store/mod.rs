@@ -1,4 +1,5 @@
-//! What the janitor keeps on the node. Every record carries its format version; `docs/architecture.md` lists them.
+//! The files that the janitor keeps on the node. Every record carries its format version, and later releases must read
+//! it. `docs/files.md` lists them.
 
 pub mod action_log;
 pub mod files;

@@ -30,7 +30,11 @@ pub fn rename(from: &Dir, name: &OsStr, to: &Dir, new_name: &OsStr) -> io::Resul
 
 pub fn move_to_quarantine(layout: &Layout, pod: &PodRef, from: &Dir, name: &OsStr) -> io::Result<()> {
     let item = quarantine::prepare(layout, pod, from.path().join(name))?;
-    rename(from, name, &item, quarantine::DATA.as_ref()).inspect_err(|_| drop(quarantine::discard(&item)))
+    let moved = rename(from, name, &item, quarantine::DATA.as_ref());
+    if moved.is_err() {
+        let _ = quarantine::discard(&item);
+    }
+    moved
 }
 
 /// The kubelet deletes any folder in `pods` that is no pod's.

@@ -1,4 +1,4 @@
-//! The list of parked volumes.
+//! Lists the parked volumes, whose names are their records. Only `parking` moves them.
 
 use std::ffi::OsString;
 use std::io;

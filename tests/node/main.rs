@@ -1,4 +1,4 @@
-//! End-to-end tests on a real node. docs/testing.md says how to run and extend them.
+//! End-to-end tests on a real node. docs/contributing/testing.md says how to run and extend them.
 
 mod commands;
 mod control;

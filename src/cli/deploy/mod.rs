@@ -1,4 +1,5 @@
-//! The commands that put the proxy on nodes.
+//! The commands that put the proxy on nodes: `install`, `uninstall`, `doctor` and `rollout`. The work is done in `host`
+//! and `rollout`.
 
 mod doctor;
 mod progress;

@@ -59,7 +59,7 @@ pub async fn run(client: Client, output: Output) -> Result<ExitCode> {
     let selector = format!("source={COMPONENT},type=Warning,involvedObject.kind=Pod");
     let mut events =
         if stuck.is_empty() { Vec::new() } else { each(&client, "events", &selector, Some::<Event>).await? };
-    // The newest word on each pod wins, and of one look's words the earliest cause.
+    // The newest word on each pod wins, and of one pass's words the earliest cause.
     events.sort_by_key(|event| (event.last_timestamp.clone(), std::cmp::Reverse(cause_of(event))));
     let latest: HashMap<_, _> =
         events.iter().filter_map(|event| Some((event.involved_object.uid.clone()?, event))).collect();
@@ -97,7 +97,7 @@ fn node_row(node: &Node) -> NodeRow {
 
 fn cause_of(event: &Event) -> Option<Cause> {
     let name = event.annotations().get(CAUSE_ANNOTATION)?;
-    Cause::ALL.iter().copied().find(|cause| cause.name() == name)
+    name.parse().ok()
 }
 
 fn pod_row(pod: &Pod, overdue: Duration, nodes: &[NodeRow], latest: &HashMap<String, &Event>) -> PodRow {
@@ -132,7 +132,7 @@ fn text(Report { nodes, pods }: &Report) -> String {
         return format!("{} {coverage}", styled(GOOD, "No pod is stuck."));
     }
     let row = |pod: &PodRow| {
-        let (node, cause) = (pod.node.as_deref().unwrap_or("-"), pod.cause.map_or("-", Cause::name));
+        let (node, cause) = (pod.node.as_deref().unwrap_or("-"), pod.cause.map_or("-", Into::into));
         vec![node.into(), pod.id.to_string(), age(Duration::from_secs(pod.overdue_seconds)), cause.into()]
     };
     let detail = |pod: &PodRow| format!("  {}\n    {}", styled(BOLD, &pod.id), one_line(&pod.detail));

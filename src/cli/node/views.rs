@@ -91,7 +91,9 @@ impl FindingView {
 /// The first few of each cause, in the order of teardown.
 pub fn abridged<T>(items: &[T], cause: impl Fn(&T) -> Cause, text: impl Fn(&T) -> String) -> String {
     let mut by_cause = BTreeMap::<_, Vec<_>>::new();
-    items.iter().for_each(|item| by_cause.entry(cause(item)).or_default().push(item));
+    for item in items.iter() {
+        by_cause.entry(cause(item)).or_default().push(item);
+    }
     let mut lines = Vec::new();
     for (cause, items) in by_cause {
         lines.extend(items.iter().take(SHOWN_OF_A_CAUSE).map(|item| text(item)));

@@ -169,6 +169,9 @@ fn a_force_delete_is_safe_only_when_nothing_runs_and_no_disk_is_mounted() {
 #[test]
 fn every_cause_has_its_row_in_the_manual() {
     let manual = include_str!("../../../docs/faults.md");
-    let missing: Vec<_> = Cause::ALL.iter().filter(|cause| !manual.contains(&format!("| `{cause}` |"))).collect();
+    let missing: Vec<_> = <Cause as strum::VariantArray>::VARIANTS
+        .iter()
+        .filter(|cause| !manual.contains(&format!("| `{cause}` |")))
+        .collect();
     assert!(missing.is_empty(), "{missing:?}");
 }

@@ -100,7 +100,9 @@ fn consult_doctor(checks: &[Check]) -> Result<()> {
     let (fatal, others): (Vec<_>, Vec<_>) = checks.iter().partition(|check| check.forbids_install());
     let fatal: Vec<_> = fatal.into_iter().map(line).collect();
     ensure!(fatal.is_empty(), "doctor found the node unfit, so nothing was changed:\n{}", fatal.join("\n"));
-    others.iter().filter(|check| check.outcome.status == Verdict::Fail).for_each(|check| say(line(check)));
+    for check in others.iter().filter(|check| check.outcome.status == Verdict::Fail) {
+        say(line(check));
+    }
     Ok(())
 }
 

@@ -34,8 +34,13 @@ pub async fn uninstall(args: &NodeArgs, dry_run: bool) -> Result<()> {
         undo::revert("").await?;
     }
     let settings = best_settings(args);
-    let receipt =
-        InstallRecord::load().inspect_err(|error| say(format!("Going on without it: {error:#}"))).ok().flatten();
+    let receipt = match InstallRecord::load() {
+        Ok(record) => record,
+        Err(error) => {
+            say(format!("Going on without it: {error:#}"));
+            None
+        }
+    };
     let (listen, runtime_socket) = (receipt.as_ref())
         .map_or((&settings.listen, &settings.runtime_socket), |receipt| (&receipt.listen, &receipt.runtime_socket));
     let made = receipt.as_ref().map(|receipt| receipt.kubelet_edits.as_slice()).unwrap_or_default();
@@ -113,7 +118,9 @@ fn own_files(receipt: &InstallRecord) -> Vec<PathBuf> {
 }
 
 fn describe(edits: &[Edit], running: bool, restart: bool, own_files: &[PathBuf]) {
-    edits.iter().for_each(|edit| say(format!("Would name the runtime in {}", edit.path.display())));
+    for edit in edits.iter() {
+        say(format!("Would name the runtime in {}", edit.path.display()));
+    }
     if running {
         say(format!("Would stop and disable {SOCKET} and {SERVICE}"));
     }
@@ -121,7 +128,9 @@ fn describe(edits: &[Edit], running: bool, restart: bool, own_files: &[PathBuf])
     if restart {
         say(format!("Would restart {KUBELET}"));
     }
-    own_files.iter().for_each(|path| say(format!("Would remove {}", path.display())));
+    for path in own_files.iter() {
+        say(format!("Would remove {}", path.display()));
+    }
 }
 
 /// A wrapper can add a flag that no file shows, so only the new kubelet itself tells where it points.

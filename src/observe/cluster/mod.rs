@@ -1,4 +1,5 @@
-//! The API server's word on this node's pods, through the kubelet's own credentials.
+//! Keeps what the API server says about this node's pods, using the kubelet's credentials. It only reads. While the
+//! server is out of reach, every pod is unknown.
 
 mod identity;
 mod pods;

@@ -1,4 +1,5 @@
-//! The worker's part of a look: whatever reads other processes, walks a pod's files, or asks a filesystem.
+//! The reads of a pass that could block, and so run in a worker process: other processes' files, a pod's tree, and
+//! remote filesystems.
 
 mod holders;
 mod namespaces;

@@ -1,4 +1,4 @@
-//! Decides what the caller gets.
+//! Decides whether the caller gets the runtime's own reply, an earlier one, or an error.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};

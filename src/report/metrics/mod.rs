@@ -153,7 +153,9 @@ impl Metrics {
     /// The result of a sweep: each stuck pod's cause, and how long it has been stuck. Replaces the last result.
     pub fn set_stuck_pods(&self, pods: impl IntoIterator<Item = (&'static str, Duration)>) {
         let mut causes = self.0.causes.lock();
-        causes.values_mut().for_each(|tally| *tally = Default::default());
+        for tally in causes.values_mut() {
+            *tally = Default::default();
+        }
         for (cause, age) in pods {
             let (count, oldest) = causes.entry(cause).or_default();
             (*count, *oldest) = (*count + 1, age.max(*oldest));
@@ -171,7 +173,7 @@ impl Metrics {
             Outcome::Failed => "failed",
             Outcome::TimedOut => "timed_out",
         };
-        self.0.repairs.get_or_create(&[("kind", kind.name()), ("outcome", outcome)]).inc();
+        self.0.repairs.get_or_create(&[("kind", kind.into()), ("outcome", outcome)]).inc();
     }
 
     pub fn set_repairs_paused(&self, paused: bool) {
