@@ -1,6 +1,6 @@
 //! A CRI proxy that finishes the teardown that the kubelet and the runtime cannot.
 //!
-//! The library exists for the binary and its tests; it is no stable API. `docs/architecture.md` has the map.
+//! The library exists for the binary and its tests; it is no stable API. `docs/contributing/architecture.md` has the map.
 
 pub mod act;
 pub mod apiserver;
@@ -10,6 +10,8 @@ pub mod cri;
 pub mod faults;
 pub mod hooks;
 pub mod host;
+#[cfg(test)]
+mod imports;
 pub mod janitor;
 pub mod kernel;
 pub mod model;
