@@ -33,7 +33,9 @@ pub fn sees(pod: &mut Pod, file: &'static str) {
 }
 
 fn gets_no_event(pod: &mut Pod) {
-    pod.requires("a pod that is not stuck got an event", |pod| pod.events().is_empty());
+    // In the soak a restart can cut the pod's start off, and what that leaves is rightly repaired.
+    let before = pod.events().len();
+    pod.requires("a pod that is not stuck got an event", move |pod| pod.events().len() == before);
 }
 
 fn sandbox_restart(name: &str) -> Pod {
@@ -87,9 +89,10 @@ fn hung_shim_of_live_pod(name: &str) -> Pod {
     let spec = Spec::secret(name).script("httpd -f & sleep 9999 & wait $!");
     let mut pod = spec.container(json!({"livenessProbe": probe})).start();
     until("the server runs", || pod.succeeds("pgrep -P $PID -f '^httpd'"));
+    let restarts = pod.restarts();
     pod.running().shim.suspend();
     pod.sh("kill -KILL $(pgrep -P $PID -f '^httpd')");
-    pod.requires("two copies run", |pod| pod.restarts() == 0 || !pod.running().process.is_alive());
+    pod.requires("two copies run", move |pod| pod.restarts() == restarts || !pod.running().process.is_alive());
     pod
 }
 
