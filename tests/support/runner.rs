@@ -117,6 +117,7 @@ struct Job {
     suite: &'static str,
     node: &'static str,
     minutes: u32,
+    needs_a_guest: bool,
     verdicts: Vec<(&'static str, Arc<OnceLock<Verdict>>)>,
 }
 
@@ -129,7 +130,8 @@ fn run_outside(suites: Vec<Suite>) -> ExitCode {
     );
     let (mut trials, mut jobs) = (Vec::new(), Vec::new());
     for suite in suites {
-        let mut job = Job { suite: suite.name, node: suite.node, minutes: suite.minutes, verdicts: Vec::new() };
+        let Suite { name, node, minutes, needs_a_guest, .. } = suite;
+        let mut job = Job { suite: name, node, minutes, needs_a_guest, verdicts: Vec::new() };
         for scenario in suite.rounds.iter().flat_map(|round| &round.scenarios) {
             let verdict = Arc::new(OnceLock::<Verdict>::new());
             let awaited = verdict.clone();
@@ -175,7 +177,11 @@ impl Job {
             let mut files = fs::read_dir(Path::new(&folder).join("log"))?.flatten().filter(|log| log.path().is_file());
             files.try_for_each(|log| fs::copy(log.path(), logs.join(log.file_name())).map(drop))
         });
-        let down = output(Command::new(NODE_SCRIPT).args(["down", &folder]));
+        // The kernel can take for ever to end NFS servers, so such a node ends with its guest.
+        let down = match self.needs_a_guest {
+            true => Ok(String::new()),
+            false => output(Command::new(NODE_SCRIPT).args(["down", &folder])),
+        };
         eprintln!("suite {} took {:.0?}; logs in {}", self.suite, started.elapsed(), logs.display());
         if let Err(error) = down.and(saved.map_err(|error| error.to_string())) {
             eprintln!("suite {}: cleaning up: {error}", self.suite);
