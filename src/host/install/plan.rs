@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{Options, UNIT_FOLDER, config};
 use crate::config::{DEFAULT_CONFIG, NodeArgs, RECEIPT, Settings};
 use crate::host::kubelet::endpoint::{self, Edit};
-use crate::host::kubelet::{Kubelet, same_socket};
+use crate::host::kubelet::{Kubelet, leaving, same_socket};
 use crate::host::systemctl::{self, SERVICE, SOCKET};
 use crate::store::files;
 
@@ -95,7 +95,11 @@ pub fn make(args: &NodeArgs, options: &Options) -> Result<Plan> {
     );
     let kubelet_edits = match options.service_only {
         true => Vec::new(),
-        false => endpoint::to_proxy(Kubelet::try_find()?.as_ref(), &settings.listen)?,
+        false => match Kubelet::try_find()? {
+            // It exits while a broken proxy is in its path, and a new version must be able to mend that.
+            None if leaving::mention(&[], None, &settings.listen)?.is_some() => Vec::new(),
+            kubelet => endpoint::to_proxy(kubelet.as_ref(), &settings.listen)?,
+        },
     };
 
     let source = &options.binary;

@@ -37,8 +37,6 @@ pub fn to_proxy(kubelet: Option<&Kubelet>, listen: &Path) -> Result<Vec<Edit>> {
     let kubelet = match kubelet {
         Some(kubelet) if same_socket(&kubelet.endpoint()?.0, listen) => return Ok(Vec::new()),
         Some(kubelet) => kubelet,
-        // It exits while a broken proxy is in its path, and a new version must be able to mend that.
-        None if super::leaving::mention(&[], None, listen)?.is_some() => return Ok(Vec::new()),
         None => bail!(refusal("no kubelet is running", &endpoint)),
     };
     if let Some(reason) = foreign_layout(kubelet)? {

@@ -82,7 +82,7 @@ fn is_kubeadms_flag(kubelet: &Kubelet, edits: &[Edit], made: &[Edit]) -> bool {
 }
 
 /// The first place that a starting kubelet takes settings from, and that names the proxy even after `edits`.
-pub(super) fn mention(edits: &[Edit], kubelet: Option<&Kubelet>, listen: &Path) -> Result<Option<String>> {
+pub fn mention(edits: &[Edit], kubelet: Option<&Kubelet>, listen: &Path) -> Result<Option<String>> {
     let mut places = Vec::new();
     let mut paths: Vec<PathBuf> =
         OTHER_FILES.into_iter().chain(KUBEADM_FILES.map(|(file, _)| file)).map(Into::into).collect();
