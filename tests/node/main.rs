@@ -186,7 +186,7 @@ fn main() -> ExitCode {
             .in_turn(scenarios![docker::dead_sandbox_is_probed_once]),
         old_kubelet("kubelet_1_30", "--kubelet 1.30.3"),
         old_kubelet("kubelet_1_23", "--kubelet 1.23.6 --containerd 1.7"),
-        old_kubelet("kubelet_1_18", "--kubelet 1.18.8 --containerd 1.6"),
+        old_kubelet("kubelet_1_18", "--kubelet 1.18.8 --containerd 1.6").with_cgroup_v1(),
         matrix::suite(),
     ])
 }

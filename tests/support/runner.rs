@@ -47,6 +47,7 @@ pub struct Suite {
     node: &'static str,
     pub minutes: u32,
     needs_a_guest: bool,
+    needs_cgroup_v1: bool,
     prepare: fn(),
     rounds: Vec<Round>,
 }
@@ -65,6 +66,7 @@ impl Suite {
             node: "",
             minutes: 15,
             needs_a_guest: false,
+            needs_cgroup_v1: false,
             prepare,
             rounds: vec![Round { prepare, scenarios: Vec::new() }],
         }
@@ -78,6 +80,11 @@ impl Suite {
     /// It loads kernel modules or can hang the kernel, so it is listed as ignored anywhere but in `scripts/guest`.
     pub fn in_a_guest(self) -> Self {
         Self { needs_a_guest: true, ..self }
+    }
+
+    /// It is listed as ignored on a machine with cgroup v2 alone, and a line says why.
+    pub fn with_cgroup_v1(self) -> Self {
+        Self { needs_cgroup_v1: true, ..self }
     }
 
     /// Adds scenarios to the last round.
@@ -130,6 +137,10 @@ fn run_outside(suites: Vec<Suite>) -> ExitCode {
     );
     let (mut trials, mut jobs) = (Vec::new(), Vec::new());
     for suite in suites {
+        let lacks_cgroup_v1 = suite.needs_cgroup_v1 && Path::new("/sys/fs/cgroup/cgroup.controllers").exists();
+        if lacks_cgroup_v1 {
+            eprintln!("suite {} is ignored: its kubelet cannot start with cgroup v2 alone", suite.name);
+        }
         let Suite { name, node, minutes, needs_a_guest, .. } = suite;
         let mut job = Job { suite: name, node, minutes, needs_a_guest, verdicts: Vec::new() };
         for scenario in suite.rounds.iter().flat_map(|round| &round.scenarios) {
@@ -137,7 +148,7 @@ fn run_outside(suites: Vec<Suite>) -> ExitCode {
             let awaited = verdict.clone();
             let trial =
                 Trial::test(format!("{}::{}", suite.name, scenario.name), move || Ok(awaited.wait().clone()?))
-                    .with_ignored_flag(suite.needs_a_guest && !is_in_a_guest);
+                    .with_ignored_flag(lacks_cgroup_v1 || (needs_a_guest && !is_in_a_guest));
             if !arguments.list && !arguments.is_filtered_out(&trial) && !arguments.is_ignored(&trial) {
                 job.verdicts.push((scenario.name, verdict));
             }
