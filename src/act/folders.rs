@@ -6,8 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use crate::kernel::{Dir, IoContext, flags, pod_files};
-use crate::model::layout::VOL_DATA;
-use crate::model::{Layout, NodePath, PathKind, PodRef};
+use crate::model::{Layout, NodePath, PathKind, PodRef, VOL_DATA};
 use crate::store::{self, moves::move_to_quarantine};
 
 pub fn quarantine(layout: &Layout, pod: &PodRef, relative: &Path) -> io::Result<bool> {

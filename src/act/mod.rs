@@ -19,8 +19,7 @@ use serde::{Deserialize, Serialize};
 use crate::kernel::process::kill_exactly;
 use crate::model::{Action, Layout, Outcome, PodRef};
 use crate::parking;
-use crate::store::lock::PodLock;
-use crate::store::moves;
+use crate::store::{PodLock, moves};
 
 const LOCK_WAIT: Duration = Duration::from_secs(2);
 
@@ -64,9 +63,7 @@ fn perform(layout: &Layout, pod: &PodRef, lock: Option<&mut PodLock>, action: &A
         return Err(io::Error::other("its proof is about another pod"));
     }
     match action {
-        Action::Park(..) | Action::PutBack(_) | Action::AskDriver(..) => {
-            Err(io::Error::other("this is no work for a worker"))
-        }
+        Action::Park(..) | Action::PutBack(_) | Action::AskDriver(..) => Err(io::Error::other("no work for a worker")),
         Action::UnmountVolume(_, plan) => {
             if let Some(lock) = lock {
                 unmount::mark_bare(layout, uid, lock, plan)?;
@@ -96,15 +93,15 @@ fn perform(layout: &Layout, pod: &PodRef, lock: Option<&mut PodLock>, action: &A
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::evidence::Gone;
-    use crate::model::{ApiPresence, Cgroups, Known, Origin, Pod, Snapshot, evidence::Finished};
+    use crate::model::Gone;
+    use crate::model::{ApiPresence, Cgroups, Finished, Known, Origin, Pod, Snapshot};
 
     #[test]
     fn a_proof_allows_nothing_on_another_pod() {
         let root = tempfile::tempdir().unwrap();
         let snapshot = Snapshot::new(SystemTime::now(), Default::default(), Layout::at(root.path()));
         let pod = |uid: &str| Pod {
-            id: PodRef { uid: uid.into(), ..PodRef::default() },
+            id: PodRef::unnamed(uid),
             presence: ApiPresence::Absent { since: snapshot.now, grace: Duration::ZERO, left: snapshot.now },
             origin: Origin::Api,
             cgroups: Known::Is(Cgroups::default()),

@@ -17,8 +17,7 @@ pub fn clear_netns(path: &NodePath, keep_namespace: bool) -> io::Result<bool> {
         // Propagation within a stack takes several mounts at a time, so what to keep is decided anew each round.
         loop {
             let table = namespace.table()?;
-            let mut layers: Vec<_> =
-                table.trees_within(path).iter().flat_map(|base| table.unmount_order(base)).collect();
+            let mut layers = table.in_trees(table.trees_within(path));
             let kept = layers.iter().rposition(|layer| keep_namespace && layer.fs_type == "nsfs");
             layers.truncate(kept.unwrap_or(layers.len()));
             let Some(top) = layers.first() else { return Ok((changed, kept.is_some())) };

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use crate::kernel::{Dir, Kind};
-use crate::model::layout::{CSI, EMPTY_DIR, VOL_DATA};
+use crate::model::{CSI, EMPTY_DIR, VOL_DATA};
 
 /// The depth of `volumes/PLUGIN/NAME/mount` and of a subPath, below which nothing is metadata.
 const DEEPEST: usize = 4;

@@ -6,7 +6,7 @@ use nix::mount::MntFlags;
 
 use crate::kernel::{MountNamespace, mountinfo};
 use crate::model::{Layout, Mount, MountRef, MountTable, PathKind, UnmountMode, UnmountPlan, UnmountStep};
-use crate::store::lock::PodLock;
+use crate::store::PodLock;
 
 /// Tells the pod's next start which volumes are about to be only bare folders.
 pub fn mark_bare(layout: &Layout, uid: &str, lock: &mut PodLock, plan: &UnmountPlan) -> io::Result<()> {
@@ -24,11 +24,7 @@ pub fn mark_bare(layout: &Layout, uid: &str, lock: &mut PodLock, plan: &UnmountP
         return Ok(());
     }
     // What was not saved must not let a later step of this job pass for recorded.
-    let saved = lock.save();
-    if saved.is_err() {
-        lock.record.bare.truncate(known);
-    }
-    saved
+    lock.save().inspect_err(|_| lock.record.bare.truncate(known))
 }
 
 pub fn run(layout: &Layout, plan: &UnmountPlan) -> io::Result<bool> {
@@ -44,12 +40,10 @@ pub fn run(layout: &Layout, plan: &UnmountPlan) -> io::Result<bool> {
             }
         }
         let after = namespace.table()?;
-        match plan.steps.iter().find_map(|step| find(layout, &after, &step.target).ok()) {
-            None => Ok(changed),
-            Some(left) => {
-                Err(first_error.unwrap_or_else(|| io::Error::other(format!("no path reaches {}", left.point))))
-            }
-        }
+        let Some(left) = plan.steps.iter().find_map(|step| find(layout, &after, &step.target).ok()) else {
+            return Ok(changed);
+        };
+        Err(first_error.unwrap_or_else(|| io::Error::other(format!("no path reaches {}", left.point))))
     })
 }
 
@@ -65,12 +59,9 @@ fn take(layout: &Layout, namespace: &MountNamespace, table: &MountTable, step: &
         namespace.make_private(mount, true)?;
         return namespace.unmount(mount, MntFlags::MNT_DETACH);
     }
+    let is_lazy = step.mode == UnmountMode::Lazy;
     match namespace.unmount(mount, MntFlags::empty()) {
-        Err(error)
-            if error.kind() == ErrorKind::ResourceBusy
-                && step.mode == UnmountMode::Lazy
-                && holds_only_the_known(1)? =>
-        {
+        Err(error) if error.kind() == ErrorKind::ResourceBusy && is_lazy && holds_only_the_known(1)? => {
             namespace.unmount(mount, MntFlags::MNT_DETACH)
         }
         unmounted => unmounted,

@@ -81,11 +81,7 @@ impl Renewing {
         let auth = &mut config.auth_info;
         (auth.token, auth.client_certificate_data, auth.client_key_data) =
             (given.token, given.client_certificate_data, given.client_key_data);
-        let client = route::client(config);
-        if client.is_err() {
-            self.plugin.discard(credential);
-        }
-        let client = client?;
+        let client = route::client(config).inspect_err(|_| self.plugin.discard(credential))?;
         *current = Some((credential.clone(), client.clone()));
         Ok(client)
     }

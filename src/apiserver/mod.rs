@@ -3,18 +3,19 @@
 //! It reads kubeconfig files and runs their credential plugins. It needs nothing of a node.
 
 pub mod client;
-pub mod errors;
+mod errors;
 pub mod plugin;
 pub mod route;
 
 use k8s_openapi::api::core::v1::{Node, NodeCondition};
 
 pub use client::{kube_client, operator_client};
+pub use errors::{brief, is_conflict, is_refusal, unless_gone};
 
-pub fn ready_condition(node: &Node) -> Option<&NodeCondition> {
-    node.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == "Ready")
+pub fn condition<'a>(node: &'a Node, kind: &str) -> Option<&'a NodeCondition> {
+    node.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)
 }
 
 pub fn is_ready(node: &Node) -> bool {
-    ready_condition(node).is_some_and(|condition| condition.status == "True")
+    condition(node, "Ready").is_some_and(|condition| condition.status == "True")
 }

@@ -116,20 +116,11 @@ impl Plugin {
     }
 }
 
-/// A plugin is often a script, whose children must end with it.
-struct Group(Option<Pid>);
-
-impl Drop for Group {
-    fn drop(&mut self) {
-        if let Some(leader) = self.0 {
-            let _ = killpg(leader, Signal::SIGKILL);
-        }
-    }
-}
-
 async fn run(config: &ExecConfig) -> Result<Credential> {
     let mut child = command(config)?.spawn().context("cannot start it")?;
-    let mut group = Group(child.id().map(|pid| Pid::from_raw(pid.cast_signed())));
+    let leader = Pid::from_raw(child.id().context("it has no PID")?.cast_signed());
+    // A plugin is often a script, whose children must end with it.
+    let group = scopeguard::guard(leader, |leader| _ = killpg(leader, Signal::SIGKILL));
     let Ok(ended) = timeout(LONGEST_RUN, output(&mut child)).await else {
         drop(group);
         // One that cannot be killed must not be joined by more.
@@ -137,7 +128,7 @@ async fn run(config: &ExecConfig) -> Result<Credential> {
         return Err(anyhow!("no answer in {LONGEST_RUN:?}"));
     };
     let Output { status, stdout, stderr } = ended?;
-    group.0 = None;
+    scopeguard::ScopeGuard::into_inner(group);
     let complaint = stderr.trim_ascii();
     ensure!(status.success(), "{status}: {}", printable(&complaint[complaint.len().saturating_sub(300)..]));
     parse(&stdout)

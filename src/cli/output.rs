@@ -7,6 +7,8 @@ use std::time::Duration;
 use anstyle::{AnsiColor, Style};
 use serde::Serialize;
 
+use crate::store::Versioned;
+
 pub const BOLD: Style = Style::new().bold();
 pub const GOOD: Style = AnsiColor::Green.on_default();
 pub const WARN: Style = AnsiColor::Yellow.on_default();
@@ -24,15 +26,9 @@ pub enum Output {
 impl Output {
     /// Prints the report: as JSON with its format version, or as `text` renders it.
     pub fn show<R: Serialize>(self, report: &R, text: impl FnOnce(&R) -> String) -> anyhow::Result<()> {
-        #[derive(Serialize)]
-        struct Versioned<R> {
-            format: u32,
-            #[serde(flatten)]
-            report: R,
-        }
         print(&match self {
             Self::Text => text(report),
-            Self::Json => serde_json::to_string_pretty(&Versioned { format: 1, report })?,
+            Self::Json => serde_json::to_string_pretty(&Versioned { format: 1, record: report })?,
         });
         Ok(())
     }

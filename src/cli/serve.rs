@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
+use futures_util::future::OptionFuture;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -82,7 +83,7 @@ impl Server {
         let _ = settings.source.save();
 
         let (metrics, shutdown) = (Metrics::default(), CancellationToken::new());
-        metrics.set_config_unusable(settings.source.trouble().is_some());
+        metrics.config_unusable.set(i64::from(settings.source.trouble().is_some()));
         let (stack, status) = match record.as_ref().and_then(|record| record.relay_only.as_ref()) {
             None => {
                 let Janitor { policies, volumes, repairs } =
@@ -90,23 +91,16 @@ impl Server {
                 (proxy::stack(&settings, &metrics, policies, volumes, repairs), "Relaying".to_owned())
             }
             Some(reason) => {
-                let status = format!("Relaying only, with no repairs, because {reason}");
-                let status = match settings.policy.parks() {
-                    true => format!("{status}. Volumes are still parked"),
-                    false => status,
-                };
+                let parks = if settings.policy.parks() { ". Volumes are still parked" } else { "" };
+                let status = format!("Relaying only, with no repairs, because {reason}{parks}");
                 tracing::error!("{status}. Remove the cause, then run `systemctl reload cri-janitor`");
-                metrics.set_relay_only(true);
+                metrics.relay_only.set(i64::from(true));
                 (proxy::fallback(&settings, &metrics, janitor::parking_only(&settings, metrics.clone())), status)
             }
         };
-        tracing::info!(
-            listen = %settings.listen.display(),
-            runtime = %settings.runtime_socket.display(),
-            mode = %settings.policy.mode,
-            version = env!("CARGO_PKG_VERSION"),
-            "relaying"
-        );
+        let (listen, runtime, mode) =
+            (settings.listen.display(), settings.runtime_socket.display(), settings.policy.mode);
+        tracing::info!(%listen, %runtime, %mode, version = env!("CARGO_PKG_VERSION"), "relaying");
         service::notify(&[NotifyState::Status(&status.replace('\n', " "))]);
         if role == Role::First {
             service::notify(&[NotifyState::Ready]);
@@ -155,16 +149,11 @@ impl Stops {
 
     async fn await_drain(&mut self, listener: &OwnedFd, record: Option<&Record>) -> Drain {
         loop {
-            let reload = async {
-                match &mut self.reload {
-                    Some(reload) => reload.recv().await,
-                    None => pending().await,
-                }
-            };
+            let reload = OptionFuture::from(self.reload.as_mut().map(Signal::recv));
             tokio::select! {
                 _ = self.terminate.recv() => break,
                 _ = self.interrupt.recv() => break,
-                _ = reload => {}
+                Some(_) = reload => {}
             }
             match handover::hand_over(listener).await {
                 Ok(successor) => {

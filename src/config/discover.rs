@@ -17,11 +17,8 @@ const FLAG_FILES: [&str; 3] = ["/var/lib/kubelet/kubeadm-flags.env", "/etc/defau
 pub fn runtime_socket() -> PathBuf {
     let installed = |program| ["/usr/local/bin", "/usr/bin"].iter().any(|dir| Path::new(dir).join(program).exists());
     let [.., containerd] = &RUNTIMES;
-    (RUNTIMES.iter().find(|(socket, _)| Path::new(socket).exists()))
-        .or_else(|| RUNTIMES.iter().find(|(_, program)| installed(program)))
-        .unwrap_or(containerd)
-        .0
-        .into()
+    let listening = RUNTIMES.iter().find(|(socket, _)| Path::new(socket).exists());
+    listening.or_else(|| RUNTIMES.iter().find(|(_, program)| installed(program))).unwrap_or(containerd).0.into()
 }
 
 pub fn node_name() -> String {

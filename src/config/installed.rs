@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::file::ConfigFile;
 
-pub const RECEIPT: &str = "/var/lib/cri-janitor/install/receipt.json";
+pub const INSTALL_RECORD: &str = "/var/lib/cri-janitor/install/receipt.json";
 pub const SERVICE_RECORD: &str = "/run/cri-janitor/service.json";
 
 fn may_exist(path: &str) -> bool {
@@ -15,7 +15,7 @@ fn may_exist(path: &str) -> bool {
 
 /// Whether `install` set this node up, or the proxy runs as the service of a package or a node image.
 pub fn is_deployed() -> bool {
-    may_exist(RECEIPT) || may_exist(SERVICE_RECORD) || std::env::var_os("NOTIFY_SOCKET").is_some()
+    may_exist(INSTALL_RECORD) || may_exist(SERVICE_RECORD) || std::env::var_os("NOTIFY_SOCKET").is_some()
 }
 
 /// What the install record knows of the config file. None if `install` did not set this node up.
@@ -27,8 +27,8 @@ pub fn recorded() -> Option<ConfigFile> {
         runtime_socket: Option<PathBuf>,
         own_config: Option<String>,
     }
-    may_exist(RECEIPT).then(|| {
-        let receipt = std::fs::read(RECEIPT).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
+    may_exist(INSTALL_RECORD).then(|| {
+        let receipt = std::fs::read(INSTALL_RECORD).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
         let InstallRecord { listen, runtime_socket, own_config } = receipt.unwrap_or_default();
         let written = ConfigFile::parse(own_config.unwrap_or_default().as_bytes()).unwrap_or_default();
         ConfigFile { listen, runtime_endpoint: runtime_socket, ..written }

@@ -17,8 +17,8 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::model::{Mode, Policy};
-use crate::store::action_log::ActionLog;
-pub use installed::{RECEIPT, SERVICE_RECORD};
+use crate::store::ActionLog;
+pub use installed::{INSTALL_RECORD, SERVICE_RECORD};
 pub use source::Source;
 
 pub const DEFAULT_CONFIG: &str = "/etc/cri-janitor/config.toml";
@@ -120,11 +120,8 @@ impl Settings {
 
     /// Where locks and notes are kept. They describe this boot, so the usual place is not on disk.
     pub fn run_dir(&self) -> PathBuf {
-        if self.state_dir == Path::new(DEFAULT_STATE_DIR) {
-            "/run/cri-janitor".into()
-        } else {
-            self.state_dir.join("run")
-        }
+        let is_usual = self.state_dir == Path::new(DEFAULT_STATE_DIR);
+        if is_usual { "/run/cri-janitor".into() } else { self.state_dir.join("run") }
     }
 
     fn merge(source: Source) -> Self {
@@ -159,11 +156,8 @@ fn default_listen(runtime_socket: &Path) -> PathBuf {
 
 fn socket_path(endpoint: &str) -> Result<PathBuf, String> {
     let path = endpoint.strip_prefix("unix://").unwrap_or(endpoint);
-    if path.starts_with('/') {
-        Ok(path.into())
-    } else {
-        Err(format!("{endpoint:?} is no Unix socket endpoint: write unix:///absolute/path"))
-    }
+    let socket = path.starts_with('/').then(|| path.into());
+    socket.ok_or_else(|| format!("{endpoint:?} is no Unix socket endpoint: write unix:///absolute/path"))
 }
 
 fn socket_address(address: &str) -> Result<SocketAddr, String> {

@@ -36,12 +36,9 @@ pub enum ConfigProblem {
 }
 
 pub fn read(path: &Path, last: Option<&LoadedConfig>) -> Result<LoadedConfig, ConfigProblem> {
-    let bytes = fs::read(path).map_err(|error| {
-        if error.kind() == ErrorKind::NotFound {
-            ConfigProblem::Missing(error)
-        } else {
-            ConfigProblem::Unreadable(error)
-        }
+    let bytes = fs::read(path).map_err(|error| match error.kind() {
+        ErrorKind::NotFound => ConfigProblem::Missing(error),
+        _ => ConfigProblem::Unreadable(error),
     })?;
     let file = ConfigFile::parse(&bytes).map_err(ConfigProblem::Invalid)?;
     if file == ConfigFile::default() {

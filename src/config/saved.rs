@@ -71,8 +71,7 @@ impl Saved {
     }
 
     pub fn forget(&self) -> io::Result<()> {
-        [&self.current, &self.stale]
-            .iter()
-            .try_for_each(|name| if_present(fs::remove_file(self.folder.join(name))).map(drop))
+        let remove = |name| if_present(fs::remove_file(self.folder.join(name)));
+        remove(&self.current).and_then(|_| remove(&self.stale)).map(drop)
     }
 }

@@ -10,7 +10,7 @@ use super::saved::{Copy, Saved};
 use super::{DEFAULT_CONFIG, NodeArgs, installed};
 use crate::model::{Mode, Policy, Repair};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Source {
     pub(super) args: NodeArgs,
     pub(super) in_force: ConfigFile,
@@ -26,17 +26,7 @@ pub struct Source {
 
 impl Source {
     pub(super) fn without_file(args: &NodeArgs) -> Self {
-        let (args, in_force) = (args.clone(), ConfigFile::default());
-        Self {
-            args,
-            in_force,
-            last_good: None,
-            guessed: false,
-            observed: false,
-            is_saved: false,
-            trouble: None,
-            is_partial: false,
-        }
+        Self { args: args.clone(), ..Self::default() }
     }
 
     /// For a start. It fails on a file with an error, and on a lost one that nothing can stand in for.
@@ -48,7 +38,7 @@ impl Source {
         source.recall();
         let may_be_damaged = match source.read() {
             Ok(good) => good.file.mode.is_none() && source.is_the_default(),
-            Err(flaw) => matches!(flaw, ConfigProblem::Empty) || source.is_the_default(),
+            Err(problem) => matches!(problem, ConfigProblem::Empty) || source.is_the_default(),
         };
         if may_be_damaged {
             source.recall_installation();
@@ -194,7 +184,7 @@ impl Source {
 
     fn take(&mut self, read: Result<LoadedConfig, ConfigProblem>) {
         self.is_partial = matches!(read, Err(ConfigProblem::Partial(..) | ConfigProblem::Fresh(_)));
-        let flaw = match read {
+        let problem = match read {
             Ok(good) => {
                 self.is_saved &= self.text() == Some(&good.text);
                 (self.in_force, self.guessed, self.trouble) = (good.file.clone(), false, None);
@@ -202,15 +192,15 @@ impl Source {
             }
             Err(ConfigProblem::Missing(_) | ConfigProblem::Empty) if !self.had_a_file() => return self.trouble = None,
             Err(ConfigProblem::Fresh(file)) => return self.in_force.lower_to(&file),
-            Err(flaw) => flaw,
+            Err(problem) => problem,
         };
-        if let ConfigProblem::Partial(_, file) = &flaw {
+        if let ConfigProblem::Partial(_, file) = &problem {
             self.in_force.lower_to(file);
         }
         let meanwhile = match self.guessed {
             true => "No current copy of it was saved, so the mode is observe unless a flag names another",
             false => "The last good settings still hold",
         };
-        self.trouble = Some(format!("The config file {} {flaw}. {meanwhile}", self.path().display()));
+        self.trouble = Some(format!("The config file {} {problem}. {meanwhile}", self.path().display()));
     }
 }

@@ -16,6 +16,12 @@ use tonic::{Code, Request, Status};
 use super::api::*;
 use super::{MAX_MESSAGE, Method};
 
+/// A message that can be sent, sent again, or received.
+pub trait Proto: Message + Clone + Default + 'static {}
+impl<T: Message + Clone + Default + 'static> Proto for T {}
+
+type Result<T> = std::result::Result<T, Status>;
+
 const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
 const KUBELETS_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -46,31 +52,26 @@ impl Client {
         Self(Arc::new(Shared { socket: socket.into(), channel, speaks_v1alpha2, query_timeout }))
     }
 
-    pub async fn version(&self) -> Result<VersionResponse, Status> {
+    pub async fn version(&self) -> Result<VersionResponse> {
         self.call(Method::Version, VersionRequest { version: "0.1.0".into() }, self.0.query_timeout).await
     }
 
     /// With `verbose`, containerd adds its configuration to `info`.
-    pub async fn status(&self, verbose: bool) -> Result<StatusResponse, Status> {
+    pub async fn status(&self, verbose: bool) -> Result<StatusResponse> {
         self.call(Method::Status, StatusRequest { verbose }, self.0.query_timeout).await
     }
 
-    pub async fn sandboxes(&self) -> Result<Vec<PodSandbox>, Status> {
+    pub async fn sandboxes(&self) -> Result<Vec<PodSandbox>> {
         let reply = self.call(Method::ListPodSandbox, ListPodSandboxRequest::default(), self.0.query_timeout).await;
         reply.map(|reply: ListPodSandboxResponse| reply.items)
     }
 
-    pub async fn containers(&self) -> Result<Vec<Container>, Status> {
+    pub async fn containers(&self) -> Result<Vec<Container>> {
         let reply = self.call(Method::ListContainers, ListContainersRequest::default(), self.0.query_timeout).await;
         reply.map(|reply: ListContainersResponse| reply.containers)
     }
 
-    pub async fn sandbox_status(
-        &self,
-        id: &str,
-        verbose: bool,
-        timeout: Duration,
-    ) -> Result<PodSandboxStatusResponse, Status> {
+    pub async fn sandbox_status(&self, id: &str, verbose: bool, timeout: Duration) -> Result<PodSandboxStatusResponse> {
         let request = PodSandboxStatusRequest { pod_sandbox_id: id.into(), verbose };
         self.call(Method::PodSandboxStatus, request, timeout).await
     }
@@ -80,7 +81,7 @@ impl Client {
         id: &str,
         verbose: bool,
         timeout: Duration,
-    ) -> Result<ContainerStatusResponse, Status> {
+    ) -> Result<ContainerStatusResponse> {
         self.call(Method::ContainerStatus, ContainerStatusRequest { container_id: id.into(), verbose }, timeout).await
     }
 
@@ -91,11 +92,7 @@ impl Client {
     }
 
     /// Any unary call of the RuntimeService. Running out of time is always DeadlineExceeded.
-    pub async fn call<Q, R>(&self, method: Method, request: Q, timeout: Duration) -> Result<R, Status>
-    where
-        Q: Message + Clone + 'static,
-        R: Message + Default + 'static,
-    {
+    pub async fn call<R: Proto>(&self, method: Method, request: impl Proto, timeout: Duration) -> Result<R> {
         let either_package = async {
             let v1alpha2 = self.0.speaks_v1alpha2.load(Relaxed);
             match self.send(v1alpha2, method, request.clone(), timeout).await {
@@ -119,21 +116,19 @@ impl Client {
         }
     }
 
-    async fn send<Q, R>(&self, v1alpha2: bool, method: Method, message: Q, timeout: Duration) -> Result<R, Status>
-    where
-        Q: Message + 'static,
-        R: Message + Default + 'static,
-    {
+    async fn send<R: Proto>(
+        &self,
+        v1alpha2: bool,
+        method: Method,
+        message: impl Proto,
+        timeout: Duration,
+    ) -> Result<R> {
         let package = if v1alpha2 { "v1alpha2" } else { "v1" };
         self.call_path(&format!("/runtime.{package}.RuntimeService/{}", method.name()), message, timeout).await
     }
 
     /// A unary call of any service on the socket.
-    pub async fn call_path<Q, R>(&self, path: &str, message: Q, timeout: Duration) -> Result<R, Status>
-    where
-        Q: Message + 'static,
-        R: Message + Default + 'static,
-    {
+    pub async fn call_path<R: Proto>(&self, path: &str, message: impl Proto, timeout: Duration) -> Result<R> {
         let path = PathAndQuery::try_from(path).map_err(|error| Status::internal(error.to_string()))?;
         let mut request = Request::new(message);
         request.set_timeout(timeout);

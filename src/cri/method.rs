@@ -1,48 +1,32 @@
 //! The CRI methods, by their HTTP/2 path.
 
-macro_rules! methods {
-    ($($service:literal: [$($method:ident),* $(,)?]),* $(,)?) => {
-        /// A method of CRI v1 or v1alpha2. Anything else is `Other`, which keeps metric labels bounded.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        pub enum Method {
-            $($($method,)*)*
-            Other,
-        }
-
-        impl Method {
-            /// Every method, in the order of `method as usize`.
-            pub const ALL: &[Self] = &[$($(Self::$method,)*)* Self::Other];
-
-            pub fn name(self) -> &'static str {
-                match self {
-                    $($(Self::$method => stringify!($method),)*)*
-                    Self::Other => "Other",
-                }
-            }
-
-            pub fn from_path(path: &str) -> Self {
-                let rest = path.strip_prefix("/runtime.v1.").or_else(|| path.strip_prefix("/runtime.v1alpha2."));
-                match rest.and_then(|rest| rest.split_once('/')) {
-                    $($(Some(($service, stringify!($method))) => Self::$method,)*)*
-                    _ => Self::Other,
-                }
-            }
-        }
-    };
+/// A method of CRI v1 or v1alpha2. Anything else is `Other`, which keeps metric labels bounded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::EnumString, strum::IntoStaticStr, strum::VariantArray)]
+#[rustfmt::skip]
+pub enum Method {
+    Version, Status, RuntimeConfig, UpdateRuntimeConfig,
+    RunPodSandbox, StopPodSandbox, RemovePodSandbox, PodSandboxStatus, ListPodSandbox, UpdatePodSandboxResources,
+    CreateContainer, StartContainer, StopContainer, RemoveContainer, ListContainers, ContainerStatus,
+    UpdateContainerResources, ReopenContainerLog, ExecSync, Exec, Attach, PortForward,
+    ContainerStats, ListContainerStats, PodSandboxStats, ListPodSandboxStats,
+    ListMetricDescriptors, ListPodSandboxMetrics, CheckpointContainer, CheckpointPod, RestorePod,
+    GetContainerEvents, StreamPodSandboxes, StreamContainers,
+    StreamContainerStats, StreamPodSandboxStats, StreamPodSandboxMetrics,
+    ListImages, ImageStatus, PullImage, RemoveImage, ImageFsInfo, StreamImages,
+    Other,
 }
 
-methods! {
-    "RuntimeService": [
-        Version, Status, RuntimeConfig, UpdateRuntimeConfig,
-        RunPodSandbox, StopPodSandbox, RemovePodSandbox, PodSandboxStatus, ListPodSandbox, UpdatePodSandboxResources,
-        CreateContainer, StartContainer, StopContainer, RemoveContainer, ListContainers, ContainerStatus,
-        UpdateContainerResources, ReopenContainerLog, ExecSync, Exec, Attach, PortForward,
-        ContainerStats, ListContainerStats, PodSandboxStats, ListPodSandboxStats,
-        ListMetricDescriptors, ListPodSandboxMetrics, CheckpointContainer, CheckpointPod, RestorePod,
-        GetContainerEvents, StreamPodSandboxes, StreamContainers,
-        StreamContainerStats, StreamPodSandboxStats, StreamPodSandboxMetrics,
-    ],
-    "ImageService": [ListImages, ImageStatus, PullImage, RemoveImage, ImageFsInfo, StreamImages],
+impl Method {
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+
+    pub fn from_path(path: &str) -> Self {
+        let rest = path.strip_prefix("/runtime.v1.").or_else(|| path.strip_prefix("/runtime.v1alpha2."));
+        let (service, name) = rest.and_then(|rest| rest.split_once('/')).unwrap_or_default();
+        let its_service = if name.contains("Image") { "ImageService" } else { "RuntimeService" };
+        name.parse().ok().filter(|_| service == its_service).unwrap_or(Self::Other)
+    }
 }
 
 #[cfg(test)]

@@ -1,8 +1,9 @@
 //! A CNI DEL that fails: on a corrupt cache file, which can be mended, or in a plugin, which cannot.
 
 use super::Fault;
-use crate::model::evidence::Stopping;
-use crate::model::{Action, Cause, Finding, Pod, Snapshot, StopErrorKind, Task, TaskState, is_plain_word};
+use crate::model::{
+    Action, Cause, Finding, NodePath, Pod, Snapshot, StopErrorKind, Stopping, Task, TaskState, is_plain_word,
+};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let mut findings = Vec::new();
@@ -12,7 +13,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
             let fault = Fault::at(pod, Cause::CorruptCniCache, path, format!("The CNI cache file {path} is corrupt"));
             findings.push(fault.act(Action::MoveCniCache(stopping.clone(), path.clone()), snapshot.now));
         }
-        let netns = sandbox.netns.as_ref().map(|netns| &netns.path);
+        let netns = sandbox.netns_path();
         if let Some(error) = sandbox.failed_on(StopErrorKind::Cni) {
             let fault =
                 Fault::new(Some(pod), Cause::CniDelFails, netns, format!("CNI DEL fails for {sandbox}: {error}"));
@@ -34,9 +35,8 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
 /// With no proxy to see the stop fail, this is all that the node shows of it.
 fn is_left_with_its_network(snapshot: &Snapshot, pod: &Pod, sandbox: &Task) -> bool {
     let is_stacked =
-        |path| snapshot.mounts.trees_within(path).iter().any(|base| snapshot.mounts.children(base.id).next().is_some());
-    let has_other_cause =
-        !sandbox.corrupt_cni_cache.is_empty() || sandbox.netns.as_ref().is_some_and(|netns| is_stacked(&netns.path));
+        |path: &NodePath| snapshot.mounts.trees_within(path).iter().any(|base| snapshot.mounts.has_children(base));
+    let has_other_cause = !sandbox.corrupt_cni_cache.is_empty() || sandbox.netns_path().is_some_and(is_stacked);
     snapshot.kubelet_running
         && sandbox.stop.asked.is_none()
         && pod.tasks.iter().all(|task| task.state != TaskState::Running)

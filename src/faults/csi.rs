@@ -1,10 +1,9 @@
 //! What keeps the kubelet from calling a CSI driver: a lost `vol_data.json`, or no driver.
 
 use super::Fault;
-use crate::model::evidence::Finished;
-use crate::model::layout::VOL_DATA;
-use crate::model::timing::FIRST_TURN;
-use crate::model::{Action, Cause, Finding, Inspected, Pod, Snapshot, Volume, VolumeKind, printable};
+use crate::model::{
+    Action, Cause, FIRST_TURN, Finding, Finished, Inspected, Pod, Snapshot, VOL_DATA, Volume, VolumeKind, printable,
+};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let Some(finished) = Finished::check(snapshot, pod) else { return Vec::new() };
@@ -27,6 +26,7 @@ fn judge(snapshot: &Snapshot, pod: &Pod, volume: &Volume, finished: &Finished) -
     }
     let path = folder.join(VOL_DATA);
     let fault = Fault::at(pod, Cause::LostVolData, &path, format!("{path} is lost or unreadable"));
+    let is_mounted = || Inspected::check(snapshot, pod).is_some_and(|seen| seen.is_mounted_anywhere(&folder));
     match (&csi.data, &csi.saved) {
         (Some(_), _) => None,
         (None, Some(saved)) => {
@@ -35,12 +35,7 @@ fn judge(snapshot: &Snapshot, pod: &Pod, volume: &Volume, finished: &Finished) -
             let action = Action::RestoreVolData(finished.clone(), volume.relative.clone(), saved.clone());
             Some(fault.act(action, finished.since() + wait))
         }
-        (None, None)
-            if pod.is_gone()
-                && Inspected::check(snapshot, pod).is_none_or(|seen| !seen.is_mounted_anywhere(&folder)) =>
-        {
-            None
-        }
+        (None, None) if pod.is_gone() && !is_mounted() => None,
         (None, None) => Some(fault.manual(
             "There is no saved copy. Write it anew with the PersistentVolume's driverName, volumeHandle and specVolID, \
              or restart the kubelet once the volume is unmounted",

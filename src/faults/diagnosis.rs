@@ -4,8 +4,9 @@
 use serde::Serialize;
 
 use super::first_few;
-use crate::model::evidence::{Doomed, Finished};
-use crate::model::{ApiPresence, Cause, Finding, Inspected, Origin, Pod, Snapshot, TaskState, exposures};
+use crate::model::{
+    ApiPresence, Cause, Doomed, Finding, Finished, Inspected, Mount, Origin, Pod, Snapshot, TaskState, exposures,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -21,11 +22,10 @@ pub enum Stage {
 
 impl Stage {
     pub fn of(snapshot: &Snapshot, pod: &Pod) -> Self {
-        let is_stopping = pod.tasks.iter().any(|task| task.stop.asked.is_some());
         let containers_run = pod.tasks.iter().any(|task| !task.is_sandbox() && task.state == TaskState::Running);
         let stop_fails =
             pod.sandboxes().any(|sandbox| sandbox.stop.asked.is_some() || pod.awaits_cni(&snapshot.mounts, sandbox));
-        if !pod.is_terminating() && !is_stopping && !pod.teardown_begun {
+        if !pod.is_terminating() && !pod.is_stop_asked() && !pod.teardown_begun {
             Self::NotTerminating
         } else if containers_run && pod.deadline().is_some() && Doomed::check(snapshot, pod).is_none() {
             Self::GracePeriod
@@ -82,7 +82,7 @@ impl ForceDelete {
 
 fn harm(snapshot: &Snapshot, pod: &Pod) -> Option<String> {
     let exposed = exposures(&snapshot.mounts, &snapshot.layout, Some(&pod.id.uid));
-    let on_host = snapshot.volume_trees(pod).into_iter().flat_map(|base| snapshot.mounts.unmount_order(base));
+    let on_host = snapshot.mounts.in_trees(snapshot.volume_trees(pod)).into_iter();
     let seen = Inspected::check(snapshot, pod);
     let disk = (on_host.chain(seen.into_iter().flat_map(Inspected::copies).map(|(_, copy)| copy))).find(|mount| {
         pod.relative(&mount.point).is_some() && !mount.is_virtual() && !snapshot.is_host_filesystem(mount)
@@ -92,11 +92,8 @@ fn harm(snapshot: &Snapshot, pod: &Pod) -> Option<String> {
         format!("a replacement could start while this pod still has {}", first_few(pod.processes()))
     } else if let Some(mount) = exposed.first().and_then(|exposure| exposure.mounts.last()) {
         format!("the kubelet could delete the files in the mount at {}", mount.point)
-    } else if let Some(mount) = disk {
-        format!(
-            "the {} volume at {} is still mounted, and another node could write to it too",
-            mount.fs_type, mount.point
-        )
+    } else if let Some(Mount { fs_type, point, .. }) = disk {
+        format!("the {fs_type} volume at {point} is still mounted, and another node could write to it too")
     } else if pod.presence == ApiPresence::Unknown {
         "the API server has not said what became of the pod".into()
     } else if pod.sandboxes().any(|sandbox| pod.awaits_cni(&snapshot.mounts, sandbox)) {

@@ -3,10 +3,9 @@
 use std::time::Duration;
 
 use super::Fault;
-use crate::model::evidence::Finished;
-use crate::model::timing::FIRST_TURN;
 use crate::model::{
-    Action, Cause, DriverAnswer, Finding, Health, Mount, Origin, PathKind, Pod, Snapshot, VolumeKind, printable,
+    Action, Cause, DriverAnswer, FIRST_TURN, Finding, Finished, Health, Mount, Origin, PathKind, Pod, Snapshot,
+    VolumeKind, printable,
 };
 
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(30);
@@ -21,9 +20,7 @@ pub fn claim(snapshot: &Snapshot, pod: &Pod, finished: &Finished, mount: &Mount)
     if snapshot.health(mount) == Some(Health::Dead) {
         return None;
     }
-    let fault = |cause, what: &str| {
-        Fault::at(pod, cause, &mount.point, format!("The {} mount at {} {what}", mount.fs_type, mount.point))
-    };
+    let fault = |cause, what: &str| Fault::at(pod, cause, &mount.point, format!("The {mount} {what}"));
     if pod.folder.get().is_none() {
         let fault = fault(Cause::CsiMountLeft, "has not been unmounted by its driver");
         return Some(fault.manual("It stays until the pod's folder can be read, which names the driver"));

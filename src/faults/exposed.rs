@@ -3,10 +3,9 @@
 use std::time::UNIX_EPOCH;
 
 use super::{Fault, first_few};
-use crate::model::evidence::{Finished, Gone, Stopped};
 use crate::model::{
-    Action, ApiPresence, Cause, Exposure, Finding, Layout, Origin, ParkProof, Parked, ParkedAs, Pod, Policy, Snapshot,
-    VolumeKind, exposures,
+    Action, ApiPresence, Cause, Exposure, Finding, Finished, Gone, Layout, Origin, ParkProof, Parked, ParkedAs, Pod,
+    Policy, Snapshot, Stopped, VolumeKind, exposures,
 };
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
@@ -18,10 +17,8 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
         .or(stopped.map(ParkProof::Stopped));
     if let Some(proof) = proof {
         let exposed = exposures(&snapshot.mounts, layout, Some(&pod.id.uid));
-        return exposed
-            .iter()
-            .map(|exposure| parking(pod, layout, &snapshot.policy, exposure, proof.clone()))
-            .collect();
+        let park = |exposure| parking(pod, layout, &snapshot.policy, exposure, proof.clone());
+        return exposed.iter().map(park).collect();
     }
     let is_wanted = pod.presence != ApiPresence::Unknown || pod.origin == Origin::Static { manifest_gone: false };
     let runs_on = is_wanted && !pod.is_terminating() && pod.has_ready_sandbox() && !pod.starting;

@@ -1,9 +1,7 @@
 //! Immutable and append-only files, which the kubelet cannot delete.
 
 use super::{Fault, first_few};
-use crate::model::evidence::Finished;
-use crate::model::timing::FIRST_TURN;
-use crate::model::{Action, Cause, Finding, Inspected, Pod, Snapshot};
+use crate::model::{Action, Cause, FIRST_TURN, Finding, Finished, Inspected, Pod, Snapshot};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let flagged = Inspected::check(snapshot, pod).map_or(&[][..], Inspected::flagged);

@@ -1,8 +1,7 @@
 //! A frozen cgroup, whose processes take no signal.
 
 use super::Fault;
-use crate::model::evidence::Doomed;
-use crate::model::{Action, Cause, Finding, Pod, Snapshot};
+use crate::model::{Action, Cause, Doomed, Finding, Pod, Snapshot};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let cgroups = pod.cgroups.get().into_iter().flat_map(|cgroups| &cgroups.all);

@@ -16,12 +16,8 @@ pub fn find(snapshot: &Snapshot) -> Vec<Finding> {
     for mount in snapshot.mounts.all() {
         *copies.entry(mount.point.bytes()).or_default() += 1;
     }
-    let most = snapshot
-        .mounts
-        .all()
-        .iter()
-        .map(|mount| (copies[mount.point.bytes()], &mount.point))
-        .max_by_key(|(count, _)| *count);
+    let counted = snapshot.mounts.all().iter().map(|mount| (copies[mount.point.bytes()], &mount.point));
+    let most = counted.max_by_key(|(count, _)| *count);
     if let Some((count, point)) = most.filter(|(count, _)| *count >= COPIES_OF_ONE_MOUNT) {
         let total = snapshot.mounts.all().len();
         let detail = format!("{point} is mounted {count} times, in a table of {total} mounts that may be doubling");
@@ -30,10 +26,8 @@ pub fn find(snapshot: &Snapshot) -> Vec<Finding> {
         ));
     }
     if snapshot.largest_list >= LARGE_LIST {
-        let detail = format!(
-            "A list reply of the runtime has reached {} MiB, and the kubelet fails at 16",
-            snapshot.largest_list >> 20
-        );
+        let size = snapshot.largest_list >> 20;
+        let detail = format!("A list reply of the runtime has reached {size} MiB, and the kubelet fails at 16");
         let advice = "Delete finished pods, and look for very large annotations";
         findings.push(Fault::new(None, Cause::LargeListReply, None, detail).manual(advice));
     }

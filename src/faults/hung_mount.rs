@@ -4,10 +4,9 @@ use std::collections::{BTreeSet, HashSet};
 use std::time::SystemTime;
 
 use super::{Fault, first_few};
-use crate::model::evidence::{Doomed, Finished};
 use crate::model::{
-    AbortPlan, Action, Cause, Finding, Health, Holder, Inspected, Mount, Namespace, NamespaceRef, Pod, Process,
-    Snapshot,
+    AbortPlan, Action, Cause, Doomed, Finding, Finished, Health, Holder, Inspected, Mount, Namespace, NamespaceRef,
+    Pod, Process, Snapshot,
 };
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
@@ -37,14 +36,14 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
 fn is_simply_detached(snapshot: &Snapshot, pod: &Pod, mount: &Mount) -> bool {
     Finished::check(snapshot, pod).is_some()
         && Inspected::check(snapshot, pod).is_some_and(|seen| {
-            let is_bare = seen.tables().all(|(_, table)| table.children(mount.id).next().is_none());
+            let is_bare = seen.tables().all(|(_, table)| !table.has_children(mount));
             is_bare && snapshot.lasting_mount(pod, mount).is_some()
         })
 }
 
 fn judge(snapshot: &Snapshot, pod: &Pod, namespace: Option<&Namespace>, mount: &Mount, blocked: &[String]) -> Finding {
     let inside = if namespace.is_some() { " inside the pod" } else { "" };
-    let mut detail = format!("The {} mount at {}{inside} does not answer", mount.fs_type, mount.point);
+    let mut detail = format!("The {mount}{inside} does not answer");
     if !blocked.is_empty() {
         detail += &format!("; {}", first_few(blocked));
     }
@@ -72,7 +71,7 @@ fn judge(snapshot: &Snapshot, pod: &Pod, namespace: Option<&Namespace>, mount: &
 fn aborting(snapshot: &Snapshot, pod: &Pod, namespace: Option<&Namespace>, mount: &Mount) -> AbortPlan {
     let is_a_containers = |pid| pod.tasks.iter().any(|task| !task.is_sandbox() && task.pid() == Some(pid));
     let may_wait = |process: &&Process| process.dying || is_a_containers(process.pid);
-    let volumes = snapshot.volume_trees(pod).into_iter().flat_map(|base| snapshot.mounts.unmount_order(base));
+    let volumes = snapshot.mounts.in_trees(snapshot.volume_trees(pod)).into_iter();
     // One that lies in another mount would take its peers' copies along, so it is left to a planned unmount.
     let is_its = |own: &&Mount| {
         let lies_in_a_volume = snapshot.mounts.parent(own).is_some_and(|parent| pod.relative(&parent.point).is_some());

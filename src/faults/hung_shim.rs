@@ -1,8 +1,9 @@
 //! A shim that keeps its pod from stopping: it does not answer, or it can no longer end a dead container.
 
 use super::{Fault, first_few};
-use crate::model::evidence::{Dead, Doomed};
-use crate::model::{Action, Cause, Finding, InitProcess, Known, Pod, Process, Snapshot, StopErrorKind, Task};
+use crate::model::{
+    Action, Cause, Dead, Doomed, Finding, InitProcess, Known, Pod, Process, Snapshot, StopErrorKind, Task,
+};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let (Some((shims, detail)), Some(cgroups)) = (hung(pod).or_else(|| wedged(pod)), pod.cgroups.get()) else {

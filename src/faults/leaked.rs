@@ -6,9 +6,10 @@ use std::path::Path;
 use super::tree::Tree;
 use super::volume_mounts::of_a_finished_pod;
 use super::{Fault, driver};
-use crate::model::evidence::{Dead, Finished, Released};
-use crate::model::timing::FIRST_TURN;
-use crate::model::{Action, Cause, Finding, Inspected, LeakProof, Mount, NodePath, Pod, Snapshot, Task};
+use crate::model::{
+    Action, Cause, Dead, FIRST_TURN, Finding, Finished, Inspected, LeakProof, Mount, NodePath, Pod, Released, Snapshot,
+    Task,
+};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let Some(seen) = Inspected::check(snapshot, pod) else { return Vec::new() };
@@ -17,10 +18,8 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
         return Vec::new();
     }
     let finished = Finished::check(snapshot, pod);
-    let on_host: HashSet<NodePath> = (snapshot.volume_trees(pod).into_iter())
-        .flat_map(|base| snapshot.mounts.unmount_order(base))
-        .filter_map(|mount| pod.relative(&mount.point))
-        .collect();
+    let on_host = snapshot.mounts.in_trees(snapshot.volume_trees(pod));
+    let on_host: HashSet<_> = on_host.iter().filter_map(|mount| pod.relative(&mount.point)).collect();
     // While the host has the mount, a copy is no leak: most copies go when the host's does.
     let leak = |mount: &Mount| match pod.relative(&mount.point) {
         Some(relative) if on_host.contains(&relative) => None,
@@ -44,18 +43,13 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
         let tree = Tree::new(seen, Some(namespace), base);
         let plan =
             tree.plan(&|path| task.map_or_else(|| of_a_finished_pod(snapshot, pod, path), |task| task.owns(path)));
-        if !plan.unmounting.steps.is_empty() {
+        if !plan.unmounts.steps.is_empty() {
             let owner =
                 namespace.pod.as_ref().and_then(|uid| snapshot.pod(uid)).map(|pod| format!(" of pod {}", pod.id));
-            let detail = format!(
-                "The {} mount at {} lives on in the mount namespace of {}{}",
-                base.fs_type,
-                base.point,
-                namespace.process,
-                owner.unwrap_or_default()
-            );
+            let user = format!("{}{}", namespace.process, owner.unwrap_or_default());
+            let detail = format!("The {base} lives on in the mount namespace of {user}");
             let fault = Fault::at(pod, Cause::LeakedMount, &base.point, detail).held_by(&tree.holders());
-            findings.push(fault.act(Action::UnmountLeaked(proof, plan.unmounting), since + FIRST_TURN));
+            findings.push(fault.act(Action::UnmountLeaked(proof, plan.unmounts), since + FIRST_TURN));
         }
         findings.extend(plan.obstacles);
     }
@@ -65,10 +59,8 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
 /// Whether `copy` is the task's rootfs, shm or netns, or lies below it, and the host's own is gone.
 fn is_dropped(snapshot: &Snapshot, pod: &Pod, task: &Task, copy: &Path) -> bool {
     // A copy of the netns may be its last mount, which must outlive CNI DEL.
-    let netns = task.netns.as_ref().filter(|_| Released::check(pod, task).is_some()).map(|netns| &netns.path);
+    let netns = Released::check(pod, task).and(task.netns_path());
     let is_copy_of = |own: &NodePath| copy.ancestors().any(|dir| dir.file_name() == own.file_name() && task.owns(dir));
-    [task.rootfs.as_ref(), task.shm.as_ref(), netns]
-        .into_iter()
-        .flatten()
-        .any(|own| is_copy_of(own) && snapshot.mounts.at(own).next().is_none())
+    let mut own = task.rootfs.iter().chain(&task.shm).chain(netns);
+    own.any(|own| is_copy_of(own) && !snapshot.mounts.is_mount_point(own))
 }

@@ -3,8 +3,7 @@
 //! The kubelet would kill it, but only once the volumes are unmounted; and while it runs, no volume may be repaired.
 
 use super::{Fault, first_few};
-use crate::model::evidence::Doomed;
-use crate::model::{Action, Cause, Finding, Pod, Process, Snapshot, TaskState};
+use crate::model::{Action, Cause, Doomed, Finding, Pod, Process, Snapshot, TaskState};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let (Some(doomed), Some(cgroups)) = (Doomed::check(snapshot, pod), pod.cgroups.get()) else { return Vec::new() };
@@ -17,8 +16,6 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let detail = format!("The runtime has ended every container, but the pod's cgroup still holds {}", first_few(lost));
     let not_before = doomed.since() + snapshot.policy.patience;
     let cgroups = cgroups.all.iter().map(|cgroup| cgroup.path.clone()).collect();
-    vec![
-        Fault::new(Some(pod), Cause::LostProcess, None, detail)
-            .act(Action::Kill(doomed, cgroups, Vec::new()), not_before),
-    ]
+    let action = Action::Kill(doomed, cgroups, Vec::new());
+    vec![Fault::new(Some(pod), Cause::LostProcess, None, detail).act(action, not_before)]
 }

@@ -58,10 +58,8 @@ const POD_FAULTS: [fn(&Snapshot, &Pod) -> Vec<Finding>; 17] = [
 const NODE_FAULTS: [fn(&Snapshot) -> Vec<Finding>; 3] = [strays::find, growth::find, unreadable::find_on_node];
 
 pub fn plan(snapshot: &Snapshot) -> Vec<Finding> {
-    let node = NODE_FAULTS
-        .iter()
-        .flat_map(|find| find(snapshot))
-        .map(|finding| judge(&snapshot.policy, snapshot.now, None, finding));
+    let node = NODE_FAULTS.iter().flat_map(|find| find(snapshot));
+    let node = node.map(|finding| judge(&snapshot.policy, snapshot.now, None, finding));
     snapshot.pods.iter().flat_map(|pod| plan_pod(snapshot, pod)).chain(node).collect()
 }
 

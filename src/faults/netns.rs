@@ -1,8 +1,7 @@
 //! A sandbox's netns file: stacked, stale, or left behind.
 
 use super::Fault;
-use crate::model::evidence::{Released, Stopping};
-use crate::model::{Action, Cause, Finding, NetnsProof, Pod, Snapshot, StopErrorKind, Task};
+use crate::model::{Action, Cause, Finding, NetnsProof, Pod, Released, Snapshot, StopErrorKind, Stopping, Task};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     pod.sandboxes().filter_map(|sandbox| judge(snapshot, pod, sandbox)).collect()
@@ -11,8 +10,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
 fn judge(snapshot: &Snapshot, pod: &Pod, sandbox: &Task) -> Option<Finding> {
     let (netns, stopping) = (sandbox.netns.as_ref()?, Stopping::check(snapshot, pod, sandbox)?);
     let path = &netns.path;
-    let layers = snapshot.mounts.trees_within(path).into_iter().flat_map(|base| snapshot.mounts.unmount_order(base));
-    let layers: Vec<_> = layers.collect();
+    let layers = snapshot.mounts.in_trees(snapshot.mounts.trees_within(path));
     let is_left = snapshot.runtime.has_left_netns(netns.exists, !layers.is_empty());
     let collapse = Action::CollapseNetns(stopping, path.clone());
     let pins_a_namespace = layers.iter().any(|layer| layer.fs_type == "nsfs");

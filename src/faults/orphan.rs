@@ -1,21 +1,17 @@
 //! The folder of a pod that the API server no longer has, once it holds nothing but metadata.
 
 use super::Fault;
-use crate::model::evidence::{Finished, Gone};
-use crate::model::layout::HANDED_BACK;
-use crate::model::timing::STUCK_AFTER;
-use crate::model::{Action, Cause, Finding, Inspected, Pod, Snapshot, Volume, VolumeKind};
+use crate::model::{
+    Action, Cause, Finding, Finished, Gone, HANDED_BACK, Inspected, Pod, STUCK_AFTER, Snapshot, Volume, VolumeKind,
+};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
-    let (Some(folder), Some(gone), Some(finished)) =
-        (pod.seen_folder(), Gone::check(pod), Finished::check(snapshot, pod))
-    else {
-        return Vec::new();
-    };
+    let (Some(folder), Some(gone)) = (pod.seen_folder(), Gone::check(pod)) else { return Vec::new() };
+    let Some(finished) = Finished::check(snapshot, pod) else { return Vec::new() };
     let Some(seen) = Inspected::check(snapshot, pod) else { return Vec::new() };
     let path = snapshot.layout.pod(&pod.id.uid);
     let is_bare = folder.underlying_files.is_empty()
-        && snapshot.mounts.within(&path).next().is_none()
+        && !snapshot.mounts.has_any_within(&path)
         && !seen.copies().any(|(_, copy)| copy.point.has_component(&pod.id.uid) || pod.relative(&copy.point).is_some())
         && seen.flagged().is_empty()
         && folder.volumes.iter().all(|volume| is_given_up(snapshot, volume));

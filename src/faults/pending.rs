@@ -2,8 +2,9 @@
 //! kubelet.
 
 use super::{Fault, first_few};
-use crate::model::evidence::{Doomed, Finished};
-use crate::model::{ApiPresence, Cause, Finding, Pod, Snapshot, StopErrorKind, Task, TaskState, VolumeKind, printable};
+use crate::model::{
+    ApiPresence, Cause, Doomed, Finding, Finished, Pod, Snapshot, StopErrorKind, Task, TaskState, VolumeKind, printable,
+};
 
 /// `known` are the pod's other findings: only what they leave unexplained is added.
 pub fn find(snapshot: &Snapshot, pod: &Pod, known: &[Finding]) -> Vec<Finding> {

@@ -1,10 +1,10 @@
 //! Works out which other mounts an unmount would take along through mount propagation, and whether that can be
 //! prevented.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::path::Path;
 
-use crate::model::{Inspected, Mount, MountTable, NodePath};
+use crate::model::{Inspected, Mount, MountTable, NodePath, with_their_slaves};
 
 /// What must happen before a mount can go.
 pub enum PropagationRisk {
@@ -16,19 +16,17 @@ pub enum PropagationRisk {
     Unavoidable(NodePath),
 }
 
+#[derive(derive_new::new)]
 pub struct Propagation<'a> {
     seen: Inspected<'a>,
     is_own: &'a dyn Fn(&Path) -> bool,
     /// A persistent volume's copies in its own staging mount must go too, or the disk stays attached.
     persistent: bool,
+    #[new(default)]
     receivers: HashMap<u32, Vec<(&'a MountTable, &'a Mount)>>,
 }
 
 impl<'a> Propagation<'a> {
-    pub fn new(seen: Inspected<'a>, is_own: &'a dyn Fn(&Path) -> bool, persistent: bool) -> Self {
-        Self { seen, is_own, persistent, receivers: HashMap::new() }
-    }
-
     pub fn of(&mut self, mount: &Mount, parent: &Mount) -> PropagationRisk {
         let stacked = mount.point == parent.point;
         // A folder bound onto itself shows the same with or without the copies that this left elsewhere.
@@ -59,15 +57,7 @@ impl<'a> Propagation<'a> {
 
 /// The group's peers and slaves, and their slaves in turn.
 fn receivers(seen: Inspected<'_>, group: u32) -> Vec<(&MountTable, &Mount)> {
-    let mut groups = HashSet::from([group]);
-    loop {
-        let receives = |mount: &Mount| [mount.shared, mount.master].iter().flatten().any(|id| groups.contains(id));
-        let all = seen.tables().flat_map(|(_, table)| table.all().iter().map(move |mount| (table, mount)));
-        let found: Vec<_> = all.filter(|(_, mount)| receives(mount)).collect();
-        let known = groups.len();
-        groups.extend(found.iter().filter_map(|(_, mount)| mount.shared));
-        if groups.len() == known {
-            return found;
-        }
-    }
+    let all = || seen.tables().flat_map(|(_, table)| table.all().iter().map(move |mount| (table, mount)));
+    let groups = with_their_slaves([group].into(), &Vec::from_iter(all().map(|(_, mount)| mount)));
+    all().filter(|(_, mount)| mount.receives_from(&groups)).collect()
 }

@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use super::Fault;
 use super::tree::Tree;
-use crate::model::evidence::Dead;
-use crate::model::{Action, Cause, Finding, Inspected, Pod, Snapshot, StopErrorKind, Task};
+use crate::model::{Action, Cause, Dead, Finding, Inspected, Pod, Snapshot, StopErrorKind, Task};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let Some(seen) = Inspected::check(snapshot, pod) else { return Vec::new() };
@@ -21,11 +20,11 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
                     true => (Cause::BusyRootfs, "rootfs", Action::UnmountRootfs),
                     false => (Cause::LeftoverShm, "shm", Action::UnmountShm),
                 };
-                if !plan.unmounting.steps.is_empty() {
+                if !plan.unmounts.steps.is_empty() {
                     let detail = format!("The {name} of the dead {task} is still mounted at {}", base.point);
                     let fault = Fault::at(pod, cause, &base.point, detail).held_by(&tree.holders());
                     let not_before = task.dead_since.unwrap_or(snapshot.now) + wait;
-                    findings.push(fault.act(action(dead.clone(), plan.unmounting), not_before));
+                    findings.push(fault.act(action(dead.clone(), plan.unmounts), not_before));
                 }
                 findings.extend(plan.obstacles);
             }

@@ -1,8 +1,7 @@
 //! Netns files, address leases and shims that belong to no sandbox.
 
 use super::Fault;
-use crate::model::evidence::Abandoned;
-use crate::model::{Action, Cause, Finding, NetnsProof, Snapshot, Stray, StrayKind};
+use crate::model::{Abandoned, Action, Cause, Finding, NetnsProof, Snapshot, Stray, StrayKind};
 
 pub fn find(snapshot: &Snapshot) -> Vec<Finding> {
     let settled = snapshot.strays.get().into_iter().flatten().filter(|stray| Abandoned::is_settled(snapshot, stray));

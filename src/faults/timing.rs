@@ -2,9 +2,9 @@
 
 use std::time::{Duration, SystemTime};
 
-use crate::model::evidence::Doomed;
-use crate::model::timing::{HOUSEKEEPING, STUCK_AFTER};
-use crate::model::{Cause, Finding, Pod, Remedy, Snapshot, Verdict, needs_inspection_from};
+use crate::model::{
+    Cause, Doomed, Finding, HOUSEKEEPING, Pod, Remedy, STUCK_AFTER, Snapshot, Verdict, needs_inspection_from,
+};
 
 const QUICK_POLL: Duration = Duration::from_millis(300);
 

@@ -21,7 +21,7 @@ pub struct Tree<'a> {
 }
 
 pub struct Plan {
-    pub unmounting: UnmountPlan,
+    pub unmounts: UnmountPlan,
     /// The mounts that must stay, and why.
     pub obstacles: Vec<Finding>,
 }
@@ -61,7 +61,7 @@ impl<'a> Tree<'a> {
             }
         }
         let namespace = self.namespace.map(NamespaceRef::from);
-        Plan { unmounting: UnmountPlan { namespace, steps }, obstacles }
+        Plan { unmounts: UnmountPlan { namespace, steps }, obstacles }
     }
 
     fn step(
@@ -77,7 +77,9 @@ impl<'a> Tree<'a> {
         }
         let holders = self.seen.holders(mount);
         let mode = match self.loses_nothing(mount) {
-            true if self.is_wall(mount) && self.table().children(mount.id).any(|child| child.point != mount.point) => {
+            true if self.blocks_paths(mount)
+                && self.table().children(mount.id).any(|child| child.point != mount.point) =>
+            {
                 UnmountMode::WholeTree
             }
             true => UnmountMode::Lazy,
@@ -124,7 +126,7 @@ impl<'a> Tree<'a> {
         let mut walls = HashMap::new();
         for mount in self.mounts.iter().rev().skip(1) {
             let parent = self.table().parent(mount);
-            let here = parent.filter(|parent| self.is_wall(parent) && parent.point != mount.point);
+            let here = parent.filter(|parent| self.blocks_paths(parent) && parent.point != mount.point);
             if let Some(wall) = walls.get(&mount.parent).copied().or(here) {
                 walls.insert(mount.id, wall);
             }
@@ -132,7 +134,7 @@ impl<'a> Tree<'a> {
         walls
     }
 
-    fn is_wall(&self, mount: &Mount) -> bool {
+    fn blocks_paths(&self, mount: &Mount) -> bool {
         mount.is_remote() && self.snapshot.health(mount) != Some(Health::Answers)
     }
 
@@ -151,8 +153,7 @@ impl<'a> Tree<'a> {
 
     fn obstacle(&self, mount: &Mount, cause: Cause, what: &str) -> Fault {
         let place = self.namespace.map(|namespace| format!(" in the mount namespace of {}", namespace.process));
-        let detail = format!("The {} mount at {}{} {what}", mount.fs_type, mount.point, place.unwrap_or_default());
-        Fault::at(self.pod, cause, &mount.point, detail)
+        Fault::at(self.pod, cause, &mount.point, format!("The {mount}{} {what}", place.unwrap_or_default()))
     }
 
     fn table(&self) -> &'a MountTable {

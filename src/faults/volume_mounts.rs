@@ -5,11 +5,9 @@ use std::time::{Duration, SystemTime};
 
 use super::tree::Tree;
 use super::{Fault, csi, driver};
-use crate::model::evidence::Finished;
-use crate::model::timing::{FIRST_TURN, STUCK_AFTER};
 use crate::model::{
-    Action, ApiPresence, Cause, Finding, Health, Inspected, Mount, NodePath, PathKind, Pod, Snapshot, UnmountPlan,
-    UnmountStep, Volume, VolumeKind,
+    Action, ApiPresence, Cause, FIRST_TURN, Finding, Finished, Health, Inspected, Mount, NodePath, PathKind, Pod,
+    STUCK_AFTER, Snapshot, UnmountPlan, UnmountStep, Volume, VolumeKind,
 };
 
 /// After this the kubelet is taken to have forgotten the pod, as an old one can across its restart.
@@ -32,7 +30,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
             place == Some(PathKind::DriverVolume) && covers != Some(&step.target.point) && !is_hung
         };
         // The driver's own mount waits longer than what lies on it, and so does all that it hangs from.
-        let mut early = plan.unmounting.steps;
+        let mut early = plan.unmounts.steps;
         let late = early.split_off(early.iter().position(is_drivers).unwrap_or(early.len()));
         for (steps, drivers) in [(early, false), (late, true)] {
             if steps.is_empty() || (drivers && !is_worth_taking_from_the_driver(snapshot, pod, base)) {
@@ -65,7 +63,7 @@ fn is_still_in_line(snapshot: &Snapshot, pod: &Pod, finished: &Finished) -> bool
     let subpaths = snapshot.layout.pod(&pod.id.uid).join("volume-subpaths");
     let is_untouched = |volume: &Volume| {
         matches!(volume.kind, VolumeKind::Scratch { marker_gone: None })
-            && snapshot.mounts.within(&subpaths.join(volume.relative.file_name().unwrap_or_default())).next().is_none()
+            && !snapshot.mounts.has_any_within(&subpaths.join(volume.relative.file_name().unwrap_or_default()))
     };
     let is_unreported = matches!(&pod.presence, ApiPresence::Listed(api) if !api.terminal);
     let is_recent = finished.since() + LONGEST_LINE > snapshot.now;
@@ -85,7 +83,7 @@ pub fn of_a_finished_pod(snapshot: &Snapshot, pod: &Pod, path: &Path) -> bool {
 fn bases<'a>(snapshot: &'a Snapshot, pod: &Pod) -> Vec<&'a Mount> {
     let mut bases = snapshot.volume_trees(pod);
     let copies = snapshot.aliased_trees(pod).into_iter();
-    bases.extend(copies.filter(|(_, original)| snapshot.mounts.at(original).next().is_none()).map(|(copy, _)| copy));
+    bases.extend(copies.filter(|(_, original)| !snapshot.mounts.is_mount_point(original)).map(|(copy, _)| copy));
     bases.retain(|base| !base.point.starts_with(snapshot.layout.pod(&pod.id.uid).join("volumeDevices")));
     bases
 }
@@ -95,8 +93,7 @@ fn is_worth_taking_from_the_driver(snapshot: &Snapshot, pod: &Pod, base: &Mount)
     let Some(volume) = pod.volumes().iter().find(|volume| is_at(pod, base, &volume.relative)) else { return true };
     let name = volume.relative.file_name().unwrap_or_default();
     let subpaths = snapshot.layout.pod(&pod.id.uid).join("volume-subpaths").join(name);
-    snapshot.mounts.within(&subpaths).next().is_none()
-        && (pod.is_gone() || csi::absent_driver(snapshot, volume).is_none())
+    !snapshot.mounts.has_any_within(&subpaths) && (pod.is_gone() || csi::absent_driver(snapshot, volume).is_none())
 }
 
 fn is_at(pod: &Pod, mount: &Mount, volume: &NodePath) -> bool {
@@ -110,11 +107,9 @@ fn diagnose(seen: Inspected, tree: &Tree, steps: &[UnmountStep], finished: &Fini
     let holders: Vec<_> = mounts.iter().flat_map(|mount| seen.holders(mount)).collect();
     let place = pod.relative(&base.point).map_or(PathKind::Other, |relative| PathKind::of(&relative));
     let above: Vec<_> = mounts.iter().filter(|mount| mount.id != base.id).collect();
-    let (turn, patience) = (
-        finished.since() + FIRST_TURN,
-        snapshot.kubelets_turn_from(finished.since()) + snapshot.policy.patience.max(FIRST_TURN),
-    );
-    let the = |mount: &Mount, what: &str| format!("The {} mount at {} {what}", mount.fs_type, mount.point);
+    let turn = finished.since() + FIRST_TURN;
+    let patience = snapshot.kubelets_turn_from(finished.since()) + snapshot.policy.patience.max(FIRST_TURN);
+    let the = |mount: &Mount, what: &str| format!("The {mount} {what}");
 
     let dead = mounts.iter().find(|mount| snapshot.health(mount) == Some(Health::Dead));
     let hung = mounts.iter().find(|mount| snapshot.health(mount) == Some(Health::Hung));
@@ -140,11 +135,8 @@ fn diagnose(seen: Inspected, tree: &Tree, steps: &[UnmountStep], finished: &Fini
     } else if !base.point.starts_with(snapshot.layout.pod(&pod.id.uid)) {
         (Cause::LeftoverMount, the(base, "is out of the kubelet's reach"), turn)
     } else if let Some(tried) = kubelet_tried(pod, base).filter(|_| place == PathKind::Scratch) {
-        (
-            Cause::BusyMount,
-            the(base, "is busy, though no process shows as its holder"),
-            turn.max(tried + FIRST_TURN * 3 / 4),
-        )
+        let from = turn.max(tried + FIRST_TURN * 3 / 4);
+        (Cause::BusyMount, the(base, "is busy, though no process shows as its holder"), from)
     } else if place == PathKind::DriverVolume {
         (Cause::CsiMountLeft, the(base, "has not been unmounted by its driver"), patience)
     } else {

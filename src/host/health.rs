@@ -11,7 +11,7 @@ use kube::Api;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::kubelet::{Kubelet, same_socket};
-use crate::apiserver::{self, ready_condition};
+use crate::apiserver::{self, condition};
 use crate::config::Settings;
 use crate::cri::{self, Status};
 use crate::service::Record;
@@ -65,9 +65,8 @@ pub async fn await_healthy(
             (Err(error), _) => (well_since, trouble) = (None, error),
         }
         if Instant::now() >= deadline {
-            return Err(
-                trouble.context(format!("the node was not healthy within {}", humantime::Duration::from(limit)))
-            );
+            let limit = humantime::Duration::from(limit);
+            return Err(trouble.context(format!("the node was not healthy within {limit}")));
         }
         sleep(Duration::from_millis(500)).await;
     }
@@ -89,7 +88,7 @@ async fn check(settings: &Settings, with_kubelet: bool) -> Result<(u32, Option<u
     let age = kubelet.age().context("the kubelet has exited")?;
     // An API server that cannot be reached says nothing against the proxy.
     if let Ok(Ok(node)) = timeout(Duration::from_secs(5), own_node(settings)).await {
-        let ready = ready_condition(&node).context("the node has no Ready condition")?;
+        let ready = condition(&node, "Ready").context("the node has no Ready condition")?;
         ensure!(ready.status == "True", "the node is not Ready: {}", ready.message.as_deref().unwrap_or_default());
         let started = (Timestamp::now() - age).as_second();
         let fresh = ready.last_heartbeat_time.as_ref().is_some_and(|time| time.0.as_second() >= started);

@@ -15,7 +15,7 @@ use tokio::time::sleep;
 
 use super::health;
 use crate::apiserver;
-use crate::apiserver::errors::is_conflict;
+use crate::apiserver::is_conflict;
 use crate::config::NodeArgs;
 use crate::host::install::{self, Options, undo};
 use crate::rollout::order::{Order, Progress, REPORT, REVERT, Report, UNINSTALL};

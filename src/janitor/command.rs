@@ -15,9 +15,7 @@ use crate::config::Settings;
 use crate::faults::timing;
 use crate::model::{ApiPresence, Pod, PodRef, Verdict, printable};
 use crate::observe::{Depth, Observer, Scope, Selection};
-use crate::report::Reporter;
-use crate::report::metrics::Metrics;
-use crate::report::recorder::{Attempt, any_done};
+use crate::report::{Attempt, Metrics, Reporter, any_done};
 
 const API_WAIT: Duration = Duration::from_secs(15);
 /// How long a sweep of the whole node waits for a repair to fall due. One pod's waits for its patience.
@@ -69,7 +67,7 @@ impl Command {
         let snapshot =
             self.observer.observe(&Scope { depth: Depth::Inventory, ..Scope::default() }, self.engine.policy()).await?;
         let listed = self.observer.cluster().listed().into_iter();
-        let listed = listed.map(|uid| self.observer.cache().cached_pod(PodRef { uid, ..PodRef::default() }));
+        let listed = listed.map(|uid| self.observer.cache().cached_pod(PodRef::unnamed(uid)));
         let name = wanted
             .strip_prefix("pod/")
             .filter(|name| !snapshot.pods.iter().any(|pod| pod.id.namespace == "pod" && pod.id.name == *name));
@@ -103,9 +101,8 @@ impl Command {
         for _ in 0..MOST_PASSES {
             let (plan, started) = self.engine.pass(scope(uid)).await?;
             if !started.jobs.is_empty() {
-                progress(Progress::Begun(
-                    plan.findings.iter().filter(|finding| finding.verdict == Verdict::Due).count(),
-                ));
+                let due = plan.findings.iter().filter(|finding| finding.verdict == Verdict::Due);
+                progress(Progress::Begun(due.count()));
                 let mut jobs: FuturesUnordered<_> = started.jobs.into_iter().collect();
                 while let Some(ended) = jobs.next().await.transpose()? {
                     progress(Progress::Ended(ended.len()));

@@ -12,14 +12,14 @@ use super::policy::LivePolicy;
 use crate::faults::{self, timing};
 use crate::model::{Action, Finding, Policy, Snapshot, Verdict};
 use crate::observe::{Depth, Observer, Scope, Selection};
-use crate::report::recorder::Recorder;
-use crate::report::{EventTarget, Reporter};
+use crate::report::{EventTarget, Recorder, Reporter};
 
 pub struct Plan {
     pub snapshot: Snapshot,
     pub findings: Vec<Finding>,
 }
 
+#[derive(derive_new::new)]
 pub struct Engine {
     observer: Arc<Observer>,
     policy: Arc<LivePolicy>,
@@ -29,16 +29,6 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn new(
-        observer: Arc<Observer>,
-        policy: Arc<LivePolicy>,
-        executor: Executor,
-        recorder: Arc<Recorder>,
-        warnings: Option<Arc<Reporter>>,
-    ) -> Self {
-        Self { observer, policy, executor, recorder, warnings }
-    }
-
     /// Makes a plan, and starts what is due in it. Parking is over when this returns; the rest runs in workers.
     pub async fn pass(&self, scope: Scope) -> Result<(Plan, Started)> {
         self.policy.ensure_in_runtime_namespaces(self.observer.runtime()).await?;

@@ -15,18 +15,17 @@ use tokio::time::{Instant, timeout};
 use super::limiter::{Admission, RepairLimiter};
 use crate::act::{Job, Order, driver};
 use crate::config::Settings;
-use crate::kernel::worker::{Role, Slot, Workers};
-use crate::model::{Action, DriverAnswer, Finding, Outcome, Pod, Snapshot, Verdict};
+use crate::kernel::{Role, Slot, Workers};
+use crate::model::{Action, DriverAnswer, Finding, Outcome, Pod, Policy, Snapshot, Verdict};
 use crate::observe::Cache;
 use crate::parking::Parking;
-use crate::report::EventTarget;
-use crate::report::recorder::{Attempt, PodRepairs, Recorder, any_done};
-use crate::timer::SweepTimer;
+use crate::report::{Attempt, EventTarget, PodRepairs, Recorder, any_done};
 
 /// For one action.
 const WORKER_TIME: Duration = Duration::from_secs(20);
 /// A driver that is done answers at once. For any other the call goes on, and nobody waits for it.
 const DRIVER_WAIT: Duration = Duration::from_secs(3);
+const SOONEST_RETRY: Duration = Duration::from_millis(500);
 /// Pods whose repairs cannot block share a worker, or thousands of old folders would need a process each.
 const BATCH: usize = 250;
 /// Past this many, batches grow instead: what finds no free worker needs another pass over every pod.
@@ -35,9 +34,11 @@ const MOST_BATCHES: usize = 8;
 /// The UIDs of the pods that have a job under way. None is the node.
 type BusyPods = Arc<Mutex<HashSet<Option<String>>>>;
 
+type Running = JoinHandle<Vec<Attempt>>;
+
 #[derive(Default)]
 pub struct Started {
-    pub jobs: Vec<JoinHandle<Vec<Attempt>>>,
+    pub jobs: Vec<Running>,
     /// Something is due that has to wait for a job under way.
     pub deferred: bool,
     /// Something is due that the node's limit holds back.
@@ -50,42 +51,32 @@ impl Started {
     }
 }
 
+#[derive(derive_new::new)]
 pub struct Executor {
     settings: Arc<Settings>,
     cache: Arc<Cache>,
     parking: Arc<Parking>,
     recorder: Arc<Recorder>,
-    timer: Arc<SweepTimer>,
+
     workers: Workers,
     limiter: Mutex<RepairLimiter>,
+    #[new(default)]
     busy: BusyPods,
 }
 
 impl Executor {
-    pub fn new(
-        settings: Arc<Settings>,
-        cache: Arc<Cache>,
-        parking: Arc<Parking>,
-        recorder: Arc<Recorder>,
-        timer: Arc<SweepTimer>,
-        workers: Workers,
-        is_rate_limited: bool,
-    ) -> Self {
-        let limiter = Mutex::new(RepairLimiter::new(is_rate_limited));
-        Self { settings, cache, parking, recorder, timer, workers, limiter, busy: BusyPods::default() }
-    }
-
     pub async fn start(&self, snapshot: &Snapshot, findings: &[Finding]) -> Started {
         self.limiter.lock().prune(Instant::now());
         let pods: HashMap<_, _> = snapshot.pods.iter().map(|pod| (&pod.id.uid, pod)).collect();
         let due: Vec<_> = findings.iter().filter(|finding| finding.verdict == Verdict::Due).collect();
         let mut started = Started::default();
         let mut batch: Option<(Slot, Vec<PodRepairs>)> = None;
+        let batch_size = BATCH.max(due.len() / MOST_BATCHES);
         for group in due.chunk_by(|a, b| a.pod == b.pod) {
             let pod = group[0].pod.as_ref().and_then(|pod| pods.get(&pod.uid).copied());
             let (moves, repairs): (Vec<_>, Vec<_>) =
                 group.iter().partition(|finding| finding.action().is_some_and(Action::is_guard));
-            let moves = self.admit(snapshot, pod, &moves, &mut started);
+            let moves = self.admit(&snapshot.policy, pod, &moves, &mut started);
             // One that waits for its next try is no job, or a command would make pass after pass meanwhile.
             if let Some(pod) = pod.filter(|_| !moves.findings.is_empty()) {
                 let attempts = self.parking.apply(snapshot, pod, moves).await;
@@ -98,7 +89,7 @@ impl Executor {
             }
             let (calls, repairs): (Vec<_>, Vec<_>) =
                 repairs.into_iter().partition(|finding| matches!(finding.action(), Some(Action::AskDriver(..))));
-            let PodRepairs { target, findings: calls } = self.admit(snapshot, pod, &calls, &mut started);
+            let PodRepairs { target, findings: calls } = self.admit(&snapshot.policy, pod, &calls, &mut started);
             for call in calls {
                 started.jobs.extend(self.call_driver(PodRepairs { target: target.clone(), findings: vec![call] }));
             }
@@ -113,15 +104,13 @@ impl Executor {
                     started.deferred = true;
                     continue;
                 };
-                batched.push(self.admit(snapshot, pod, &repairs, &mut started));
+                batched.push(self.admit(&snapshot.policy, pod, &repairs, &mut started));
                 batched.pop_if(|last| last.findings.is_empty());
-                if let Some((slot, full)) =
-                    batch.take_if(|(_, batched)| batched.len() >= BATCH.max(due.len() / MOST_BATCHES))
-                {
+                if let Some((slot, full)) = batch.take_if(|(_, batched)| batched.len() >= batch_size) {
                     started.jobs.extend(self.launch(snapshot, slot, full));
                 }
             } else if let Some((slot, repairs)) = self.slot_for(uid.as_deref().unwrap_or_default(), repairs) {
-                let admitted = self.admit(snapshot, pod, &repairs, &mut started);
+                let admitted = self.admit(&snapshot.policy, pod, &repairs, &mut started);
                 started.jobs.extend(self.launch(snapshot, slot, vec![admitted]));
             } else {
                 started.deferred = true;
@@ -142,40 +131,30 @@ impl Executor {
         Some((self.workers.slot(Role::Rescue, uid).filter(|_| !repairs.is_empty())?, repairs))
     }
 
-    fn admit(
-        &self,
-        snapshot: &Snapshot,
-        pod: Option<&Pod>,
-        findings: &[&Finding],
-        started: &mut Started,
-    ) -> PodRepairs {
+    fn admit(&self, policy: &Policy, pod: Option<&Pod>, findings: &[&Finding], started: &mut Started) -> PodRepairs {
         let mut admitted = PodRepairs { target: EventTarget::of(pod), findings: Vec::new() };
+        let timer = &self.recorder.timer;
         for (finding, action) in findings.iter().filter_map(|finding| Some((*finding, finding.action()?))) {
-            let limit = (!action.is_guard()).then_some(snapshot.policy.max_repairs_per_minute);
+            let limit = (!action.is_guard()).then_some(policy.max_repairs_per_minute);
             let low_priority = action.cannot_block() && pod.is_some_and(Pod::is_gone);
             match self.limiter.lock().admit((finding.key(), action.namespace()), limit, low_priority, Instant::now()) {
                 Admission::Go(tries) => admitted.findings.push((finding.clone(), tries)),
-                Admission::Later(due) => {
-                    self.timer.sweep_within((due - Instant::now()).max(Duration::from_millis(500)))
-                }
+                Admission::Later(due) => timer.sweep_within((due - Instant::now()).max(SOONEST_RETRY)),
                 Admission::OverLimit => started.over_limit = true,
             }
         }
         admitted
     }
 
-    fn launch(
-        &self,
-        snapshot: &Snapshot,
-        slot: Slot,
-        mut repairs: Vec<PodRepairs>,
-    ) -> Option<JoinHandle<Vec<Attempt>>> {
+    fn launch(&self, snapshot: &Snapshot, slot: Slot, mut repairs: Vec<PodRepairs>) -> Option<Running> {
         repairs.retain(|pod| !pod.findings.is_empty());
         repairs.first()?;
         let order =
             |pod: &PodRepairs| Order { pod: pod.findings[0].0.pod.clone(), actions: pod.actions().cloned().collect() };
         let orders: Vec<_> = repairs.iter().map(order).collect();
-        let busy = Busy::mark(&self.busy, orders.iter().map(|order| Some(order.pod.as_ref()?.uid.clone())).collect());
+        let uids: HashSet<_> = orders.iter().map(|order| Some(order.pod.as_ref()?.uid.clone())).collect();
+        self.busy.lock().extend(uids.iter().cloned());
+        let busy = scopeguard::guard(self.busy.clone(), move |all| all.lock().retain(|uid| !uids.contains(uid)));
         let job =
             Job { layout: snapshot.layout.clone(), run_dir: self.settings.run_dir(), observed: snapshot.now, orders };
         let recorder = self.recorder.clone();
@@ -192,7 +171,7 @@ impl Executor {
     }
 
     /// The answer changes nothing by itself: the next pass decides what follows from it.
-    fn call_driver(&self, call: PodRepairs) -> Option<JoinHandle<Vec<Attempt>>> {
+    fn call_driver(&self, call: PodRepairs) -> Option<Running> {
         let Some(Action::AskDriver(finished, mount, volume)) = call.actions().next().cloned() else { return None };
         let (cache, recorder, root) = (self.cache.clone(), self.recorder.clone(), self.settings.kubelet_root.clone());
         cache.note_drivers_answer(finished.uid(), &mount, DriverAnswer::Pending);
@@ -219,23 +198,4 @@ async fn run_in_worker(slot: Slot, job: &Job, count: usize) -> Vec<Outcome> {
     // The rest were never begun.
     outcomes.resize(count, Outcome::Unneeded);
     outcomes
-}
-
-/// Keeps further jobs off these pods, until it is dropped.
-struct Busy(BusyPods, Vec<Option<String>>);
-
-impl Busy {
-    fn mark(all: &BusyPods, uids: Vec<Option<String>>) -> Self {
-        all.lock().extend(uids.iter().cloned());
-        Self(all.clone(), uids)
-    }
-}
-
-impl Drop for Busy {
-    fn drop(&mut self) {
-        let mut all = self.0.lock();
-        for uid in &self.1 {
-            all.remove(uid);
-        }
-    }
 }

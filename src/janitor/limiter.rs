@@ -15,10 +15,13 @@ const FREE_TRIES: u32 = 2;
 /// With the mount namespace, since a node has dozens and each can hold a copy of a mount at the same path.
 type Key = (FindingKey, Option<u64>);
 
+#[derive(derive_new::new)]
 pub struct RepairLimiter {
     /// An operator's own `sweep` has no limit.
     is_limited: bool,
+    #[new(default)]
     recent: VecDeque<Instant>,
+    #[new(default)]
     tries: HashMap<Key, (u32, Instant)>,
 }
 
@@ -31,10 +34,6 @@ pub enum Admission {
 }
 
 impl RepairLimiter {
-    pub fn new(is_limited: bool) -> Self {
-        Self { is_limited, recent: VecDeque::new(), tries: HashMap::new() }
-    }
-
     /// A `low_priority` repair may use only half of the limit, so that thousands of old folders hold up no stuck pod.
     pub fn admit(&mut self, key: Key, limit: Option<u32>, low_priority: bool, now: Instant) -> Admission {
         let (tries, due) = self.tries.get(&key).copied().unwrap_or((0, now));
@@ -46,9 +45,8 @@ impl RepairLimiter {
             if self.recent.len() >= limit {
                 return Admission::OverLimit;
             }
-            if let Some(oldest) =
-                self.recent.front().filter(|_| low_priority && self.recent.len() >= limit.div_ceil(2).max(50))
-            {
+            let must_leave_room = low_priority && self.recent.len() >= limit.div_ceil(2).max(50);
+            if let Some(oldest) = self.recent.front().filter(|_| must_leave_room) {
                 return Admission::Later(*oldest + WINDOW);
             }
             self.recent.push_back(now);

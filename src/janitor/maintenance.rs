@@ -5,11 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::config::Settings;
-use crate::kernel::{Dir, blocking, heap, walk};
+use crate::kernel::{blocking, heap, walk};
 use crate::model::{Mode, Parked, ParkedAs, Policy, Snapshot};
-use crate::report::metrics::Metrics;
-use crate::store::proxy_status::ProxyStatus;
-use crate::store::{home, lock, parked, quarantine, vol_data};
+use crate::report::Metrics;
+use crate::store::{ProxyStatus, home, lock, parked, quarantine, vol_data};
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(15);
 const MEASURE_INTERVAL: Duration = Duration::from_secs(5 * 60);
@@ -73,18 +72,18 @@ impl Maintenance {
         let layout = &snapshot.layout;
         let Ok(parked) = parked::list(layout) else { return };
         // Every healthy pod's emptyDir is sealed for a moment.
-        let is_held = |parked: &&Parked| {
-            parked.kind != ParkedAs::Sealed || snapshot.mounts.within(&parked.path(layout)).next().is_some()
-        };
+        let is_held =
+            |parked: &&Parked| parked.kind != ParkedAs::Sealed || snapshot.mounts.has_any_within(&parked.path(layout));
         let counts =
             [parked.iter().filter(is_held).count(), std::fs::read_dir(layout.quarantine()).map_or(0, Iterator::count)];
         if self.measured.is_some_and(|(at, before)| before == counts && at.elapsed() < MEASURE_INTERVAL) {
             return;
         }
         self.measured = Some((Instant::now(), counts));
-        let size = |path, budget: &mut usize| Dir::trusted(path).map_or(0, |dir| walk::size(dir, budget));
-        metrics.set_parked(counts[0], size(layout.parked(), &mut { FILES_MEASURED }));
+        metrics.parked_volumes.set(counts[0] as i64);
+        metrics.parked_bytes.set(walk::size(&layout.parked(), &mut { FILES_MEASURED }) as i64);
         let (items, mut budget) = (quarantine::list(layout).unwrap_or_default(), FILES_MEASURED);
-        metrics.set_quarantined(items.len(), items.iter().map(|item| item.size(&mut budget)).sum());
+        metrics.quarantined_items.set(items.len() as i64);
+        metrics.quarantined_bytes.set(items.iter().map(|item| walk::size(&item.path, &mut budget) as i64).sum());
     }
 }

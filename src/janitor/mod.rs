@@ -17,17 +17,16 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use limiter::RepairLimiter;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::Settings;
-use crate::kernel::worker::Workers;
+use crate::kernel::Workers;
 use crate::model::Policy;
 use crate::observe::Observer;
 use crate::parking::Parking;
-use crate::report::Reporter;
-use crate::report::metrics::Metrics;
-use crate::report::recorder::Recorder;
+use crate::report::{Metrics, Recorder, Reporter};
 use crate::timer::SweepTimer;
 pub use command::{Command, Progress, Sweep};
 use engine::Engine;
@@ -59,24 +58,14 @@ impl Janitor {
             volumes: VolumeGuard::new(parking.clone(), Some(engine.clone())),
             repairs: TeardownRepairs::new(engine.clone(), observer.clone(), recorder, timer.clone()),
         };
-        let (cluster, on_change) = (observer.cluster().clone(), timer.clone());
-        runtime.spawn(async move { cluster.watch(|| on_change.sweep_within(Duration::ZERO)).await });
+        let (cluster, watched, on_change) = (observer.cluster().clone(), observer.cluster().clone(), timer.clone());
+        runtime.spawn(watched.watch(move || on_change.sweep_within(Duration::ZERO)));
         runtime.spawn(parking.release_sealed_for_ever());
-        let sweeper = Sweeper {
-            settings,
-            engine,
-            cluster: observer.cluster().clone(),
-            policy,
-            reporter,
-            metrics,
-            timer,
-            workers,
-        };
+        let sweeper = Sweeper::new(settings, engine, cluster, policy, reporter, metrics, timer, workers);
         runtime.spawn(shutdown.run_until_cancelled_owned(sweeper.run()));
         drop(inside);
-        std::thread::Builder::new()
-            .name("janitor".into())
-            .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+        let thread = std::thread::Builder::new().name("janitor".into());
+        thread.spawn(move || runtime.block_on(std::future::pending::<()>()))?;
         Ok(janitor)
     }
 }
@@ -108,23 +97,12 @@ impl Parts {
         let reporter = Arc::new(Reporter::start(&settings.node_name, observer.cluster().link()));
         let recorder = Arc::new(Recorder::new(reporter.clone(), metrics.clone(), settings.action_log(), timer.clone()));
         let policy = Arc::new(LivePolicy::new(settings.policy.clone(), reporter.clone(), metrics.clone()));
-        let parking = Arc::new(Parking::new(
-            settings.clone(),
-            policy.permissions(),
-            observer.clone(),
-            reporter.clone(),
-            recorder.clone(),
-            timer.clone(),
-        ));
-        let executor = Executor::new(
-            settings.clone(),
-            observer.cache().clone(),
-            parking.clone(),
-            recorder.clone(),
-            timer.clone(),
-            workers.clone(),
-            !is_command,
-        );
+        let parking =
+            Parking::new(settings.clone(), policy.permissions(), observer.clone(), recorder.clone(), timer.clone());
+        let parking = Arc::new(parking);
+        let (cache, limiter) = (observer.cache().clone(), RepairLimiter::new(!is_command).into());
+        let executor =
+            Executor::new(settings.clone(), cache, parking.clone(), recorder.clone(), workers.clone(), limiter);
         // A command shows its findings on the terminal instead.
         let warnings = (!is_command).then(|| reporter.clone());
         let engine = Arc::new(Engine::new(observer.clone(), policy.clone(), executor, recorder.clone(), warnings));

@@ -12,8 +12,7 @@ use tokio::sync::watch;
 use crate::model::{Mode, Policy};
 use crate::observe::RuntimeClient;
 use crate::parking::Permissions;
-use crate::report::Reporter;
-use crate::report::metrics::Metrics;
+use crate::report::{Metrics, Reporter};
 
 /// The namespaces change only if the runtime restarts elsewhere.
 const CHECK_LASTS: Duration = Duration::from_secs(60);
@@ -78,7 +77,7 @@ impl LivePolicy {
                  namespace. Run `cri-janitor doctor`.",
             );
         }
-        self.metrics.set_relay_only(!is_shared);
+        self.metrics.relay_only.set(i64::from(!is_shared));
         self.configured.send_modify(|configured| configured.may_repair = is_shared);
         self.publish();
     }

@@ -7,11 +7,10 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 
 use crate::config::Settings;
-use crate::kernel::{Dir, mountinfo, walk};
+use crate::kernel::{mountinfo, walk};
 use crate::model::{Cause, Layout, NodePath, Parked, PodRef, printable};
 use crate::parking;
-use crate::store::action_log::Entry;
-use crate::store::{self, home, moves};
+use crate::store::{self, Entry, home, moves};
 
 /// For each item. Beyond this many files its size is a lower bound.
 const FILES_MEASURED: usize = 100_000;
@@ -50,12 +49,12 @@ pub fn list(settings: &Settings) -> Result<Vec<Item>> {
         time: parked.time.try_into().ok().and_then(|time| jiff::Timestamp::from_nanosecond(time).ok()),
         pod: Some(parked.pod()),
         origin: Some(layout.pod(&parked.uid).join(parked.relative())),
-        bytes: Dir::trusted(parked.path(&layout)).map_or(0, |dir| walk::size(dir, &mut { FILES_MEASURED })),
+        bytes: walk::size(&parked.path(&layout), &mut { FILES_MEASURED }),
         mounts: mounts.within(&parked.path(&layout)).count(),
         path: parked.path(&layout),
     });
     let quarantined = store::quarantine::list(&layout)?.into_iter().map(|item| {
-        let (bytes, record) = (item.size(&mut { FILES_MEASURED }), item.record.ok());
+        let (bytes, record) = (walk::size(&item.path, &mut { FILES_MEASURED }), item.record.ok());
         Item {
             id: item.id,
             kind: Kind::Quarantined,

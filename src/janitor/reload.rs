@@ -4,23 +4,21 @@ use std::time::{Duration, Instant};
 
 use super::policy::LivePolicy;
 use crate::config::Source;
-use crate::report::Reporter;
-use crate::report::metrics::Metrics;
+use crate::report::{Metrics, Reporter};
 
 /// Well within the hour that an event lives.
 const REPEAT_AFTER: Duration = Duration::from_secs(5 * 60);
 
+#[derive(derive_new::new)]
 pub struct Reloader {
     source: Source,
+    #[new(default)]
     told: Option<(String, Instant)>,
+    #[new(default)]
     cannot_save: bool,
 }
 
 impl Reloader {
-    pub fn new(source: Source) -> Self {
-        Self { source, told: None, cannot_save: false }
-    }
-
     /// A config file that is lost, broken or half written raises nothing.
     pub fn reload(&mut self, policy: &LivePolicy, reporter: &Reporter, metrics: &Metrics) {
         let source = &mut self.source;
@@ -31,7 +29,7 @@ impl Reloader {
         }
 
         policy.configure(source.policy());
-        metrics.set_config_unusable(source.trouble().is_some());
+        metrics.config_unusable.set(i64::from(source.trouble().is_some()));
         match (source.trouble(), &self.told) {
             (None, None) => {}
             (None, Some(_)) => {

@@ -15,12 +15,11 @@ use super::reload::Reloader;
 use crate::config::Settings;
 use crate::faults::diagnosis::stuck_pods;
 use crate::faults::timing;
-use crate::kernel::worker::Workers;
+use crate::kernel::Workers;
 use crate::model::Pod;
 use crate::observe::{Cluster, Depth, Scope};
-use crate::report::Reporter;
 use crate::report::condition::{self, State};
-use crate::report::metrics::Metrics;
+use crate::report::{Metrics, Reporter};
 use crate::timer::{SWEEP_INTERVAL, SweepTimer, take_turn};
 
 /// Copies in other namespaces give no sign of themselves, and finding them means reading every process.
@@ -29,15 +28,16 @@ const API_WAIT: Duration = Duration::from_secs(3);
 /// A runtime that restarts is no reason to change the node's condition.
 const UNKNOWN_AFTER: Duration = Duration::from_secs(30);
 
+#[derive(derive_new::new)]
 pub struct Sweeper {
-    pub settings: Arc<Settings>,
-    pub engine: Arc<Engine>,
-    pub cluster: Cluster,
-    pub policy: Arc<LivePolicy>,
-    pub reporter: Arc<Reporter>,
-    pub metrics: Metrics,
-    pub timer: Arc<SweepTimer>,
-    pub workers: Workers,
+    settings: Arc<Settings>,
+    engine: Arc<Engine>,
+    cluster: Cluster,
+    policy: Arc<LivePolicy>,
+    reporter: Arc<Reporter>,
+    metrics: Metrics,
+    timer: Arc<SweepTimer>,
+    workers: Workers,
 }
 
 impl Sweeper {
@@ -71,7 +71,7 @@ impl Sweeper {
                         self.reporter.paused(plan.snapshot.policy.max_repairs_per_minute);
                     }
                     (last_good, last_error, was_paused) = (Instant::now(), None, started.over_limit);
-                    self.metrics.set_repairs_paused(was_paused);
+                    self.metrics.repairs_paused.set(i64::from(was_paused));
                     self.set_timer(&plan);
                     let stuck = self.count_stuck_pods(&plan);
                     let state = plan.snapshot.api_error.is_none().then_some(stuck);
@@ -90,8 +90,8 @@ impl Sweeper {
             if state.is_some() && state != *condition.borrow() {
                 condition.send_replace(state);
             }
-            self.metrics.set_api_server_reachable(self.cluster.error().is_none());
-            self.metrics.set_blocked_workers(self.workers.blocked());
+            self.metrics.api_server_reachable.set(i64::from(self.cluster.error().is_none()));
+            self.metrics.blocked_workers.set(self.workers.blocked() as i64);
             let took = began.elapsed();
             self.timer.sweep_within(SWEEP_INTERVAL + (took * 5).min(SWEEP_INTERVAL * 2));
             // However much is going on, sweeps leave the node at least as much time as they take.

@@ -13,7 +13,7 @@ use crate::cri::{Code, Status};
 use crate::hooks::{Teardown, TeardownHooks};
 use crate::model::{Mode, PodRef, RuntimeError, StopErrorKind, StopRecord};
 use crate::observe::{Cache, Depth, Observer, Scope, Selection};
-use crate::report::recorder::{Recorder, any_done};
+use crate::report::{Recorder, any_done};
 use crate::timer::SweepTimer;
 
 /// The longest that repairs may hold up a call. They go on without it.
@@ -22,12 +22,14 @@ const HOLD: Duration = Duration::from_secs(5);
 const HOLD_FOR_A_HUNG_VOLUME: Duration = Duration::from_secs(90);
 const MOST_PASSES: usize = 20;
 
+#[derive(derive_new::new)]
 pub struct TeardownRepairs {
     engine: Arc<Engine>,
     observer: Arc<Observer>,
     recorder: Arc<Recorder>,
     timer: Arc<SweepTimer>,
     /// The janitor's, so that no repair runs on the relay's thread.
+    #[new(value = "Handle::current()")]
     runtime: Handle,
 }
 
@@ -64,9 +66,9 @@ impl TeardownHooks for TeardownRepairs {
             return;
         }
         if call != Teardown::StopSandbox {
-            return self
-                .cache()
-                .update_stop(id, |stop| *stop = StopRecord { succeeded: stop.succeeded, ..StopRecord::default() });
+            let forget_call =
+                |stop: &mut StopRecord| *stop = StopRecord { succeeded: stop.succeeded, ..<_>::default() };
+            return self.cache().update_stop(id, forget_call);
         }
         // The kubelet takes NotFound for success, though CNI DEL may not have run.
         self.cache().update_stop(id, |stop| *stop = StopRecord { succeeded: result.is_ok(), ..StopRecord::default() });
@@ -89,15 +91,6 @@ impl TeardownHooks for TeardownRepairs {
 }
 
 impl TeardownRepairs {
-    pub(super) fn new(
-        engine: Arc<Engine>,
-        observer: Arc<Observer>,
-        recorder: Arc<Recorder>,
-        timer: Arc<SweepTimer>,
-    ) -> Self {
-        Self { engine, observer, recorder, timer, runtime: Handle::current() }
-    }
-
     fn cache(&self) -> &Arc<Cache> {
         self.observer.cache()
     }
@@ -118,7 +111,7 @@ impl TeardownRepairs {
         let Some(uid) = self.cache().uid_of(sandbox) else { return };
         let (engine, observer, sandbox) = (self.engine.clone(), self.observer.clone(), sandbox.to_owned());
         let work = async move {
-            let pod = || observer.cache().cached_pod(PodRef { uid: uid.clone(), ..PodRef::default() });
+            let pod = || observer.cache().cached_pod(PodRef::unnamed(uid.clone()));
             let may_repair = engine.policy().mode != Mode::Observe && pod().is_terminating() && !pod().opted_out;
             if !may_repair || !observer.has_a_hung_network_volume(&uid).await {
                 return;

@@ -10,31 +10,28 @@ use crate::model::PodRef;
 use crate::observe::{Depth, Scope};
 use crate::parking::{KubeletStarts, Parking, Stops, start};
 
+#[derive(derive_new::new)]
 pub struct VolumeGuard {
     parking: Arc<Parking>,
+    #[new(default)]
     stops: Stops,
+    #[new(default)]
     kubelet_starts: KubeletStarts,
     /// None in a proxy that has fallen back to relaying.
     engine: Option<Arc<Engine>>,
 }
 
-impl VolumeGuard {
-    pub(super) fn new(parking: Arc<Parking>, engine: Option<Arc<Engine>>) -> Self {
-        Self { parking, stops: Stops::default(), kubelet_starts: KubeletStarts::default(), engine }
-    }
-}
-
 impl VolumeHooks for VolumeGuard {
     async fn kubelet_connected(&self, peer: Option<i32>) {
         let engine = self.engine.clone();
+        let scope =
+            Scope { depth: Depth::Inventory, api_wait: KubeletStarts::API_WAIT, reconnect: true, ..Scope::default() };
         let pass = async move {
             if let Some(engine) = engine {
-                let api_wait = KubeletStarts::API_WAIT;
-                let _ =
-                    engine.pass(Scope { depth: Depth::Inventory, api_wait, reconnect: true, ..Scope::default() }).await;
+                let _ = engine.pass(scope).await;
             }
         };
-        self.kubelet_starts.connected(&self.parking, peer, pass).await;
+        self.kubelet_starts.connected(&self.parking, peer, Box::pin(pass)).await;
     }
 
     async fn run_sandbox<A: Answer>(&self, pod: PodRef, call: impl Future<Output = A> + Send) -> Result<A> {

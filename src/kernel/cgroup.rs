@@ -24,14 +24,8 @@ pub fn members(cgroup: &Path) -> io::Result<Vec<i32>> {
 }
 
 pub fn children(cgroup: &Path) -> io::Result<Vec<PathBuf>> {
-    let list = |path: &Path| {
-        let mut children = Vec::new();
-        for entry in fs::read_dir(path)? {
-            let entry = entry?;
-            children.extend(entry.file_type()?.is_dir().then(|| entry.path()));
-        }
-        Ok(children)
-    };
+    let folder = |entry: fs::DirEntry| Ok(entry.file_type()?.is_dir().then(|| entry.path()));
+    let list = |path: &Path| fs::read_dir(path)?.filter_map(|entry| entry.and_then(folder).transpose()).collect();
     Ok(unless_gone(cgroup, list)?.unwrap_or_default())
 }
 

@@ -66,10 +66,8 @@ impl Dir {
 
     /// Opens the folder, making each missing part for root alone.
     pub fn create(&self, relative: impl AsRef<Path>) -> io::Result<Self> {
-        relative
-            .as_ref()
-            .iter()
-            .try_fold(self.open("")?, |dir, name| dir.make(name, 0o700).and_then(|()| dir.open(name)))
+        let mut names = relative.as_ref().iter();
+        names.try_fold(self.open("")?, |dir, name| dir.make(name, 0o700).and_then(|()| dir.open(name)))
     }
 
     pub fn make(&self, name: &OsStr, mode: u32) -> io::Result<()> {
@@ -131,9 +129,8 @@ impl Dir {
     /// Makes an empty file, which takes no block of the disk. It replaces nothing.
     pub fn make_file(&self, name: &OsStr) -> io::Result<File> {
         let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
-        openat(&self.fd, name, flags, Mode::S_IRUSR | Mode::S_IWUSR)
-            .map(File::from)
-            .doing("create", self.path.join(name))
+        let made = openat(&self.fd, name, flags, Mode::S_IRUSR | Mode::S_IWUSR);
+        made.map(File::from).doing("create", self.path.join(name))
     }
 
     /// Makes a symlink. It replaces nothing.
@@ -172,11 +169,8 @@ impl Dir {
     }
 
     pub fn read(&self, relative: impl AsRef<Path>) -> io::Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        self.open_plain(&relative)?
-            .take(LARGEST_FILE)
-            .read_to_end(&mut bytes)
-            .doing("read", self.path.join(relative))?;
+        let (file, mut bytes) = (self.open_plain(&relative)?, Vec::new());
+        file.take(LARGEST_FILE).read_to_end(&mut bytes).doing("read", self.path.join(relative))?;
         Ok(bytes)
     }
 
@@ -192,11 +186,7 @@ impl Dir {
             }
             Ok(nix::fcntl::renameat(&self.fd, &*draft, &self.fd, name)?)
         };
-        let written = write();
-        if written.is_err() {
-            let _ = self.remove_file(&draft);
-        }
-        written.doing("write", self.path.join(name))
+        write().inspect_err(|_| _ = self.remove_file(&draft)).doing("write", self.path.join(name))
     }
 
     /// Never replaces anything.
@@ -298,7 +288,7 @@ fn step_by_step(dir: BorrowedFd, relative: &Path, flags: OFlag, resolve: Resolve
     current.ok_or(Errno::EINVAL)
 }
 
-/// The mount that a link in `/proc` leads into, for a path that is too long to be read.
+/// The mount that a path leads into. Through a link in `/proc`, that works even where the target is too long to be read.
 pub fn mount_behind(link: &Path) -> io::Result<MountId> {
     let handle = nix::fcntl::open(link, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())?;
     Ok(mount_id(&Dir::trusted("/proc")?, handle.as_fd())?)

@@ -17,6 +17,7 @@ pub mod worker;
 pub use dir::{Dir, Entry, Kind, mount_behind};
 pub use namespace::MountNamespace;
 pub use socket::Socket;
+pub use worker::{Role, Slot, Workers};
 
 use std::fmt::Display;
 use std::io;
@@ -57,6 +58,17 @@ pub fn read_file(path: impl AsRef<Path>) -> io::Result<Option<Vec<u8>>> {
 pub fn list_folder(path: impl AsRef<Path>) -> io::Result<Vec<PathBuf>> {
     let listed = std::fs::read_dir(&path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     Ok(if_present(listed).doing("list", NodePath::from(path.as_ref()))?.unwrap_or_default())
+}
+
+/// The `.conf` files in a folder and below it, in the order in which the kubelet merges them.
+pub fn drop_ins(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for path in list_folder(folder)? {
+        files.extend(if path.symlink_metadata()?.is_dir() { drop_ins(&path)? } else { vec![path] });
+    }
+    files.retain(|file| file.extension().is_some_and(|extension| extension == "conf"));
+    files.sort();
+    Ok(files)
 }
 
 /// Runs calls that may be slow off the async thread. A panic in them is an error.

@@ -133,7 +133,7 @@ fn path(mut field: &[u8]) -> NodePath {
 
 /// Asks the disk only about what is no mount point, since that could hang.
 pub fn exists(mounts: &MountTable, path: &Path) -> io::Result<bool> {
-    Ok(mounts.at(path).next().is_some()
+    Ok(mounts.is_mount_point(path)
         || super::if_present(path.symlink_metadata()).doing("look at", NodePath::from(path))?.is_some())
 }
 

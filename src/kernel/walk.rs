@@ -1,6 +1,7 @@
 //! Walks a tree that a pod made, without following a symlink or entering a mount.
 
 use std::io;
+use std::path::Path;
 
 use super::{Dir, Entry, Kind};
 
@@ -13,16 +14,16 @@ pub enum Next {
     Stop,
 }
 
-/// Calls `namespace` with each entry and the folder that holds it. What vanishes or cannot be opened is passed over.
+/// Calls `visit` with each entry and the folder that holds it. What vanishes or cannot be opened is passed over.
 /// Returns false if the walk was stopped.
-pub fn walk(top: Dir, mut namespace: impl FnMut(&Dir, &Entry) -> io::Result<Next>) -> io::Result<bool> {
+pub fn walk(top: Dir, mut visit: impl FnMut(&Dir, &Entry) -> io::Result<Next>) -> io::Result<bool> {
     let mut levels = vec![(top.entries()?, top)];
     while let Some((entries, dir)) = levels.last_mut() {
         let Some(entry) = entries.pop() else {
             levels.pop();
             continue;
         };
-        let below = match namespace(dir, &entry)? {
+        let below = match visit(dir, &entry)? {
             Next::Stop => return Ok(false),
             Next::Enter if entry.kind == Kind::Dir => {
                 dir.open(&entry.name).and_then(|dir| Ok((dir.entries()?, dir))).ok()
@@ -36,9 +37,13 @@ pub fn walk(top: Dir, mut namespace: impl FnMut(&Dir, &Entry) -> io::Result<Next
     Ok(true)
 }
 
-/// The bytes in the tree's files, counted over at most `budget` entries, which it uses up.
-pub fn size(top: Dir, budget: &mut usize) -> u64 {
-    let mut bytes = 0;
+/// The bytes in a file or a tree at a path that no pod controls. It counts at most `budget` entries, and uses that up.
+pub fn size(path: &Path, budget: &mut usize) -> u64 {
+    let top = match path.symlink_metadata() {
+        Ok(data) if data.is_dir() => Dir::trusted(path),
+        data => return data.map_or(0, |file| file.len()),
+    };
+    let (Ok(top), mut bytes) = (top, 0) else { return 0 };
     let _ = walk(top, |dir, entry| {
         *budget = budget.saturating_sub(1);
         if entry.kind == Kind::File {

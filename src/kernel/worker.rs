@@ -3,6 +3,7 @@
 //! A worker reads one JSON job from its input, and writes a JSON line for each part that it finishes.
 
 use std::collections::HashSet;
+use std::io::ErrorKind::TimedOut;
 use std::io::{self, Write};
 use std::process::Stdio;
 use std::sync::Arc;
@@ -15,6 +16,8 @@ use serde::de::DeserializeOwned;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
+
+use super::IoContext;
 
 /// What `ps` shows, and how the search for holders tells the janitor's own.
 pub const NAME: &std::ffi::CStr = c"janitor-worker";
@@ -96,11 +99,9 @@ impl Slot {
             .stderr(Stdio::null())
             .kill_on_drop(true)
             .spawn();
-        let mut child = match spawned {
+        let mut child = match spawned.doing("start", "a worker") {
             Ok(child) => child,
-            Err(error) => {
-                return Replies { finished, error: Some(io::Error::other(format!("start a worker: {error}"))) };
-            }
+            Err(error) => return Replies { finished, error: Some(error) },
         };
         let error = converse(&mut child, job, parts, patience, &mut finished).await.err();
         let _ = child.start_kill();
@@ -150,18 +151,13 @@ async fn converse<R: DeserializeOwned>(
 async fn unless_blocked<T>(child: &Child, patience: Duration, reply: impl Future<Output = T>) -> io::Result<T> {
     let mut reply = std::pin::pin!(reply);
     // One that cannot be looked at gets the time too, or a mount would be called hung for the node's load.
-    let is_runnable = |pid: u32| {
-        super::process::threads(pid.cast_signed())
-            .map_or(true, |threads| threads.iter().any(|thread| thread.state == 'R'))
-    };
+    let threads = |pid: u32| super::process::threads(pid.cast_signed());
+    let is_runnable = |pid| threads(pid).map_or(true, |threads| threads.iter().any(|thread| thread.state == 'R'));
     for _ in 0..MOST_WAITS {
         match timeout(patience, &mut reply).await {
             Ok(reply) => return Ok(reply),
             Err(_) if child.id().is_some_and(is_runnable) => {}
-            Err(_) => {
-                let text = format!("no answer from the kernel in {patience:?}");
-                return Err(io::Error::new(io::ErrorKind::TimedOut, text));
-            }
+            Err(_) => return Err(io::Error::new(TimedOut, format!("no answer from the kernel in {patience:?}"))),
         }
     }
     Err(io::Error::other("the worker is too slow"))

@@ -202,9 +202,7 @@ impl Action {
     /// The inode of the mount namespace whose copies it unmounts.
     pub fn namespace(&self) -> Option<u64> {
         match self {
-            Self::UnmountLeaked(_, UnmountPlan { namespace, .. }) => {
-                namespace.as_ref().map(|namespace| namespace.inode)
-            }
+            Self::UnmountLeaked(_, plan) => Some(plan.namespace.as_ref()?.inode),
             _ => None,
         }
     }

@@ -43,9 +43,9 @@ pub fn exposures<'a>(table: &'a MountTable, layout: &Layout, only: Option<&str>)
         }
         let pinned = bases.iter().any(|base| base.point == root);
         let folder = volume.parent().filter(|_| pinned).map_or_else(|| volume.clone(), NodePath::from);
-        let mounts = bases.iter().flat_map(|base| table.unmount_order(base));
+
         // A plugin's folder takes its volumes along.
-        folders.entry((uid, folder)).or_default().extend(mounts);
+        folders.entry((uid, folder)).or_default().extend(table.in_trees(bases));
     }
     let mut found: Vec<Exposure> = Vec::new();
     for ((uid, folder), mounts) in folders {

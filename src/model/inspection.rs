@@ -98,7 +98,7 @@ impl<'a> Inspected<'a> {
         let is_inside = |mount: &Mount| {
             self.pod.relative(&mount.point).zip(place.as_ref()).is_some_and(|(mount, place)| mount.starts_with(place))
         };
-        self.snapshot.mounts.within(path).next().is_some() || self.copies().any(|(_, mount)| is_inside(mount))
+        self.snapshot.mounts.has_any_within(path) || self.copies().any(|(_, mount)| is_inside(mount))
     }
 
     /// A kubelet in a container, whose root was bound without its submounts, has no copy of it.

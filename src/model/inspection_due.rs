@@ -11,7 +11,7 @@ use super::{Pod, Snapshot};
 pub fn needs_inspection_from(snapshot: &Snapshot, pod: &Pod) -> Option<SystemTime> {
     let finished = pod.finished_since.and_then(|since| {
         let trees = snapshot.volume_trees(pod);
-        if trees.iter().any(|base| snapshot.mounts.children(base.id).next().is_some()) {
+        if trees.iter().any(|base| snapshot.mounts.has_children(base)) {
             return Some(since);
         }
         let has_volumes = !pod.volumes().is_empty() || !pod.parked.is_empty() || !trees.is_empty();
@@ -21,10 +21,10 @@ pub fn needs_inspection_from(snapshot: &Snapshot, pod: &Pod) -> Option<SystemTim
     });
     let doomed = Doomed::time(pod).filter(|_| pod.finished_since.is_none()).map(|since| since + FIRST_TURN);
     let tasks = pod.tasks.iter().flat_map(|task| {
-        let is_mounted = task.rootfs.as_ref().is_some_and(|rootfs| snapshot.mounts.at(rootfs).next().is_some());
+        let is_mounted = task.rootfs.as_ref().is_some_and(|rootfs| snapshot.mounts.is_mount_point(rootfs));
         let is_usual =
             snapshot.runtime.keeps_mounts_until_removal() && task.stop.asked.is_none() && !pod.is_terminating();
-        let has_shm = task.shm.as_ref().is_some_and(|shm| snapshot.mounts.at(shm).next().is_some());
+        let has_shm = task.shm.as_ref().is_some_and(|shm| snapshot.mounts.is_mount_point(shm));
         [
             task.dead_since.filter(|_| has_shm && task.stop.succeeded),
             task.dead_since.filter(|_| is_mounted && !is_usual).map(|since| since + ROOTFS_TURN),

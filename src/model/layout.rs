@@ -120,10 +120,6 @@ impl PathKind {
     pub fn is_mount_point(self) -> bool {
         matches!(self, Self::DriverVolume | Self::KubeletVolume | Self::SubPath)
     }
-
-    pub fn is_volume_root(self) -> bool {
-        self == Self::Scratch || self.is_mount_point()
-    }
 }
 
 /// A folder that was renamed out of the kubelet's reach. Its name is its record, so parking is one atomic step
@@ -138,21 +134,9 @@ pub struct Parked {
     pub origin: NodePath,
 }
 
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Serialize,
-    Deserialize,
-    strum::Display,
-    strum::EnumString,
-    strum::VariantArray,
-)]
+#[derive(strum::Display, strum::EnumString, strum::VariantArray)]
 #[strum(serialize_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum ParkedAs {
     /// It held a mount.
     Parked,
@@ -165,7 +149,7 @@ pub enum ParkedAs {
 impl Parked {
     /// Its name is not kept.
     pub fn pod(&self) -> PodRef {
-        PodRef { uid: self.uid.clone(), ..PodRef::default() }
+        PodRef::unnamed(&self.uid)
     }
 
     pub fn goes_back(&self) -> bool {

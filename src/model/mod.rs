@@ -1,38 +1,38 @@
 //! The types for what is known about the node and what may be done to it. It does no I/O, and imports no other module.
 
 mod action;
-pub mod evidence;
+mod evidence;
 mod exposure;
 mod finding;
 mod folder;
 mod inspection;
 mod inspection_due;
 mod known;
-pub mod layout;
+mod layout;
 mod mount;
 mod pod;
 mod policy;
 mod runtime;
 mod snapshot;
 mod text;
-pub mod timing;
+mod timing;
 
-pub use action::{
-    AbortPlan, Action, LeakProof, MountRef, NamespaceRef, NetnsProof, ParkProof, UnmountMode, UnmountPlan, UnmountStep,
-};
+pub use action::*;
+pub use evidence::*;
 pub use exposure::{Exposure, exposures};
 pub use finding::{Cause, Finding, FindingKey, Outcome, Remedy, Verdict};
 pub use folder::*;
 pub use inspection::{Holder, Inspected, Inspection, Namespace};
 pub use inspection_due::needs_inspection_from;
 pub use known::Known;
-pub use layout::{Layout, Parked, ParkedAs, PathKind};
-pub use mount::{Device, Mount, MountId, MountTable};
+pub use layout::*;
+pub use mount::{Device, Mount, MountId, MountTable, with_their_slaves};
 pub use pod::*;
 pub use policy::{Mode, Policy, Repair};
 pub use runtime::Runtime;
 pub use snapshot::*;
 pub use text::{NodePath, fingerprint, is_plain_word, printable};
+pub use timing::*;
 
 /// The same cases on every run.
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! A mount namespace's table, as a tree.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -14,7 +14,8 @@ pub type MountId = u32;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Device(pub u32, pub u32);
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, derive_more::Display)]
+#[display("{fs_type} mount at {point}")]
 pub struct Mount {
     pub id: MountId,
     pub parent: MountId,
@@ -62,23 +63,13 @@ impl Mount {
 
     /// No disk or server lies behind it.
     pub fn is_virtual(&self) -> bool {
-        const KERNEL: [&str; 14] = [
-            "ramfs",
-            "nsfs",
-            "proc",
-            "sysfs",
-            "devpts",
-            "devtmpfs",
-            "mqueue",
-            "cgroup",
-            "cgroup2",
-            "bpf",
-            "debugfs",
-            "tracefs",
-            "securityfs",
-            "fusectl",
-        ];
-        self.is_memory_volume() || KERNEL.contains(&self.fs_type.as_str())
+        const KERNEL: &str =
+            "ramfs nsfs proc sysfs devpts devtmpfs mqueue cgroup cgroup2 bpf debugfs tracefs securityfs fusectl";
+        self.is_memory_volume() || KERNEL.split(' ').any(|kind| kind == self.fs_type)
+    }
+
+    pub fn receives_from(&self, groups: &HashSet<u32>) -> bool {
+        [self.shared, self.master].iter().flatten().any(|group| groups.contains(group))
     }
 
     /// Where `path`, at or below this mount's point, lies within its filesystem.
@@ -89,6 +80,18 @@ impl Mount {
     /// Where a path within the filesystem shows through this mount, if it does.
     pub fn outer_path(&self, inner: &Path) -> Option<NodePath> {
         Some(self.point.join(inner.strip_prefix(&self.root).ok()?))
+    }
+}
+
+/// These peer groups, and every one among `all` that an unmount in them reaches.
+pub fn with_their_slaves(mut groups: HashSet<u32>, all: &[&Mount]) -> HashSet<u32> {
+    loop {
+        let reached: Vec<_> = all.iter().filter(|mount| mount.receives_from(&groups)).collect();
+        let known = groups.len();
+        groups.extend(reached.iter().filter_map(|mount| mount.shared));
+        if groups.len() == known {
+            return groups;
+        }
     }
 }
 
@@ -143,9 +146,21 @@ impl MountTable {
         self.by_parent[start..end].iter().map(|index| &self.mounts[*index]).filter(move |child| child.id != id)
     }
 
+    pub fn has_children(&self, mount: &Mount) -> bool {
+        self.children(mount.id).next().is_some()
+    }
+
     pub fn at(&self, point: &Path) -> impl Iterator<Item = &Mount> + use<'_> {
         let point = point.as_os_str().as_bytes().to_vec();
         self.starting_at(&point).take_while(move |mount| mount.point.bytes() == point)
+    }
+
+    pub fn is_mount_point(&self, path: &Path) -> bool {
+        self.at(path).next().is_some()
+    }
+
+    pub fn has_any_within(&self, dir: &Path) -> bool {
+        self.within(dir).next().is_some()
     }
 
     /// The mounts at or below `dir`, sorted by path.
@@ -202,6 +217,11 @@ impl MountTable {
         }
         order.reverse();
         order
+    }
+
+    /// Every mount of these trees.
+    pub fn in_trees<'a>(&'a self, bases: impl IntoIterator<Item = &'a Mount>) -> Vec<&'a Mount> {
+        bases.into_iter().flat_map(|base| self.unmount_order(base)).collect()
     }
 
     fn starting_at(&self, point: &[u8]) -> impl Iterator<Item = &Mount> + use<'_> {

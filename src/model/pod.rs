@@ -21,6 +21,12 @@ pub struct PodRef {
     pub name: String,
 }
 
+impl PodRef {
+    pub fn unnamed(uid: impl Into<String>) -> Self {
+        Self { uid: uid.into(), ..Self::default() }
+    }
+}
+
 impl fmt::Display for PodRef {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let text = if self.name.is_empty() { self.uid.clone() } else { format!("{}/{}", self.namespace, self.name) };
@@ -55,6 +61,10 @@ impl Pod {
 
     pub fn has_ready_sandbox(&self) -> bool {
         self.sandboxes().any(|sandbox| sandbox.state == TaskState::Running)
+    }
+
+    pub fn is_stop_asked(&self) -> bool {
+        self.tasks.iter().any(|task| task.stop.asked.is_some())
     }
 
     /// The API server has it, or once had it, on its way out.
@@ -102,7 +112,7 @@ impl Pod {
             Some(_) => netns.is_some_and(|netns| netns.exists),
             // No proxy saw the stop. The kubelet shows that it succeeded by going on.
             None if self.teardown_begun || matches!(&self.presence, ApiPresence::Listed(api) if api.terminal) => false,
-            None => sandbox.has_cni_cache || netns.is_some_and(|netns| mounts.at(&netns.path).next().is_some()),
+            None => sandbox.has_cni_cache || netns.is_some_and(|netns| mounts.is_mount_point(&netns.path)),
         };
         has_network && !sandbox.stop.succeeded && !self.is_gone()
     }
@@ -213,6 +223,10 @@ impl Task {
         [Some(self.id.as_ref()), layer, netns].into_iter().flatten()
     }
 
+    pub fn netns_path(&self) -> Option<&NodePath> {
+        self.netns.as_ref().map(|netns| &netns.path)
+    }
+
     /// The PID of its first process, if that was seen.
     pub fn pid(&self) -> Option<i32> {
         if let Known::Is(InitProcess::Present(pid)) = self.init { Some(pid) } else { None }
@@ -226,10 +240,9 @@ impl Task {
 impl fmt::Display for Task {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let id = printable(self.id.get(..13).unwrap_or(&self.id));
-        if self.is_sandbox() {
-            write!(f, "sandbox {id}")
-        } else {
-            write!(f, "container {} ({id})", printable(&self.name))
+        match self.is_sandbox() {
+            true => write!(f, "sandbox {id}"),
+            false => write!(f, "container {} ({id})", printable(&self.name)),
         }
     }
 }
@@ -306,7 +319,8 @@ pub struct Shim {
     pub hung: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, derive_more::Display)]
+#[display("PID {pid} ({command})")]
 pub struct Process {
     pub pid: i32,
     /// In clock ticks since boot: with the PID, it names one process for good.
@@ -317,12 +331,6 @@ pub struct Process {
     pub wait_channel: String,
     /// It was killed or is exiting, and yet is still there.
     pub dying: bool,
-}
-
-impl fmt::Display for Process {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "PID {} ({})", self.pid, self.command)
-    }
 }
 
 #[derive(Clone, Debug, Default)]

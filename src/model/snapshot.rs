@@ -130,23 +130,25 @@ impl Snapshot {
 
     /// The trees that the runtime mounted for the pod's tasks.
     pub fn runtime_trees(&self, pod: &Pod) -> Vec<&Mount> {
-        (pod.tasks.iter())
-            .flat_map(|task| [task.rootfs.as_ref(), task.shm.as_ref(), task.netns.as_ref().map(|netns| &netns.path)])
-            .flatten()
-            .flat_map(|path| self.mounts.trees_within(path))
-            .collect()
+        let paths = pod.tasks.iter().flat_map(|task| task.rootfs.iter().chain(&task.shm).chain(task.netns_path()));
+        paths.flat_map(|path| self.mounts.trees_within(path)).collect()
     }
 
-    /// The trees in those homes under their other names, each with the path of its original.
+    /// Those of its volumes, under every name, and those of its tasks.
+    pub fn all_trees(&self, pod: &Pod) -> impl Iterator<Item = &Mount> + use<'_> {
+        let copies = self.aliased_trees(pod).into_iter().map(|(copy, _)| copy);
+        self.volume_trees(pod).into_iter().chain(copies).chain(self.runtime_trees(pod))
+    }
+
+    /// The trees in those folders under their other names, each with the path of its original.
     pub fn aliased_trees(&self, pod: &Pod) -> Vec<(&Mount, NodePath)> {
         let mut trees = Vec::new();
         for (home, _) in self.pod_dirs(pod) {
             for (folder, alias) in &self.aliases {
                 let Ok(below) = home.strip_prefix(folder) else { continue };
                 let original = |copy: &Mount| folder.join(copy.point.strip_prefix(alias).unwrap_or(alias));
-                trees.extend(
-                    self.mounts.trees_within(&alias.join(below)).into_iter().map(|copy| (copy, original(copy))),
-                );
+                let copies = self.mounts.trees_within(&alias.join(below));
+                trees.extend(copies.into_iter().map(|copy| (copy, original(copy))));
             }
         }
         trees
@@ -155,13 +157,10 @@ impl Snapshot {
     /// The pod's mounts that can die or hang, as far as they are known: those in its folder, their copies elsewhere,
     /// and its containers' own.
     pub fn remote_mounts<'a>(&'a self, pod: &'a Pod) -> Vec<(Option<&'a Namespace>, &'a Mount)> {
-        let copies = self.aliased_trees(pod).into_iter().map(|(copy, _)| copy);
-        let trees = self.volume_trees(pod).into_iter().chain(copies).chain(self.runtime_trees(pod));
-        let on_host =
-            trees.flat_map(|base| self.mounts.unmount_order(base).into_iter().rev()).map(|mount| (None, mount));
+        let on_host = self.all_trees(pod).flat_map(|base| self.mounts.unmount_order(base).into_iter().rev());
         let others = Inspected::check(self, pod).into_iter().flat_map(|seen| seen.inside().chain(seen.copies()));
         let others = others.map(|(namespace, mount)| (Some(namespace), mount));
-        on_host.chain(others).filter(|(_, mount)| mount.is_remote()).collect()
+        on_host.map(|mount| (None, mount)).chain(others).filter(|(_, mount)| mount.is_remote()).collect()
     }
 
     pub fn health(&self, mount: &Mount) -> Option<Health> {

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fmt::{self, Write};
-use std::ops::Deref;
+use std::hash::Hasher;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
@@ -48,7 +48,8 @@ pub fn unescape(text: &str) -> Vec<u8> {
 }
 
 /// A path of any bytes that displays and serializes as [`printable`] text, without loss.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Deref)]
+#[deref(forward)]
 pub struct NodePath(PathBuf);
 
 impl NodePath {
@@ -63,14 +64,6 @@ impl NodePath {
 
     pub fn has_component(&self, name: &str) -> bool {
         self.0.iter().any(|part| part == name)
-    }
-}
-
-impl Deref for NodePath {
-    type Target = Path;
-
-    fn deref(&self) -> &Path {
-        &self.0
     }
 }
 
@@ -106,10 +99,9 @@ impl<'de> Deserialize<'de> for NodePath {
 
 /// A short name for some bytes that is the same in every version (FNV-1a). It is no defence against forgery.
 pub fn fingerprint(bytes: &[u8]) -> String {
-    let hash = bytes
-        .iter()
-        .fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x0000_0100_0000_01b3));
-    format!("{hash:016x}")
+    let mut hasher = fnv::FnvHasher::default();
+    hasher.write(bytes);
+    format!("{:016x}", hasher.finish())
 }
 
 #[cfg(test)]

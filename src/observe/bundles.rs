@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 use crate::kernel::{IoContext, if_present, process, read_file};
-use crate::model::{InitProcess, Layout, MountTable, NodePath, Runtime, TaskState};
+use crate::model::{InitProcess, Layout, MountTable, NodePath, Runtime, Task, TaskState};
 
 const DOCKER_ROOT: &str = "/var/lib/docker";
 
@@ -69,9 +69,7 @@ impl<'a> Finder<'a> {
         for point in mounts.all().iter().map(|mount| &mount.point) {
             let is_named = point.bytes().ends_with(b"/rootfs") || point.bytes().ends_with(b"/shm");
             let is_the_kubelets = point.starts_with(&layout.root) || point.starts_with(&layout.pods);
-            let Some(name) = point.file_name().filter(|_| is_named && !is_the_kubelets) else {
-                continue;
-            };
+            let Some(name) = point.file_name().filter(|_| is_named && !is_the_kubelets) else { continue };
             for above in point.iter().rev().skip(1).take(2) {
                 // A longer path is a copy under some bind of the host's root.
                 let shortest = named.entry((above, name)).or_insert(point);
@@ -84,14 +82,8 @@ impl<'a> Finder<'a> {
     }
 
     /// A read that fails leaves `known` as it was, to be tried again at the next pass.
-    pub fn complete(
-        &self,
-        known: &mut Bundle,
-        id: &str,
-        is_sandbox: bool,
-        state: TaskState,
-        handler: &str,
-    ) -> io::Result<()> {
+    pub fn complete(&self, known: &mut Bundle, task: &Task, handler: &str) -> io::Result<()> {
+        let (id, is_sandbox, state) = (task.id.as_str(), task.is_sandbox(), task.state);
         // Docker lists a sandbox that has yet to start like one that has ended.
         let has_started_since = state == TaskState::Running && known.read_in != Some(state);
         if state == TaskState::Created || (known.read_in.is_some() && !has_started_since) {
@@ -180,6 +172,10 @@ mod tests {
     use super::*;
     use crate::model::Mount;
 
+    fn sandbox(state: TaskState) -> Task {
+        Task { id: "abc".into(), sandbox: "abc".into(), state, ..Task::default() }
+    }
+
     /// A CRI-O sandbox whose process has the given PID.
     fn crio_bundle(pid: u32, handler: &str, state: TaskState) -> (Bundle, tempfile::TempDir) {
         let storage = tempfile::tempdir().unwrap();
@@ -194,9 +190,9 @@ mod tests {
         fs::write(userdata.join("pidfile"), pid.to_string()).unwrap();
         let mounts = vec![Mount { point: userdata.join("shm").into(), ..Mount::default() }].into();
         let mut bundle = Bundle::default();
-        Finder::new(Runtime::CriO, Path::new("/"), &Layout::at("/k"), &mounts)
-            .complete(&mut bundle, "abc", true, state, handler)
-            .unwrap();
+        let layout = Layout::at("/k");
+        let finder = Finder::new(Runtime::CriO, Path::new("/"), &layout, &mounts);
+        finder.complete(&mut bundle, &sandbox(state), handler).unwrap();
         (bundle, storage)
     }
 
@@ -214,9 +210,8 @@ mod tests {
             (Bundle::default(), vec![Mount { point: "/run/abc/shm".into(), ..Mount::default() }]);
         for (mounts, state) in [(Vec::new(), TaskState::Ended), (mounts, TaskState::Running)] {
             let (layout, mounts) = (Layout::at("/k"), mounts.into());
-            Finder::new(Runtime::Docker, Path::new("/"), &layout, &mounts)
-                .complete(&mut bundle, "abc", true, state, "")
-                .unwrap();
+            let finder = Finder::new(Runtime::Docker, Path::new("/"), &layout, &mounts);
+            finder.complete(&mut bundle, &sandbox(state), "").unwrap();
         }
         assert_eq!(bundle.shm, Some("/run/abc/shm".into()));
     }

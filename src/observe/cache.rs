@@ -16,16 +16,17 @@ use super::origin::Source;
 use crate::cri::api::PodSandbox;
 use crate::cri::{Failure, Status};
 use crate::kernel::{Dir, if_present};
-use crate::model::layout::HANDED_BACK;
 use crate::model::{
-    ApiPresence, DriverAnswer, InitProcess, Mount, MountId, NodePath, OPT_OUT, Origin, Pod, PodRef, RuntimeError,
-    StopErrorKind, StopRecord, TaskState, opts_out,
+    ApiPresence, DriverAnswer, HANDED_BACK, InitProcess, Mount, MountId, NodePath, OPT_OUT, Origin, Pod, PodRef,
+    RuntimeError, StopErrorKind, StopRecord, TaskState, opts_out,
 };
-use crate::store::notes::Notes;
+use crate::store::Notes;
 
+#[derive(derive_new::new)]
 pub struct Cache {
     pub(super) cluster: Cluster,
     pub(super) notes: Notes,
+    #[new(default)]
     memory: Mutex<Memory>,
 }
 
@@ -62,10 +63,6 @@ pub(super) struct KnownTask {
 }
 
 impl Cache {
-    pub(super) fn new(cluster: Cluster, notes: Notes) -> Self {
-        Self { cluster, notes, memory: Mutex::default() }
-    }
-
     pub(super) fn memory(&self) -> MutexGuard<'_, Memory> {
         self.memory.lock()
     }

@@ -14,17 +14,12 @@ pub fn read(mounts: &MountTable, pods: &mut [&mut Pod]) {
     if pods.is_empty() {
         return;
     }
-    match find(mounts, pods) {
-        Ok(found) => {
-            for (pod, tops) in pods.iter_mut().zip(found) {
-                pod.cgroups = describe(pod, tops).into();
-            }
-        }
-        Err(error) => {
-            for pod in pods {
-                pod.cgroups = Known::Failed(error.to_string());
-            }
-        }
+    let mut found = find(mounts, pods);
+    for (index, pod) in pods.iter_mut().enumerate() {
+        pod.cgroups = match &mut found {
+            Ok(tops) => describe(pod, std::mem::take(&mut tops[index])).into(),
+            Err(error) => Known::Failed(error.to_string()),
+        };
     }
 }
 

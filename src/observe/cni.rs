@@ -18,9 +18,7 @@ pub fn cache_files() -> io::Result<Vec<PathBuf>> {
 /// The files are named `NETWORK-SANDBOX-INTERFACE`.
 pub fn of<'a>(files: &'a [PathBuf], sandbox: &str) -> impl Iterator<Item = &'a PathBuf> {
     let part = format!("-{sandbox}-");
-    files
-        .iter()
-        .filter(move |file| file.file_name().and_then(|name| name.to_str()).is_some_and(|name| name.contains(&part)))
+    files.iter().filter(move |file| file.file_name().is_some_and(|name| name.to_string_lossy().contains(&part)))
 }
 
 /// `refused`: the runtime has failed on one of the sandbox's files, without saying on which.

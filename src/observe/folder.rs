@@ -6,8 +6,9 @@ use std::io;
 use std::path::Path;
 
 use crate::kernel::{Dir, if_present};
-use crate::model::layout::{CSI, VOL_DATA, is_scratch_plugin};
-use crate::model::{CsiVolume, Folder, Layout, MountTable, NodePath, Pod, VolData, Volume, VolumeKind};
+use crate::model::{
+    CSI, CsiVolume, Folder, Layout, MountTable, NodePath, Pod, VOL_DATA, VolData, Volume, VolumeKind, is_scratch_plugin,
+};
 use crate::store::{markers, vol_data};
 
 pub struct Reader<'a> {

@@ -14,11 +14,10 @@ use super::reader::Reader;
 use super::runtime::RuntimeClient;
 use super::scope::{Depth, Scope, Selection};
 use super::shims;
-use crate::kernel::worker::{Role, Workers};
-use crate::model::evidence::Doomed;
-use crate::model::timing::HOUSEKEEPING;
+use crate::kernel::{Role, Workers};
 use crate::model::{
-    Inspection, Known, Layout, Mount, Pod, PodRef, Shim, Snapshot, Task, TaskState, VolumeKind, needs_inspection_from,
+    Doomed, HOUSEKEEPING, Inspection, Known, Layout, Mount, Parked, Pod, PodRef, Shim, Snapshot, Task, TaskState,
+    VolumeKind, needs_inspection_from,
 };
 
 const INSPECTION_TIME: Duration = Duration::from_secs(8);
@@ -76,21 +75,11 @@ impl Inspector<'_> {
             Request { all_uids: self.cache.memory().pods.keys().cloned().collect(), ..Request::default() };
         for pod in troubled.iter().map(|index| &snapshot.pods[*index]) {
             request.members.extend(pod.processes().iter().map(|process| (process.pid, pod.id.uid.clone())));
-            let trees = snapshot.volume_trees(pod).into_iter().chain(snapshot.runtime_trees(pod));
-            let aliased = snapshot.aliased_trees(pod).into_iter().map(|(copy, _)| copy);
-            let of_tasks =
-                pod.tasks.iter().flat_map(|task| task.names()).filter_map(|name| Some(name.to_str()?.to_owned()));
+            let of_tasks = pod.tasks.iter().flat_map(Task::names).filter_map(|name| Some(name.to_str()?.to_owned()));
             request.subjects.push(Subject {
                 uid: pod.id.uid.clone(),
-                names: of_tasks
-                    .chain(pod.parked.iter().map(|parked| parked.name()))
-                    .chain([pod.id.uid.clone()])
-                    .collect(),
-                mounts: trees
-                    .chain(aliased)
-                    .flat_map(|base| snapshot.mounts.unmount_order(base))
-                    .map(|mount| mount.id)
-                    .collect(),
+                names: of_tasks.chain(pod.parked.iter().map(Parked::name)).chain([pod.id.uid.clone()]).collect(),
+                mounts: snapshot.mounts.in_trees(snapshot.all_trees(pod)).iter().map(|mount| mount.id).collect(),
                 pod_dirs: if pod.finished_since.is_some() { snapshot.pod_dirs(pod) } else { Vec::new() },
             });
         }
@@ -118,9 +107,7 @@ impl Inspector<'_> {
 
     /// Each shim with the indices of its pod and task. One that is not found is never called hung.
     async fn shims(&self, snapshot: &Snapshot, troubled: &[usize]) -> Vec<(usize, usize, Shim)> {
-        let is_stopping = |pod: &Pod| {
-            Doomed::check(snapshot, pod).is_some() || pod.tasks.iter().any(|task| task.stop.asked.is_some())
-        };
+        let is_stopping = |pod: &Pod| Doomed::check(snapshot, pod).is_some() || pod.is_stop_asked();
         let pods = troubled.iter().map(|index| (*index, &snapshot.pods[*index])).filter(|(_, pod)| is_stopping(pod));
         // CRI-O calls a container ended even if its hung shim has not collected the process.
         let is_unended = |task: &Task| task.state != TaskState::Ended || task.pid().is_some();
@@ -133,10 +120,8 @@ impl Inspector<'_> {
             true => Vec::new(),
             false => self.reader.run(move || shims::find(|id| ids.contains(id))).await.unwrap_or_default(),
         };
-        let tasks = unended
-            .iter()
-            .flat_map(|(index, pod)| pod.tasks.iter().enumerate().map(move |(task, each)| (*index, task, each)));
-        let asked = tasks.filter_map(|(pod, index, task)| {
+        let tasks = unended.iter().flat_map(|(index, pod)| pod.tasks.iter().enumerate().map(|task| (*index, task)));
+        let asked = tasks.filter_map(|(pod, (index, task))| {
             let process = match (snapshot.runtime.uses_conmon(), task.pid()) {
                 (true, Some(pid)) => shims::conmon_of(pid).ok()??,
                 _ => found.iter().find(|shim| shim.id == task.id)?.process.clone(),
@@ -164,7 +149,7 @@ impl Inspector<'_> {
             theirs.filter(|(_, mount)| mount.is_network()).map(|(_, mount)| mount.device).collect();
         let shared = snapshot.mounts.within(&snapshot.layout.pods).filter(|mount| devices.contains(&mount.device));
         let uids: HashSet<_> = shared.flat_map(Mount::pod_uids).collect();
-        let users = uids.into_iter().map(|uid| self.cache.cached_pod(PodRef { uid: uid.into(), ..PodRef::default() }));
+        let users = uids.into_iter().map(|uid| self.cache.cached_pod(PodRef::unnamed(uid)));
         let leaving = users.filter(Pod::is_terminating);
         leaving.map(|pod| (pod.id.uid.clone(), Doomed::time(&pod).filter(|_| !pod.opted_out))).collect()
     }

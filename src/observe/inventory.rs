@@ -7,23 +7,17 @@ use std::io;
 
 use super::cache::Cache;
 use super::origin::Manifests;
-use super::scope::{Depth, Scope, Selection};
+use super::scope::{Depth, Selection};
 use super::sources::Sources;
 use super::{cgroups, folder, strays, tasks};
 use crate::config::Settings;
 use crate::kernel::mountinfo;
-use crate::model::evidence::{Dead, Finished};
 use crate::model::{
-    InitProcess, Known, Layout, Mount, MountTable, NodePath, Pod, Snapshot, Task, TaskState, VolumeKind,
+    Dead, Finished, InitProcess, Known, Layout, Mount, MountTable, NodePath, Pod, Snapshot, Task, TaskState, VolumeKind,
 };
 
-pub fn take(
-    cache: &Cache,
-    settings: &Settings,
-    scope: &Scope,
-    sources: &Sources,
-    snapshot: &mut Snapshot,
-) -> io::Result<()> {
+pub fn take(cache: &Cache, settings: &Settings, sources: &Sources, snapshot: &mut Snapshot) -> io::Result<()> {
+    let scope = &sources.scope;
     snapshot.mounts = mountinfo::own()?;
     snapshot.aliases = aliases(&snapshot.layout, &snapshot.mounts);
     add_pods(cache, settings, snapshot, sources, scope.depth == Depth::Thorough);
@@ -41,7 +35,7 @@ pub fn take(
         snapshot.strays = strays.into();
     }
     if scope.pods == Selection::Node {
-        forget_the_vanished(cache, snapshot, sources);
+        prune_cache(cache, snapshot, sources);
     }
     Ok(())
 }
@@ -110,7 +104,7 @@ fn add_drivers_answers(cache: &Cache, pod: &mut Pod) {
 /// Anything but a pod that simply runs.
 fn is_notable(pod: &Pod, mounts: &MountTable) -> bool {
     let is_odd = |task: &Task| {
-        let is_mounted = [&task.rootfs, &task.shm].into_iter().flatten().any(|path| mounts.at(path).next().is_some());
+        let is_mounted = [&task.rootfs, &task.shm].into_iter().flatten().any(|path| mounts.is_mount_point(path));
         let has_ended = task.init == Known::Is(InitProcess::Gone) || task.state == TaskState::Ended;
         let has_netns = task.netns.as_ref().is_some_and(|netns| netns.exists);
         task.stop.asked.is_some() || task.stop.error.is_some() || (has_ended && (is_mounted || has_netns))
@@ -118,7 +112,7 @@ fn is_notable(pod: &Pod, mounts: &MountTable) -> bool {
     pod.is_terminating() || !pod.has_ready_sandbox() || !pod.parked.is_empty() || pod.tasks.iter().any(is_odd)
 }
 
-fn forget_the_vanished(cache: &Cache, snapshot: &Snapshot, sources: &Sources) {
+fn prune_cache(cache: &Cache, snapshot: &Snapshot, sources: &Sources) {
     let listed: BTreeSet<_> = snapshot.pods.iter().flat_map(|pod| &pod.tasks).map(|task| &task.id).collect();
     cache.memory().pods.retain(|uid, _| sources.uids.contains(uid));
     cache.memory().tasks.retain(|id, _| listed.contains(id));
@@ -132,9 +126,8 @@ fn forget_the_vanished(cache: &Cache, snapshot: &Snapshot, sources: &Sources) {
 
 /// A copy inside a pod's volume is that pod's affair.
 fn aliases(layout: &Layout, mounts: &MountTable) -> Vec<(NodePath, NodePath)> {
-    let is_outside = |mount: &&Mount| {
-        ![&layout.pods, &layout.store, &layout.staging()].iter().any(|dir| mount.point.starts_with(dir))
-    };
+    let inside = [&layout.pods, &layout.store, &layout.staging()];
+    let is_outside = |mount: &&Mount| !inside.iter().any(|dir| mount.point.starts_with(dir));
     let mut found = Vec::new();
     for folder in [&layout.pods, &layout.store].into_iter().take(if layout.has_store_among_pods() { 1 } else { 2 }) {
         let Some(ground) = mounts.resolve(folder) else { continue };

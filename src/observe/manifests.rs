@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 use super::shims;
-use crate::kernel::{cgroup, if_present, list_folder, process, read_file};
+use crate::kernel::{cgroup, drop_ins, if_present, list_folder, process, read_file};
 
 /// Read as well, in case the kubelet is about to start with other settings.
 const USUAL_FOLDERS: [&str; 3] =
@@ -110,18 +110,6 @@ fn places_of(root: &Path, arguments: &[String]) -> io::Result<Option<Vec<PathBuf
     Ok(Some(places))
 }
 
-fn drop_ins(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let mut files = Vec::new();
-    for path in list_folder(folder)? {
-        if path.symlink_metadata()?.is_dir() {
-            files.extend(drop_ins(&path)?);
-        } else if path.extension().is_some_and(|extension| extension == "conf") {
-            files.push(path);
-        }
-    }
-    Ok(files)
-}
-
 #[cfg(test)]
 mod tests {
     use std::fs;
@@ -141,12 +129,8 @@ mod tests {
         files.iter().for_each(|(name, text)| fs::write(root.path().join(name), text).unwrap());
         let places = |flags: &str| {
             let found = places_of(root.path(), &flags.split(' ').map(String::from).collect::<Vec<_>>()).unwrap()?;
-            Some(
-                found
-                    .iter()
-                    .map(|place| place.strip_prefix(root.path()).unwrap().display().to_string())
-                    .collect::<Vec<_>>(),
-            )
+            let below = |place: &PathBuf| place.strip_prefix(root.path()).unwrap().display().to_string();
+            Some(Vec::from_iter(found.iter().map(below)))
         };
         let all = places("kubelet --config=/c --v 2 --config-dir /d --pod_manifest_path /of-flag");
         assert_eq!(all.unwrap(), ["of-flag", "of-config", "d/deeper/beside"]);

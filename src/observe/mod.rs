@@ -31,9 +31,8 @@ use k8s_openapi::api::core::v1 as core;
 use crate::apiserver::kube_client;
 use crate::config::Settings;
 use crate::cri;
-use crate::kernel::worker::Workers;
-use crate::model::layout::HANDED_BACK;
-use crate::model::{ApiPresence, Known, Layout, Origin, Pod, Policy, Snapshot};
+use crate::kernel::Workers;
+use crate::model::{ApiPresence, HANDED_BACK, Known, Layout, Origin, Pod, Policy, Snapshot};
 use crate::store::{home, notes::Notes};
 pub use cache::Cache;
 pub use cluster::Cluster;
@@ -108,7 +107,7 @@ impl Observer {
     async fn inventory(&self, scope: &Scope, policy: Policy) -> Result<Snapshot> {
         let (now, root) = (SystemTime::now(), self.settings.kubelet_root.clone());
         let layout = self.reader.run(move || home::layout(&root)).await?;
-        let sources = Sources::read(&scope.pods, &layout, &self.cache, &self.runtime, &self.reader).await?;
+        let sources = Sources::read(scope, &layout, &self.cache, &self.runtime, &self.reader).await?;
         if !scope.api_wait.is_zero() {
             let pods = sources.uids.iter().filter(|uid| !uid.contains(HANDED_BACK)).cloned().collect();
             let since = if self.is_command { SystemTime::UNIX_EPOCH } else { now };
@@ -122,10 +121,8 @@ impl Observer {
             largest_list: sources.largest_list(),
             ..Snapshot::new(now, policy, layout)
         };
-        let (cache, settings, scope) = (self.cache.clone(), self.settings.clone(), scope.clone());
-        self.reader
-            .run(move || inventory::take(&cache, &settings, &scope, &sources, &mut snapshot).map(|()| snapshot))
-            .await
+        let (cache, settings) = (self.cache.clone(), self.settings.clone());
+        self.reader.run(move || inventory::take(&cache, &settings, &sources, &mut snapshot).map(|()| snapshot)).await
     }
 
     /// A command sees a finished pod for the first time, however long ago it finished.

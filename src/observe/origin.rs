@@ -4,8 +4,7 @@ use std::cell::OnceCell;
 use std::path::Path;
 
 use super::manifests;
-use crate::model::layout::HANDED_BACK;
-use crate::model::{Origin, PodRef};
+use crate::model::{HANDED_BACK, Origin, PodRef};
 
 /// Where a pod is known to have come from.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -29,18 +28,16 @@ impl Source {
     }
 }
 
+#[derive(derive_new::new)]
 pub struct Manifests<'a> {
     kubelet_root: &'a Path,
     node_name: &'a str,
     /// None unless it is certain that the kubelet reads no others.
+    #[new(default)]
     text: OnceCell<Option<String>>,
 }
 
 impl<'a> Manifests<'a> {
-    pub fn new(kubelet_root: &'a Path, node_name: &'a str) -> Self {
-        Self { kubelet_root, node_name, text: OnceCell::new() }
-    }
-
     pub fn origin(&self, pod: &PodRef, source: Source) -> Origin {
         let lack = |word: &str| {
             let text = self.text.get_or_init(|| manifests::read(self.kubelet_root).ok().flatten());

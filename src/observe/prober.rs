@@ -6,25 +6,22 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::kernel::worker::{Role, Workers};
-use crate::model::timing::HUNG_LASTS;
-use crate::model::{Device, Health, HealthKey, Mount, NamespaceRef, Pod, Snapshot};
+use crate::kernel::{Role, Workers};
+use crate::model::{Device, HUNG_LASTS, Health, HealthKey, Mount, NamespaceRef, Pod, Snapshot};
 
 const PROBE_TIME: Duration = Duration::from_secs(1);
 
 type Reached<'a> = (Option<NamespaceRef>, &'a Mount);
 
+#[derive(derive_new::new)]
 pub struct Prober {
     workers: Workers,
     /// When each filesystem was last found hung.
+    #[new(default)]
     hung: Mutex<HashMap<Device, Instant>>,
 }
 
 impl Prober {
-    pub fn new(workers: Workers) -> Self {
-        Self { workers, hung: Mutex::default() }
-    }
-
     pub fn prune(&self) {
         self.hung.lock().retain(|_, found| found.elapsed() < Duration::from_secs(600) || self.workers.blocked() > 0);
     }
@@ -66,9 +63,8 @@ impl Prober {
         let mut hung: HashSet<_> = hung.iter().map(|mount| mount.device).collect();
         if let Some(slot) = slot.filter(|_| !asked.is_empty()) {
             let replies = slot.run::<Option<Health>>(&asked, asked.len(), PROBE_TIME).await;
-            let blocked = asked
-                .get(replies.finished.len())
-                .filter(|_| replies.error.is_some_and(|error| error.kind() == ErrorKind::TimedOut));
+            let timed_out = replies.error.is_some_and(|error| error.kind() == ErrorKind::TimedOut);
+            let blocked = asked.get(replies.finished.len()).filter(|_| timed_out);
             let mut remembered = self.hung.lock();
             for ((_, mount), health) in asked.iter().zip(replies.finished) {
                 remembered.remove(&mount.device);
@@ -77,12 +73,8 @@ impl Prober {
             remembered.extend(blocked.map(|(_, mount)| (mount.device, Instant::now())));
             hung.extend(blocked.map(|(_, mount)| mount.device));
         }
-        found.extend(
-            mounts
-                .iter()
-                .filter(|(_, mount)| hung.contains(&mount.device))
-                .map(|(_, mount)| (key(mount), Health::Hung)),
-        );
+        let silent = mounts.iter().filter(|(_, mount)| hung.contains(&mount.device));
+        found.extend(silent.map(|(_, mount)| (key(mount), Health::Hung)));
         found
     }
 }

@@ -12,13 +12,10 @@ use tokio::sync::Semaphore;
 const READ_TIME: Duration = Duration::from_secs(30);
 const THREADS: usize = 4;
 
-pub struct Reader(Arc<Semaphore>);
+#[derive(derive_new::new)]
+pub struct Reader(#[new(value = "Arc::new(Semaphore::new(THREADS))")] Arc<Semaphore>);
 
 impl Reader {
-    pub fn new() -> Self {
-        Self(Arc::new(Semaphore::new(THREADS)))
-    }
-
     pub async fn run<T: Send + 'static>(&self, read: impl FnOnce() -> io::Result<T> + Send + 'static) -> Result<T> {
         let read = async {
             let permit = self.0.clone().acquire_owned().await?;

@@ -13,8 +13,7 @@ use tokio::sync::watch;
 use crate::cri::api::{Container, PodSandbox};
 use crate::cri::{self, Code, Status};
 use crate::kernel::process;
-use crate::model::timing::HUNG_LASTS;
-use crate::model::{Pod, Runtime, printable};
+use crate::model::{HUNG_LASTS, Pod, Runtime, printable};
 
 /// A runtime that takes longer over its lists is slow, and no call is held up for a pass.
 const PROMPT: Duration = Duration::from_secs(1);
@@ -108,7 +107,7 @@ impl RuntimeClient {
             return true;
         }
         let is_prompt = || async { self.client.sandbox_status(sandbox, false, SHIM_TIME / 4).await.is_ok() };
-        let times_out = || async {
+        let times_out = async {
             let status = self.client.sandbox_status(sandbox, true, SHIM_TIME).await;
             status.is_err_and(|status| status.code() == Code::DeadlineExceeded)
         };
@@ -117,7 +116,7 @@ impl RuntimeClient {
             is_prompt().await
         };
         let is_silent = is_prompt().await && {
-            let mut times_out = std::pin::pin!(times_out());
+            let mut times_out = std::pin::pin!(times_out);
             tokio::select! {
                 _ = &mut times_out => false,
                 is_prompt = meanwhile => is_prompt && times_out.await,

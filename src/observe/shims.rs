@@ -41,12 +41,8 @@ pub fn find(wanted: impl Fn(&str) -> bool) -> io::Result<Vec<ShimProcess>> {
             && let (Some(id), Some(namespace), Some(address)) = (flag("-id"), flag("-namespace"), flag("-address"))
             && wanted(&id)
         {
-            found.extend(process::describe(pid)?.map(|process| ShimProcess {
-                process,
-                id,
-                namespace,
-                address: address.into(),
-            }));
+            let address = address.into();
+            found.extend(process::describe(pid)?.map(|process| ShimProcess { process, id, namespace, address }));
         }
     }
     Ok(found)

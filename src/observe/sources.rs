@@ -8,15 +8,15 @@ use prost::Message;
 use super::cache::Cache;
 use super::reader::Reader;
 use super::runtime::RuntimeClient;
-use super::scope::Selection;
+use super::scope::{Scope, Selection};
 use crate::cri::api::{Container, PodSandbox};
 use crate::kernel::{Dir, if_present};
-use crate::model::layout::{STORE, is_plain_name};
-use crate::model::{Layout, Parked, Runtime};
+use crate::model::{Layout, Parked, Runtime, STORE, is_plain_name};
 use crate::store::{self, notes::Note};
 
 /// What was read before the mount table, in this order: each may only be older than the next.
 pub struct Sources {
+    pub scope: Scope,
     pub notes: HashMap<String, Note>,
     pub starting: BTreeSet<String>,
     pub parked: Vec<Parked>,
@@ -29,7 +29,7 @@ pub struct Sources {
 
 impl Sources {
     pub async fn read(
-        selection: &Selection,
+        scope: &Scope,
         layout: &Layout,
         cache: &Cache,
         runtime: &RuntimeClient,
@@ -37,7 +37,7 @@ impl Sources {
     ) -> Result<Self> {
         let notes = cache.notes.all();
         let starting = cache.memory().starting.iter().cloned().collect();
-        let (layout, is_node) = (layout.clone(), *selection == Selection::Node);
+        let (layout, is_node) = (layout.clone(), scope.pods == Selection::Node);
         let on_disk = reader.run(move || {
             let pods = if is_node { if_present(Dir::trusted(&layout.pods))? } else { None };
             Ok((pods.map(|pods| pods.folders()).transpose()?.unwrap_or_default(), store::parked::list(&layout)?))
@@ -46,7 +46,7 @@ impl Sources {
         let (runtime, sandboxes, containers) = runtime.lists().await?;
 
         let mut uids = BTreeSet::new();
-        match selection {
+        match &scope.pods {
             Selection::Pod(uid) => uids.extend([uid.clone()]),
             Selection::PodOfTask(id) => {
                 let container = containers.iter().find(|container| container.id == *id);
@@ -63,7 +63,7 @@ impl Sources {
             }
         }
         uids.retain(|uid| is_plain_name(uid));
-        Ok(Self { notes, starting, parked, runtime, sandboxes, containers, uids })
+        Ok(Self { scope: scope.clone(), notes, starting, parked, runtime, sandboxes, containers, uids })
     }
 
     /// In bytes.

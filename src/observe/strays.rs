@@ -13,7 +13,7 @@ use super::origin::is_uuid;
 use super::shims;
 use crate::kernel::{IoContext, if_present, list_folder, network, process, read_file};
 use crate::model::{MountTable, NodePath, Pod, Stray, StrayKind};
-use crate::store::notes::Note;
+use crate::store::Note;
 
 const NETNS: &str = "/run/netns";
 const LEASES: &str = "/var/lib/cni/networks";
@@ -50,14 +50,11 @@ impl Search<'_> {
 
     fn netns_files(&self, listed: &HashSet<&str>, attachments: &[Attachment]) -> io::Result<Vec<Stray>> {
         let noted = self.notes.iter().filter_map(|(id, note)| Some((id, note.netns.clone()?)));
-        let cached = attachments
-            .iter()
-            .filter(|each| each.of_a_pod)
-            .filter_map(|each| Some((&each.sandbox, each.netns.clone()?)));
+        let of_pods = attachments.iter().filter(|each| each.of_a_pod);
+        let cached = of_pods.filter_map(|each| Some((&each.sandbox, each.netns.clone()?)));
         let (claimed, proven): (Vec<_>, Vec<_>) = noted.chain(cached).partition(|(id, _)| listed.contains(id.as_str()));
         let proven: HashSet<_> = proven.into_iter().map(|(_, path)| path).collect();
-        let of_tasks =
-            self.pods.iter().flat_map(|pod| &pod.tasks).filter_map(|task| Some(task.netns.as_ref()?.path.clone()));
+        let of_tasks = self.pods.iter().flat_map(|pod| &pod.tasks).filter_map(|task| task.netns_path().cloned());
         let others = attachments.iter().filter(|each| !each.of_a_pod).filter_map(|each| each.netns.clone());
         let claimed: HashSet<_> = claimed.into_iter().map(|(_, path)| path).chain(of_tasks).chain(others).collect();
         // containerd names them so, but anyone can: the name earns a report, and no more.
@@ -71,7 +68,7 @@ impl Search<'_> {
         let mut strays = Vec::new();
         for path in candidates {
             let Some(file) = if_present(fs::symlink_metadata(&path)).doing("look at", &path)? else { continue };
-            let user = users.iter().find(|(_, inode)| self.mounts.at(&path).next().is_some() && *inode == file.ino());
+            let user = users.iter().find(|(_, inode)| self.mounts.is_mount_point(&path) && *inode == file.ino());
             let (made_by_runtime, in_use) =
                 (proven.contains(&path), user.map(|(pid, _)| format!("PID {pid} is in it")));
             let since = match self.earlier.get(&path) {
@@ -88,7 +85,7 @@ impl Search<'_> {
 
     fn addresses(&self, stray: &Stray) -> io::Result<Vec<IpAddr>> {
         match &stray.kind {
-            StrayKind::Netns { path } if self.mounts.at(path).next().is_some() => {
+            StrayKind::Netns { path } if self.mounts.is_mount_point(path) => {
                 let found = if_present(File::open(path))?.map(network::addresses_in).transpose();
                 Ok(found.doing("list the addresses in", path)?.unwrap_or_default())
             }
@@ -134,9 +131,8 @@ fn leases(listed: &HashSet<&str>, attachments: &[Attachment], in_stray_netns: &[
             || default.as_deref() == Some(name(&network))
             || attachments.iter().any(|each| each.of_a_pod && each.network == name(&network));
         let is_anothers = |sandbox: &str| attachments.iter().any(|each| each.sandbox == sandbox && !each.of_a_pod);
-        unlisted.extend(
-            others.into_iter().filter(|(_, _, sandbox)| is_the_pods && is_id(sandbox) && !is_anothers(sandbox)),
-        );
+        let is_lost = |sandbox: &str| is_the_pods && is_id(sandbox) && !is_anothers(sandbox);
+        unlisted.extend(others.into_iter().filter(|(_, _, sandbox)| is_lost(sandbox)));
     }
     let cgroups = if unlisted.is_empty() { Vec::new() } else { process::each(process::cgroups)? };
     let mut strays = Vec::new();

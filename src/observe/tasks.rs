@@ -11,23 +11,17 @@ use super::cni;
 use super::sources::Sources;
 use crate::cri::api::{Container, ContainerState, PodSandbox, PodSandboxState};
 use crate::kernel::mountinfo;
-use crate::model::layout::is_plain_name;
 use crate::model::{
     ApiPresence, InitProcess, Known, MountTable, Netns, NodePath, Pod, Snapshot, StopErrorKind, Task, TaskState,
+    is_plain_name,
 };
-use crate::store::notes::Note;
+use crate::store::Note;
 
 /// Listed once for a pass, and only if a sandbox is ending.
 type CacheFiles = OnceCell<io::Result<Vec<PathBuf>>>;
 
-pub fn add_tasks(
-    cache: &Cache,
-    runtime_socket: &Path,
-    snapshot: &Snapshot,
-    sources: &Sources,
-    pods: &mut BTreeMap<&str, Pod>,
-) {
-    let finder = Finder::new(snapshot.runtime, runtime_socket, &snapshot.layout, &snapshot.mounts);
+pub fn add_tasks(cache: &Cache, socket: &Path, snapshot: &Snapshot, sources: &Sources, pods: &mut BTreeMap<&str, Pod>) {
+    let finder = Finder::new(snapshot.runtime, socket, &snapshot.layout, &snapshot.mounts);
     let cache_files = CacheFiles::new();
     let by_id: HashMap<_, _> = sources.sandboxes.iter().map(|sandbox| (&sandbox.id, sandbox)).collect();
     let sandboxes = sources.sandboxes.iter().map(|sandbox| {
@@ -62,7 +56,7 @@ pub fn add_tasks(
         }
         let handler = sandbox.map_or("", |sandbox| &sandbox.runtime_handler);
         let read = || {
-            finder.complete(&mut known.bundle, id, is_sandbox, state, handler)?;
+            finder.complete(&mut known.bundle, &task, handler)?;
             if is_sandbox {
                 add_network(cache, &mut task, &mut known, noted, &snapshot.mounts, &cache_files)?;
             }
@@ -101,7 +95,7 @@ fn add_network(
     };
     cache.notes.update(&sandbox.id, |note| note.netns.clone_from(&path));
     known.netns_mount = path.as_ref().and_then(|path| match mounts.trees_within(path)[..] {
-        [only] if only.fs_type == "nsfs" && mounts.children(only.id).next().is_none() => Some(only.id),
+        [only] if only.fs_type == "nsfs" && !mounts.has_children(only) => Some(only.id),
         _ => None,
     });
     if let Some(path) = path {

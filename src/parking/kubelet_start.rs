@@ -5,14 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use futures_util::future::join_all;
+use futures_util::future::{BoxFuture, join_all};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use super::{Parking, exposed_pods};
+use super::{Locked, Parking, exposed_pods};
 use crate::kernel::{blocking, process};
-use crate::model::evidence::Unconfirmed;
-use crate::model::{Layout, ParkProof, PodRef};
+use crate::model::{Layout, ParkProof, PodRef, Unconfirmed};
 
 /// A kubelet exits if its first call takes ten seconds, so these add up to less.
 const PASS_TIME: Duration = Duration::from_secs(4);
@@ -29,24 +28,14 @@ impl KubeletStarts {
     pub const API_WAIT: Duration = Duration::from_secs(2);
 
     /// `pass` parks for the pods that are known to be gone. It runs only if a volume is exposed.
-    pub async fn connected(
-        &self,
-        parking: &Arc<Parking>,
-        peer: Option<i32>,
-        pass: impl Future<Output = ()> + Send + 'static,
-    ) {
+    pub async fn connected(&self, parking: &Arc<Parking>, peer: Option<i32>, pass: BoxFuture<'static, ()>) {
         let parked = timeout(HOLD, parking.detached(|parking| self.clone().park(parking, peer, pass))).await;
         if let Ok(Err(error)) = parked {
             tracing::warn!("volumes that a restarted kubelet may empty are not parked: {error:#}");
         }
     }
 
-    async fn park(
-        self,
-        parking: Arc<Parking>,
-        peer: Option<i32>,
-        pass: impl Future<Output = ()> + Send + 'static,
-    ) -> Result<()> {
+    async fn park(self, parking: Arc<Parking>, peer: Option<i32>, pass: BoxFuture<'static, ()>) -> Result<()> {
         let Some(layout) = parking.layout().await? else { return Ok(()) };
         let is_new = self.note_if_new(peer).await;
         if exposed_pods(&layout).await?.is_empty() {
@@ -76,9 +65,9 @@ impl KubeletStarts {
 
 /// A pod that does live on loses nothing by it, and gets the volume back when the API server says so.
 async fn park_if_unconfirmed(parking: &Parking, layout: &Layout, uid: String) -> Result<()> {
-    let pod = parking.observer.cache().cached_pod(PodRef { uid, ..PodRef::default() });
+    let pod = parking.observer.cache().cached_pod(PodRef::unnamed(uid));
     let is_kept = timeout(KubeletStarts::API_WAIT, parking.observer.is_kept_by_kubelet(layout, &pod)).await;
     let Some(proof) = Unconfirmed::check(&pod, &is_kept.unwrap_or_default()) else { return Ok(()) };
     let mut lock = parking.lock(&pod.id.uid).await;
-    parking.park(layout, &pod, ParkProof::Unconfirmed(proof), &mut lock).await
+    parking.park(Locked { layout, pod: &pod, lock: &mut lock }, ParkProof::Unconfirmed(proof)).await
 }

@@ -33,15 +33,13 @@ use tokio::sync::{Notify, watch};
 use crate::config::Settings;
 use crate::faults::{exposed, judge};
 use crate::kernel::{blocking, if_present, mountinfo};
-use crate::model::evidence::Stopped;
 use crate::model::{
-    Action, Finding, Layout, MountTable, Outcome, ParkProof, Pod, Policy, Repair, Snapshot, Verdict, exposures,
+    Action, Finding, Layout, MountTable, Outcome, ParkProof, Parked, Pod, Policy, Repair, Snapshot, Stopped, Verdict,
+    exposures,
 };
 use crate::observe::Observer;
-use crate::report::recorder::{Attempt, PodRepairs, Recorder};
-use crate::report::{EventTarget, Reporter};
-use crate::store::home;
-use crate::store::lock::PodLock;
+use crate::report::{Attempt, EventTarget, PodRepairs, Recorder, Reporter};
+use crate::store::{PodLock, home};
 use crate::timer::SweepTimer;
 pub use kubelet_start::KubeletStarts;
 pub use placeholder::remove as remove_placeholders;
@@ -62,39 +60,30 @@ pub struct Permissions {
     pub may_repair: bool,
 }
 
+/// Its work runs on the tokio runtime on which it was made, whoever calls it.
+#[derive(derive_new::new)]
 pub struct Parking {
     settings: Arc<Settings>,
     permissions: watch::Receiver<Permissions>,
     observer: Arc<Observer>,
-    reporter: Arc<Reporter>,
+
     recorder: Arc<Recorder>,
     timer: Arc<SweepTimer>,
+    #[new(default)]
     sealed: Notify,
+    #[new(value = "Handle::current()")]
     runtime: Handle,
 }
 
-impl Parking {
-    /// Its work runs on the current tokio runtime, whoever calls it.
-    pub fn new(
-        settings: Arc<Settings>,
-        permissions: watch::Receiver<Permissions>,
-        observer: Arc<Observer>,
-        reporter: Arc<Reporter>,
-        recorder: Arc<Recorder>,
-        timer: Arc<SweepTimer>,
-    ) -> Self {
-        Self {
-            settings,
-            permissions,
-            observer,
-            reporter,
-            recorder,
-            timer,
-            sealed: Notify::new(),
-            runtime: Handle::current(),
-        }
-    }
+/// One pod whose volumes are about to move.
+struct Locked<'a> {
+    layout: &'a Layout,
+    pod: &'a Pod,
+    /// None if it could not be opened, which keeps no volume from being parked.
+    lock: &'a mut Option<PodLock>,
+}
 
+impl Parking {
     /// Carries out a pass's findings for one pod, unless the pod has started or changed since its snapshot.
     pub async fn apply(&self, snapshot: &Snapshot, pod: &Pod, repairs: PodRepairs) -> Vec<Attempt> {
         let mut lock = self.lock(&pod.id.uid).await;
@@ -102,7 +91,7 @@ impl Parking {
             self.timer.sweep_within(LOCK_WAIT);
             return Vec::new();
         }
-        self.move_volumes(&snapshot.layout, pod, repairs, &mut lock).await
+        self.move_volumes(Locked { layout: &snapshot.layout, pod, lock: &mut lock }, repairs).await
     }
 
     /// Hands each sealed emptyDir to the kubelet after its teardown, beginning with what an earlier process has left.
@@ -124,17 +113,22 @@ impl Parking {
     }
 
     /// Parks each of the pod's volumes that is exposed now, or reports it if the policy parks nothing.
-    async fn park(&self, layout: &Layout, pod: &Pod, proof: ParkProof, lock: &mut Option<PodLock>) -> Result<()> {
+    async fn park(&self, locked @ Locked { layout, pod, .. }: Locked<'_>, proof: ParkProof) -> Result<()> {
         let (mounts, policy) = (volume_mounts(layout).await?, self.policy());
         let mut due = Vec::new();
         for exposure in exposures(&mounts, layout, Some(&pod.id.uid)) {
             let finding = exposed::parking(pod, layout, &policy, &exposure, proof.clone());
             match judge(&policy, SystemTime::now(), None, finding) {
                 finding if finding.verdict == Verdict::Due => due.push(finding),
-                finding => self.reporter.unrepaired(&EventTarget::of(Some(pod)), &finding),
+                finding => self.recorder.reporter.unrepaired(&EventTarget::of(Some(pod)), &finding),
             }
         }
-        self.move_or_fail(layout, pod, due, lock).await
+        self.move_or_fail(locked, due).await
+    }
+
+    async fn put_back(&self, locked @ Locked { layout, pod, .. }: Locked<'_>, parked: &[Parked]) -> Result<()> {
+        self.move_or_fail(locked, parked.iter().map(|parked| exposed::putting_back(pod, layout, parked)).collect())
+            .await
     }
 
     /// What cannot be sealed is no worse off than without the janitor, so a failure fails no call.
@@ -152,16 +146,10 @@ impl Parking {
         self.sealed.notify_one();
     }
 
-    async fn move_or_fail(
-        &self,
-        layout: &Layout,
-        pod: &Pod,
-        findings: Vec<Finding>,
-        lock: &mut Option<PodLock>,
-    ) -> Result<()> {
+    async fn move_or_fail(&self, locked: Locked<'_>, findings: Vec<Finding>) -> Result<()> {
         let findings = findings.into_iter().map(|finding| (finding, 1)).collect();
-        let repairs = PodRepairs { target: EventTarget::of(Some(pod)), findings };
-        for attempt in self.move_volumes(layout, pod, repairs, lock).await {
+        let repairs = PodRepairs { target: EventTarget::of(Some(locked.pod)), findings };
+        for attempt in self.move_volumes(locked, repairs).await {
             if let Outcome::Failed(error) = attempt.outcome {
                 bail!(error);
             }
@@ -169,13 +157,7 @@ impl Parking {
         Ok(())
     }
 
-    async fn move_volumes(
-        &self,
-        layout: &Layout,
-        pod: &Pod,
-        repairs: PodRepairs,
-        lock: &mut Option<PodLock>,
-    ) -> Vec<Attempt> {
+    async fn move_volumes(&self, Locked { layout, pod, lock }: Locked<'_>, repairs: PodRepairs) -> Vec<Attempt> {
         let actions: Vec<_> = repairs.actions().cloned().collect();
         if actions.is_empty() {
             return Vec::new();

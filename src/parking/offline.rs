@@ -9,9 +9,7 @@ use crate::config::Settings;
 use crate::faults::exposed;
 use crate::kernel::{Dir, if_present};
 use crate::model::{Cause, Layout, NodePath, Parked, ParkedAs, Pod};
-use crate::store::action_log::Entry;
-use crate::store::lock::PodLock;
-use crate::store::{home, markers, moves, parked};
+use crate::store::{Entry, PodLock, home, markers, moves, parked};
 
 const LOCK_WAIT: Duration = Duration::from_secs(5);
 

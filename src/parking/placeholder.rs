@@ -9,8 +9,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::kernel::{Dir, Kind, if_present, mountinfo, project, read_file};
-use crate::model::layout::EMPTY_DIR;
-use crate::model::{Layout, Parked};
+use crate::model::{EMPTY_DIR, Layout, Parked};
 use crate::store::{self, markers};
 
 /// Where the kubelet lists its quotas, as `ID:PATH`.

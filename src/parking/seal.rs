@@ -8,9 +8,7 @@ use std::path::Path;
 use super::{placeholder, volume};
 use crate::kernel::walk::{Next, walk};
 use crate::kernel::{Dir, Kind, flags, if_present};
-use crate::model::evidence::Stopped;
-use crate::model::layout::EMPTY_DIR;
-use crate::model::{Layout, NodePath, Parked, ParkedAs};
+use crate::model::{EMPTY_DIR, Layout, NodePath, Parked, ParkedAs, Stopped};
 use crate::store::{markers, parked};
 
 /// The kubelet deletes what is handed back in its main loop, and up to two seconds late. More than this would hold up
@@ -88,7 +86,7 @@ mod tests {
     }
 
     fn stopped() -> Stopped {
-        Stopped::check(&Pod { id: PodRef { uid: "u".into(), ..PodRef::default() }, ..Pod::default() }).unwrap()
+        Stopped::check(&Pod { id: PodRef::unnamed("u"), ..Pod::default() }).unwrap()
     }
 
     fn with_files(count: usize, bytes: u64) -> Node {

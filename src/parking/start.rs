@@ -7,13 +7,11 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::{Parking, stop};
+use super::{Locked, Parking, stop};
 use crate::cri::{Code, Status};
-use crate::faults::exposed;
 use crate::hooks::Answer;
 use crate::kernel::{Dir, blocking, mountinfo};
-use crate::model::layout::is_plain_name;
-use crate::model::{ApiPresence, Layout, Parked, Pod, PodRef};
+use crate::model::{ApiPresence, Layout, PodRef, is_plain_name};
 use crate::store::lock::{self, PodLock};
 use crate::store::{parked, vol_data};
 
@@ -41,24 +39,13 @@ pub async fn before_create_container(parking: &Arc<Parking>, pod: PodRef) -> Res
             return Ok(());
         }
         let (pod, mut lock) = (parking.observer.cache().cached_pod(pod.clone()), parking.lock(&pod.uid).await);
-        put_back(&parking, &layout, &pod, &parked, &mut lock).await?;
+        parking.put_back(Locked { layout: &layout, pod: &pod, lock: &mut lock }, &parked).await?;
         let sub_paths = Path::new(&pod.id.uid).join("volume-subpaths");
         let has_sub_paths = blocking(move || Dir::trusted(&layout.pods)?.has(sub_paths)).await?;
         ensure!(!has_sub_paths, "a subPath was prepared while its volume was parked; the next try finds it back");
         Ok(())
     };
     parking.detached(work).await
-}
-
-async fn put_back(
-    parking: &Parking,
-    layout: &Layout,
-    pod: &Pod,
-    parked: &[Parked],
-    lock: &mut Option<PodLock>,
-) -> Result<()> {
-    let findings = parked.iter().map(|parked| exposed::putting_back(pod, layout, parked)).collect();
-    parking.move_or_fail(layout, pod, findings, lock).await
 }
 
 /// A RunPodSandbox in flight. It holds the pod's lock, and if no sandbox can come of it the volumes are parked again.
@@ -88,7 +75,7 @@ impl Start {
         };
         let (lock, parked) = blocking(prepare).await?;
         start.lock = lock;
-        put_back(&parking, &layout, &pod, &parked, &mut start.lock).await?;
+        parking.put_back(Locked { layout: &layout, pod: &pod, lock: &mut start.lock }, &parked).await?;
         let state_dir = parking.settings.state_dir.clone();
         tokio::task::spawn_blocking(move || vol_data::save(&state_dir, &layout, &pod.id.uid));
         Ok(Some(start))
@@ -117,7 +104,7 @@ fn mark_starting(layout: &Layout, mut lock: PodLock) -> io::Result<PodLock> {
         let (mounts, pods) = (mountinfo::of_volumes(layout)?, Dir::trusted(&layout.pods)?);
         for path in &lock.record.bare {
             let is_there = path.strip_prefix(&layout.pods).map_or(Ok(false), |relative| pods.has(relative))?;
-            if !lock.held || (is_there && mounts.at(path).next().is_none()) {
+            if !lock.held || (is_there && !mounts.is_mount_point(path)) {
                 let advice = "Restart the kubelet, which mounts it again";
                 return Err(io::Error::other(format!("{path} was unmounted when this pod had finished. {advice}")));
             }

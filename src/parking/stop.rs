@@ -8,13 +8,11 @@ use std::time::SystemTime;
 use anyhow::{Result, anyhow, bail};
 use parking_lot::Mutex;
 
-use super::{Parking, exposed_pods};
+use super::{Locked, Parking, exposed_pods};
 use crate::cri::Status;
 use crate::cri::api::{PodSandbox, PodSandboxState};
 use crate::hooks::{Answer, Listing};
-use crate::model::evidence::Stopped;
-use crate::model::layout::is_plain_name;
-use crate::model::{Layout, ParkProof, Pod, PodRef, Task, TaskState, printable};
+use crate::model::{Layout, ParkProof, Pod, PodRef, Stopped, Task, TaskState, is_plain_name, printable};
 
 /// More than a node stops at once.
 const STOPS_REMEMBERED: usize = 1024;
@@ -39,10 +37,8 @@ impl Stops {
         if let Err(error) = parking.detached(|parking| park_its_pod(parking, id.to_owned())).await
             && parking.policy().parks()
         {
-            parking
-                .observer
-                .cache()
-                .note_stop_error(id, &Status::internal(format!("cri-janitor cannot park: {error:#}")));
+            let status = Status::internal(format!("cri-janitor cannot park: {error:#}"));
+            parking.observer.cache().note_stop_error(id, &status);
             return Err(error);
         }
         let mut stopped = self.0.lock();
@@ -121,7 +117,7 @@ async fn park_if_stopped(
         pod.starting = parking.is_starting(uid, &lock);
         let Some(stopped) = Stopped::check(&pod) else { return Ok(()) };
         if !lock.as_ref().is_some_and(|lock| lock.changed_since(listing.asked)) {
-            parking.park(layout, &pod, ParkProof::Stopped(stopped.clone()), &mut lock).await?;
+            parking.park(Locked { layout, pod: &pod, lock: &mut lock }, ParkProof::Stopped(stopped.clone())).await?;
             if seal && lock.as_ref().is_some_and(|lock| lock.held) {
                 parking.seal(layout, stopped).await;
             }

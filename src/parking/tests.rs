@@ -6,9 +6,8 @@ use super::*;
 use crate::cri::Status;
 use crate::cri::api::{PodSandbox, PodSandboxMetadata, PodSandboxState};
 use crate::hooks::{Answer, Listing};
-use crate::model::layout::EMPTY_DIR;
-use crate::model::{NodePath, PodRef};
-use crate::report::metrics::Metrics;
+use crate::model::{EMPTY_DIR, NodePath, PodRef};
+use crate::report::Metrics;
 use crate::store::parked;
 
 impl Answer for Result<(), Status> {
@@ -28,7 +27,7 @@ struct Node {
 }
 
 fn pod() -> PodRef {
-    PodRef { uid: "u".into(), ..PodRef::default() }
+    PodRef::unnamed("u")
 }
 
 impl Node {
@@ -48,7 +47,7 @@ impl Node {
         let recorder =
             Arc::new(Recorder::new(reporter.clone(), Metrics::default(), settings.action_log(), timer.clone()));
         let permissions = watch::channel(Permissions { policy: Policy::default(), may_repair }).1;
-        let parking = Arc::new(Parking::new(settings, permissions, observer, reporter, recorder, timer));
+        let parking = Arc::new(Parking::new(settings, permissions, observer, recorder, timer));
         Self { parking, stops: Stops::default(), layout, volume, marker, _root: root }
     }
 

@@ -9,8 +9,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::placeholder;
 use crate::kernel::{Dir, if_present, mountinfo};
-use crate::model::layout::EMPTY_DIR;
-use crate::model::{Layout, Mount, MountTable, NodePath, ParkProof, Parked, ParkedAs, PodRef};
+use crate::model::{EMPTY_DIR, Layout, Mount, MountTable, NodePath, ParkProof, Parked, ParkedAs, PodRef};
 use crate::store;
 use crate::store::moves::{hand_back, move_to_quarantine, rename};
 
@@ -77,7 +76,7 @@ impl PutBack<'_> {
         let place = NodePath::from(&self.pod.uid).join("volumes").join(origin);
         // The kubelet has mounted this volume anew, and what is parked is only its old mount point.
         if self.mounts.at(&self.layout.pods.join(&place)).any(Mount::is_memory_volume)
-            && self.mounts.within(&from.path().join(name)).next().is_none()
+            && !self.mounts.has_any_within(&from.path().join(name))
         {
             return Ok(());
         }
@@ -106,7 +105,7 @@ impl PutBack<'_> {
             return Ok(());
         }
         // Files in a new emptyDir were meant for the parked one. Anything else is the kubelet's, and holds secrets.
-        let has_mounts = mountinfo::of_volumes(self.layout)?.within(&home.path().join(name)).next().is_some();
+        let has_mounts = mountinfo::of_volumes(self.layout)?.has_any_within(&home.path().join(name));
         match origin.starts_with(EMPTY_DIR) && !has_mounts {
             true => move_to_quarantine(self.layout, self.pod, home, name),
             false => move_out_of_pod(self.layout, &self.pod.uid, origin, ParkedAs::Displaced).map(drop),
@@ -120,12 +119,12 @@ mod tests {
 
     use super::*;
     use crate::model::Pod;
-    use crate::model::evidence::Stopped;
+    use crate::model::Stopped;
 
     #[test]
     fn what_is_written_in_a_parked_volumes_place_is_kept() {
         let root = tempfile::tempdir().unwrap();
-        let (layout, pod) = (Layout::at(root.path()), PodRef { uid: "u".into(), ..PodRef::default() });
+        let (layout, pod) = (Layout::at(root.path()), PodRef::unnamed("u"));
         let folder = NodePath::from(EMPTY_DIR).join("v");
         let volume = layout.pod("u").join("volumes").join(&folder);
         let write = |text| fs::create_dir_all(&volume).and_then(|()| fs::write(volume.join("file"), text)).unwrap();

@@ -11,6 +11,7 @@ use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite, BufReader, ReadBuf};
 use tokio::net::UnixStream;
 
+use super::ping_acks::DelayedPingAck;
 use crate::kernel::Socket;
 
 /// The most that one call reads, and the point at which gathered frames are sent in any case.
@@ -23,17 +24,13 @@ pub struct Batched {
     is_amid_data: bool,
     /// The socket is full, and will wake the task itself.
     is_full: bool,
+    ping_ack: DelayedPingAck,
 }
 
 impl Batched {
     pub fn new(stream: UnixStream) -> io::Result<Self> {
         let socket = BufReader::with_capacity(BATCH, Socket::new(stream)?);
-        Ok(Self { socket, unsent: BytesMut::new(), is_amid_data: false, is_full: false })
-    }
-
-    /// Adds a frame to what the next flush sends.
-    pub fn queue(&mut self, frame: &[u8]) {
-        self.unsent.extend_from_slice(frame);
+        Ok(Self { socket, unsent: BytesMut::new(), is_amid_data: false, is_full: false, ping_ack: <_>::default() })
     }
 
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -78,6 +75,9 @@ impl AsyncWrite for Batched {
         if self.unsent.len() >= BATCH {
             ready!(self.poll_send(cx))?;
         }
+        if let Some(held) = self.ping_ack.intercept(bufs) {
+            return Poll::Ready(Ok(held));
+        }
         let before = self.unsent.len();
         for buf in bufs.iter() {
             self.unsent.extend_from_slice(buf);
@@ -91,6 +91,9 @@ impl AsyncWrite for Batched {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if let Some(ack) = self.ping_ack.take_due(cx) {
+            self.unsent.extend_from_slice(ack);
+        }
         if !self.unsent.is_empty() && !self.is_full {
             if self.is_amid_data { cx.waker().wake_by_ref() } else { self.send(cx)? }
         }

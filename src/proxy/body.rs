@@ -12,7 +12,7 @@ use super::grpc;
 use crate::cri::{Code, Status};
 
 /// This much is queued without asking for room, so that a small message leaves in one write with its headers.
-const UNPACED: usize = 64 << 10;
+const SENT_WITHOUT_WAITING: usize = 64 << 10;
 
 /// Sees a response pass. It is dropped without an `end` if the caller gives up first.
 pub trait Watcher: Send + Sync + 'static {
@@ -125,7 +125,7 @@ impl Body {
                 chunk => chunk.map(Some),
             });
             let Some(chunk) = next.await? else { break };
-            if sent >= UNPACED {
+            if sent >= SENT_WITHOUT_WAITING {
                 to.reserve_capacity(1);
                 while to.capacity() == 0 {
                     poll_fn(|cx| to.poll_capacity(cx)).await?.ok()?;

@@ -1,11 +1,9 @@
 //! The request and response types that the layers pass to each other.
 
-use std::convert::Infallible;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
-use futures_util::future::{BoxFuture, FutureExt, Map};
+use futures_util::future::{BoxFuture, FutureExt};
 use tokio::time::Instant;
 
 use super::{Body, Watcher, grpc};
@@ -63,20 +61,6 @@ impl Next {
     /// Dropping the future, or the response before its end, cancels the call in the runtime.
     pub fn run(&self, request: Request) -> BoxFuture<'static, Response> {
         (self.0)(request)
-    }
-}
-
-impl tower::Service<Request> for Next {
-    type Response = Response;
-    type Error = Infallible;
-    type Future = Map<BoxFuture<'static, Response>, fn(Response) -> Result<Response, Infallible>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, request: Request) -> Self::Future {
-        self.run(request).map(Ok)
     }
 }
 

@@ -10,6 +10,8 @@ use tokio::task::{AbortHandle, Id};
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
+use crate::kernel::process;
+
 const MOST: u64 = 1024;
 const WARN_EVERY: Duration = Duration::from_secs(60);
 
@@ -24,8 +26,7 @@ pub struct Client {
 
 impl Client {
     pub fn new(pid: Option<i32>) -> Arc<Self> {
-        let is_kubelet =
-            pid.is_some_and(|pid| std::fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name == b"kubelet\n"));
+        let is_kubelet = pid.is_some_and(|pid| process::is_named(pid, "kubelet").unwrap_or(false));
         Arc::new(Self { pid, calls: TaskTracker::new(), is_kubelet, connected: Instant::now(), last_call: None.into() })
     }
 
@@ -45,27 +46,19 @@ impl ConnectionLimit {
     /// A connection takes two descriptors, and three quarters of them are left for the rest of the process.
     pub fn within_descriptor_limit() -> Self {
         let descriptors = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft);
-        Self {
-            limit: (descriptors / 8).clamp(8, MOST) as usize,
-            clients: HashMap::new(),
-            warning: LogThrottle::default(),
-        }
+        let limit = (descriptors / 8).clamp(8, MOST) as usize;
+        Self { limit, clients: HashMap::new(), warning: LogThrottle::default() }
     }
 
     /// Returns whether another connection was closed to make room.
     pub fn admit(&mut self, client: Arc<Client>, task: AbortHandle) -> bool {
         let is_full = self.clients.len() >= self.limit;
-        if let Some((closed, task)) =
-            is_full.then(|| self.least_useful()).flatten().and_then(|id| self.clients.remove(&id))
-        {
+        let least_useful = is_full.then(|| self.least_useful()).flatten();
+        if let Some((closed, task)) = least_useful.and_then(|id| self.clients.remove(&id)) {
             task.abort();
             if let Some(times) = self.warning.is_due() {
-                tracing::warn!(
-                    limit = self.limit,
-                    peer_pid = closed.pid,
-                    times,
-                    "too many connections, so one was closed"
-                );
+                let (limit, peer_pid) = (self.limit, closed.pid);
+                tracing::warn!(limit, peer_pid, times, "too many connections, so one was closed");
             }
         }
         self.clients.insert(task.id(), (client, task));

@@ -4,7 +4,7 @@ use tokio::time::Instant;
 
 use super::{Next, Request, Watcher, grpc};
 use crate::cri::{Code, Method};
-use crate::report::metrics::Metrics;
+use crate::report::Metrics;
 
 pub fn layer(metrics: Metrics) -> impl tower::Layer<Next, Service = Next> {
     super::layer(move |request: Request, next: &Next| {

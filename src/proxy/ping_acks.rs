@@ -8,11 +8,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::UnixStream;
 use tokio::time::{Sleep, sleep};
-
-use super::batched::Batched;
 
 /// The whole frame that answers a probe. Pings that keep alive or close a connection have other payloads.
 const PONG: [u8; 17] = [0, 0, 8, 0x6, 0x1, 0, 0, 0, 0, 2, 4, 16, 16, 9, 14, 7, 7];
@@ -20,10 +16,10 @@ const WAIT: Duration = Duration::from_secs(1);
 /// Half of the first window. Past it the peer's estimate matters.
 const BULK: usize = 32 << 10;
 
-pub struct DelayedPingAcks {
-    io: Batched,
+#[derive(Default)]
+pub struct DelayedPingAck {
     /// `h2` flushes only after whole frames and header blocks.
-    is_between_frames: bool,
+    is_mid_frame: bool,
     held: Option<Held>,
 }
 
@@ -32,54 +28,22 @@ struct Held {
     written_since: usize,
 }
 
-impl DelayedPingAcks {
-    pub fn new(stream: UnixStream) -> io::Result<Self> {
-        Ok(Self { io: Batched::new(stream)?, is_between_frames: true, held: None })
-    }
-}
-
-impl AsyncRead for DelayedPingAcks {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_read(cx, buf)
-    }
-}
-
-impl AsyncWrite for DelayedPingAcks {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bufs: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        if self.is_between_frames && self.held.is_none() && bufs.first().is_some_and(|buf| buf.starts_with(&PONG)) {
+impl DelayedPingAck {
+    /// Sees each write. If that begins with an answer, it is held back, and its length is returned.
+    pub fn intercept(&mut self, bufs: &[IoSlice<'_>]) -> Option<usize> {
+        if !self.is_mid_frame && self.held.is_none() && bufs.first().is_some_and(|buf| buf.starts_with(&PONG)) {
             self.held = Some(Held { due: Box::pin(sleep(WAIT)), written_since: 0 });
-            return Poll::Ready(Ok(PONG.len()));
+            return Some(PONG.len());
         }
-        let written = ready!(Pin::new(&mut self.io).poll_write_vectored(cx, bufs))?;
-        self.is_between_frames = false;
-        if let Some(held) = &mut self.held {
-            held.written_since += written;
-        }
-        Poll::Ready(Ok(written))
+        self.is_mid_frame = true;
+        self.held.as_mut()?.written_since += bufs.iter().map(|buf| buf.len()).sum::<usize>();
+        None
     }
 
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.is_between_frames = true;
-        if self.held.take_if(|held| held.written_since >= BULK || held.due.as_mut().poll(cx).is_ready()).is_some() {
-            self.io.queue(&PONG);
-        }
-        Pin::new(&mut self.io).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_shutdown(cx)
+    /// At a flush: the answer, if its time has come.
+    pub fn take_due(&mut self, cx: &mut Context<'_>) -> Option<&'static [u8]> {
+        self.is_mid_frame = false;
+        self.held.take_if(|held| held.written_since >= BULK || held.due.as_mut().poll(cx).is_ready()).and(Some(&PONG))
     }
 }
 
@@ -89,15 +53,17 @@ mod tests {
 
     use futures_util::FutureExt;
     use tokio::io::AsyncWriteExt;
+    use tokio::net::UnixStream;
 
     use super::*;
+    use crate::proxy::batched::Batched;
 
-    struct Pair(DelayedPingAcks, std::os::unix::net::UnixStream);
+    struct Pair(Batched, std::os::unix::net::UnixStream);
 
     impl Pair {
         fn new() -> Self {
             let (ours, theirs) = UnixStream::pair().unwrap();
-            Self(DelayedPingAcks::new(ours).unwrap(), theirs.into_std().unwrap())
+            Self(Batched::new(ours).unwrap(), theirs.into_std().unwrap())
         }
 
         /// Writes and flushes, and returns what has arrived.

@@ -14,14 +14,14 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::authority::Adapter;
+use super::batched::Batched;
 use super::body::End;
 use super::connection_limit::{Client, ConnectionLimit, LogThrottle};
-use super::ping_acks::DelayedPingAcks;
 use super::{CONNECTION_WINDOW, Call, Listener, MAX_HEADER_LIST, Next, Request, Response, STREAM_WINDOW, grpc};
 use crate::cri::{Method, Status};
 
 /// How long a client may take to say hello, and in a drain to take its last replies and leave.
-const COURTESY: Duration = Duration::from_secs(5);
+const CLIENT_GRACE: Duration = Duration::from_secs(5);
 /// How long a drained connection stays open. A client whose write fails may never read that its call was not taken.
 const LINGER: Duration = Duration::from_secs(1);
 /// How long a drain waits for a call of an unknown method that has no deadline, and so may be an endless stream.
@@ -69,42 +69,35 @@ pub async fn serve(listener: Listener, stack: Next, shutdown: impl Future<Output
     drop(listener);
     draining.cancel();
     let closed = async { while connections.join_next().await.is_some() {} };
-    match drain {
-        Drain::Fully => closed.await,
-        Drain::Within(limit) => {
-            if timeout(limit, closed).await.is_err() {
-                tracing::warn!("calls are still in flight after {limit:?}; their callers get Unavailable");
-            }
-        }
+    let limit = if let Drain::Within(limit) = drain { limit } else { Duration::MAX };
+    if timeout(limit, closed).await.is_err() {
+        tracing::warn!("calls are still in flight after {limit:?}; their callers get Unavailable");
     }
     Ok(())
 }
 
-async fn accept(listener: &UnixListener) -> io::Result<(DelayedPingAcks, Arc<Client>)> {
+async fn accept(listener: &UnixListener) -> io::Result<(Batched, Arc<Client>)> {
     let (stream, _) = listener.accept().await?;
     let peer_pid = stream.peer_cred().ok().and_then(|peer| peer.pid()).filter(|pid| *pid != 0);
-    Ok((DelayedPingAcks::new(stream)?, Client::new(peer_pid)))
+    Ok((Batched::new(stream)?, Client::new(peer_pid)))
 }
 
-async fn connection(mut stream: DelayedPingAcks, client: Arc<Client>, stack: Next, draining: CancellationToken) {
+async fn connection(mut stream: Batched, client: Arc<Client>, stack: Next, draining: CancellationToken) {
     let peer_pid = client.pid;
+    let has_left = |error: &h2::Error| error.get_io().is_some_and(|error| error.kind() != io::ErrorKind::InvalidData);
     match accept_calls(&mut stream, &client, stack, draining.clone()).await {
         Ok(()) if draining.is_cancelled() => {
             _ = timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await
         }
         Ok(()) => {}
         // Health checks connect and leave, and clients exit without a goodbye.
-        Err(error)
-            if error.is_io() && error.get_io().is_none_or(|error| error.kind() != io::ErrorKind::InvalidData) =>
-        {
-            tracing::debug!(peer_pid, %error, "a client left");
-        }
+        Err(error) if has_left(&error) => tracing::debug!(peer_pid, %error, "a client left"),
         Err(error) => tracing::warn!(peer_pid, %error, "closed a connection that broke the rules of HTTP/2"),
     }
 }
 
 async fn accept_calls(
-    stream: &mut DelayedPingAcks,
+    stream: &mut Batched,
     client: &Client,
     stack: Next,
     draining: CancellationToken,
@@ -120,7 +113,7 @@ async fn accept_calls(
     let mut drain_begins = pin!(draining.cancelled());
     let mut connection = tokio::select! {
         connection = handshake => connection?,
-        () = async { draining.cancelled().await; sleep(COURTESY).await } => return Ok(()),
+        () = async { draining.cancelled().await; sleep(CLIENT_GRACE).await } => return Ok(()),
     };
     let calls = &client.calls;
     loop {
@@ -140,7 +133,7 @@ async fn accept_calls(
                 let cut_off = drain_grace(method, &head).map(|grace| (draining.clone(), grace));
                 calls.spawn(answer(stack.clone(), Request { call, head, body: body.into() }, respond, cut_off));
             }
-            () = async { calls.wait().await; sleep(COURTESY).await }, if calls.is_closed() => return Ok(()),
+            () = async { calls.wait().await; sleep(CLIENT_GRACE).await }, if calls.is_closed() => return Ok(()),
         }
     }
 }

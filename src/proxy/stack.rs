@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use tokio::sync::watch;
-use tower::ServiceBuilder;
+use tower::Layer;
 
 use super::upstream::upstream;
 use super::{Next, guard, metered, status, teardown};
 use crate::config::Settings;
 use crate::hooks::{TeardownHooks, VolumeHooks};
 use crate::model::Policy;
-use crate::report::metrics::Metrics;
+use crate::report::Metrics;
 
 pub fn stack(
     settings: &Settings,
@@ -25,20 +25,17 @@ pub fn stack(
         let repairs = for_status.clone();
         async move { repairs.repair_netns(&sandbox).await }
     };
-    ServiceBuilder::new()
-        .layer(metered::layer(metrics.clone()))
-        .layer(guard::layer(volumes))
-        .layer(teardown::layer(repairs))
-        .layer(status::layer(settings.status_timeout, policies, metrics.clone(), repair_netns))
-        .service(relay_only(settings))
+    let status = status::layer(settings.status_timeout, policies, metrics.clone(), repair_netns);
+    guarded(metrics, volumes, (teardown::layer(repairs), status).layer(relay_only(settings)))
 }
 
 /// For when the janitor cannot be trusted. It repairs nothing, but volumes are still parked and put back.
 pub fn fallback(settings: &Settings, metrics: &Metrics, volumes: impl VolumeHooks) -> Next {
-    ServiceBuilder::new()
-        .layer(metered::layer(metrics.clone()))
-        .layer(guard::layer(volumes))
-        .service(relay_only(settings))
+    guarded(metrics, volumes, relay_only(settings))
+}
+
+fn guarded(metrics: &Metrics, volumes: impl VolumeHooks, below: Next) -> Next {
+    (metered::layer(metrics.clone()), guard::layer(volumes)).layer(below)
 }
 
 /// Passes every call on as it came.

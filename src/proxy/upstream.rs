@@ -14,9 +14,9 @@ use tokio::net::UnixStream;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
+use super::batched::Batched;
 use super::body::End;
 use super::listener::same_file;
-use super::ping_acks::DelayedPingAcks;
 use super::{Body, CONNECTION_WINDOW, Next, Request, Response, STREAM_WINDOW, grpc};
 use crate::cri::Status;
 
@@ -107,7 +107,7 @@ impl Upstream {
             .enable_push(false)
             // Calls wait in the proxy until the runtime's settings arrive, so one that fails here was never made.
             .initial_max_send_streams(0)
-            .handshake(DelayedPingAcks::new(stream)?)
+            .handshake(Batched::new(stream)?)
             .await?;
         tokio::spawn(async move {
             let ended = match timeout(GREETING, &mut connection).await {

@@ -44,8 +44,7 @@ pub async fn keep(node_name: String, mut link: Link, mut state: watch::Receiver<
 
 async fn write(client: kube::Client, node_name: &str, state: &State) -> kube::Result<()> {
     let nodes = kube::Api::<Node>::all(client);
-    let conditions = nodes.get(node_name).await?.status.and_then(|status| status.conditions).unwrap_or_default();
-    let condition = build(state, conditions.iter().find(|condition| condition.type_ == CONDITION));
+    let condition = build(state, crate::apiserver::condition(&nodes.get(node_name).await?, CONDITION));
     // A strategic merge touches only this entry of the list.
     let patch = Patch::Strategic(serde_json::json!({"status": {"conditions": [condition]}}));
     nodes.patch_status(node_name, &Default::default(), &patch).await.map(drop)

@@ -4,7 +4,7 @@
 pub mod condition;
 mod events;
 pub mod metrics;
-pub mod recorder;
+mod recorder;
 mod throttle;
 
 use std::time::Duration;
@@ -16,6 +16,8 @@ use tokio::time::Instant;
 use crate::model::{Finding, Outcome, Pod, PodRef, Verdict};
 pub use events::{CAUSE_ANNOTATION, COMPONENT};
 use events::{Event, Reason};
+pub use metrics::Metrics;
+pub use recorder::{Attempt, PodRepairs, Recorder, any_done};
 use throttle::Throttle;
 
 /// A slow API server is no reason to drop a report.

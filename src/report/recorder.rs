@@ -9,11 +9,11 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::metrics::{self, Metrics};
+use super::metrics::Metrics;
 use super::{EventTarget, Reporter};
 use crate::kernel::blocking;
 use crate::model::{Action, Finding, Outcome};
-use crate::store::action_log::{ActionLog, Entry};
+use crate::store::{ActionLog, Entry};
 use crate::timer::SweepTimer;
 
 const REPAIRS_REMEMBERED: Duration = Duration::from_secs(5 * 60);
@@ -37,20 +37,18 @@ pub struct Attempt {
     pub outcome: Outcome,
 }
 
+#[derive(derive_new::new)]
 pub struct Recorder {
-    reporter: Arc<Reporter>,
+    pub reporter: Arc<Reporter>,
     metrics: Metrics,
     log: ActionLog,
-    timer: Arc<SweepTimer>,
+    pub timer: Arc<SweepTimer>,
     /// By the pod's UID.
+    #[new(default)]
     last_repairs: Mutex<HashMap<String, Instant>>,
 }
 
 impl Recorder {
-    pub fn new(reporter: Arc<Reporter>, metrics: Metrics, log: ActionLog, timer: Arc<SweepTimer>) -> Self {
-        Self { reporter, metrics, log, timer, last_repairs: Mutex::default() }
-    }
-
     pub fn last_repair(&self, uid: &str) -> Option<Instant> {
         self.last_repairs.lock().get(uid).copied()
     }
@@ -71,8 +69,8 @@ impl Recorder {
             for ((finding, tries), outcome) in findings.into_iter().zip(outcomes.by_ref()) {
                 self.count(&finding, &outcome);
                 // A first failure is often only the kubelet looking at the same mount in that instant.
-                if tries > 1 || !matches!(outcome, Outcome::Failed(_)) || finding.action().is_some_and(Action::is_guard)
-                {
+                let is_guard = finding.action().is_some_and(Action::is_guard);
+                if tries > 1 || is_guard || !matches!(outcome, Outcome::Failed(_)) {
                     self.reporter.outcome(&target, &finding, &outcome);
                 }
                 attempts.push(Attempt { finding, outcome });
@@ -88,14 +86,8 @@ impl Recorder {
     }
 
     fn count(&self, finding: &Finding, outcome: &Outcome) {
-        let counted = match outcome {
-            Outcome::Done => metrics::Outcome::Repaired,
-            Outcome::Failed(_) => metrics::Outcome::Failed,
-            Outcome::TimedOut(_) => metrics::Outcome::TimedOut,
-            Outcome::Unneeded => return,
-        };
         if let Some(action) = finding.action() {
-            self.metrics.repair_tried(action.repair(), counted);
+            self.metrics.repair_tried(action.repair(), outcome);
         }
         if let (Some(pod), Outcome::Done) = (&finding.pod, outcome) {
             self.last_repairs.lock().insert(pod.uid.clone(), Instant::now());

@@ -28,10 +28,8 @@ impl Throttle {
             self.pruned = Some(now);
         }
         let (topic, text) = (hash(topic), hash(&text));
-        let is_news = self
-            .said
-            .get(&topic)
-            .is_none_or(|(at, said)| now - *at >= if *said == text { REPEAT_AFTER } else { REWORD_AFTER });
+        let wait_after = |said: u64| if said == text { REPEAT_AFTER } else { REWORD_AFTER };
+        let is_news = self.said.get(&topic).is_none_or(|(at, said)| now - *at >= wait_after(*said));
         if is_news {
             self.said.insert(topic, (now, text));
         }

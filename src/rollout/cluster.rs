@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use futures_util::future::try_join_all;
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
@@ -15,7 +16,7 @@ use super::compare::{Calls, Pods};
 use super::manifests::{self, MANAGED_BY, NAMESPACE};
 use super::order::{BEFORE, INSTALLER, MODE, Order, REPORT, TRIAL};
 use super::spec::Spec;
-use crate::apiserver::errors::{is_conflict, unless_gone};
+use crate::apiserver::{is_conflict, unless_gone};
 
 #[derive(Clone)]
 pub struct Cluster(pub Client);
@@ -59,6 +60,10 @@ impl Cluster {
         let nodes = Api::<Node>::all(self.0.clone());
         unless_gone(nodes.patch(&name, &Default::default(), &Patch::Merge(patch)).await)
             .with_context(|| format!("cannot label node {name}"))
+    }
+
+    pub async fn order_all(&self, nodes: &[Node], order: &impl Fn(&Node) -> Option<Order>) -> Result<()> {
+        try_join_all(nodes.iter().map(|node| async { self.order(node, order(node).as_ref()).await })).await.map(drop)
     }
 
     pub async fn ensure_namespace(&self) -> Result<()> {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use backon::{ConstantBuilder, Retryable};
 use futures_util::future::try_join_all;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
@@ -10,34 +11,25 @@ use tokio::time::{Instant, sleep};
 
 use super::cluster::Cluster;
 use super::compare::Comparison;
-use super::order::{INSTALLER, Order, Progress, REVERT, Report, TRIAL};
+use super::order::{INSTALLER, Order, Progress, REVERT, Report, TRIAL, is_done};
 use super::run::{Halt, Run, Update, pause_for};
 use super::stage;
 use super::state::{Phase, State};
-use crate::apiserver::errors::is_refusal;
-use crate::apiserver::is_ready;
+use crate::apiserver::{is_ready, is_refusal};
 
-/// How often in a row the API server may fail before the driver gives up. The state stays, for `resume`.
-const ATTEMPTS: u32 = 12;
+/// After this many in a row the driver gives up. The state stays, for `resume`.
+const RETRIES: usize = 11;
 
 /// Returns when the rollout is over or paused.
 pub async fn drive(run: &Run<'_>) -> Result<State> {
-    let mut failures = 0;
+    let back_off = ConstantBuilder::new().with_delay(Duration::from_secs(5)).with_max_times(RETRIES);
+    let may_pass = |error: &anyhow::Error| !error.downcast_ref().is_none_or(is_refusal);
+    let tell = |error: &anyhow::Error, _| run.tell(Update::Note(&format!("Trying again in 5 s: {error:#}")));
     loop {
-        let error = match advance(run).await {
-            Ok(state) if state.phase.is_over() || state.phase == Phase::Paused => return Ok(state),
-            Ok(_) => {
-                failures = 0;
-                continue;
-            }
-            Err(error) => error,
-        };
-        failures += 1;
-        if failures == ATTEMPTS || error.downcast_ref().is_none_or(is_refusal) {
-            return Err(error);
+        let state = (|| advance(run)).retry(back_off).when(may_pass).notify(tell).await?;
+        if state.phase.is_over() || state.phase == Phase::Paused {
+            return Ok(state);
         }
-        run.tell(Update::Note(&format!("Trying again in 5 s: {error:#}")));
-        sleep(Duration::from_secs(5)).await;
     }
 }
 
@@ -46,10 +38,8 @@ async fn advance(run: &Run<'_>) -> Result<State> {
     match state.phase {
         Phase::Running if state.stage >= run.spec.stages().len() => {
             // A pause or an abort that came first wins.
-            run.update(|state| {
-                state.phase = if state.phase == Phase::Running { Phase::Confirming } else { state.phase }
-            })
-            .await
+            let confirm = |phase| if phase == Phase::Running { Phase::Confirming } else { phase };
+            run.update(|state| state.phase = confirm(state.phase)).await
         }
         Phase::Running => {
             run.cluster.ensure_installer(&run.spec).await?;
@@ -122,14 +112,9 @@ async fn roll_back(run: &Run<'_>) -> Result<()> {
 async fn reorder(run: &Run<'_>, new_order: impl Fn(&Node) -> Option<Order>) -> Result<()> {
     for batch in run.cluster.nodes(TRIAL).await?.chunks(run.spec.batch) {
         run.check_in().await?;
-        try_join_all(batch.iter().map(|node| async { run.cluster.order(node, new_order(node).as_ref()).await }))
-            .await?;
+        run.cluster.order_all(batch, &new_order).await?;
     }
     Ok(())
-}
-
-pub(super) fn is_done(node: &Node) -> bool {
-    Report::current(node).is_some_and(|report| report.progress == Progress::Done)
 }
 
 /// Waits until every chosen node is `settled`, or one has failed its order without settling.

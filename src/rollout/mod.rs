@@ -20,14 +20,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::future::try_join_all;
+use k8s_openapi::api::core::v1::Node;
 use kube::{Client, ResourceExt};
 
 use crate::apiserver::is_ready;
 use cluster::{Cluster, both};
 pub use compare::{Comparison, Side};
-use driver::{await_nodes, is_done};
+use driver::await_nodes;
 pub use node_status::NodeStatus;
-use order::{INSTALLER, MODE, Order, UNINSTALL};
+use order::{INSTALLER, MODE, Order, UNINSTALL, is_done};
 use run::Run;
 pub use run::Update;
 pub use spec::{Spec, Step};
@@ -58,15 +59,7 @@ impl<'a> Rollout<'a> {
         self.take_over(|stored| match stored.filter(|state| !state.phase.is_over()) {
             Some(state) if state.spec == spec => Ok(unpaused(state)),
             Some(state) => bail!("a rollout of {} is under way; `resume` or `abort` it first", state.spec.image),
-            None => Ok(State {
-                format: 1,
-                spec: spec.clone(),
-                phase: Phase::Running,
-                stage: 0,
-                driver: 0,
-                reason: None,
-                comparison: None,
-            }),
+            None => Ok(State::new(spec.clone())),
         })
         .await
     }
@@ -125,11 +118,8 @@ impl<'a> Rollout<'a> {
         let nodes = self.cluster.nodes(&both(INSTALLER, selector)).await?;
         let leaving = both(&format!("{INSTALLER},{MODE}={UNINSTALL}"), selector);
         for batch in nodes.chunks(batch) {
-            try_join_all(batch.iter().map(|node| async {
-                let order = Order::of(node).map(|order| Order { mode: UNINSTALL.into(), trial: false, ..order });
-                self.cluster.order(node, order.as_ref()).await
-            }))
-            .await?;
+            let leave = |node: &Node| Some(Order { mode: UNINSTALL.into(), trial: false, ..Order::of(node)? });
+            self.cluster.order_all(batch, &leave).await?;
             await_nodes(&self.cluster, &leaving, limit, |node| is_done(node) && is_ready(node)).await?;
             for node in batch {
                 self.cluster.order(node, None).await?;

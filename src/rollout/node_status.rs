@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use serde::Serialize;
 
-use super::order::{Order, Progress, Report};
+use super::order::{Order, Report};
 use crate::apiserver::is_ready;
 
 #[derive(Serialize)]
@@ -22,12 +22,7 @@ pub struct NodeStatus {
 impl NodeStatus {
     pub(super) fn of(node: &Node) -> Self {
         let (order, report) = (Order::of(node), Report::current(node));
-        let progress = report.as_ref().map_or("pending", |report| match report.progress {
-            Progress::Working => "working",
-            Progress::Done => "done",
-            Progress::Failed => "failed",
-            Progress::Stranded => "stranded",
-        });
+        let progress = report.as_ref().map_or("pending", |report| report.progress.into());
         Self {
             name: node.name_any(),
             ready: is_ready(node),

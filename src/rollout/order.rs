@@ -48,6 +48,8 @@ impl Order {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[derive(strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Progress {
     Working,
     Done,
@@ -65,6 +67,10 @@ pub struct Report {
     pub binary: String,
     pub progress: Progress,
     pub message: String,
+}
+
+pub fn is_done(node: &Node) -> bool {
+    Report::current(node).is_some_and(|report| report.progress == Progress::Done)
 }
 
 impl Report {

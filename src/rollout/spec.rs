@@ -1,6 +1,5 @@
 //! What the operator asked a rollout to do: the pool, the image and the steps. No I/O.
 
-use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -28,22 +27,10 @@ impl FromStr for Step {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match text
-            .trim()
-            .strip_suffix('%')
-            .map_or_else(|| text.trim().parse().map(Self::Nodes), |it| it.parse().map(Self::Percent))
-        {
+        let text = text.trim();
+        match text.strip_suffix('%').map_or_else(|| text.parse().map(Self::Nodes), |it| it.parse().map(Self::Percent)) {
             Ok(step @ (Self::Nodes(1..) | Self::Percent(1..=100))) => Ok(step),
             _ => Err("a step is a number of nodes from 1, or a share from 1% to 100%".into()),
-        }
-    }
-}
-
-impl fmt::Display for Step {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Nodes(nodes) => write!(f, "{nodes}"),
-            Self::Percent(percent) => write!(f, "{percent}%"),
         }
     }
 }

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 
 use super::cluster::{is_pod_ready, pending_reason};
 use super::compare::Comparison;
-use super::order::{Order, Progress, Report};
+use super::order::{Order, Progress, Report, is_done};
 use super::run::{Halt, Run, Update, pause_for};
 use super::sample::Sample;
 use super::spec::Spec;
@@ -104,8 +104,7 @@ async fn await_installed(run: &Run<'_>, names: &[String]) -> Result<()> {
         let pod_on = |name: &str| pods.iter().find(|pod| node_of(pod) == Some(name));
         waiting.retain(|name| {
             let Some(node) = pool.iter().find(|node| node.name_any() == *name) else { return false };
-            let done = Report::current(node).is_some_and(|report| report.progress == Progress::Done);
-            let installed = done && is_ready(node) && pod_on(name).is_some_and(is_pod_ready);
+            let installed = is_done(node) && is_ready(node) && pod_on(name).is_some_and(is_pod_ready);
             if installed {
                 run.tell(Update::Node(name, "installed"));
             }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::compare::Comparison;
 use super::manifests::NAMESPACE;
 use super::spec::Spec;
-use crate::apiserver::errors::{is_conflict, unless_gone};
+use crate::apiserver::{is_conflict, unless_gone};
 
 const NAME: &str = "rollout";
 const KEY: &str = "state.json";
@@ -43,6 +43,12 @@ pub struct State {
     /// Why it was rolled back.
     pub reason: Option<String>,
     pub comparison: Option<Comparison>,
+}
+
+impl State {
+    pub fn new(spec: Spec) -> Self {
+        Self { format: 1, spec, phase: Phase::Running, stage: 0, driver: 0, reason: None, comparison: None }
+    }
 }
 
 pub struct Store(Api<ConfigMap>);

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use super::cluster::{is_pod_ready, pending_reason};
 use super::manifests;
 use super::run::{Halt, Run, Update};
-use crate::apiserver::errors::unless_gone;
+use crate::apiserver::unless_gone;
 
 pub(super) async fn run_test_pod(run: &Run<'_>, node: &str) -> Result<()> {
     let (pods, pod) = (run.cluster.own_pods(), manifests::test_pod(&run.spec, node)?);

@@ -87,11 +87,8 @@ async fn start_successor(binary: &Path, listener: &OwnedFd) -> Result<u32> {
         answer.trim().parse().map_err(|_| anyhow!("the new process could not start: {}", answer.trim()))
     });
     let answer = answer.await.unwrap_or_else(|_| Err(anyhow!("the new process was not ready in {START_LIMIT:?}")));
-    if answer.is_err() {
-        // It holds the listener, and must not take calls later.
-        let _ = killpg(group, Signal::SIGKILL);
-    }
-    answer
+    // It holds the listener, and must not take calls later.
+    answer.inspect_err(|_| _ = killpg(group, Signal::SIGKILL))
 }
 
 /// How this process came to run.

@@ -143,10 +143,7 @@ fn write_log(folder: &Path, name: &str, lines: &[u8], durable: bool) -> io::Resu
     // A crash may have torn the last line.
     let written = log.write_all(if last == [b'\n'] { b"" } else { b"\n" }).and_then(|()| log.write_all(lines));
     // The lines are written again elsewhere, so none of them may stay.
-    if written.is_err() {
-        let _ = log.set_len(length);
-        return written;
-    }
+    written.inspect_err(|_| _ = log.set_len(length))?;
     if length == 0 {
         File::open(folder)?.sync_all()?;
     }

@@ -1,7 +1,7 @@
 //! Small files that are replaced whole or not at all.
 
 use std::fs::{self, File, Permissions};
-use std::io::{ErrorKind, Write};
+use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::Path;
 
@@ -9,13 +9,11 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::kernel::if_present;
+
 /// The file's bytes, or `None` if it does not exist.
 pub fn read(path: impl AsRef<Path>) -> Result<Option<Vec<u8>>> {
-    let path = path.as_ref();
-    match fs::read(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        read => read.map(Some).with_context(|| format!("cannot read {}", path.display())),
-    }
+    if_present(fs::read(&path)).with_context(|| format!("cannot read {}", path.as_ref().display()))
 }
 
 pub fn read_text(path: impl AsRef<Path>) -> Result<Option<String>> {
@@ -50,11 +48,7 @@ pub fn write_like(path: &Path, content: &[u8], mode: u32, model: &Path) -> Resul
         fs::rename(&draft, path)?;
         File::open(folder)?.sync_all()
     };
-    let replaced = replace();
-    if replaced.is_err() {
-        let _ = fs::remove_file(&draft);
-    }
-    replaced.with_context(|| format!("cannot write {}", path.display()))
+    replace().inspect_err(|_| _ = fs::remove_file(&draft)).with_context(|| format!("cannot write {}", path.display()))
 }
 
 pub fn write_json(path: &str, value: &impl Serialize) -> Result<()> {
@@ -63,11 +57,7 @@ pub fn write_json(path: &str, value: &impl Serialize) -> Result<()> {
 
 /// A file that is already gone is no error.
 pub fn remove(path: impl AsRef<Path>) -> Result<()> {
-    let path = path.as_ref();
-    match fs::remove_file(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        removed => removed.with_context(|| format!("cannot remove {}", path.display())),
-    }
+    if_present(fs::remove_file(&path)).map(drop).with_context(|| format!("cannot remove {}", path.as_ref().display()))
 }
 
 #[cfg(test)]

@@ -4,8 +4,7 @@ use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
 
 use crate::kernel::{Dir, IoContext, if_present};
-use crate::model::layout::STORE;
-use crate::model::{Layout, NodePath};
+use crate::model::{Layout, NodePath, STORE};
 
 /// Among the pods, a link to `/proc`. The kubelet takes it for a mounted volume and leaves the whole folder alone,
 /// also after a reboot.

@@ -7,8 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use crate::kernel::{Dir, if_present};
-use crate::model::layout::EMPTY_DIR;
-use crate::model::{Layout, Parked};
+use crate::model::{EMPTY_DIR, Layout, Parked};
 
 fn marker(plugin: &OsStr, volume: &OsStr) -> PathBuf {
     let mut name = OsString::from(if plugin == EMPTY_DIR { "" } else { "wrapped_" });

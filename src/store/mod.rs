@@ -23,13 +23,18 @@ use serde::{Deserialize, Serialize};
 
 use crate::kernel::{Dir, IoContext};
 
+pub use action_log::{ActionLog, Entry};
+pub use lock::PodLock;
+pub use notes::{Note, Notes};
+pub use proxy_status::ProxyStatus;
+
 const FORMAT: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
-struct Versioned<T> {
-    format: u32,
+pub struct Versioned<T> {
+    pub format: u32,
     #[serde(flatten)]
-    record: T,
+    pub record: T,
 }
 
 pub fn encode<T: Serialize>(record: &T) -> io::Result<Vec<u8>> {

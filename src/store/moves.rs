@@ -5,8 +5,7 @@ use std::io::{self, ErrorKind};
 
 use super::{home, quarantine};
 use crate::kernel::{Dir, flags, mountinfo, project};
-use crate::model::layout::HANDED_BACK;
-use crate::model::{Layout, NodePath, PodRef};
+use crate::model::{HANDED_BACK, Layout, NodePath, PodRef};
 
 /// Renames even if a flag pins the entry or its folder, or the new folder is another quota's. The flags stay as they
 /// were.
@@ -30,11 +29,7 @@ pub fn rename(from: &Dir, name: &OsStr, to: &Dir, new_name: &OsStr) -> io::Resul
 
 pub fn move_to_quarantine(layout: &Layout, pod: &PodRef, from: &Dir, name: &OsStr) -> io::Result<()> {
     let item = quarantine::prepare(layout, pod, from.path().join(name))?;
-    let moved = rename(from, name, &item, quarantine::DATA.as_ref());
-    if moved.is_err() {
-        let _ = quarantine::discard(&item);
-    }
-    moved
+    rename(from, name, &item, quarantine::DATA.as_ref()).inspect_err(|_| _ = quarantine::discard(&item))
 }
 
 /// The kubelet deletes any folder in `pods` that is no pod's.
@@ -44,7 +39,7 @@ pub fn hand_back(layout: &Layout, uid: &str, scratch: &NodePath) -> io::Result<b
         Ok(relative) if !scratch.starts_with(&layout.store) => pods.parent_of(relative)?,
         _ => Dir::trusted_parent_of(scratch)?,
     };
-    if !from.has(name)? || mountinfo::of_volumes(layout)?.within(scratch).next().is_some() {
+    if !from.has(name)? || mountinfo::of_volumes(layout)?.has_any_within(scratch) {
         return Ok(false);
     }
     // A level down, so that no name which the pod chose is taken for part of a pod's folder.

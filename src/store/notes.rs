@@ -7,8 +7,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::kernel::Dir;
-use crate::model::layout::is_plain_name;
-use crate::model::{NodePath, StopRecord};
+use crate::model::{NodePath, StopRecord, is_plain_name};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

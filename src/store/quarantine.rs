@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 
 use serde::{Deserialize, Serialize};
 
-use crate::kernel::{Dir, if_present, walk};
+use crate::kernel::{Dir, if_present};
 use crate::model::{Layout, NodePath, PodRef};
 
 pub const DATA: &str = "data";
@@ -25,16 +25,6 @@ pub struct Item {
     pub path: NodePath,
     /// Without it, the action log still has the origin.
     pub record: io::Result<Record>,
-}
-
-impl Item {
-    /// Counted over at most `budget` files, which it uses up.
-    pub fn size(&self, budget: &mut usize) -> u64 {
-        match self.path.symlink_metadata() {
-            Ok(data) if data.is_dir() => Dir::trusted(&self.path).map_or(0, |dir| walk::size(dir, budget)),
-            data => data.map_or(0, |file| file.len()),
-        }
-    }
 }
 
 /// Makes the folder and the record for a new item. The item exists once its [`DATA`] does.

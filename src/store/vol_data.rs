@@ -7,8 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::kernel::{Dir, if_present, read_file};
-use crate::model::layout::{CSI, VOL_DATA};
-use crate::model::{Layout, VolData};
+use crate::model::{CSI, Layout, VOL_DATA, VolData};
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 struct Saved {

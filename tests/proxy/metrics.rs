@@ -6,8 +6,8 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use cri_janitor::cri::{Client, Method};
-use cri_janitor::model::{Mode, Repair};
-use cri_janitor::report::metrics::{self, Metrics, Outcome};
+use cri_janitor::model::{Mode, Outcome, Repair};
+use cri_janitor::report::metrics::{self, Metrics};
 use nix::sys::socket::{Shutdown, shutdown};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
@@ -122,7 +122,7 @@ fn alerts_dashboard_and_manual_name_only_metrics_that_exist_and_the_manual_names
     metrics.call_ended(Method::Status, Code::Unavailable);
     metrics.status_amended(Method::ContainerStatus, "hung");
     metrics.set_stuck_pods([("cause", Duration::ZERO)]);
-    metrics.repair_tried(Repair::Thaw, Outcome::Failed);
+    metrics.repair_tried(Repair::Thaw, &Outcome::Failed(String::new()));
     let samples: String = metrics.render().split_inclusive('\n').filter(|line| !line.starts_with('#')).collect();
     let exported = names_in(&samples);
 

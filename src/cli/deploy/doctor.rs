@@ -1,42 +1,39 @@
 //! The `doctor` command.
 
-use std::io::Write;
 use std::process::ExitCode;
 
-use anstyle::AnsiColor;
 use anyhow::Result;
-use serde_json::json;
 
 use crate::cli::block_on;
-use crate::cli::output::{Output, exit_code, one_line};
+use crate::cli::output::{BAD, FAINT, GOOD, Output, WARN, exit_code, one_line, styled};
 use crate::config::NodeArgs;
 use crate::host::doctor::{self, Check, Verdict};
+
+#[derive(serde::Serialize)]
+struct Report {
+    healthy: bool,
+    checks: Vec<Check>,
+}
 
 pub fn run(args: &NodeArgs, output: Output) -> Result<ExitCode> {
     let checks = block_on(async { Ok(doctor::examine(args).await) })?;
     let healthy = !checks.iter().any(Check::failed);
-    let mut out = anstream::stdout().lock();
-    match output {
-        Output::Json => writeln!(out, "{:#}", json!({"format": 1, "healthy": healthy, "checks": checks}))?,
-        Output::Text => write_text(&mut out, &checks)?,
-    }
+    output.show(&Report { healthy, checks }, text)?;
     Ok(exit_code(!healthy))
 }
 
-fn write_text(out: &mut impl Write, checks: &[Check]) -> std::io::Result<()> {
+fn text(Report { checks, .. }: &Report) -> String {
     let width = checks.iter().map(|check| check.name.len()).max().unwrap_or(0);
+    let mut lines = Vec::new();
     for Check { name, outcome } in checks {
-        let (word, colour) = match outcome.status {
-            Verdict::Ok => ("ok", AnsiColor::Green),
-            Verdict::Warn => ("warn", AnsiColor::Yellow),
-            Verdict::Fail => ("FAIL", AnsiColor::Red),
-            Verdict::Skip => ("skip", AnsiColor::BrightBlack),
+        let word = match outcome.status {
+            Verdict::Ok => styled(GOOD, "ok  "),
+            Verdict::Warn => styled(WARN, "warn"),
+            Verdict::Fail => styled(BAD, "FAIL"),
+            Verdict::Skip => styled(FAINT, "skip"),
         };
-        let style = colour.on_default();
-        writeln!(out, "{style}{word:4}{style:#}  {name:width$}  {}", one_line(&outcome.detail))?;
-        if let Some(fix) = &outcome.fix {
-            writeln!(out, "      {:width$}  Fix: {}", "", one_line(fix))?;
-        }
+        lines.push(format!("{word}  {name:width$}  {}", one_line(&outcome.detail)));
+        lines.extend(outcome.fix.iter().map(|fix| format!("      {:width$}  Fix: {}", "", one_line(fix))));
     }
-    Ok(())
+    lines.join("\n")
 }

@@ -12,10 +12,9 @@ use kube::{Api, Client, ResourceExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::apiserver::errors::brief;
+use crate::apiserver::{brief, condition, is_ready};
 use crate::cli::output::{BAD, BOLD, GOOD, Output, age, count, exit_code, one_line, styled, table};
-use crate::model::timing::STUCK_AFTER;
-use crate::model::{Cause, PodRef, printable};
+use crate::model::{Cause, PodRef, STUCK_AFTER, printable};
 use crate::report::condition::CONDITION;
 use crate::report::{CAUSE_ANNOTATION, COMPONENT};
 
@@ -89,23 +88,17 @@ where
 }
 
 fn node_row(node: &Node) -> NodeRow {
-    let conditions = || node.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    let status =
-        |kind: &str| conditions().find(|condition| condition.type_ == kind).map(|condition| condition.status.clone());
-    NodeRow { name: node.name_any(), ready: status("Ready").as_deref() == Some("True"), condition: status(CONDITION) }
+    let condition = condition(node, CONDITION).map(|condition| condition.status.clone());
+    NodeRow { name: node.name_any(), ready: is_ready(node), condition }
 }
 
 fn cause_of(event: &Event) -> Option<Cause> {
-    let name = event.annotations().get(CAUSE_ANNOTATION)?;
-    name.parse().ok()
+    event.annotations().get(CAUSE_ANNOTATION)?.parse().ok()
 }
 
 fn pod_row(pod: &Pod, overdue: Duration, nodes: &[NodeRow], latest: &HashMap<String, &Event>) -> PodRow {
-    let id = PodRef {
-        uid: pod.uid().unwrap_or_default(),
-        namespace: pod.namespace().unwrap_or_default(),
-        name: pod.name_any(),
-    };
+    let (uid, namespace) = (pod.uid().unwrap_or_default(), pod.namespace().unwrap_or_default());
+    let id = PodRef { uid, namespace, name: pod.name_any() };
     let name = pod.spec.as_ref().and_then(|spec| spec.node_name.clone());
     let node = nodes.iter().find(|node| Some(&node.name) == name.as_ref());
     let (cause, detail) = match (node, latest.get(&id.uid)) {

@@ -102,9 +102,7 @@ fn mount_text(mount: &MountView) -> String {
         Some(Health::Hung) => styled(BAD, "  hung"),
         _ => String::new(),
     };
-    let holders = mount
-        .holders
-        .iter()
-        .map(|holder| styled(WARN, format!("\n{indent}  held by {}: {}", holder.text, holder.path)));
+    let held_by = |holder: &HolderView| styled(WARN, format!("\n{indent}  held by {}: {}", holder.text, holder.path));
+    let holders = mount.holders.iter().map(held_by);
     format!("{indent}{branch}{}  {}{health}{}", mount.path, styled(FAINT, &mount.fs_type), String::from_iter(holders))
 }

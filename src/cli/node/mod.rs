@@ -14,7 +14,7 @@ use anyhow::Result;
 use super::output::Output;
 use crate::config::{NodeArgs, Settings};
 use crate::model::Mode;
-use crate::store::proxy_status::ProxyStatus;
+use crate::store::ProxyStatus;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -13,8 +13,8 @@ use crate::cli::output::{BAD, BOLD, GOOD, count, exit_code, styled};
 use crate::config::Settings;
 use crate::janitor::{Command, Plan, Progress, Sweep};
 use crate::model::{Mode, Outcome};
-use crate::report::recorder::Attempt;
-use crate::store::proxy_status::ProxyStatus;
+use crate::report::Attempt;
+use crate::store::ProxyStatus;
 
 #[derive(Serialize)]
 struct Report {
@@ -42,10 +42,7 @@ pub async fn run(apply: bool, wanted: Option<&str>, common: &Common) -> Result<E
     settings.policy.parks_while_observing = false;
     let proxy_mode = ProxyStatus::current(&settings.run_dir()).map(|proxy| proxy.mode);
     let janitor = Command::connect(&settings).await?;
-    let uid = match wanted {
-        Some(wanted) => Some(janitor.find_pod(wanted).await?),
-        None => None,
-    };
+    let uid = if let Some(wanted) = wanted { Some(janitor.find_pod(wanted).await?) } else { None };
     let bar = progress_bar();
     let swept = match apply {
         true => janitor.apply(uid.as_deref(), |progress| advance(&bar, progress)).await,
@@ -87,11 +84,8 @@ fn advance(bar: &ProgressBar, progress: Progress) {
 fn text(report: &Report) -> String {
     let mut parts = vec![format!("Node {}", report.node.text())];
     if !report.repairs.is_empty() {
-        parts.push(format!(
-            "{}\n{}",
-            styled(BOLD, "Repairs"),
-            abridged(&report.repairs, |repair| repair.finding.cause, repair_text)
-        ));
+        let list = abridged(&report.repairs, |repair| repair.finding.cause, repair_text);
+        parts.push(format!("{}\n{list}", styled(BOLD, "Repairs")));
     }
     if !report.findings.is_empty() {
         let list = abridged(&report.findings, |finding| finding.cause, |finding| finding.text(true));

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::cli::output::{BAD, BOLD, FAINT, WARN, age, count, styled};
 use crate::faults::diagnosis::{Stage, first_cause};
-use crate::model::{Cause, Finding, Mode, NodePath, Pod, PodRef, Repair, Snapshot, Verdict};
+use crate::model::{Cause, Finding, Holder, Mode, NodePath, Pod, PodRef, Repair, Snapshot, Verdict};
 
 /// Of each cause in a list of the whole node. The JSON has them all.
 const SHOWN_OF_A_CAUSE: usize = 10;
@@ -55,9 +55,9 @@ pub struct HolderView {
     pub text: String,
 }
 
-impl From<&crate::model::Holder> for HolderView {
-    fn from(holder: &crate::model::Holder) -> Self {
-        let (text, crate::model::Holder { pid, command, pod, path, .. }) = (holder.to_string(), holder.clone());
+impl From<&Holder> for HolderView {
+    fn from(holder: &Holder) -> Self {
+        let (text, Holder { pid, command, pod, path, .. }) = (holder.to_string(), holder.clone());
         Self { pid, command, pod, path, text }
     }
 }

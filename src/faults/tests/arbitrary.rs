@@ -28,7 +28,7 @@ pub fn node(seed: u64) -> (Node, Node) {
     // As a look does.
     for Node(snapshot) in [&mut node, &mut seen] {
         for index in 0..snapshot.pods.len() {
-            let finished = crate::model::evidence::Finished::check(snapshot, &snapshot.pods[index]);
+            let finished = crate::model::Finished::check(snapshot, &snapshot.pods[index]);
             snapshot.pods[index].finished_since = finished.map(|finished| finished.since());
         }
     }

@@ -10,6 +10,7 @@ use super::{Outcome, fail, ok, skip, warn};
 use crate::config::Settings;
 use crate::cri;
 use crate::host::kubelet::Kubelet;
+use crate::kernel::{mount_behind, mountinfo};
 use crate::service::Record;
 
 pub fn privileges() -> Outcome {
@@ -42,14 +43,19 @@ pub async fn mount_namespace(settings: &Settings, service: Option<&Record>) -> O
 
 pub fn mount_propagation(settings: &Settings, kubelet: Option<&Kubelet>) -> Outcome {
     let root = settings.kubelet_root.display();
-    let Some(mount) = mountinfo_line(&settings.kubelet_root) else { return skip("needs the kubelet's root folder") };
-    if !mount.split(' ').take_while(|field| *field != "-").skip(6).any(|field| field.starts_with("shared:")) {
+    let mounts = match mountinfo::own() {
+        Ok(mounts) => mounts,
+        Err(error) => return warn(error.to_string(), "look for a pod whose mounts keep doubling"),
+    };
+    let mount_of = |folder: &Path| mounts.get(mount_behind(folder).ok()?);
+    let Some(mount) = mount_of(&settings.kubelet_root) else { return skip("needs the kubelet's root folder") };
+    if mount.shared.is_none() {
         return fail(
             format!("{root} is on a mount that is not shared, so unmounts do not reach CSI drivers"),
             format!("run `mount --make-rshared \"$(findmnt -no TARGET -T {root})\"`, at each boot too"),
         );
     }
-    if mountinfo_line(&settings.kubelet_root.join("pods")).is_some_and(|pods| pods != mount) {
+    if mount_of(&settings.kubelet_root.join("pods")).is_some_and(|pods| pods != mount) {
         return warn(
             format!("{root}/pods is a mount of its own, so a volume cannot be parked by a rename"),
             format!("mount that disk at {root} instead"),
@@ -62,15 +68,6 @@ pub fn mount_propagation(settings: &Settings, kubelet: Option<&Kubelet>) -> Outc
         ),
         _ => ok(format!("{root} is on a shared mount")),
     }
-}
-
-/// The kernel names the mount that an open folder is on, so no path has to be matched.
-fn mountinfo_line(folder: &Path) -> Option<String> {
-    let folder = fs::File::open(folder).ok()?;
-    let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", std::os::fd::AsRawFd::as_raw_fd(&folder))).ok()?;
-    let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:"))?.trim();
-    let mounts = fs::read("/proc/self/mountinfo").ok()?;
-    String::from_utf8_lossy(&mounts).lines().find(|line| line.split(' ').next() == Some(id)).map(Into::into)
 }
 
 pub fn may_detach_mounts() -> Outcome {

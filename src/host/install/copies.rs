@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 
 use super::config;
 use super::plan::{InstallRecord, Plan};
-use crate::config::{DEFAULT_CONFIG, RECEIPT};
+use crate::config::{DEFAULT_CONFIG, INSTALL_RECORD};
 use crate::host::kubelet::endpoint_of;
 use crate::model::Mode;
 use crate::store::files;
@@ -37,7 +37,7 @@ impl Entry {
     }
 
     fn is_ours_alone(&self) -> bool {
-        self.path == Path::new(RECEIPT) || self.path.ends_with("cri-janitor")
+        self.path == Path::new(INSTALL_RECORD) || self.path.ends_with("cri-janitor")
     }
 
     /// On a trial that is already open the oldest copy stays, and the latest change is undone first.
@@ -78,7 +78,7 @@ pub fn complete(folder: &Path) -> Result<()> {
     if files::read(folder.join("format"))?.is_none_or(|format| format != b"1\n") {
         return Ok(());
     }
-    let Some(receipt) = InstallRecord::load()? else { return Ok(()) };
+    let Some(record) = InstallRecord::load()? else { return Ok(()) };
     let changed = |path: &Path| fs::metadata(path).and_then(|file| file.modified()).ok();
     let applied = changed(&folder.join("applied"));
     for name in fs::read_dir(folder).with_context(|| format!("cannot read {}", folder.display()))? {
@@ -88,14 +88,13 @@ pub fn complete(folder: &Path) -> Result<()> {
         if entry.is_ours_alone() {
             continue;
         }
-        let (written, script) = match receipt.kubelet_edits.iter().find(|edit| edit.path == entry.path) {
+        let (written, script) = match record.kubelet_edits.iter().find(|edit| edit.path == entry.path) {
             Some(edit) => {
-                (Some(edit.after.clone().into_bytes()), endpoint_back(&receipt.listen, &receipt.runtime_socket))
+                (Some(edit.after.clone().into_bytes()), endpoint_back(&record.listen, &record.runtime_socket))
             }
             None if applied.is_some() && changed(&entry.path) > applied => {
-                let script = entry
-                    .read("saved")?
-                    .map(|old| keys_back(&entry.path, &old, likely_written(&old, &receipt).as_bytes()));
+                let back = |old: Vec<u8>| keys_back(&entry.path, &old, likely_written(&old, &record).as_bytes());
+                let script = entry.read("saved")?.map(back);
                 (None, script.unwrap_or_default())
             }
             None => {
@@ -107,19 +106,19 @@ pub fn complete(folder: &Path) -> Result<()> {
         entry.write("written", written.as_deref())?;
         entry.write("sed", Some(script.as_bytes()))?;
     }
-    files::write(folder.join("listen"), receipt.listen.as_os_str().as_bytes(), 0o600)?;
+    files::write(folder.join("listen"), record.listen.as_os_str().as_bytes(), 0o600)?;
     files::write(folder.join("format"), b"2\n", 0o600)
 }
 
 /// The lines that an installation may have put into a config file whose text it did not record. Any mode above the old
 /// one counts, since a revert must not leave the proxy doing more than before.
-fn likely_written(old: &[u8], receipt: &InstallRecord) -> String {
+fn likely_written(old: &[u8], record: &InstallRecord) -> String {
     let old = config::parse(&String::from_utf8_lossy(old)).ok();
     let mode: Mode = old.and_then(|old| old.get("mode")?.clone().try_into().ok()).unwrap_or_default();
     let modes = [Mode::Repair, Mode::Force].into_iter().filter(|each| *each > mode);
-    let endpoint = format!("runtime-endpoint = \"{}\"\n", endpoint_of(&receipt.runtime_socket));
+    let endpoint = format!("runtime-endpoint = \"{}\"\n", endpoint_of(&record.runtime_socket));
     let guess = || modes.map(|mode| format!("mode = \"{mode}\"\n")).chain([endpoint]).collect();
-    receipt.own_config.clone().unwrap_or_else(guess)
+    record.own_config.clone().unwrap_or_else(guess)
 }
 
 fn endpoint_back(listen: &Path, runtime_socket: &Path) -> String {

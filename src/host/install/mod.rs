@@ -11,6 +11,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use backon::{ConstantBuilder, Retryable};
 use tokio::time::{Instant, sleep};
 
 use super::doctor::{self, Check, Verdict};
@@ -168,12 +169,8 @@ async fn relay_once(binary: &Path, settings: &Settings) -> Result<()> {
 
 async fn await_relay(socket: &Path, limit: Duration) -> Result<()> {
     let deadline = Instant::now() + limit;
-    loop {
-        match health::probe(socket).await {
-            Err(_) if Instant::now() < deadline => sleep(Duration::from_millis(100)).await,
-            outcome => return outcome.map(drop),
-        }
-    }
+    let often = ConstantBuilder::new().with_delay(Duration::from_millis(100)).without_max_times();
+    (|| health::probe(socket)).retry(often).when(|_| Instant::now() < deadline).await.map(drop)
 }
 
 async fn apply(plan: &Plan, options: &Options) -> Result<()> {

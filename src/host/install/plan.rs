@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::{Options, UNIT_FOLDER, config};
-use crate::config::{DEFAULT_CONFIG, NodeArgs, RECEIPT, Settings};
+use crate::config::{DEFAULT_CONFIG, INSTALL_RECORD, NodeArgs, Settings};
 use crate::host::kubelet::endpoint::{self, Edit};
 use crate::host::kubelet::{Kubelet, leaving, same_socket};
 use crate::host::systemctl::{self, SERVICE, SOCKET};
@@ -33,9 +33,9 @@ pub struct InstallRecord {
 
 impl InstallRecord {
     pub fn load() -> Result<Option<Self>> {
-        let receipt = files::read_json::<Self>(RECEIPT)?;
-        ensure!(receipt.as_ref().is_none_or(|receipt| receipt.format == 1), "{RECEIPT} is from a later version");
-        Ok(receipt)
+        let record = files::read_json::<Self>(INSTALL_RECORD)?;
+        ensure!(record.as_ref().is_none_or(|record| record.format == 1), "{INSTALL_RECORD} is from a later version");
+        Ok(record)
     }
 }
 
@@ -86,12 +86,12 @@ pub fn make(args: &NodeArgs, options: &Options) -> Result<Plan> {
     ensure!(!settings.source.is_partial(), "the config file is being written; run this again");
     let config = config::with_flags(&config_text(args, &settings)?, args)?;
     settings.policy.mode = config::parse(&config)?["mode"].clone().try_into()?;
-    let mut receipt =
+    let mut record =
         InstallRecord::load()?.unwrap_or_else(|| InstallRecord { listen: settings.listen.clone(), ..<_>::default() });
     ensure!(
-        receipt.listen == settings.listen,
+        record.listen == settings.listen,
         "the proxy is installed at {}; run `cri-janitor uninstall` before moving it",
-        receipt.listen.display()
+        record.listen.display()
     );
     let kubelet_edits = match options.service_only {
         true => Vec::new(),
@@ -106,46 +106,45 @@ pub fn make(args: &NodeArgs, options: &Options) -> Result<Plan> {
     let program = files::read(source)?.with_context(|| format!("{} does not exist", source.display()))?;
     let binary =
         if source == Path::new(PACKAGED_BINARY) { source.clone() } else { options.bin_dir.join("cri-janitor") };
-    let mut changes = service_files(&binary, &settings.listen, &receipt)?;
+    let mut changes = service_files(&binary, &settings.listen, &record)?;
     changes.push(Change { path: binary.clone(), content: Some(program.clone()), mode: 0o755 });
-    for obsolete in receipt.created.clone() {
+    for obsolete in record.created.clone() {
         if changes.iter().all(|change| change.path != obsolete) {
-            receipt.created.remove(&obsolete);
+            record.created.remove(&obsolete);
             changes.push(Change { path: obsolete, content: None, mode: 0 });
         }
     }
     for change in changes.iter().filter(|change| change.content.is_some()) {
         if !change.path.try_exists().with_context(|| format!("cannot read {}", change.path.display()))? {
-            receipt.created.insert(change.path.clone());
+            record.created.insert(change.path.clone());
         }
     }
 
     let old_config = files::read_text(DEFAULT_CONFIG)?;
-    receipt.own_config = (old_config.is_none() || old_config == receipt.own_config).then(|| config.clone());
+    record.own_config = (old_config.is_none() || old_config == record.own_config).then(|| config.clone());
     if !kubelet_edits.is_empty() {
-        receipt.kubelet_edits.clone_from(&kubelet_edits);
+        record.kubelet_edits.clone_from(&kubelet_edits);
     }
-    (receipt.format, receipt.runtime_socket) = (1, settings.runtime_socket.clone());
+    (record.format, record.runtime_socket) = (1, settings.runtime_socket.clone());
     changes.push(Change { path: DEFAULT_CONFIG.into(), content: Some(config.into()), mode: 0o644 });
-    changes
-        .insert(0, Change { path: RECEIPT.into(), content: Some(serde_json::to_vec_pretty(&receipt)?), mode: 0o600 });
+    changes.insert(
+        0,
+        Change { path: INSTALL_RECORD.into(), content: Some(serde_json::to_vec_pretty(&record)?), mode: 0o600 },
+    );
     changes.retain(|change| files::read(&change.path).ok().as_ref() != Some(&change.content));
     Ok(Plan { settings, binary, program, changes, kubelet_edits })
 }
 
 /// The units, unless a package or the node's image brought them, and drop-ins for paths other than theirs.
-fn service_files(binary: &Path, listen: &Path, receipt: &InstallRecord) -> Result<Vec<Change>> {
-    let file = |name: &str, text: &str| Change {
-        path: Path::new(UNIT_FOLDER).join(name),
-        content: Some(text.into()),
-        mode: 0o644,
-    };
+fn service_files(binary: &Path, listen: &Path, record: &InstallRecord) -> Result<Vec<Change>> {
+    let units = Path::new(UNIT_FOLDER);
+    let file = |name: &str, text: &str| Change { path: units.join(name), content: Some(text.into()), mode: 0o644 };
     let mut files = vec![
         file(SERVICE, include_str!("../../../systemd/cri-janitor.service")),
         file(SOCKET, include_str!("../../../systemd/cri-janitor.socket")),
     ];
     if systemctl::is_known(SERVICE)? {
-        files.retain(|unit| receipt.created.contains(&unit.path));
+        files.retain(|unit| record.created.contains(&unit.path));
     }
     if binary != Path::new(PACKAGED_BINARY) {
         let binary = plain(binary)?;

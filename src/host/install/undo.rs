@@ -4,7 +4,6 @@
 //! of the version being installed.
 
 use std::fs::{self, File};
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -13,6 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::copies;
 use super::plan::Plan;
 use crate::host::systemctl::{self, SOCKET};
+use crate::kernel::{if_present, list_folder};
 use crate::store::files;
 
 const UNDO: &str = "/var/lib/cri-janitor/install/undo";
@@ -25,7 +25,8 @@ const TIMER: &str = "cri-janitor-revert.timer";
 const REVERT_SERVICE: &str = "cri-janitor-revert.service";
 
 /// An empty file among the copies, which `revert.sh` or the health check looks for.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, strum::AsRefStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Mark {
     /// The kubelet's files were changed.
     Kubelet,
@@ -39,12 +40,7 @@ pub enum Mark {
 
 impl Mark {
     fn path(self) -> PathBuf {
-        Path::new(UNDO).join(match self {
-            Self::Kubelet => "kubelet",
-            Self::ServiceOnly => "service-only",
-            Self::Applied => "applied",
-            Self::Trial => "trial",
-        })
+        Path::new(UNDO).join(self.as_ref())
     }
 
     pub fn is_set(self) -> bool {
@@ -144,14 +140,8 @@ pub fn disarm(_: &Lock) -> Result<()> {
 }
 
 fn discard() -> Result<()> {
-    let entries = match fs::read_dir(DISCARDED) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-        entries => entries.context(DISCARDED)?,
-    };
-    for entry in entries {
-        files::remove(entry?.path())?;
-    }
-    fs::remove_dir(DISCARDED).context(DISCARDED)
+    list_folder(DISCARDED)?.iter().try_for_each(files::remove)?;
+    if_present(fs::remove_dir(DISCARDED)).map(drop).context(DISCARDED)
 }
 
 /// Reverts an unconfirmed installation now, if there is one, and waits until that is done.

@@ -15,14 +15,14 @@ use super::plan::InstallRecord;
 use super::undo::{self, Lock};
 use super::{ensure_host, say};
 use crate::apiserver;
-use crate::config::{DEFAULT_CONFIG, NodeArgs, RECEIPT, Settings, forget_saved_copy};
+use crate::config::{DEFAULT_CONFIG, INSTALL_RECORD, NodeArgs, Settings, forget_saved_copy};
 use crate::host::kubelet::endpoint::{self, Edit};
 use crate::host::kubelet::leaving;
 use crate::host::systemctl::{self, KUBELET, SERVICE, SOCKET};
 use crate::parking::offline;
 use crate::report::condition::CONDITION;
 use crate::service::{Record, best_settings};
-use crate::store::files;
+use crate::store::{files, home, parked};
 
 /// The kubelet has no runtime meanwhile, and after 30 s its node would be NotReady.
 const RESTORE_LIMIT: Duration = Duration::from_secs(15);
@@ -34,16 +34,13 @@ pub async fn uninstall(args: &NodeArgs, dry_run: bool) -> Result<()> {
         undo::revert("").await?;
     }
     let settings = best_settings(args);
-    let receipt = match InstallRecord::load() {
-        Ok(record) => record,
-        Err(error) => {
-            say(format!("Going on without it: {error:#}"));
-            None
-        }
-    };
-    let (listen, runtime_socket) = (receipt.as_ref())
-        .map_or((&settings.listen, &settings.runtime_socket), |receipt| (&receipt.listen, &receipt.runtime_socket));
-    let made = receipt.as_ref().map(|receipt| receipt.kubelet_edits.as_slice()).unwrap_or_default();
+    let record = InstallRecord::load().unwrap_or_else(|error| {
+        say(format!("Going on without it: {error:#}"));
+        None
+    });
+    let (listen, runtime_socket) = (record.as_ref())
+        .map_or((&settings.listen, &settings.runtime_socket), |record| (&record.listen, &record.runtime_socket));
+    let made = record.as_ref().map(|record| record.kubelet_edits.as_slice()).unwrap_or_default();
     let edits = endpoint::to_runtime(made, listen, runtime_socket)?;
     let running = systemctl::is_active(SOCKET)? || systemctl::is_active(SERVICE)? || systemctl::is_enabled(SOCKET)?;
     let may_be_connected = leaving::check(&edits, made, listen)? && running;
@@ -52,7 +49,7 @@ pub async fn uninstall(args: &NodeArgs, dry_run: bool) -> Result<()> {
     if restart {
         leaving::ensure_restartable()?;
     }
-    let own_files = receipt.as_ref().map(own_files).unwrap_or_default();
+    let own_files = record.as_ref().map(own_files).unwrap_or_default();
     let Some(lock) = lock else {
         describe(&edits, running, restart, &own_files);
         return Ok(());
@@ -84,9 +81,8 @@ pub async fn uninstall(args: &NodeArgs, dry_run: bool) -> Result<()> {
         say(format!("Its folder beside the pods stays: {error:#}"));
     }
     // The service's copy, and that of a proxy that ran with these flags.
-    [&NodeArgs::default(), args]
-        .into_iter()
-        .try_for_each(forget_saved_copy)
+    forget_saved_copy(&NodeArgs::default())
+        .and_then(|()| forget_saved_copy(args))
         .context("cannot remove the saved config")?;
     for path in &own_files {
         files::remove(path)?;
@@ -99,7 +95,7 @@ pub async fn uninstall(args: &NodeArgs, dry_run: bool) -> Result<()> {
         }
     }
     systemctl::run(&["daemon-reload"])?;
-    if !(running || restart || receipt.is_some()) {
+    if !(running || restart || record.is_some()) {
         say("Not installed");
         return Ok(());
     }
@@ -110,11 +106,11 @@ pub async fn uninstall(args: &NodeArgs, dry_run: bool) -> Result<()> {
     Ok(())
 }
 
-/// The receipt goes last, so that a second run finds the rest.
-fn own_files(receipt: &InstallRecord) -> Vec<PathBuf> {
-    let untouched = files::read_text(DEFAULT_CONFIG).is_ok_and(|text| text.is_some() && text == receipt.own_config);
+/// The record goes last, so that a second run finds the rest.
+fn own_files(record: &InstallRecord) -> Vec<PathBuf> {
+    let untouched = files::read_text(DEFAULT_CONFIG).is_ok_and(|text| text.is_some() && text == record.own_config);
     let config = untouched.then(|| DEFAULT_CONFIG.into());
-    receipt.created.iter().cloned().chain(config).chain([RECEIPT.into()]).collect()
+    record.created.iter().cloned().chain(config).chain([INSTALL_RECORD.into()]).collect()
 }
 
 fn describe(edits: &[Edit], running: bool, restart: bool, own_files: &[PathBuf]) {
@@ -163,10 +159,8 @@ async fn restore(settings: &Settings) -> Result<()> {
     for path in restored {
         say(format!("Put back {:?}", path.display()));
     }
-    if crate::store::home::layout(&settings.kubelet_root)
-        .and_then(|layout| crate::store::parked::list(&layout))
-        .is_ok_and(|left| !left.is_empty())
-    {
+    let left = home::layout(&settings.kubelet_root).and_then(|layout| parked::list(&layout));
+    if left.is_ok_and(|left| !left.is_empty()) {
         say("The volumes of pods that are over stay parked: see `cri-janitor quarantine list`");
     }
     Ok(())

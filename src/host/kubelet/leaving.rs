@@ -8,8 +8,9 @@ use anyhow::{Context, Result, bail, ensure};
 use tokio::time::{Instant, sleep};
 
 use super::endpoint::{Edit, KUBEADM_FILES, values};
-use super::{ENDPOINT_FLAG, Kubelet, Source, drop_ins, endpoint_of, entries, same_socket, socket_of};
+use super::{ENDPOINT_FLAG, Kubelet, Source, endpoint_of, same_socket, socket_of};
 use crate::host::systemctl::{self, KUBELET};
+use crate::kernel::{drop_ins, list_folder};
 use crate::store::files;
 
 /// Where an operator may have named the proxy by hand. k3s and RKE2 also read a folder beside their file.
@@ -87,17 +88,15 @@ pub fn mention(edits: &[Edit], kubelet: Option<&Kubelet>, listen: &Path) -> Resu
     let mut paths: Vec<PathBuf> =
         OTHER_FILES.into_iter().chain(KUBEADM_FILES.map(|(file, _)| file)).map(Into::into).collect();
     for file in OTHER_FILES {
-        paths.extend(entries(Path::new(&format!("{file}.d")))?.iter().map(std::fs::DirEntry::path));
+        paths.extend(list_folder(format!("{file}.d"))?);
     }
     for unit in UNITS {
         // What is on the disk, and what systemd has loaded.
         if systemctl::is_known(unit)? {
             places.push((unit.to_owned(), systemctl::run(&["cat", unit])?));
         }
-        places.push((
-            unit.to_owned(),
-            systemctl::run(&["show", "--property=ExecStart,Environment,EnvironmentFiles", unit])?,
-        ));
+        let loaded = systemctl::run(&["show", "--property=ExecStart,Environment,EnvironmentFiles", unit])?;
+        places.push((unit.to_owned(), loaded));
     }
     places.push(("systemd's own environment".into(), systemctl::run(&["show-environment"])?));
     if let Some(kubelet) = kubelet {
@@ -128,7 +127,7 @@ fn files_named_in(text: &str) -> Result<Vec<PathBuf>> {
         let path = Path::new(pair[1].trim_start_matches('-'));
         match pair[0].replace('_', "-").as_str() {
             _ if !path.is_absolute() => {}
-            "--config-dir" => paths.extend(drop_ins(path, Path::to_owned)?),
+            "--config-dir" => paths.extend(drop_ins(path)?),
             "EnvironmentFile" | "EnvironmentFiles" if pair[1].contains(['*', '?']) => paths.extend(matches(path)?),
             "EnvironmentFile" | "EnvironmentFiles" | "--config" => paths.push(path.into()),
             _ => {}
@@ -143,7 +142,7 @@ fn matches(pattern: &Path) -> Result<Vec<PathBuf>> {
     ensure!(!folder.to_string_lossy().contains(['*', '?']), "cannot list the files {text}");
     let (start, end) = (text.split(['*', '?']).next(), text.rsplit(['*', '?']).next());
     let fits = |path: &str| path.starts_with(start.unwrap_or_default()) && path.ends_with(end.unwrap_or_default());
-    Ok(entries(folder)?.iter().map(std::fs::DirEntry::path).filter(|path| fits(&path.to_string_lossy())).collect())
+    Ok(list_folder(folder)?.into_iter().filter(|path| fits(&path.to_string_lossy())).collect())
 }
 
 /// Without comments, whether the text is a unit, a list of variables, YAML or JSON.

@@ -4,13 +4,14 @@ pub mod endpoint;
 pub mod leaving;
 
 use std::fs;
-use std::io::{self, ErrorKind};
+use std::io::{self};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 
 use super::systemctl;
+use crate::kernel::{drop_ins, process};
 use crate::store::files;
 
 pub const ENDPOINT_FLAG: &str = "--container-runtime-endpoint";
@@ -24,21 +25,14 @@ pub struct Kubelet {
 }
 
 /// What decides the kubelet's endpoint. A flag beats a drop-in, which beats the config file.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, derive_more::Display)]
 pub enum Source {
+    #[display("its command line")]
     Flag,
+    #[display("{}", _0.display())]
     File(PathBuf),
+    #[display("its default")]
     Default,
-}
-
-impl std::fmt::Display for Source {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Flag => f.write_str("its command line"),
-            Self::File(file) => file.display().fmt(f),
-            Self::Default => f.write_str("its default"),
-        }
-    }
 }
 
 impl Kubelet {
@@ -49,16 +43,8 @@ impl Kubelet {
 
     /// Any process can call itself kubelet. Only root's counts, and none of a pod or a nested cluster.
     pub fn try_find() -> Result<Option<Self>> {
-        let mut found = Vec::new();
-        for entry in entries(Path::new("/proc"))? {
-            let Some(pid) = entry.file_name().to_str().and_then(|name| name.parse().ok()) else { continue };
-            match Self::at(pid) {
-                Err(error) if error.kind() == ErrorKind::NotFound || error.raw_os_error() == Some(nix::libc::ESRCH) => {
-                }
-                kubelet => found.extend(kubelet.with_context(|| format!("cannot read /proc/{pid}"))?),
-            }
-        }
-        Ok(found.into_iter().max_by_key(Self::age))
+        let found = process::each(|pid| Ok(process::read(pid, "", |_| Self::at(pid.cast_unsigned()))?.flatten()))?;
+        Ok(found.into_iter().map(|(_, kubelet)| kubelet).max_by_key(Self::age))
     }
 
     fn at(pid: u32) -> io::Result<Option<Self>> {
@@ -85,7 +71,7 @@ impl Kubelet {
     }
 
     pub fn age(&self) -> Option<Duration> {
-        age(self.pid)
+        process::start_time(&process::stat(self.pid.cast_signed()).ok()??.process).ok()?.elapsed().ok()
     }
 
     /// Every value that the command line gives the flag. The last one counts.
@@ -119,13 +105,14 @@ impl Kubelet {
 
     /// In the order in which they are merged.
     fn config_files(&self) -> Result<Vec<PathBuf>> {
-        let drop_ins = self.flag("--config-dir").map(|folder| drop_ins(Path::new(folder), |path| self.own_view(path)));
-        Ok(self
-            .flag("--config")
-            .map(PathBuf::from)
-            .into_iter()
-            .chain(drop_ins.transpose()?.unwrap_or_default())
-            .collect())
+        let mut files = Vec::from_iter(self.flag("--config").map(PathBuf::from));
+        if let Some(folder) = self.flag("--config-dir").map(Path::new) {
+            let view = self.own_view(folder);
+            files.extend(
+                drop_ins(&view)?.iter().flat_map(|file| file.strip_prefix(&view)).map(|file| folder.join(file)),
+            );
+        }
+        Ok(files)
     }
 
     /// The path as the kubelet sees it, since it may run in a container.
@@ -137,27 +124,6 @@ impl Kubelet {
     }
 }
 
-/// A folder that does not exist has none.
-fn entries(folder: &Path) -> Result<Vec<fs::DirEntry>> {
-    match fs::read_dir(folder).and_then(Iterator::collect) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-        entries => entries.with_context(|| format!("cannot read {}", folder.display())),
-    }
-}
-
-/// The files of a `--config-dir`, in order. `view` gives the path by which a folder is reached.
-fn drop_ins(top: &Path, view: impl Fn(&Path) -> PathBuf) -> Result<Vec<PathBuf>> {
-    let (mut files, mut folders) = (Vec::new(), vec![top.to_owned()]);
-    while let Some(folder) = folders.pop() {
-        for entry in entries(&view(&folder))? {
-            if entry.file_type()?.is_dir() { &mut folders } else { &mut files }.push(folder.join(entry.file_name()));
-        }
-    }
-    files.retain(|file| file.extension().is_some_and(|extension| extension == "conf"));
-    files.sort();
-    Ok(files)
-}
-
 fn is_roots_on_the_host(pid: u32) -> io::Result<bool> {
     let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
     let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default().split_whitespace();
@@ -166,14 +132,6 @@ fn is_roots_on_the_host(pid: u32) -> io::Result<bool> {
     Ok(field("Uid:").eq(["0"; 4])
         && !String::from_utf8_lossy(&cgroups).contains("kubepods")
         && network(&pid.to_string())? == network("self")?)
-}
-
-fn age(pid: u32) -> Option<Duration> {
-    const MILLIS_PER_TICK: u64 = 10;
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    let started: u64 = stat.rsplit_once(") ")?.1.split(' ').nth(19)?.parse().ok()?;
-    let now = nix::time::clock_gettime(nix::time::ClockId::CLOCK_BOOTTIME).ok()?;
-    Some(Duration::from(now).saturating_sub(Duration::from_millis(started * MILLIS_PER_TICK)))
 }
 
 /// The endpoint in a KubeletConfiguration, which is YAML or JSON.

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::Node;
 
 use super::pods::PodList;
-use crate::model::layout::is_plain_name;
+use crate::model::is_plain_name;
 
 pub async fn check(client: &kube::Client, name: &str, pod_folders: &Path, list: &PodList) -> Result<()> {
     if list.items.iter().any(|pod| is_plain_name(pod.local_uid()) && pod_folders.join(pod.local_uid()).exists()) {

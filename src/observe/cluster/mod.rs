@@ -19,8 +19,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
-use crate::apiserver::client;
-use crate::apiserver::errors::brief;
+use crate::apiserver::{brief, client};
 use crate::config::Settings;
 use crate::model::ApiPresence;
 pub use pods::Listed;

@@ -149,12 +149,11 @@ impl Pods {
         let uid = pod.local_uid().to_owned();
         self.update(pod, now);
         let last = self.listed.remove(&uid);
-        let presence = match last.as_ref().map(|pod| (pod.state.deadline, pod.grace)) {
-            Some((Some(deadline), _)) => ApiPresence::Absent { since: deadline, grace: Duration::ZERO, left: now },
-            known => {
-                ApiPresence::Absent { since: now, grace: known.map_or(DEFAULT_GRACE, |(_, grace)| grace), left: now }
-            }
+        let (since, grace) = match last.as_ref().map(|pod| (pod.state.deadline, pod.grace)) {
+            Some((Some(deadline), _)) => (deadline, Duration::ZERO),
+            known => (now, known.map_or(DEFAULT_GRACE, |(_, grace)| grace)),
         };
+        let presence = ApiPresence::Absent { since, grace, left: now };
         self.absent.insert(uid, Absent { presence, last, noticed: now });
     }
 

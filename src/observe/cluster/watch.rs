@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
-use futures_util::TryStreamExt;
+use futures_util::StreamExt;
 use kube::api::{ListParams, WatchEvent, WatchParams};
 use tokio::time::{Instant, timeout};
 
@@ -56,10 +56,8 @@ impl Cluster {
             news();
             let events = in_time(REQUEST_TIMEOUT, client.request_events::<SlimPod>(request)).await?;
             let mut events = Box::pin(events.context("watch pods")?);
-            while let Some(event) =
-                timeout(LONGEST_SILENCE, events.try_next()).await.unwrap_or(Ok(None)).context("watch pods")?
-            {
-                match event {
+            while let Some(event) = timeout(LONGEST_SILENCE, events.next()).await.unwrap_or(None) {
+                match event.context("watch pods")? {
                     WatchEvent::Added(pod) | WatchEvent::Modified(pod) => {
                         version.clone_from(&pod.metadata.resource_version);
                         if self.pods().update(pod, SystemTime::now()) {

@@ -6,7 +6,7 @@ use std::io;
 use super::Request;
 use crate::kernel::process::{self, Stat};
 use crate::kernel::{cgroup, mountinfo, worker};
-use crate::model::{Inspection, Mount, MountTable, Namespace, Process};
+use crate::model::{Inspection, Mount, MountTable, Namespace, Process, with_their_slaves};
 
 pub struct Processes<'a> {
     /// Oldest first.
@@ -28,11 +28,8 @@ impl<'a> Processes<'a> {
         for (_, Stat { process, is_kernel_thread, .. }) in process::each(process::stat)? {
             if !is_kernel_thread && process.command.as_bytes() != worker::NAME.to_bytes() {
                 let thread = process::live_thread(&process)?;
-                all.extend(process::namespace(thread.pid, "mnt")?.map(|namespace| Member {
-                    process,
-                    thread,
-                    namespace,
-                }));
+                let namespace = process::namespace(thread.pid, "mnt")?;
+                all.extend(namespace.map(|namespace| Member { process, thread, namespace }));
             }
         }
         all.sort_by_key(|member| (member.process.started, member.process.pid));
@@ -57,10 +54,8 @@ pub fn survey(request: &Request, own: &MountTable, processes: &Processes) -> io:
             && !others.contains_key(&inode)
             && let Some(mounts) = mountinfo::of(thread.pid)?
         {
-            others.insert(
-                inode,
-                Namespace { inode, process: thread.clone(), pod: processes.pod_of(process.pid)?, mounts },
-            );
+            let pod = processes.pod_of(process.pid)?;
+            others.insert(inode, Namespace { inode, process: thread.clone(), pod, mounts });
         }
         if kubelet.is_none() && process.command == "kubelet" && processes.pod_of(process.pid)?.is_none() {
             kubelet = Some(inode);
@@ -89,10 +84,9 @@ pub fn survey(request: &Request, own: &MountTable, processes: &Processes) -> io:
     });
     let mut inspection = Inspection { kubelet_sees, ..Inspection::default() };
     for namespace in others.into_values() {
-        let receives =
-            |mount: &Mount| [mount.shared, mount.master].iter().flatten().any(|group| groups.contains(group));
-        let concerned = (namespace.mounts.all().iter())
-            .filter(|mount| receives(mount) || connections.contains(&mount.device) || owner(mount).is_some());
+        let concerned = (namespace.mounts.all().iter()).filter(|mount| {
+            mount.receives_from(&groups) || connections.contains(&mount.device) || owner(mount).is_some()
+        });
         let kept: HashSet<_> = concerned.flat_map(|mount| [mount.id, mount.parent]).collect();
         let mounts: Vec<_> = namespace.mounts.all().iter().filter(|mount| kept.contains(&mount.id)).cloned().collect();
         for (uid, id) in mounts.iter().filter_map(|mount| Some((owner(mount)?, mount.id))) {
@@ -103,15 +97,4 @@ pub fn survey(request: &Request, own: &MountTable, processes: &Processes) -> io:
         }
     }
     Ok(inspection)
-}
-
-fn with_their_slaves(mut groups: HashSet<u32>, all: &[&Mount]) -> HashSet<u32> {
-    loop {
-        let slaves = all.iter().filter(|mount| mount.master.is_some_and(|master| groups.contains(&master)));
-        let more: Vec<_> = slaves.filter_map(|mount| mount.shared).filter(|group| !groups.contains(group)).collect();
-        if more.is_empty() {
-            return groups;
-        }
-        groups.extend(more);
-    }
 }

@@ -40,7 +40,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for Adapter<T> {
             let fed = active.feed(&buf.filled()[start..], rewritten);
             buf.set_filled(start);
             fed.map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
-            rewriter.take_if(|rewriter| rewriter.stands_aside());
+            rewriter.take_if(|rewriter| rewriter.passes_through());
         }
         let size = rewritten.len().min(buf.remaining());
         buf.put_slice(&rewritten[..size]);

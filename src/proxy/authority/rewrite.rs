@@ -44,7 +44,7 @@ enum Stage {
     Preface,
     Undecided,
     Rewriting,
-    Item,
+    PassingThrough,
 }
 
 pub struct Rewriter {
@@ -73,8 +73,8 @@ impl Default for Rewriter {
 
 impl Rewriter {
     /// Whether all that follows would pass unchanged.
-    pub fn stands_aside(&self) -> bool {
-        self.stage == Stage::Item
+    pub fn passes_through(&self) -> bool {
+        self.stage == Stage::PassingThrough
     }
 
     /// Takes the next bytes, cut anywhere. After an error the connection must be closed.
@@ -85,7 +85,7 @@ impl Rewriter {
                 output.put(self.input.split_to(PREFACE.len()));
                 self.stage = Stage::Undecided;
             } else if !PREFACE.starts_with(&self.input) {
-                self.stage = Stage::Item;
+                self.stage = Stage::PassingThrough;
             }
         }
         while let (Stage::Undecided | Stage::Rewriting, &[high, middle, low, ..]) = (self.stage, &self.input[..]) {
@@ -99,7 +99,7 @@ impl Rewriter {
             let frame = self.input.split_to(FRAME_HEAD + length);
             self.frame(&frame, output)?;
         }
-        if self.stands_aside() {
+        if self.passes_through() {
             output.put(self.input.split());
         }
         Ok(())
@@ -150,7 +150,7 @@ impl Rewriter {
             self.stage = Stage::Rewriting;
             put_frames(block, &literals, output);
         } else {
-            self.stage = Stage::Item;
+            self.stage = Stage::PassingThrough;
             output.put(&block.frames[..]);
         }
         Ok(())

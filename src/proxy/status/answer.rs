@@ -84,12 +84,10 @@ impl StatusLayer {
         } else {
             (Reason::Hung, earlier.and_then(|earlier| replay::if_list_agrees(id, earlier, &listed)))
         };
+        let text = format!("cri-janitor: the runtime does not answer for {}", query.subject);
         Err(match message {
             Some(message) => self.report(query, reason, Reply::ok(message)),
-            None => {
-                let text = format!("cri-janitor: the runtime does not answer for {}", query.subject);
-                self.report(query, Reason::HungUnanswered, Reply::error(Status::unavailable(text)))
-            }
+            None => self.report(query, Reason::HungUnanswered, Reply::error(Status::unavailable(text))),
         })
     }
 
@@ -221,13 +219,11 @@ impl StatusLayer {
     }
 
     async fn asks_docker(&self, query: &StatusQuery) -> bool {
-        match self.is_docker.get() {
-            Some(known) => *known,
-            None => {
-                let name = query.runtime_name(self.probes.timeouts().for_list()).await;
-                name.is_some_and(|name| *self.is_docker.get_or_init(|| name == "docker"))
-            }
+        if let Some(known) = self.is_docker.get() {
+            return *known;
         }
+        let name = query.runtime_name(self.probes.timeouts().for_list()).await;
+        name.is_some_and(|name| *self.is_docker.get_or_init(|| name == "docker"))
     }
 
     fn report(&self, query: &StatusQuery, reason: Reason, reply: Reply) -> Reply {

@@ -19,23 +19,23 @@ pub struct ListWatcher {
     memory: Arc<Memory>,
     kind: Kind,
     began: u64,
-    skimmer: IdScanner,
+    scanner: IdScanner,
 }
 
 impl ListWatcher {
     /// To be made before the list is asked for.
     pub fn new(memory: Arc<Memory>, kind: Kind) -> Self {
-        Self { began: memory.now(), memory, kind, skimmer: IdScanner::default() }
+        Self { began: memory.now(), memory, kind, scanner: IdScanner::default() }
     }
 }
 
 impl Watcher for ListWatcher {
     fn data(&mut self, chunk: &Bytes) {
-        self.skimmer.feed(chunk, |id| self.memory.listed(self.kind, id, self.began));
+        self.scanner.feed(chunk, |id| self.memory.listed(self.kind, id, self.began));
     }
 
     fn end(&mut self, code: Code) {
-        if code == Code::Ok && self.skimmer.read_all() {
+        if code == Code::Ok && self.scanner.read_all() {
             self.memory.list_ended(self.kind, self.began);
         }
     }

@@ -124,7 +124,7 @@ impl Memory {
         }
     }
 
-    pub fn forget_pace(&self, subject: &Subject) {
+    pub fn forget_times(&self, subject: &Subject) {
         if let Some(entry) = self.tables().entries[subject.kind as usize].get_mut(&subject.id) {
             entry.took = Default::default();
         }

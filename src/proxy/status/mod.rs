@@ -28,7 +28,7 @@ use tokio::time::Instant;
 use super::{Next, Request, Response, Unary, grpc};
 use crate::cri::Method;
 use crate::model::Policy;
-use crate::report::metrics::Metrics;
+use crate::report::Metrics;
 pub use listing::IdScanner;
 use listing::ListWatcher;
 use memory::{Kind, Memory};
@@ -64,9 +64,8 @@ pub fn layer<F: Future + Send + 'static>(
 
 impl StatusLayer {
     fn new(timeout: Duration, policy: watch::Receiver<Policy>, metrics: Metrics, repair_netns: RepairNetns) -> Self {
-        let memory = Arc::<Memory>::default();
-        let probes = Arc::new(Probes::new(timeout, metrics.clone(), memory.clone()));
-        let (is_docker, shortcut_was_slow, procfs) = (OnceLock::new(), Mutex::default(), "/proc".into());
+        let (memory, is_docker, shortcut_was_slow): (Arc<Memory>, _, _) = Default::default();
+        let (probes, procfs) = (Arc::new(Probes::new(timeout, metrics.clone(), memory.clone())), "/proc".into());
         Self { timeout, policy, metrics, repair_netns, memory, probes, is_docker, shortcut_was_slow, procfs }
     }
 
@@ -88,13 +87,10 @@ impl StatusLayer {
             Ok(unary) => unary,
             Err(request) => return next.run(request).await,
         };
-        match StatusQuery::parse(kind, &unary) {
-            None => next.run(unary.into_request()).await,
-            Some((subject, verbose)) => {
-                let query = StatusQuery { subject, verbose, unary, next };
-                self.answer(Arc::new(query)).await.into_response()
-            }
-        }
+        let Some((subject, verbose)) = StatusQuery::parse(kind, &unary) else {
+            return next.run(unary.into_request()).await;
+        };
+        self.answer(Arc::new(StatusQuery { subject, verbose, unary, next })).await.into_response()
     }
 
     async fn time_list(self: Arc<Self>, kind: Kind, request: Request, next: Next) -> Response {

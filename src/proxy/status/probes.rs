@@ -13,7 +13,7 @@ use super::memory::{Memory, Subject};
 use super::timeouts::{TimeoutBasis, Timeouts};
 use crate::cri::Code;
 use crate::proxy::Reply;
-use crate::report::metrics::Metrics;
+use crate::report::Metrics;
 
 /// The kubelet's usual deadline for a status.
 const USUAL_LIFE: Duration = Duration::from_secs(120);
@@ -22,10 +22,12 @@ const LONGEST_LIFE: Duration = Duration::from_secs(15 * 60);
 /// With more IDs in trouble than this, a probe that nobody waits for is cancelled.
 const MAX_SLOTS: usize = 4096;
 
+#[derive(derive_new::new)]
 pub struct Probes {
     timeout: Duration,
     metrics: Metrics,
     memory: Arc<Memory>,
+    #[new(default)]
     slots: Mutex<HashMap<Subject, Slot>>,
 }
 
@@ -62,10 +64,6 @@ pub struct Attempt {
 }
 
 impl Probes {
-    pub fn new(timeout: Duration, metrics: Metrics, memory: Arc<Memory>) -> Self {
-        Self { timeout, metrics, memory, slots: Mutex::default() }
-    }
-
     pub fn attempt(
         self: &Arc<Self>,
         subject: &Subject,
@@ -102,13 +100,13 @@ impl Probes {
 impl Attempt {
     /// `None` when patience ends. `list_took` is how long a list took just now. It may be called again.
     pub async fn wait(&mut self, list_took: Duration) -> Option<Reply> {
-        let mut end = self.end_of_patience(list_took);
+        let mut end = self.end_of_wait(list_took);
         loop {
             if let Ok(reply) = timeout_at(end, self.reply()).await {
                 return Some(reply);
             }
             // The probe may have been sent only meanwhile, or another may have shown that the runtime is slow.
-            end = self.end_of_patience(list_took);
+            end = self.end_of_wait(list_took);
             if end <= Instant::now() {
                 return None;
             }
@@ -134,11 +132,11 @@ impl Attempt {
     pub fn give_up(self) {
         if self.in_flight && !self.is_behind_a_hang() && self.probes.slots().len() <= MAX_SLOTS {
             self.set(Health::Overdue(Instant::now(), self.basis));
-            tokio::spawn(self.see_out());
+            tokio::spawn(self.finish_alone());
         }
     }
 
-    fn end_of_patience(&mut self, list_took: Duration) -> Instant {
+    fn end_of_wait(&mut self, list_took: Duration) -> Instant {
         let (timeouts, mut times) = (self.probes.timeouts(), self.probes.memory.times(&self.subject));
         times.runtime = times.runtime.max(list_took);
         let wait;
@@ -168,20 +166,20 @@ impl Attempt {
         }
     }
 
-    async fn see_out(mut self) {
+    async fn finish_alone(mut self) {
         let answered = timeout_at(self.deadline, &mut self.probe).await.is_ok_and(|reply| {
             !reply.status().is_err_and(|status| matches!(status.code(), Code::DeadlineExceeded | Code::Cancelled))
         });
         self.set(if answered { Health::Answers } else { Health::Silent });
         if !answered {
             self.probe = Box::pin(std::future::pending());
-            self.land();
-            self.probes.memory.forget_pace(&self.subject);
+            self.end_probe();
+            self.probes.memory.forget_times(&self.subject);
             sleep(USUAL_LIFE).await;
         }
     }
 
-    fn land(&mut self) {
+    fn end_probe(&mut self) {
         if std::mem::take(&mut self.in_flight) {
             self.slot(|slot| {
                 slot.in_flight -= 1;
@@ -194,7 +192,7 @@ impl Attempt {
         if self.slot(|slot| std::mem::replace(&mut slot.health, health)) != health {
             let overdue =
                 self.probes.slots().values().filter(|slot| matches!(slot.health, Health::Overdue(..))).count();
-            self.probes.metrics.set_hung_statuses(overdue);
+            self.probes.metrics.hung_statuses.set(overdue as i64);
         }
     }
 
@@ -205,7 +203,7 @@ impl Attempt {
 
 impl Drop for Attempt {
     fn drop(&mut self) {
-        self.land();
+        self.end_probe();
         let mut slots = self.probes.slots();
         if let Some(slot) = slots.get_mut(&self.subject) {
             slot.attempts -= 1;

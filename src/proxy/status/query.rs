@@ -30,10 +30,8 @@ impl Listed {
         match self {
             Self::Absent => true,
             Self::Sandbox(sandbox) => sandbox.state == PodSandboxState::SandboxNotready as i32,
-            Self::Container(state) => {
-                matches!(state, ContainerState::ContainerCreated | ContainerState::ContainerExited)
-            }
-            Self::Unclear => false,
+            Self::Container(ContainerState::ContainerCreated | ContainerState::ContainerExited) => true,
+            Self::Container(_) | Self::Unclear => false,
         }
     }
 }

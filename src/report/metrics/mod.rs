@@ -15,7 +15,7 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
 use crate::cri::{Code, Method};
-use crate::model::{Mode, Repair};
+use crate::model::{Mode, Outcome, Repair};
 
 pub use endpoint::serve;
 
@@ -24,42 +24,36 @@ type Labels<const N: usize> = [(&'static str, &'static str); N];
 /// From a bare relay to a repair that holds a stop.
 const LATENCY_BUCKETS: [f64; 10] = [0.000_05, 0.000_25, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    Repaired,
-    Failed,
-    TimedOut,
-}
-
 /// Clones share the same series.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, derive_more::Deref)]
 pub struct Metrics(Arc<Series>);
 
+/// The plain gauges are set by whoever knows their value.
 #[derive(Debug)]
-struct Series {
+pub struct Series {
     registry: Registry,
     mode: Family<Labels<1>, Gauge>,
-    relay_only: Gauge,
-    config_unusable: Gauge,
+    pub relay_only: Gauge,
+    pub config_unusable: Gauge,
     calls: Family<Labels<1>, Counter>,
     call_errors: Family<Labels<2>, Counter>,
     calls_in_flight: Gauge,
     added_latency: Family<Labels<1>, Histogram>,
     amended: Family<Labels<2>, Counter>,
-    hung_statuses: Gauge,
+    pub hung_statuses: Gauge,
     stuck_pods: Family<Labels<1>, Gauge>,
     oldest_stuck: Family<Labels<1>, Gauge>,
     /// Every cause seen so far, so that one that has cleared reads 0.
-    causes: Mutex<BTreeMap<&'static str, (usize, Duration)>>,
+    causes: Mutex<BTreeMap<&'static str, (i64, Duration)>>,
     last_sweep: Gauge<f64, AtomicU64>,
     repairs: Family<Labels<2>, Counter>,
-    repairs_paused: Gauge,
-    blocked_workers: Gauge,
-    api_server_reachable: Gauge,
-    parked_volumes: Gauge,
-    parked_bytes: Gauge,
-    quarantined_items: Gauge,
-    quarantined_bytes: Gauge,
+    pub repairs_paused: Gauge,
+    pub blocked_workers: Gauge,
+    pub api_server_reachable: Gauge,
+    pub parked_volumes: Gauge,
+    pub parked_bytes: Gauge,
+    pub quarantined_items: Gauge,
+    pub quarantined_bytes: Gauge,
 }
 
 fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
@@ -108,51 +102,39 @@ impl Metrics {
     /// Everything, in the OpenMetrics text format.
     pub fn render(&self) -> String {
         let mut text = String::new();
-        prometheus_client::encoding::text::encode(&mut text, &self.0.registry).expect("a String takes any text");
+        prometheus_client::encoding::text::encode(&mut text, &self.registry).expect("a String takes any text");
         text
     }
 
     pub fn set_mode(&self, mode: Mode) {
-        for (each, name) in [(Mode::Observe, "observe"), (Mode::Repair, "repair"), (Mode::Force, "force")] {
-            self.0.mode.get_or_create(&[("mode", name)]).set((each == mode).into());
+        for each in [Mode::Observe, Mode::Repair, Mode::Force] {
+            self.mode.get_or_create(&[("mode", each.into())]).set((each == mode).into());
         }
     }
 
-    pub fn set_relay_only(&self, relay_only: bool) {
-        self.0.relay_only.set(relay_only.into());
-    }
-
-    pub fn set_config_unusable(&self, unusable: bool) {
-        self.0.config_unusable.set(unusable.into());
-    }
-
     pub fn call_began(&self, method: Method) {
-        self.0.calls.get_or_create(&[("method", method.name())]).inc();
-        self.0.calls_in_flight.inc();
+        self.calls.get_or_create(&[("method", method.name())]).inc();
+        self.calls_in_flight.inc();
     }
 
     pub fn call_delayed(&self, method: Method, by: Duration) {
-        self.0.added_latency.get_or_create(&[("method", method.name())]).observe(by.as_secs_f64());
+        self.added_latency.get_or_create(&[("method", method.name())]).observe(by.as_secs_f64());
     }
 
     pub fn call_ended(&self, method: Method, code: Code) {
-        self.0.calls_in_flight.dec();
+        self.calls_in_flight.dec();
         if code != Code::Ok {
-            self.0.call_errors.get_or_create(&[("method", method.name()), ("code", code_name(code))]).inc();
+            self.call_errors.get_or_create(&[("method", method.name()), ("code", code_name(code))]).inc();
         }
     }
 
     pub fn status_amended(&self, method: Method, reason: &'static str) {
-        self.0.amended.get_or_create(&[("method", method.name()), ("reason", reason)]).inc();
-    }
-
-    pub fn set_hung_statuses(&self, count: usize) {
-        self.0.hung_statuses.set(gauge(count));
+        self.amended.get_or_create(&[("method", method.name()), ("reason", reason)]).inc();
     }
 
     /// The result of a sweep: each stuck pod's cause, and how long it has been stuck. Replaces the last result.
     pub fn set_stuck_pods(&self, pods: impl IntoIterator<Item = (&'static str, Duration)>) {
-        let mut causes = self.0.causes.lock();
+        let mut causes = self.causes.lock();
         for tally in causes.values_mut() {
             *tally = Default::default();
         }
@@ -161,46 +143,21 @@ impl Metrics {
             (*count, *oldest) = (*count + 1, age.max(*oldest));
         }
         for (cause, (count, oldest)) in causes.iter() {
-            self.0.stuck_pods.get_or_create(&[("cause", cause)]).set(gauge(*count));
-            self.0.oldest_stuck.get_or_create(&[("cause", cause)]).set(gauge(oldest.as_secs()));
+            self.stuck_pods.get_or_create(&[("cause", cause)]).set(*count);
+            self.oldest_stuck.get_or_create(&[("cause", cause)]).set(oldest.as_secs() as i64);
         }
-        self.0.last_sweep.set(now());
+        self.last_sweep.set(now());
     }
 
-    pub fn repair_tried(&self, kind: Repair, outcome: Outcome) {
+    pub fn repair_tried(&self, kind: Repair, outcome: &Outcome) {
         let outcome = match outcome {
-            Outcome::Repaired => "repaired",
-            Outcome::Failed => "failed",
-            Outcome::TimedOut => "timed_out",
+            Outcome::Done => "repaired",
+            Outcome::Failed(_) => "failed",
+            Outcome::TimedOut(_) => "timed_out",
+            Outcome::Unneeded => return,
         };
-        self.0.repairs.get_or_create(&[("kind", kind.into()), ("outcome", outcome)]).inc();
+        self.repairs.get_or_create(&[("kind", kind.into()), ("outcome", outcome)]).inc();
     }
-
-    pub fn set_repairs_paused(&self, paused: bool) {
-        self.0.repairs_paused.set(paused.into());
-    }
-
-    pub fn set_blocked_workers(&self, count: usize) {
-        self.0.blocked_workers.set(gauge(count));
-    }
-
-    pub fn set_api_server_reachable(&self, reachable: bool) {
-        self.0.api_server_reachable.set(reachable.into());
-    }
-
-    pub fn set_parked(&self, volumes: usize, bytes: u64) {
-        self.0.parked_volumes.set(gauge(volumes));
-        self.0.parked_bytes.set(gauge(bytes));
-    }
-
-    pub fn set_quarantined(&self, items: usize, bytes: u64) {
-        self.0.quarantined_items.set(gauge(items));
-        self.0.quarantined_bytes.set(gauge(bytes));
-    }
-}
-
-fn gauge(value: impl TryInto<i64>) -> i64 {
-    value.try_into().unwrap_or(i64::MAX)
 }
 
 fn now() -> f64 {
@@ -209,25 +166,10 @@ fn now() -> f64 {
 
 /// As the kubelet's log spells it.
 fn code_name(code: Code) -> &'static str {
-    match code {
-        Code::Ok => "OK",
-        Code::Cancelled => "Canceled",
-        Code::Unknown => "Unknown",
-        Code::InvalidArgument => "InvalidArgument",
-        Code::DeadlineExceeded => "DeadlineExceeded",
-        Code::NotFound => "NotFound",
-        Code::AlreadyExists => "AlreadyExists",
-        Code::PermissionDenied => "PermissionDenied",
-        Code::ResourceExhausted => "ResourceExhausted",
-        Code::FailedPrecondition => "FailedPrecondition",
-        Code::Aborted => "Aborted",
-        Code::OutOfRange => "OutOfRange",
-        Code::Unimplemented => "Unimplemented",
-        Code::Internal => "Internal",
-        Code::Unavailable => "Unavailable",
-        Code::DataLoss => "DataLoss",
-        Code::Unauthenticated => "Unauthenticated",
-    }
+    const BY_NUMBER: &str = "OK Canceled Unknown InvalidArgument DeadlineExceeded NotFound AlreadyExists \
+        PermissionDenied ResourceExhausted FailedPrecondition Aborted OutOfRange Unimplemented Internal Unavailable \
+        DataLoss Unauthenticated";
+    BY_NUMBER.split(' ').nth(code as usize).unwrap_or("Unknown")
 }
 
 #[cfg(test)]

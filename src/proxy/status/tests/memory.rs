@@ -86,9 +86,9 @@ async fn the_oldest_replies_go_when_the_budget_is_spent() {
 }
 
 fn skim(bytes: &[u8], chunk: usize) -> (Vec<String>, bool) {
-    let (mut skimmer, mut ids) = (IdScanner::default(), vec![]);
-    bytes.chunks(chunk).for_each(|chunk| skimmer.feed(chunk, |id| ids.push(id.to_owned())));
-    (ids, skimmer.read_all())
+    let (mut scanner, mut ids) = (IdScanner::default(), vec![]);
+    bytes.chunks(chunk).for_each(|chunk| scanner.feed(chunk, |id| ids.push(id.to_owned())));
+    (ids, scanner.read_all())
 }
 
 proptest! {

@@ -22,7 +22,7 @@ use crate::cri::{Code, Method, Status};
 use crate::model::{Mode, Policy};
 use crate::proxy::body::End;
 use crate::proxy::{Body, Call, Next, Reply, Request, grpc};
-use crate::report::metrics::Metrics;
+use crate::report::Metrics;
 use model::{Behaviour, Phase, Runtime};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
