@@ -1,6 +1,5 @@
 //! The `serve` command.
 
-use std::future::pending;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::ExitCode;
 use std::time::Duration;

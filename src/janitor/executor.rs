@@ -57,7 +57,6 @@ pub struct Executor {
     cache: Arc<Cache>,
     parking: Arc<Parking>,
     recorder: Arc<Recorder>,
-
     workers: Workers,
     limiter: Mutex<RepairLimiter>,
     #[new(default)]

@@ -38,7 +38,7 @@ use crate::model::{
     exposures,
 };
 use crate::observe::Observer;
-use crate::report::{Attempt, EventTarget, PodRepairs, Recorder, Reporter};
+use crate::report::{Attempt, EventTarget, PodRepairs, Recorder};
 use crate::store::{PodLock, home};
 use crate::timer::SweepTimer;
 pub use kubelet_start::KubeletStarts;
@@ -66,7 +66,6 @@ pub struct Parking {
     settings: Arc<Settings>,
     permissions: watch::Receiver<Permissions>,
     observer: Arc<Observer>,
-
     recorder: Arc<Recorder>,
     timer: Arc<SweepTimer>,
     #[new(default)]

@@ -7,7 +7,7 @@ use crate::cri::Status;
 use crate::cri::api::{PodSandbox, PodSandboxMetadata, PodSandboxState};
 use crate::hooks::{Answer, Listing};
 use crate::model::{EMPTY_DIR, NodePath, PodRef};
-use crate::report::Metrics;
+use crate::report::{Metrics, Reporter};
 use crate::store::parked;
 
 impl Answer for Result<(), Status> {

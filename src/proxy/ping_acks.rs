@@ -3,9 +3,9 @@
 //! grpc-go pings when a message arrives, unless its last ping is still unanswered. That costs each side a write and a
 //! wake-up for every call. All that it learns is how far to open its window for large messages.
 
-use std::io::{self, IoSlice};
+use std::io::IoSlice;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::Context;
 use std::time::Duration;
 
 use tokio::time::{Sleep, sleep};

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use backon::{ConstantBuilder, Retryable};
-use futures_util::future::try_join_all;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use tokio::time::{Instant, sleep};

@@ -19,7 +19,6 @@ mod test_pod;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use futures_util::future::try_join_all;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Client, ResourceExt};
 

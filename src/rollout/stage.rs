@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 
 use super::cluster::{is_pod_ready, pending_reason};
 use super::compare::Comparison;
-use super::order::{Order, Progress, Report, is_done};
+use super::order::{Order, Report, is_done};
 use super::run::{Halt, Run, Update, pause_for};
 use super::sample::Sample;
 use super::spec::Spec;

@@ -70,7 +70,7 @@ pub async fn twenty_reloads_fail_no_call(node: Host) {
         let calls = async move {
             while !done.load(Relaxed) {
                 let client = if keeps_connection { kept.clone() } else { Client::new(&socket) };
-                match client.call::<_, ()>(Method::Version, VersionRequest::default(), Duration::from_secs(60)).await {
+                match client.call::<()>(Method::Version, VersionRequest::default(), Duration::from_secs(60)).await {
                     Ok(()) => answered.send_replace(()),
                     Err(status) if crate::not_taken::says(&status) => {}
                     Err(status) => panic!("a call failed (kept connection: {keeps_connection}): {status:?}"),
@@ -84,7 +84,7 @@ pub async fn twenty_reloads_fail_no_call(node: Host) {
     client.version().await.unwrap();
     let stop = tokio::spawn(async move {
         let (began, request) = (Instant::now(), StopContainerRequest { container_id, timeout: 30 });
-        client.call::<_, ()>(Method::StopContainer, request, Duration::from_secs(150)).await.map(|()| began.elapsed())
+        client.call::<()>(Method::StopContainer, request, Duration::from_secs(150)).await.map(|()| began.elapsed())
     });
     node.wait_for("journalctl -u containerd | grep 'StopContainer.*timeout 30'");
 

@@ -31,7 +31,7 @@ pub async fn park_a_live_pods_volume(node: Host) -> String {
     node.sh("systemctl stop kubelet");
     let proxy = cri::Client::new(&node.path("/run/cri-janitor/cri.sock"));
     let stop = StopPodSandboxRequest { pod_sandbox_id: proxy.sandboxes().await.unwrap()[0].id.clone() };
-    proxy.call::<_, ()>(Method::StopPodSandbox, stop, Duration::from_secs(120)).await.unwrap();
+    proxy.call::<()>(Method::StopPodSandbox, stop, Duration::from_secs(120)).await.unwrap();
     assert!(!is_in_place(node, &data), "the volume was not parked");
     data
 }

@@ -26,8 +26,8 @@ pub fn v1(socket: &'static str) -> v1::runtime_service_client::RuntimeServiceCli
 /// The dockershim speaks only v1alpha2, and cri-dockerd only v1.
 pub fn call_either_version<Q, R>(socket: &str, method: Method, request: Q) -> Result<R, Status>
 where
-    Q: Message + Clone + 'static,
-    R: Message + Default + 'static,
+    Q: Message + Clone + Default + 'static,
+    R: Message + Clone + Default + 'static,
 {
     TOKIO.block_on(Client::new(socket.as_ref()).call(method, request, Duration::from_secs(120)))
 }
