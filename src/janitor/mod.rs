@@ -61,7 +61,7 @@ impl Janitor {
         let (cluster, watched, on_change) = (observer.cluster().clone(), observer.cluster().clone(), timer.clone());
         runtime.spawn(watched.watch(move || on_change.sweep_within(Duration::ZERO)));
         runtime.spawn(parking.release_sealed_for_ever());
-        let sweeper = Sweeper::new(settings, engine, cluster, policy, reporter, metrics, timer, workers);
+        let sweeper = Sweeper { settings, engine, cluster, policy, reporter, metrics, timer, workers };
         runtime.spawn(shutdown.run_until_cancelled_owned(sweeper.run()));
         drop(inside);
         let thread = std::thread::Builder::new().name("janitor".into());

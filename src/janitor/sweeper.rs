@@ -28,16 +28,15 @@ const API_WAIT: Duration = Duration::from_secs(3);
 /// A runtime that restarts is no reason to change the node's condition.
 const UNKNOWN_AFTER: Duration = Duration::from_secs(30);
 
-#[derive(derive_new::new)]
 pub struct Sweeper {
-    settings: Arc<Settings>,
-    engine: Arc<Engine>,
-    cluster: Cluster,
-    policy: Arc<LivePolicy>,
-    reporter: Arc<Reporter>,
-    metrics: Metrics,
-    timer: Arc<SweepTimer>,
-    workers: Workers,
+    pub settings: Arc<Settings>,
+    pub engine: Arc<Engine>,
+    pub cluster: Cluster,
+    pub policy: Arc<LivePolicy>,
+    pub reporter: Arc<Reporter>,
+    pub metrics: Metrics,
+    pub timer: Arc<SweepTimer>,
+    pub workers: Workers,
 }
 
 impl Sweeper {

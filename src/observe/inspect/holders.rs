@@ -34,7 +34,7 @@ pub fn find(mounts: &[&Mount], own: &MountTable, processes: &Processes) -> io::R
         }
         for (mount, path) in held {
             let Some(point) = points_by_id.get(&mount) else { continue };
-            let pod = processes.pod_of(process.pid)?.map(|uid| PodRef::unnamed(uid));
+            let pod = processes.pod_of(process.pid)?.map(PodRef::unnamed);
             let path = path.map_or_else(|| (*point).clone(), Into::into);
             holders.push(Holder { pid: process.pid, command: process.command.clone(), pod, path, mount });
         }
