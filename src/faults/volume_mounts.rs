@@ -37,9 +37,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
                 continue;
             }
             let (fault, from) = diagnose(seen, &tree, &steps, &finished);
-            if matches!(fault.0.cause, Cause::LeftoverMount | Cause::CsiMountLeft)
-                && is_still_in_line(snapshot, pod, &finished)
-            {
+            if is_still_in_line(snapshot, pod, &finished, fault.0.cause) {
                 continue;
             }
             let first = snapshot.mounts.get(steps[0].target.id).filter(|_| drivers);
@@ -59,7 +57,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
 /// Whether the kubelet has yet to come to the pod's volumes, as behind a slow runtime. It begins with all at once, so
 /// a scratch volume that keeps its marker with no subPath in the way shows that it has begun with none. Just after a
 /// wait for the runtime it may be halfway through them.
-fn is_still_in_line(snapshot: &Snapshot, pod: &Pod, finished: &Finished) -> bool {
+fn is_still_in_line(snapshot: &Snapshot, pod: &Pod, finished: &Finished, cause: Cause) -> bool {
     let subpaths = snapshot.layout.pod(&pod.id.uid).join("volume-subpaths");
     let is_untouched = |volume: &Volume| {
         matches!(volume.kind, VolumeKind::Scratch { marker_gone: None })
@@ -69,7 +67,13 @@ fn is_still_in_line(snapshot: &Snapshot, pod: &Pod, finished: &Finished) -> bool
     let is_recent = finished.since() + LONGEST_LINE > snapshot.now;
     let has_not_begun = !pod.teardown_begun && pod.volumes().iter().any(is_untouched);
     let was_held_up = snapshot.runtime_unhealthy_at.is_some_and(|at| at + STUCK_AFTER > snapshot.now);
-    snapshot.kubelet_running && is_recent && is_unreported && (has_not_begun || was_held_up)
+    let is_in_line = match cause {
+        // The kubelet reports the pod's end a moment before it unmounts.
+        Cause::LeftoverMount if was_held_up => matches!(pod.presence, ApiPresence::Listed(_)),
+        Cause::LeftoverMount | Cause::CsiMountLeft => is_unreported && (has_not_begun || was_held_up),
+        _ => false,
+    };
+    snapshot.kubelet_running && is_recent && is_in_line
 }
 
 /// Two pods that finish together must not each strand the other's copies.

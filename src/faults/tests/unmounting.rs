@@ -162,10 +162,12 @@ fn a_copy_in_another_namespace_goes_only_after_the_hosts_own() {
 
 #[test]
 fn a_kubelet_that_the_runtime_has_just_held_up_is_not_said_to_have_left_a_mount() {
-    for (troubled, is_blamed) in [(ago(2), false), (ago(20), true)] {
+    for (troubled, terminal, is_blamed) in [(2, false, false), (2, true, false), (20, false, true), (20, true, true)] {
         let mut node = Node::new();
         node.mount(SECRET, "tmpfs");
-        node.0.runtime_unhealthy_at = Some(troubled);
-        assert_eq!(crate::faults::plan(&node.0).iter().any(|finding| finding.cause == Cause::LeftoverMount), is_blamed);
+        node.pod().presence = ApiPresence::Listed(ApiPod { deadline: Some(ago(100)), terminal, ..ApiPod::default() });
+        node.0.runtime_unhealthy_at = Some(ago(troubled));
+        let is_named = node.plan().iter().any(|finding| finding.cause == Cause::LeftoverMount);
+        assert_eq!(is_named, is_blamed, "held up {troubled} s ago, terminal: {terminal}");
     }
 }
