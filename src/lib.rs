@@ -14,6 +14,7 @@ pub mod host;
 mod imports;
 pub mod janitor;
 pub mod kernel;
+pub mod kubelet;
 pub mod model;
 pub mod observe;
 pub mod parking;

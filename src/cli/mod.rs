@@ -13,7 +13,7 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use crate::apiserver::operator_client as cluster_client;
-use crate::config::NodeArgs;
+use crate::config::Config;
 use crate::kernel::worker::{self, Role};
 use crate::{act, observe};
 
@@ -30,7 +30,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Relay the kubelet's calls to the runtime, and free stuck pods
-    Serve(NodeArgs),
+    Serve(Config),
     #[command(flatten)]
     Node(node::Command),
     #[command(flatten)]

@@ -10,7 +10,7 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use crate::config::{NodeArgs, Settings};
+use crate::config::{Config, Settings};
 use crate::cri;
 use crate::janitor::{self, Janitor};
 use crate::kernel::heap;
@@ -24,7 +24,7 @@ const DRAIN_LIMIT: Duration = Duration::from_secs(20);
 /// Within the unit's TimeoutStopSec.
 const SUPERVISED_DRAIN_LIMIT: Duration = Duration::from_secs(8);
 
-pub fn run(args: &NodeArgs) -> Result<ExitCode> {
+pub fn run(args: &Config) -> Result<ExitCode> {
     let role = Role::of_this_process();
     // This comes before any thread, because `listenfd` edits the environment.
     let inherited = match role {
@@ -56,7 +56,7 @@ struct Server {
 }
 
 impl Server {
-    fn start(args: &NodeArgs, inherited: Option<OwnedFd>, role: Role) -> Result<Self> {
+    fn start(args: &Config, inherited: Option<OwnedFd>, role: Role) -> Result<Self> {
         let mut record = service::is_supervised().then(|| match role {
             Role::Successor => Record::fresh(),
             _ => Record::after_start(),

@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::kubelet::Kubelet;
+
 /// Each runtime's socket, with its program. Docker comes first, since it brings a containerd of its own.
 const RUNTIMES: [(&str, &str); 4] = [
     ("/run/cri-dockerd.sock", "cri-dockerd"),
@@ -22,34 +24,27 @@ pub fn runtime_socket() -> PathBuf {
 }
 
 pub fn node_name() -> String {
-    let hostname = || nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
-    kubelet_flag("--hostname-override").unwrap_or_else(hostname).trim().to_lowercase()
+    let hostname = nix::unistd::gethostname().unwrap_or_default();
+    kubelet().flag("--hostname-override").unwrap_or(&hostname.to_string_lossy()).trim().to_lowercase()
 }
 
-pub fn kubelet_root() -> PathBuf {
-    kubelet_flag("--root-dir").unwrap_or_else(|| "/var/lib/kubelet".into()).into()
+pub fn kubelet() -> Kubelet {
+    with_flags_in(&FLAG_FILES.map(|file| std::fs::read_to_string(file).unwrap_or_default()).join("\n"))
 }
 
-fn kubelet_flag(name: &str) -> Option<String> {
-    FLAG_FILES.iter().rev().find_map(|file| flag_in(&std::fs::read_to_string(file).ok()?, name))
-}
-
-fn flag_in(environment_file: &str, name: &str) -> Option<String> {
-    let words: Vec<_> = (environment_file.lines().filter(|line| !line.trim_start().starts_with('#')))
-        .flat_map(|line| line.split([' ', '\t', '=', '"', '\'']))
-        .filter(|word| !word.is_empty())
-        .collect();
-    words.windows(2).rfind(|pair| pair[0] == name && !pair[1].starts_with("--")).map(|pair| pair[1].to_owned())
+fn with_flags_in(environment_file: &str) -> Kubelet {
+    let lines = environment_file.lines().filter(|line| !line.trim_start().starts_with('#'));
+    Kubelet::with_args(lines.flat_map(|line| line.split([' ', '\t', '=', '"', '\''])).filter(|word| !word.is_empty()))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::flag_in;
+    use super::with_flags_in;
 
     #[test]
     fn the_last_flag_outside_a_comment_wins() {
         let file = "ARGS=\"--root-dir=/a --v=2 --root-dir /b\"\n# ARGS=--root-dir=/c\n";
-        assert_eq!(flag_in(file, "--root-dir").as_deref(), Some("/b"));
-        assert_eq!(flag_in("ARGS=\"--hostname-override= --v=2\"", "--hostname-override"), None);
+        assert_eq!(with_flags_in(file).flag("--root-dir"), Some("/b"));
+        assert_eq!(with_flags_in("ARGS=\"--hostname-override= --v=2\"").flag("--hostname-override"), None);
     }
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::file::ConfigFile;
+use super::values::Config;
 
 pub const INSTALL_RECORD: &str = "/var/lib/cri-janitor/install/receipt.json";
 pub const SERVICE_RECORD: &str = "/run/cri-janitor/service.json";
@@ -19,7 +19,7 @@ pub fn is_deployed() -> bool {
 }
 
 /// What the install record knows of the config file. None if `install` did not set this node up.
-pub fn recorded() -> Option<ConfigFile> {
+pub fn recorded() -> Option<Config> {
     #[derive(Default, Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct InstallRecord {
@@ -30,7 +30,7 @@ pub fn recorded() -> Option<ConfigFile> {
     may_exist(INSTALL_RECORD).then(|| {
         let receipt = std::fs::read(INSTALL_RECORD).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
         let InstallRecord { listen, runtime_socket, own_config } = receipt.unwrap_or_default();
-        let written = ConfigFile::parse(own_config.unwrap_or_default().as_bytes()).unwrap_or_default();
-        ConfigFile { listen, runtime_endpoint: runtime_socket, ..written }
+        let written = Config::parse(own_config.unwrap_or_default().as_bytes()).unwrap_or_default();
+        Config { listen, runtime_endpoint: runtime_socket, ..written }
     })
 }

@@ -5,13 +5,13 @@ use std::io::Write;
 use std::time::SystemTime;
 
 use super::*;
-use crate::model::Repair;
+use crate::model::{Mode, Repair};
 
 const CHOSEN: &str = "patience = '1m'\nmode = 'observe'\nkubelet-root = '/k'\nruntime-endpoint = '/r.sock'\n\
     [repairs]\nthaw = false\nkill = false\n";
 
 struct Node {
-    args: NodeArgs,
+    args: Config,
     file: PathBuf,
     state: PathBuf,
     _folder: tempfile::TempDir,
@@ -21,7 +21,7 @@ impl Node {
     fn with(text: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let (file, state) = (folder.path().join("config.toml"), folder.path().join("state"));
-        let args = NodeArgs { config: Some(file.clone()), state_dir: Some(state.clone()), ..NodeArgs::default() };
+        let args = Config { config: Some(file.clone()), state_dir: Some(state.clone()), ..Config::default() };
         let node = Self { args, file, state, _folder: folder };
         node.write(text);
         node
@@ -90,7 +90,7 @@ fn a_start_with_a_lost_file_has_the_last_good_settings_and_flags_still_win() {
     assert_held("is missing");
     fs::create_dir(&node.file).unwrap();
     assert_held("cannot be read");
-    let forced = Settings::resolve(&NodeArgs { mode: Some(Mode::Force), ..node.args.clone() }).unwrap().policy;
+    let forced = Settings::resolve(&Config { mode: Some(Mode::Force), ..node.args.clone() }).unwrap().policy;
     assert_eq!((forced.mode, forced.disabled, forced.parks_while_observing), (Mode::Force, chosen.0.disabled, false));
 
     forget_saved_copy(&node.args).unwrap();

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
-use super::file::ConfigFile;
+use super::values::Config;
 use crate::model::Mode;
 
 /// A file that changed less than this long ago may still grow.
@@ -16,7 +16,7 @@ pub const SETTLES_IN: Duration = Duration::from_secs(1);
 #[derive(Clone, Debug)]
 pub struct LoadedConfig {
     pub text: String,
-    pub file: ConfigFile,
+    pub file: Config,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -30,9 +30,9 @@ pub enum ConfigProblem {
     #[error("has an error ({0:#})")]
     Invalid(anyhow::Error),
     #[error("{0}")]
-    Partial(&'static str, Box<ConfigFile>),
+    Partial(&'static str, Box<Config>),
     #[error("has only just changed")]
-    Fresh(Box<ConfigFile>),
+    Fresh(Box<Config>),
 }
 
 pub fn read(path: &Path, last: Option<&LoadedConfig>) -> Result<LoadedConfig, ConfigProblem> {
@@ -40,8 +40,8 @@ pub fn read(path: &Path, last: Option<&LoadedConfig>) -> Result<LoadedConfig, Co
         ErrorKind::NotFound => ConfigProblem::Missing(error),
         _ => ConfigProblem::Unreadable(error),
     })?;
-    let file = ConfigFile::parse(&bytes).map_err(ConfigProblem::Invalid)?;
-    if file == ConfigFile::default() {
+    let file = Config::parse(&bytes).map_err(ConfigProblem::Invalid)?;
+    if file == Config::default() {
         return Err(ConfigProblem::Empty);
     }
     let text = String::from_utf8_lossy(&bytes).into_owned();

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{DEFAULT_CONFIG, DEFAULT_STATE_DIR, NodeArgs};
+use super::{Config, DEFAULT_CONFIG, DEFAULT_STATE_DIR};
 use crate::kernel::{Dir, if_present};
 use crate::store;
 
@@ -31,7 +31,7 @@ pub struct Saved {
 
 impl Saved {
     /// Only flags decide the place, since `state-dir` is lost along with the file.
-    pub fn of(args: &NodeArgs) -> Self {
+    pub fn of(args: &Config) -> Self {
         let path = args.config.as_deref().and_then(|path| std::path::absolute(path).ok());
         let name = match path.filter(|path| path != Path::new(DEFAULT_CONFIG)) {
             Some(path) => format!("last-config-{}", crate::model::fingerprint(path.as_os_str().as_encoded_bytes())),

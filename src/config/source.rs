@@ -4,16 +4,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::file::ConfigFile;
 use super::reading::{self, ConfigProblem, LoadedConfig, SETTLES_IN};
 use super::saved::{Copy, Saved};
-use super::{DEFAULT_CONFIG, NodeArgs, installed};
+use super::values::Config;
+use super::{DEFAULT_CONFIG, installed};
 use crate::model::{Mode, Policy, Repair};
 
 #[derive(Clone, Debug, Default)]
 pub struct Source {
-    pub(super) args: NodeArgs,
-    pub(super) in_force: ConfigFile,
+    pub(super) args: Config,
+    pub(super) in_force: Config,
     last_good: Option<LoadedConfig>,
     /// The operator chose something, and it is not known what.
     guessed: bool,
@@ -25,12 +25,12 @@ pub struct Source {
 }
 
 impl Source {
-    pub(super) fn without_file(args: &NodeArgs) -> Self {
+    pub(super) fn without_file(args: &Config) -> Self {
         Self { args: args.clone(), ..Self::default() }
     }
 
     /// For a start. It fails on a file with an error, and on a lost one that nothing can stand in for.
-    pub(super) fn open(args: &NodeArgs) -> Result<Self> {
+    pub(super) fn open(args: &Config) -> Result<Self> {
         let mut source = Self::without_file(args);
         if source.is_switched_off() {
             return Ok(source);
@@ -61,7 +61,7 @@ impl Source {
     }
 
     /// For when `open` fails. A typo on one line must not send the kubelet's calls to the wrong runtime.
-    pub(super) fn salvage(args: &NodeArgs) -> Self {
+    pub(super) fn salvage(args: &Config) -> Self {
         let mut source = Self::without_file(args);
         source.recall();
         source.recall_installation();
@@ -87,13 +87,8 @@ impl Source {
     }
 
     pub fn policy(&self) -> Policy {
-        let (args, chosen) = (&self.args, self.in_force.policy());
-        Policy {
-            mode: args.mode.unwrap_or(chosen.mode),
-            patience: args.patience.unwrap_or(chosen.patience),
-            parks_while_observing: args.mode.is_none() && (self.guessed || installed::is_deployed()),
-            ..chosen
-        }
+        let parks_while_observing = self.args.mode.is_none() && (self.guessed || installed::is_deployed());
+        Policy { parks_while_observing, ..self.args.over(&self.in_force).policy() }
     }
 
     /// Why the settings are not those of the file.
@@ -112,18 +107,8 @@ impl Source {
     }
 
     /// The flags, with what is still known of a lost file's paths if its text is not.
-    pub fn flags_and_recalled_places(&self) -> NodeArgs {
-        let (args, file) =
-            (self.args.clone(), if self.guessed { self.in_force.clone() } else { ConfigFile::default() });
-        NodeArgs {
-            listen: args.listen.or(file.listen),
-            runtime_endpoint: args.runtime_endpoint.or(file.runtime_endpoint),
-            kubeconfig: args.kubeconfig.or(file.kubeconfig),
-            node_name: args.node_name.or(file.node_name),
-            kubelet_root: args.kubelet_root.or(file.kubelet_root),
-            state_dir: args.state_dir.or(file.state_dir),
-            ..args
-        }
+    pub fn flags_and_recalled_places(&self) -> Config {
+        if self.guessed { self.args.over(&self.in_force.places()) } else { self.args.clone() }
     }
 
     fn path(&self) -> PathBuf {
@@ -150,7 +135,7 @@ impl Source {
     }
 
     fn recall(&mut self) {
-        let parse = |text: &str| ConfigFile::parse(text.as_bytes());
+        let parse = |text: &str| Config::parse(text.as_bytes());
         match Saved::of(&self.args).load() {
             Copy::Absent => {}
             Copy::Doubtful(text) => self.guess(parse(&text).unwrap_or_default()),
@@ -158,7 +143,7 @@ impl Source {
                 Ok(file) => self.take(Ok(LoadedConfig { text, file })),
                 // A later version may have saved keys that this one lacks.
                 Err(_) => {
-                    let mut file = ConfigFile::default();
+                    let mut file = Config::default();
                     file.salvage(&text);
                     self.guess(file);
                 }
@@ -168,18 +153,17 @@ impl Source {
 
     fn recall_installation(&mut self) {
         let knows_nothing = self.last_good.is_none() && self.in_force.runtime_endpoint.is_none();
-        if let Some(mut file) = knows_nothing.then(installed::recorded).flatten() {
+        if let Some(file) = knows_nothing.then(installed::recorded).flatten() {
             let mode = self.observed.then_some(Mode::Observe);
-            file.overlay(ConfigFile { mode, ..std::mem::take(&mut self.in_force) });
-            self.guess(file);
+            self.guess(Config { mode, ..self.in_force.clone() }.over(&file));
         }
     }
 
     /// It parks and does nothing else: a repair can wait for the operator, and a deleted file is gone.
-    fn guess(&mut self, mut file: ConfigFile) {
+    fn guess(&mut self, mut file: Config) {
         file.repairs.remove(&Repair::Park);
         self.observed = file.mode == Some(Mode::Observe);
-        (self.in_force, self.guessed) = (ConfigFile { mode: Some(Mode::Observe), ..file }, true);
+        (self.in_force, self.guessed) = (Config { mode: Some(Mode::Observe), ..file }, true);
     }
 
     fn take(&mut self, read: Result<LoadedConfig, ConfigProblem>) {

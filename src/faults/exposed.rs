@@ -24,7 +24,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let runs_on = is_wanted && !pod.is_terminating() && pod.has_ready_sandbox() && !pod.starting;
     let describe =
         |parked: &Parked| match parked.kind {
-            ParkedAs::Parked | ParkedAs::Sealed if runs_on => Some(putting_back(pod, layout, parked)),
+            _ if runs_on && parked.goes_back() => Some(putting_back(pod, layout, parked)),
             ParkedAs::Parked => Some(is_parked(pod, layout, parked).manual(
                 "It is put back when the pod starts again, and released when the API server says that it is over",
             )),

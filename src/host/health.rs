@@ -10,10 +10,10 @@ use k8s_openapi::api::core::v1::Node;
 use kube::Api;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::kubelet::{Kubelet, same_socket};
 use crate::apiserver::{self, condition};
 use crate::config::Settings;
 use crate::cri::{self, Status};
+use crate::kubelet::{Kubelet, same_socket};
 use crate::service::Record;
 
 /// A proxy or kubelet that crashes in a loop looks well for a moment.
@@ -82,7 +82,7 @@ async fn check(settings: &Settings, with_kubelet: bool) -> Result<(u32, Option<u
     if !with_kubelet {
         return Ok((service.pid, None));
     }
-    let kubelet = Kubelet::find().context("the kubelet is not running")?;
+    let kubelet = Kubelet::find()?.context("the kubelet is not running")?;
     let (socket, _) = kubelet.endpoint()?;
     ensure!(same_socket(&socket, &settings.listen), "the kubelet uses {}", socket.display());
     let age = kubelet.age().context("the kubelet has exited")?;

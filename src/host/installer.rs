@@ -16,7 +16,7 @@ use tokio::time::sleep;
 use super::health;
 use crate::apiserver;
 use crate::apiserver::is_conflict;
-use crate::config::NodeArgs;
+use crate::config::Config;
 use crate::host::install::{self, Options, undo};
 use crate::rollout::order::{Order, Progress, REPORT, REVERT, Report, UNINSTALL};
 use crate::service::best_settings;
@@ -43,7 +43,7 @@ pub async fn supervise() -> Result<()> {
 pub fn readiness() -> Result<impl Future<Output = Result<()>>> {
     ensure!(files::read(READY_FILE)?.is_some_and(|mark| !mark.is_empty()), "not installed; see this pod's log");
     enter_host()?;
-    Ok(async { health::probe(&best_settings(&NodeArgs::default()).listen).await.map(drop) })
+    Ok(async { health::probe(&best_settings(&Config::default()).listen).await.map(drop) })
 }
 
 pub struct Installer {
@@ -83,7 +83,7 @@ impl Installer {
 
     /// Does what the node's labels ask, if that is new, and waits for a change.
     async fn turn(&self, carried_out: &mut Option<Report>) -> Result<()> {
-        let guess = NodeArgs::default();
+        let guess = Config::default();
         let kubeconfig = best_settings(&install::complete_args(&guess).unwrap_or(guess)).kubeconfig;
         // A new client each time, because the kubelet's certificate rotates.
         let nodes = Api::<Node>::all(apiserver::kube_client(&kubeconfig).await?);
@@ -137,7 +137,7 @@ impl Installer {
 
     async fn obey(&self, order: &Order) -> Result<()> {
         println!("Order: {}{}", order.mode, if order.trial { ", on trial" } else { "" });
-        let args = NodeArgs { node_name: Some(self.node.clone()), mode: order.install_mode(), ..NodeArgs::default() };
+        let args = Config { node_name: Some(self.node.clone()), mode: order.install_mode(), ..Config::default() };
         match order.mode.as_str() {
             REVERT => undo::revert("the rollout was rolled back").await,
             UNINSTALL => install::uninstall(&args, false).await,

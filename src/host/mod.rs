@@ -6,5 +6,4 @@ pub mod doctor;
 mod health;
 pub mod install;
 pub mod installer;
-mod kubelet;
 mod systemctl;

@@ -9,6 +9,7 @@ use crate::kernel::{blocking, heap, walk};
 use crate::model::{Mode, Parked, ParkedAs, Policy, Snapshot};
 use crate::report::Metrics;
 use crate::store::{ProxyStatus, home, lock, parked, quarantine, vol_data};
+use crate::timer::take_turn;
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(15);
 const MEASURE_INTERVAL: Duration = Duration::from_secs(5 * 60);
@@ -20,7 +21,7 @@ pub struct Maintenance {
     /// The policy that commands were last told of.
     announced: Option<Policy>,
     has_action_log: bool,
-    trimmed: Option<Instant>,
+    next_trim: Option<tokio::time::Instant>,
     /// The running pods whose `vol_data.json` files have been copied.
     saved: HashSet<String>,
     /// When the sizes were last measured, and how many parked volumes and quarantined items there were.
@@ -34,8 +35,7 @@ impl Maintenance {
             maintenance.tidy(&settings, &snapshot);
             maintenance.measure(&metrics, &snapshot);
             drop(snapshot);
-            if maintenance.trimmed.is_none_or(|at| at.elapsed() >= TRIM_INTERVAL) {
-                maintenance.trimmed = Some(Instant::now());
+            if take_turn(&mut maintenance.next_trim, TRIM_INTERVAL) {
                 heap::return_free_pages();
             }
             Ok(maintenance)

@@ -94,7 +94,7 @@ impl Parts {
     fn new(settings: &Settings, metrics: &Metrics, is_command: bool) -> Self {
         let (settings, workers, timer) = (Arc::new(settings.clone()), Workers::default(), Arc::<SweepTimer>::default());
         let observer = Arc::new(Observer::new(settings.clone(), workers.clone(), is_command));
-        let reporter = Arc::new(Reporter::start(&settings.node_name, observer.cluster().link()));
+        let reporter = Arc::new(Reporter::new(&settings.node_name, observer.cluster().link()));
         let recorder = Arc::new(Recorder::new(reporter.clone(), metrics.clone(), settings.action_log(), timer.clone()));
         let policy = Arc::new(LivePolicy::new(settings.policy.clone(), reporter.clone(), metrics.clone()));
         let parking =

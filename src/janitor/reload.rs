@@ -24,10 +24,10 @@ impl Reloader {
         let source = &mut self.source;
         source.refresh();
         let saved = source.save();
-        if let (false, Err(error)) = (std::mem::replace(&mut self.cannot_save, saved.is_err()), saved) {
+        if let (false, Err(error)) = (self.cannot_save, &saved) {
             tracing::warn!(%error, "cannot save a copy of the config file, so a start without that file only observes");
         }
-
+        self.cannot_save = saved.is_err();
         policy.configure(source.policy());
         metrics.config_unusable.set(i64::from(source.trouble().is_some()));
         match (source.trouble(), &self.told) {

@@ -79,8 +79,9 @@ impl Sweeper {
                 }
                 Err(error) => {
                     let error = format!("{error:#}");
-                    if last_error.replace(error.clone()).as_ref() != Some(&error) {
+                    if last_error.as_ref() != Some(&error) {
                         tracing::warn!(error, "cannot sweep");
+                        last_error = Some(error.clone());
                     }
                     self.timer.sweep_within(Duration::from_secs(1));
                     (last_good.elapsed() >= UNKNOWN_AFTER).then_some(State::Unknown(error))

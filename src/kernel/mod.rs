@@ -60,17 +60,6 @@ pub fn list_folder(path: impl AsRef<Path>) -> io::Result<Vec<PathBuf>> {
     Ok(if_present(listed).doing("list", NodePath::from(path.as_ref()))?.unwrap_or_default())
 }
 
-/// The `.conf` files in a folder and below it, in the order in which the kubelet merges them.
-pub fn drop_ins(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let mut files = Vec::new();
-    for path in list_folder(folder)? {
-        files.extend(if path.symlink_metadata()?.is_dir() { drop_ins(&path)? } else { vec![path] });
-    }
-    files.retain(|file| file.extension().is_some_and(|extension| extension == "conf"));
-    files.sort();
-    Ok(files)
-}
-
 /// Runs calls that may be slow off the async thread. A panic in them is an error.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
     tokio::task::spawn_blocking(work).await?

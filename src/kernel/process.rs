@@ -37,13 +37,10 @@ pub fn numbers_in(folder: &Path) -> io::Result<Vec<i32>> {
     fs::read_dir(folder)?.filter_map(|entry| entry.map(number).transpose()).collect()
 }
 
-pub fn all_pids() -> io::Result<Vec<i32>> {
-    numbers_in("/proc".as_ref()).doing("list", "/proc")
-}
-
 /// What `read` finds of each process.
 pub fn each<T>(mut read: impl FnMut(i32) -> io::Result<Option<T>>) -> io::Result<Vec<(i32, T)>> {
-    all_pids()?.into_iter().filter_map(|pid| read(pid).map(|found| Some((pid, found?))).transpose()).collect()
+    let pids = numbers_in("/proc".as_ref()).doing("list", "/proc")?;
+    pids.into_iter().filter_map(|pid| read(pid).map(|found| Some((pid, found?))).transpose()).collect()
 }
 
 pub struct Stat {
@@ -57,9 +54,10 @@ pub fn stat(pid: i32) -> io::Result<Option<Stat>> {
     one_line(pid, "stat", |line| parse_stat(pid, line))
 }
 
-/// The name that the process has given itself, cut to 15 bytes.
-pub fn is_named(pid: i32, command: &str) -> io::Result<bool> {
-    Ok(one_line(pid, "comm", |name| Some(name.trim_ascii_end() == command.as_bytes()))? == Some(true))
+/// By the name that a process has given itself, which is cut to 15 bytes.
+pub fn named(command: &str) -> io::Result<Vec<i32>> {
+    let is_it = |name: &[u8]| Some((name.trim_ascii_end() == command.as_bytes()).then_some(()));
+    Ok(each(|pid| Ok(one_line(pid, "comm", is_it)?.flatten()))?.into_iter().map(|(pid, ())| pid).collect())
 }
 
 /// The kernel gives these files whole in one read. `fs::read` takes five calls for it, for every container in a sweep.

@@ -140,7 +140,7 @@ impl Inspector<'_> {
         // In k3s it is part of another program, and at its start it has no socket yet.
         let is_absent = |error: io::Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused);
         !tokio::net::UnixStream::connect(layout.root.join("pod-resources/kubelet.sock")).await.is_err_and(is_absent)
-            || self.reader.run(|| Ok(!shims::named("kubelet")?.is_empty())).await.unwrap_or(true)
+            || self.reader.run(|| Ok(!crate::kernel::process::named("kubelet")?.is_empty())).await.unwrap_or(true)
     }
 
     fn terminating_users(&self, snapshot: &Snapshot, pods: &[usize]) -> HashMap<String, Option<SystemTime>> {

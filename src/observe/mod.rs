@@ -11,7 +11,6 @@ pub mod inspect;
 mod inspector;
 mod inventory;
 mod kill_events;
-mod manifests;
 mod origin;
 mod prober;
 mod reader;

@@ -3,7 +3,7 @@
 use std::cell::OnceCell;
 use std::path::Path;
 
-use super::manifests;
+use crate::kubelet::manifests;
 use crate::model::{HANDED_BACK, Origin, PodRef};
 
 /// Where a pod is known to have come from.

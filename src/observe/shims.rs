@@ -1,4 +1,4 @@
-//! Finds the runtimes' shims and the kubelet among the node's processes. It only reads `/proc`.
+//! Finds the runtimes' shims among the node's processes. It only reads `/proc`.
 
 use std::io;
 use std::path::PathBuf;
@@ -15,11 +15,6 @@ pub struct ShimProcess {
     pub address: PathBuf,
 }
 
-pub fn named(command: &str) -> io::Result<Vec<i32>> {
-    let found = process::each(|pid| Ok(process::is_named(pid, command)?.then_some(())))?;
-    Ok(found.into_iter().map(|(pid, ())| pid).collect())
-}
-
 /// CRI-O's shim, which is the parent of the one container that it serves.
 pub fn conmon_of(init: i32) -> io::Result<Option<Process>> {
     let parent = process::stat(init)?.map_or(Ok(None), |init| process::describe(init.parent))?;
@@ -29,7 +24,7 @@ pub fn conmon_of(init: i32) -> io::Result<Option<Process>> {
 /// containerd's shims whose IDs are `wanted`.
 pub fn find(wanted: impl Fn(&str) -> bool) -> io::Result<Vec<ShimProcess>> {
     let (own, mut found) = (process::own_namespace("mnt")?, Vec::new());
-    for pid in named("containerd-shim")? {
+    for pid in process::named("containerd-shim")? {
         // Any pod can take the name, or run a containerd of its own.
         if process::namespace(pid, "mnt")? != Some(own) {
             continue;

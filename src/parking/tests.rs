@@ -42,8 +42,7 @@ impl Node {
             .unwrap();
 
         let observer = Arc::new(Observer::new(settings.clone(), Default::default(), false));
-        let (reporter, timer) =
-            (Arc::new(Reporter::start("n", observer.cluster().link())), Arc::<SweepTimer>::default());
+        let (reporter, timer) = (Arc::new(Reporter::new("n", observer.cluster().link())), Arc::<SweepTimer>::default());
         let recorder =
             Arc::new(Recorder::new(reporter.clone(), Metrics::default(), settings.action_log(), timer.clone()));
         let permissions = watch::channel(Permissions { policy: Policy::default(), may_repair }).1;

@@ -32,11 +32,8 @@ async fn first_call(hooks: Arc<impl VolumeHooks>, request: Request, next: Next) 
     tokio::join!(next.run(request), hooks.kubelet_connected(peer)).0
 }
 
-async fn handle(hooks: Arc<impl VolumeHooks>, request: Request, next: Next) -> Response {
-    let unary = match Unary::read(request).await {
-        Ok(unary) => unary,
-        Err(request) => return next.run(request).await,
-    };
+async fn handle(hooks: Arc<impl VolumeHooks>, mut request: Request, next: Next) -> Response {
+    let Some(unary) = Unary::read(&mut request).await else { return next.run(request).await };
     // Each gives None for a call that is then relayed as it came.
     let reply = match unary.call.method {
         Method::RunPodSandbox => Box::pin(run_sandbox(&*hooks, &unary, &next)).await,

@@ -24,11 +24,8 @@ pub fn layer(hooks: Arc<impl TeardownHooks>) -> impl tower::Layer<Next, Service 
     })
 }
 
-async fn handle(hooks: Arc<impl TeardownHooks>, request: Request, next: Next) -> Response {
-    let unary = match Unary::read(request).await {
-        Ok(unary) => unary,
-        Err(request) => return next.run(request).await,
-    };
+async fn handle(hooks: Arc<impl TeardownHooks>, mut request: Request, next: Next) -> Response {
+    let Some(unary) = Unary::read(&mut request).await else { return next.run(request).await };
     let Some((call, id)) = decode(&unary) else { return next.run(unary.into_request()).await };
     hooks.before(call, &id).await;
     let sent = Instant::now();

@@ -26,12 +26,12 @@ pub struct Unary {
 }
 
 impl Unary {
-    /// Gives the request back, fit to relay, if it is too large or did not end as a unary request does.
-    pub async fn read(mut request: Request) -> Result<Self, Request> {
-        let Some((body, End::Plain)) = request.body.read_ahead(MAX_HELD).await else { return Err(request) };
-        let Request { call, head, .. } = request;
-        let deadline = grpc::timeout(&head.headers).and_then(|timeout| call.received.checked_add(timeout));
-        Ok(Self { call, head, body, deadline })
+    /// None if it is too large or did not end as a unary request does. Only then is `request` still fit to relay.
+    pub async fn read(request: &mut Request) -> Option<Self> {
+        let (body, End::Plain) = request.body.read_ahead(MAX_HELD).await? else { return None };
+        let head = std::mem::replace(&mut request.head, http::Request::new(()).into_parts().0);
+        let deadline = grpc::timeout(&head.headers).and_then(|timeout| request.call.received.checked_add(timeout));
+        Some(Self { call: request.call, head, body, deadline })
     }
 
     /// A copy of the message; `None` if it is compressed or does not decode.
@@ -97,7 +97,7 @@ pub struct Reply {
 
 impl Answer for Reply {
     fn status(&self) -> Result<(), &Status> {
-        Reply::status(self)
+        self.outcome.as_ref().map(drop)
     }
 }
 
@@ -126,10 +126,6 @@ impl Reply {
 
     pub fn error(status: Status) -> Self {
         Self { response: Response::error(status.clone()), outcome: Err(status) }
-    }
-
-    pub fn status(&self) -> Result<(), &Status> {
-        self.outcome.as_ref().map(drop)
     }
 
     /// The encoded message of a success, unless it is compressed.

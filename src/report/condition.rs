@@ -26,7 +26,7 @@ pub enum State {
 /// Writes each new state. Until the first pass there is none, and the condition stays as it was.
 pub async fn keep(node_name: String, mut link: Link, mut state: watch::Receiver<Option<State>>) {
     loop {
-        let Some(client) = link.wait_for(Result::is_ok).await.ok().and_then(|link| link.clone().ok()) else { return };
+        let Some(client) = super::client(&mut link).await else { return };
         let current = state.borrow_and_update().clone();
         let written = match &current {
             Some(current) => tokio::time::timeout(super::API_TIME, write(client, &node_name, current)).await,

@@ -1,10 +1,11 @@
 //! Writes core/v1 Events, the only kind that a node's credentials may, off the call path.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
-use tokio::sync::mpsc;
+use tokio::sync::{Mutex, Semaphore};
 
 use super::Link;
 use crate::model::{Cause, PodRef};
@@ -36,25 +37,18 @@ pub struct Event {
     pub message: String,
 }
 
-/// Each entry holds its place until it is written, so an empty queue means that all are.
-pub struct Queue(mpsc::Sender<(Event, tokio::sync::OwnedSemaphorePermit)>, std::sync::Arc<tokio::sync::Semaphore>);
+/// Each event holds a place until it is written. The lock is fair, so they are written in order.
+pub struct Queue(Arc<Mutex<(Link, String)>>, Arc<Semaphore>);
 
 impl Queue {
-    pub fn start(node_name: String, mut link: Link) -> Self {
-        let (sender, mut receiver) = mpsc::channel::<(Event, _)>(QUEUE);
-        tokio::spawn(async move {
-            while let Some((event, _place)) = receiver.recv().await {
-                write(&mut link, &node_name, event).await;
-            }
-        });
-        Self(sender, tokio::sync::Semaphore::new(QUEUE).into())
+    pub fn new(node_name: String, link: Link) -> Self {
+        Self(Mutex::new((link, node_name)).into(), Semaphore::new(QUEUE).into())
     }
 
     /// With the queue full the event is dropped; the log has it.
     pub fn push(&self, event: Event) {
-        if let Ok(place) = self.1.clone().try_acquire_owned() {
-            let _ = self.0.try_send((event, place));
-        }
+        let (Ok(place), turn) = (self.1.clone().try_acquire_owned(), self.0.clone().lock_owned()) else { return };
+        tokio::spawn(async move { (write(&mut *turn.await, event).await, place) });
     }
 
     pub async fn drained(&self) {
@@ -62,16 +56,16 @@ impl Queue {
     }
 }
 
-async fn write(link: &mut Link, node_name: &str, mut event: Event) {
+async fn write((link, node_name): &mut (Link, String), mut event: Event) {
     for _ in 0..TRIES {
-        let Some(client) = link.wait_for(Result::is_ok).await.ok().and_then(|link| link.clone().ok()) else { return };
+        let Some(client) = super::client(link).await else { return };
         let object = build(node_name, &event);
         let api = kube::Api::namespaced(client, object.metadata.namespace.as_deref().unwrap_or_default());
         match tokio::time::timeout(super::API_TIME, api.create(&Default::default(), &object)).await {
             Ok(Ok(_)) => return,
             // A namespace that is being deleted takes no new events, and is where pods are often stuck.
             Ok(Err(kube::Error::Api(status))) if matches!(status.code, 403 | 404) && event.pod.is_some() => {
-                event.message = format!("Pod {}: {}", event.pod.take().unwrap_or_default(), event.message);
+                event.message = super::naming(event.pod.take().as_ref(), &event.message);
             }
             failed => {
                 tracing::debug!(error = ?failed.map(Result::err), "an event was not written");

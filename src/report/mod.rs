@@ -26,6 +26,11 @@ const API_TIME: Duration = Duration::from_secs(60);
 /// A client while the API server answers.
 type Link = watch::Receiver<Result<kube::Client, String>>;
 
+/// Waits for the API server. None if the process is ending.
+async fn client(link: &mut Link) -> Option<kube::Client> {
+    link.wait_for(Result::is_ok).await.ok()?.clone().ok()
+}
+
 /// Whom a finding concerns. The node hears of a pod that is gone, since nobody describes that pod any more.
 #[derive(Clone, Debug, Default)]
 pub struct EventTarget {
@@ -46,8 +51,8 @@ pub struct Reporter {
 }
 
 impl Reporter {
-    pub fn start(node_name: &str, link: Link) -> Self {
-        Self { events: events::Queue::start(node_name.into(), link), throttle: Mutex::default() }
+    pub fn new(node_name: &str, link: Link) -> Self {
+        Self { events: events::Queue::new(node_name.into(), link), throttle: Mutex::default() }
     }
 
     /// Tells of a finding that nothing is being done about. It may be called at every pass.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use futures_util::future::try_join_all;
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use tokio::time::{Instant, sleep};
 
@@ -101,7 +101,8 @@ async fn await_installed(run: &Run<'_>, names: &[String]) -> Result<()> {
     loop {
         let pool = watch_canaries(run).await?;
         let pods = run.cluster.installer_pods(&run.spec.installer()).await?;
-        let pod_on = |name: &str| pods.iter().find(|pod| node_of(pod) == Some(name));
+        let pod_on =
+            |name: &str| pods.iter().find(|pod| pod.spec.iter().any(|spec| spec.node_name.as_deref() == Some(name)));
         waiting.retain(|name| {
             let Some(node) = pool.iter().find(|node| node.name_any() == *name) else { return false };
             let installed = is_done(node) && is_ready(node) && pod_on(name).is_some_and(is_pod_ready);
@@ -130,9 +131,4 @@ async fn run_test_pods(run: &Run<'_>, nodes: &[String]) -> Result<()> {
         tested = try_join_all(nodes.iter().map(|node| run_test_pod(run, node))) => tested.map(drop),
         halted = watch => halted,
     }
-}
-
-/// A DaemonSet's pod that the scheduler cannot place has no node yet.
-fn node_of(pod: &Pod) -> Option<&str> {
-    pod.spec.as_ref()?.node_name.as_deref()
 }

@@ -6,7 +6,7 @@ mod record;
 
 use sd_notify::NotifyState;
 
-use crate::config::{NodeArgs, Settings};
+use crate::config::{Config, Settings};
 pub use record::Record;
 
 /// Whether systemd started this process. Only then is a failed start worse than a degraded one.
@@ -31,6 +31,6 @@ pub async fn feed_watchdog() -> std::convert::Infallible {
 }
 
 /// The settings, for work that a broken config file must not stop.
-pub fn best_settings(args: &NodeArgs) -> Settings {
+pub fn best_settings(args: &Config) -> Settings {
     Settings::resolve(args).unwrap_or_else(|_| Settings::salvaged(args))
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::cli::block_on;
 use crate::cli::output::{BAD, FAINT, GOOD, Output, WARN, exit_code, one_line, styled};
-use crate::config::NodeArgs;
+use crate::config::Config;
 use crate::host::doctor::{self, Check, Verdict};
 
 #[derive(serde::Serialize)]
@@ -15,7 +15,7 @@ struct Report {
     checks: Vec<Check>,
 }
 
-pub fn run(args: &NodeArgs, output: Output) -> Result<ExitCode> {
+pub fn run(args: &Config, output: Output) -> Result<ExitCode> {
     let checks = block_on(async { Ok(doctor::examine(args).await) })?;
     let healthy = !checks.iter().any(Check::failed);
     output.show(&Report { healthy, checks }, text)?;

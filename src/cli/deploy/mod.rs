@@ -14,7 +14,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::block_on;
 use super::output::Output;
-use crate::config::NodeArgs;
+use crate::config::Config;
 use crate::host::install::{self, Options};
 use crate::host::installer::{self, Installer};
 use crate::service::handover;
@@ -28,7 +28,7 @@ pub enum Command {
         #[arg(short, long, default_value = "text")]
         output: Output,
         #[command(flatten)]
-        node: NodeArgs,
+        node: Config,
     },
     /// Start the proxy as a service and point this node's kubelet at it
     ///
@@ -44,7 +44,7 @@ pub enum Command {
         #[arg(long)]
         dry_run: bool,
         #[command(flatten)]
-        node: NodeArgs,
+        node: Config,
     },
     /// Point this node's kubelet back at its runtime, and put back parked volumes
     Uninstall {
@@ -52,7 +52,7 @@ pub enum Command {
         #[arg(long)]
         dry_run: bool,
         #[command(flatten)]
-        node: NodeArgs,
+        node: Config,
     },
     /// Install on a node pool in steps, and roll back on a regression
     Rollout(rollout::Args),

@@ -12,7 +12,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use super::output::Output;
-use crate::config::{NodeArgs, Settings};
+use crate::config::{Config, Settings};
 use crate::model::Mode;
 use crate::store::ProxyStatus;
 
@@ -64,7 +64,7 @@ pub struct Common {
     #[arg(short, long, default_value = "text")]
     output: Output,
     #[command(flatten, next_help_heading = "Node")]
-    node: NodeArgs,
+    node: Config,
 }
 
 pub async fn run(command: Command) -> Result<ExitCode> {
@@ -80,7 +80,7 @@ pub async fn run(command: Command) -> Result<ExitCode> {
 }
 
 /// The settings under which a report tells what will really happen, and the mode of the running proxy, if any.
-fn as_served(args: &NodeArgs) -> Result<(Settings, Option<Mode>)> {
+fn as_served(args: &Config) -> Result<(Settings, Option<Mode>)> {
     let mut settings = Settings::resolve(args)?;
     let proxy = ProxyStatus::current(&settings.run_dir());
     let mode = proxy.as_ref().map(|proxy| proxy.mode);

@@ -9,8 +9,8 @@ use nix::sys::statvfs::FsFlags;
 use super::{Outcome, fail, ok, skip, warn};
 use crate::config::Settings;
 use crate::cri;
-use crate::host::kubelet::Kubelet;
 use crate::kernel::{mount_behind, mountinfo};
+use crate::kubelet::Kubelet;
 use crate::service::Record;
 
 pub fn privileges() -> Outcome {

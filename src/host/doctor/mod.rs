@@ -6,8 +6,8 @@ mod path;
 
 use serde::Serialize;
 
-use super::kubelet::Kubelet;
-use crate::config::{NodeArgs, Settings};
+use crate::config::{Config, Settings};
+use crate::kubelet::Kubelet;
 use crate::service::Record;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -62,7 +62,7 @@ impl Check {
     }
 }
 
-pub async fn examine(args: &NodeArgs) -> Vec<Check> {
+pub async fn examine(args: &Config) -> Vec<Check> {
     let (settings, config) = match Settings::resolve(args) {
         Ok(settings) => {
             let outcome = match settings.source.trouble() {
@@ -78,7 +78,7 @@ pub async fn examine(args: &NodeArgs) -> Vec<Check> {
             (Settings::salvaged(args), fail(format!("{error:#}"), fix))
         }
     };
-    let (kubelet, service) = (Kubelet::find(), Record::current());
+    let (kubelet, service) = (Kubelet::find().ok().flatten(), Record::current());
     let (kubelet, service) = (kubelet.as_ref(), service.as_ref());
     let (runtime, proxy, (api_server, api_rights)) =
         tokio::join!(path::runtime(&settings), path::proxy(&settings, kubelet, service), api::examine(&settings));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{Outcome, fail, ok, skip, warn};
 use crate::config::Settings;
 use crate::host::health;
-use crate::host::kubelet::{Kubelet, endpoint_of, same_socket};
+use crate::kubelet::{Kubelet, endpoint_of, same_socket};
 use crate::service::Record;
 
 const OLDEST_MINOR: u32 = 18;
@@ -89,7 +89,7 @@ fn judge_version(text: &str) -> Outcome {
 
 pub fn kubelet_root(settings: &Settings, kubelet: Option<&Kubelet>) -> Outcome {
     let Some(kubelet) = kubelet else { return skip(NO_KUBELET) };
-    let (theirs, ours) = (Path::new(kubelet.flag("--root-dir").unwrap_or("/var/lib/kubelet")), &settings.kubelet_root);
+    let (theirs, ours) = (kubelet.root_dir(), &settings.kubelet_root);
     if theirs.canonicalize().ok() == ours.canonicalize().ok() {
         ok(ours.display().to_string())
     } else {

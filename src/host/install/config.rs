@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use crate::config::NodeArgs;
-use crate::host::kubelet::endpoint_of;
+use crate::config::Config;
+use crate::kubelet::endpoint_of;
 use crate::model::Mode;
 
 pub fn parse(config: &str) -> Result<toml::Table> {
@@ -13,7 +13,7 @@ pub fn parse(config: &str) -> Result<toml::Table> {
 }
 
 /// The service takes no flags, so each flag becomes a key. A first installation observes.
-pub fn with_flags(config: &str, args: &NodeArgs) -> Result<String> {
+pub fn with_flags(config: &str, args: &Config) -> Result<String> {
     let path = |path: &Option<PathBuf>| path.as_ref().map(std::path::absolute).transpose();
     let text = |path: Option<PathBuf>| path.map(|path| path.display().to_string());
     let duration = |duration| humantime::format_duration(duration).to_string();
@@ -57,13 +57,13 @@ mod tests {
 
     #[test]
     fn a_first_installation_observes_and_a_later_one_keeps_the_mode() {
-        assert_eq!(with_flags("", &NodeArgs::default()).unwrap(), "mode = \"observe\"\n");
-        assert_eq!(with_flags("mode = 'force'", &NodeArgs::default()).unwrap(), "mode = 'force'");
+        assert_eq!(with_flags("", &Config::default()).unwrap(), "mode = \"observe\"\n");
+        assert_eq!(with_flags("mode = 'force'", &Config::default()).unwrap(), "mode = 'force'");
     }
 
     #[test]
     fn comments_and_tables_stay() {
-        let args = NodeArgs { mode: Some(Mode::Repair), node_name: Some("a\"b".into()), ..NodeArgs::default() };
+        let args = Config { mode: Some(Mode::Repair), node_name: Some("a\"b".into()), ..Config::default() };
         let edited = with_flags("\u{feff}# ours\r\nmode = 'observe' # for now\r\n[repairs]\r\nthaw = false\r\n", &args);
         let expected =
             "\u{feff}node-name = 'a\"b'\n# ours\r\nmode = \"repair\" # for now\r\n[repairs]\r\nthaw = false\r\n";

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use super::config;
 use super::plan::{InstallRecord, Plan};
 use crate::config::{DEFAULT_CONFIG, INSTALL_RECORD};
-use crate::host::kubelet::endpoint_of;
+use crate::kubelet::endpoint_of;
 use crate::model::Mode;
 use crate::store::files;
 

@@ -2,6 +2,8 @@
 
 mod config;
 mod copies;
+mod endpoint;
+mod leaving;
 mod plan;
 pub mod undo;
 mod uninstall;
@@ -17,7 +19,7 @@ use tokio::time::{Instant, sleep};
 use super::doctor::{self, Check, Verdict};
 use super::health;
 use super::systemctl::{self, KUBELET, SERVICE, SOCKET};
-use crate::config::{NodeArgs, Settings};
+use crate::config::{Config, Settings};
 use crate::service::{Record, best_settings};
 use crate::store::files;
 use plan::Plan;
@@ -53,7 +55,7 @@ fn ensure_host() -> Result<()> {
     Ok(())
 }
 
-pub async fn install(args: &NodeArgs, options: &Options) -> Result<()> {
+pub async fn install(args: &Config, options: &Options) -> Result<()> {
     ensure_host()?;
     let lock = (!options.dry_run).then(Lock::take).transpose()?;
     if lock.is_some() && (undo::is_reverting() || undo::is_armed() && !Mark::Applied.is_set()) {
@@ -188,7 +190,7 @@ async fn apply(plan: &Plan, options: &Options) -> Result<()> {
         }
     }
     // The file is whole, so the new process must not hold it against an earlier one.
-    crate::config::forget_saved_copy(&NodeArgs::default()).context("cannot remove the copy of the old config file")?;
+    crate::config::forget_saved_copy(&Config::default()).context("cannot remove the copy of the old config file")?;
     systemctl::run(&["enable", "--no-reload", SERVICE])?;
     systemctl::run(&["daemon-reload"])?;
     // A reload fails no call, but needs a running proxy that still works.
@@ -217,7 +219,7 @@ pub async fn await_healthy(limit: Duration) -> Result<()> {
         ensure!(Instant::now() < deadline, "the installation was cut short");
         sleep(Duration::from_millis(250)).await;
     }
-    let settings = best_settings(&NodeArgs::default());
+    let settings = best_settings(&Config::default());
     let health = health::await_healthy(&settings, !Mark::ServiceOnly.is_set(), limit, undo::ensure_armed).await;
     if !undo::is_armed() {
         return Ok(());

@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{Options, UNIT_FOLDER, config};
-use crate::config::{DEFAULT_CONFIG, INSTALL_RECORD, NodeArgs, Settings};
-use crate::host::kubelet::endpoint::{self, Edit};
-use crate::host::kubelet::{Kubelet, leaving, same_socket};
+use super::endpoint::{self, Edit};
+use super::{Options, UNIT_FOLDER, config, leaving};
+use crate::config::{Config, DEFAULT_CONFIG, INSTALL_RECORD, Settings};
 use crate::host::systemctl::{self, SERVICE, SOCKET};
+use crate::kubelet::{Kubelet, same_socket};
 use crate::store::files;
 
 /// The paths that the units name.
@@ -56,11 +56,11 @@ pub struct Plan {
 }
 
 /// The flags, completed with what the running kubelet knows better than any guess.
-pub fn complete_args(args: &NodeArgs) -> Result<NodeArgs> {
+pub fn complete_args(args: &Config) -> Result<Config> {
     let guessed = Settings::resolve(args)?;
     let file = config::parse(&config_text(args, &guessed)?)?;
     let mut args = guessed.source.flags_and_recalled_places();
-    let Some(kubelet) = Kubelet::try_find()? else { return Ok(args) };
+    let Some(kubelet) = Kubelet::find()? else { return Ok(args) };
     let (socket, _) = kubelet.endpoint()?;
     if !file.contains_key("runtime-endpoint") && !same_socket(&socket, &guessed.listen) {
         args.runtime_endpoint.get_or_insert(socket);
@@ -74,14 +74,14 @@ pub fn complete_args(args: &NodeArgs) -> Result<NodeArgs> {
 }
 
 /// A file that is lost is written again as it last was.
-fn config_text(args: &NodeArgs, settings: &Settings) -> Result<String> {
+fn config_text(args: &Config, settings: &Settings) -> Result<String> {
     match settings.source.text() {
         Some(text) => Ok(text.into()),
         None => Ok(files::read_text(args.config.as_deref().unwrap_or(Path::new(DEFAULT_CONFIG)))?.unwrap_or_default()),
     }
 }
 
-pub fn make(args: &NodeArgs, options: &Options) -> Result<Plan> {
+pub fn make(args: &Config, options: &Options) -> Result<Plan> {
     let mut settings = Settings::resolve(args)?;
     ensure!(!settings.source.is_partial(), "the config file is being written; run this again");
     let config = config::with_flags(&config_text(args, &settings)?, args)?;
@@ -95,7 +95,7 @@ pub fn make(args: &NodeArgs, options: &Options) -> Result<Plan> {
     );
     let kubelet_edits = match options.service_only {
         true => Vec::new(),
-        false => match Kubelet::try_find()? {
+        false => match Kubelet::find()? {
             // It exits while a broken proxy is in its path, and a new version must be able to mend that.
             None if leaving::mention(&[], None, &settings.listen)?.is_some() => Vec::new(),
             kubelet => endpoint::to_proxy(kubelet.as_ref(), &settings.listen)?,

@@ -11,13 +11,12 @@ use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
+use super::endpoint::{self, Edit};
 use super::plan::InstallRecord;
 use super::undo::{self, Lock};
-use super::{ensure_host, say};
+use super::{ensure_host, leaving, say};
 use crate::apiserver;
-use crate::config::{DEFAULT_CONFIG, INSTALL_RECORD, NodeArgs, Settings, forget_saved_copy};
-use crate::host::kubelet::endpoint::{self, Edit};
-use crate::host::kubelet::leaving;
+use crate::config::{Config, DEFAULT_CONFIG, INSTALL_RECORD, Settings, forget_saved_copy};
 use crate::host::systemctl::{self, KUBELET, SERVICE, SOCKET};
 use crate::parking::offline;
 use crate::report::condition::CONDITION;
@@ -27,7 +26,7 @@ use crate::store::{files, home, parked};
 /// The kubelet has no runtime meanwhile, and after 30 s its node would be NotReady.
 const RESTORE_LIMIT: Duration = Duration::from_secs(15);
 
-pub async fn uninstall(args: &NodeArgs, dry_run: bool) -> Result<()> {
+pub async fn uninstall(args: &Config, dry_run: bool) -> Result<()> {
     ensure_host()?;
     let lock = (!dry_run).then(Lock::take).transpose()?;
     if lock.is_some() && undo::is_reverting() {
@@ -81,7 +80,7 @@ pub async fn uninstall(args: &NodeArgs, dry_run: bool) -> Result<()> {
         say(format!("Its folder beside the pods stays: {error:#}"));
     }
     // The service's copy, and that of a proxy that ran with these flags.
-    forget_saved_copy(&NodeArgs::default())
+    forget_saved_copy(&Config::default())
         .and_then(|()| forget_saved_copy(args))
         .context("cannot remove the saved config")?;
     for path in &own_files {
@@ -149,7 +148,7 @@ fn stop_service() -> Result<()> {
 /// For the revert script, which has stopped the proxy.
 pub async fn restore_parked() -> Result<()> {
     ensure!(Record::current().is_none(), "{SERVICE} is running, and would park them again");
-    restore(&best_settings(&NodeArgs::default())).await
+    restore(&best_settings(&Config::default())).await
 }
 
 async fn restore(settings: &Settings) -> Result<()> {

@@ -90,12 +90,6 @@ struct Absent {
     noticed: SystemTime,
 }
 
-impl Absent {
-    fn is_static(&self) -> bool {
-        self.last.as_ref().is_none_or(|pod| pod.is_mirror)
-    }
-}
-
 impl Pods {
     pub fn presence(&self, uid: &str) -> (ApiPresence, Option<Listed>) {
         match (self.listed.get(uid), self.absent.get(uid)) {
@@ -161,7 +155,8 @@ impl Pods {
     pub fn mark_absent(&mut self, candidates: Vec<String>, list: &PodList, since: SystemTime) {
         let present: HashSet<_> = list.items.iter().map(SlimPod::local_uid).collect();
         // A static pod's mirror can come back, unseen by a watch that has died.
-        self.absent.retain(|uid, absent| !(present.contains(uid.as_str()) && absent.is_static()));
+        self.absent
+            .retain(|uid, it| !present.contains(uid.as_str()) || it.last.as_ref().is_some_and(|pod| !pod.is_mirror));
         for uid in candidates.into_iter().filter(|uid| !present.contains(uid.as_str())) {
             let presence = ApiPresence::Absent { since, grace: DEFAULT_GRACE, left: since };
             self.absent.entry(uid).or_insert(Absent { presence, last: None, noticed: SystemTime::now() });

@@ -12,7 +12,7 @@ use tokio::time::{advance, pause, resume, sleep};
 use super::*;
 use crate::apiserver::plugin::Plugin;
 use crate::apiserver::route;
-use crate::config::NodeArgs;
+use crate::config::Config;
 
 const MINUTE: Duration = Duration::from_secs(60);
 
@@ -92,7 +92,7 @@ impl Server {
         std::fs::write(folder.path().join("kubeconfig"), kubeconfig.to_string()).unwrap();
         std::fs::create_dir_all(folder.path().join("pods/here")).unwrap();
         let (kubeconfig, kubelet_root) = (Some(folder.path().join("kubeconfig")), Some(folder.path().into()));
-        Cluster::new(&Settings::without_file(&NodeArgs { kubeconfig, kubelet_root, ..NodeArgs::default() }))
+        Cluster::new(&Settings::without_file(&Config { kubeconfig, kubelet_root, ..Config::default() }))
     }
 }
 

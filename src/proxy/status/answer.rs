@@ -16,6 +16,7 @@ use super::timeouts::LONGEST;
 use super::{StatusLayer, addresses, replay};
 use crate::cri::api::PodSandboxStatusResponse;
 use crate::cri::{Code, Failure, Method, Status};
+use crate::hooks::Answer;
 use crate::model::Mode;
 use crate::proxy::Reply;
 

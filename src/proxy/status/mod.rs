@@ -82,11 +82,8 @@ impl StatusLayer {
         }
     }
 
-    async fn ask(self: Arc<Self>, kind: Kind, request: Request, next: Next) -> Response {
-        let unary = match Unary::read(request).await {
-            Ok(unary) => unary,
-            Err(request) => return next.run(request).await,
-        };
+    async fn ask(self: Arc<Self>, kind: Kind, mut request: Request, next: Next) -> Response {
+        let Some(unary) = Unary::read(&mut request).await else { return next.run(request).await };
         let Some((subject, verbose)) = StatusQuery::parse(kind, &unary) else {
             return next.run(unary.into_request()).await;
         };
@@ -105,11 +102,8 @@ impl StatusLayer {
         response
     }
 
-    async fn follow_list(&self, kind: Kind, request: Request, next: Next) -> Response {
-        let unary = match Unary::read(request).await {
-            Ok(unary) => unary,
-            Err(request) => return next.run(request).await,
-        };
+    async fn follow_list(&self, kind: Kind, mut request: Request, next: Next) -> Response {
+        let Some(unary) = Unary::read(&mut request).await else { return next.run(request).await };
         // Told from the bytes, since a filter may have fields that this version does not know.
         let unfiltered = matches!(unary.message().as_deref(), Some([] | [0x0a, 0]));
         let watcher = unfiltered.then(|| ListWatcher::new(self.memory.clone(), kind));

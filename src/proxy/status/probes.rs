@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::memory::{Memory, Subject};
 use super::timeouts::{TimeoutBasis, Timeouts};
 use crate::cri::Code;
+use crate::hooks::Answer;
 use crate::proxy::Reply;
 use crate::report::Metrics;
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
-use cri_janitor::config::{NodeArgs, Settings};
+use cri_janitor::config::{Config, Settings};
 use cri_janitor::model::Policy;
 use cri_janitor::proxy::{self, Drain, Listener};
 use cri_janitor::report::metrics::Metrics;
@@ -42,7 +42,7 @@ impl Proxy {
     pub fn with_status_timeout(timeout: Duration) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let (socket, runtime_socket) = (folder.path().join("proxy.sock"), folder.path().join("runtime.sock"));
-        let args = NodeArgs {
+        let args = Config {
             listen: Some(socket.clone()),
             runtime_endpoint: Some(runtime_socket.clone()),
             ..Default::default()

@@ -19,6 +19,7 @@ use tokio::time::Instant;
 
 use super::StatusLayer;
 use crate::cri::{Code, Method, Status};
+use crate::hooks::Answer;
 use crate::model::{Mode, Policy};
 use crate::proxy::body::End;
 use crate::proxy::{Body, Call, Next, Reply, Request, grpc};

@@ -175,7 +175,7 @@ async fn act(behaviour: Behaviour) -> Result<(), Status> {
 }
 
 pub async fn answer(runtime: Arc<Mutex<Runtime>>, request: Request) -> Response {
-    let unary = Unary::read(request).await.ok().unwrap();
+    let unary = Unary::read(&mut { request }).await.unwrap();
     let (behaviour, messages, _probe) = runtime.lock().unwrap().script(&unary);
     let mut response = act(behaviour).await.map_or_else(Response::error, |()| {
         let bytes = messages.iter().map(|message| grpc::frame(message)).collect::<Vec<_>>().concat();

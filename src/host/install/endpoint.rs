@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{ENDPOINT_FLAG, ENDPOINT_KEY, Kubelet, Source, endpoint_in, endpoint_of, same_socket, socket_of};
+use crate::host::systemctl;
+use crate::kubelet::{ENDPOINT_FLAG, ENDPOINT_KEY, Kubelet, Source, endpoint_in, endpoint_of, same_socket, socket_of};
 use crate::store::files;
 
 const FLAGS: &str = "/var/lib/kubelet/kubeadm-flags.env";
@@ -56,7 +57,7 @@ fn foreign_layout(kubelet: &Kubelet) -> Result<Option<String>> {
     let Some(flags) = files::read_text(FLAGS)?.filter(|_| kubelet.flag("--config") == Some(CONFIG)) else {
         return Ok(Some("kubeadm did not set this kubelet up".into()));
     };
-    if !kubelet.is_the_units()? {
+    if !systemctl::is_main_process(systemctl::KUBELET, kubelet.pid)? {
         return Ok(Some("this kubelet is not the main process of kubelet.service".into()));
     }
     // Up to 1.23 the kubelet ignores the endpoint unless it is told that the runtime is remote.

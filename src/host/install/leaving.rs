@@ -8,9 +8,9 @@ use anyhow::{Context, Result, bail, ensure};
 use tokio::time::{Instant, sleep};
 
 use super::endpoint::{Edit, KUBEADM_FILES, values};
-use super::{ENDPOINT_FLAG, Kubelet, Source, endpoint_of, same_socket, socket_of};
 use crate::host::systemctl::{self, KUBELET};
-use crate::kernel::{drop_ins, list_folder};
+use crate::kernel::list_folder;
+use crate::kubelet::{ENDPOINT_FLAG, Kubelet, Source, drop_ins, endpoint_of, same_socket, socket_of};
 use crate::store::files;
 
 /// Where an operator may have named the proxy by hand. k3s and RKE2 also read a folder beside their file.
@@ -22,7 +22,7 @@ const APPEARS_WITHIN: Duration = Duration::from_secs(15);
 /// Fails unless `edits` and a restart take the kubelet off the proxy. Returns whether the one that runs may be on it.
 pub fn check(edits: &[Edit], made: &[Edit], listen: &Path) -> Result<bool> {
     let unknown = "cannot tell whether the kubelet still needs the proxy, so nothing was changed";
-    let kubelet = Kubelet::try_find().context(unknown)?;
+    let kubelet = Kubelet::find().context(unknown)?;
     let mut place = mention(edits, kubelet.as_ref(), listen).context(unknown)?;
     let mut may_use_it = false;
     if let (None, Some(kubelet)) = (&place, &kubelet) {
@@ -46,10 +46,10 @@ pub fn check(edits: &[Edit], made: &[Edit], listen: &Path) -> Result<bool> {
 
 /// Fails if a restart of kubelet.service would not reach the kubelet that runs.
 pub fn ensure_restartable() -> Result<()> {
-    let Some(kubelet) = Kubelet::try_find()? else { return Ok(()) };
+    let Some(kubelet) = Kubelet::find()? else { return Ok(()) };
     let cgroups = files::read_text(format!("/proc/{}/cgroup", kubelet.pid))?;
     ensure!(
-        cgroups.is_none_or(|cgroups| cgroups.contains(KUBELET)) || kubelet.is_the_units()?,
+        cgroups.is_none_or(|cgroups| cgroups.contains(KUBELET)) || systemctl::is_main_process(KUBELET, kubelet.pid)?,
         "the kubelet (process {}) may still use the proxy, and {KUBELET} does not run it. Nothing was changed.\n\
          Point it at the runtime, restart it, and run this again.",
         kubelet.pid
@@ -62,7 +62,7 @@ pub async fn confirm(listen: &Path) -> Result<bool> {
     let deadline = Instant::now() + APPEARS_WITHIN;
     while Instant::now() < deadline {
         // One that has no runtime exits at once, and its files then read as missing.
-        if let Some(kubelet) = Kubelet::try_find()?.filter(|kubelet| kubelet.args.len() > 1) {
+        if let Some(kubelet) = Kubelet::find()?.filter(|kubelet| kubelet.args.len() > 1) {
             let (socket, source) = kubelet.endpoint()?;
             ensure!(!same_socket(&socket, listen), "after its restart {source} still points the kubelet at the proxy");
             if kubelet.age().is_some() {

@@ -1,4 +1,4 @@
-//! The TOML config file.
+//! What the operator has set: in the flags that every command on a node takes, or in the TOML config file.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -11,29 +11,56 @@ use serde::{Deserialize, Deserializer, de::Error};
 
 use crate::model::{Mode, Policy, Repair};
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, clap::Args, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
-pub struct ConfigFile {
+pub struct Config {
+    /// The socket that the kubelet connects to [default: unix:///run/cri-janitor/cri.sock; in front of CRI-O,
+    /// unix:///run/cri-janitor/run/crio/crio.sock]
+    #[arg(long, value_name = "ENDPOINT", value_parser = socket_path)]
     #[serde(deserialize_with = "endpoint")]
     pub listen: Option<PathBuf>,
+    /// The runtime's socket [default: that of containerd, CRI-O, cri-dockerd or dockershim, whichever is there]
+    #[arg(long, value_name = "ENDPOINT", value_parser = socket_path)]
     #[serde(deserialize_with = "endpoint")]
     pub runtime_endpoint: Option<PathBuf>,
+    /// The kubelet's kubeconfig [default: /etc/kubernetes/kubelet.conf]
+    #[arg(long, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
+    /// This node's name in the cluster [default: kubeadm's --hostname-override, or the host name]
+    #[arg(long, value_name = "NAME")]
     pub node_name: Option<String>,
+    /// The kubelet's --root-dir [default: /var/lib/kubelet]
+    #[arg(long, value_name = "DIR")]
     pub kubelet_root: Option<PathBuf>,
+    /// Where the action log and saved metadata are kept [default: /var/lib/cri-janitor]
+    #[arg(long, value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
+    /// How much may be changed [default: repair]
+    #[arg(long)]
     pub mode: Option<Mode>,
+    /// How long a CSI driver or a hung process gets before the janitor steps in [default: 30s]
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     #[serde(deserialize_with = "duration")]
     pub patience: Option<Duration>,
+    /// How long a status call may take before the proxy answers for the runtime [default: 3s]
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     #[serde(deserialize_with = "duration")]
     pub status_timeout: Option<Duration>,
+    /// Where metrics and health are served; a bare :PORT is on loopback [default: 127.0.0.1:9464]
+    #[arg(long, value_name = "HOST:PORT", value_parser = socket_address)]
     #[serde(deserialize_with = "address")]
     pub metrics_address: Option<SocketAddr>,
+    /// A TOML file of settings, which flags override [default: /etc/cri-janitor/config.toml, if it exists]
+    #[arg(long, value_name = "FILE")]
+    #[serde(skip)]
+    pub config: Option<PathBuf>,
+    #[arg(skip)]
     pub max_repairs_per_minute: Option<NonZeroU32>,
+    #[arg(skip)]
     pub repairs: BTreeMap<Repair, bool>,
 }
 
-impl ConfigFile {
+impl Config {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         let line = |offset: usize| 1 + bytes.iter().take(offset).filter(|byte| **byte == b'\n').count();
         let text = str::from_utf8(bytes)
@@ -56,8 +83,9 @@ impl ConfigFile {
     }
 
     /// The settings that say which node, runtime and folders are meant.
-    pub fn places(&self) -> impl PartialEq {
-        (&self.listen, &self.runtime_endpoint, &self.kubeconfig, &self.node_name, &self.kubelet_root, &self.state_dir)
+    pub fn places(&self) -> Self {
+        let Self { listen, runtime_endpoint, kubeconfig, node_name, kubelet_root, state_dir, .. } = self.clone();
+        Self { listen, runtime_endpoint, kubeconfig, node_name, kubelet_root, state_dir, ..Self::default() }
     }
 
     pub fn allows_more_than(&self, other: &Self) -> bool {
@@ -79,14 +107,14 @@ impl ConfigFile {
     pub fn salvage(&mut self, text: &str) {
         for line in text.lines() {
             let parsed = Self::parse(line.as_bytes()).or_else(|_| Self::parse(format!("[repairs]\n{line}").as_bytes()));
-            self.overlay(parsed.unwrap_or_default());
+            *self = parsed.unwrap_or_default().over(self);
         }
     }
 
-    pub fn overlay(&mut self, top: Self) {
-        let mut base = std::mem::take(self);
-        base.repairs.extend(top.repairs);
-        *self = Self {
+    /// With `base` where this one is silent.
+    pub fn over(&self, base: &Self) -> Self {
+        let (top, base) = (self.clone(), base.clone());
+        Self {
             listen: top.listen.or(base.listen),
             runtime_endpoint: top.runtime_endpoint.or(base.runtime_endpoint),
             kubeconfig: top.kubeconfig.or(base.kubeconfig),
@@ -98,17 +126,32 @@ impl ConfigFile {
             status_timeout: top.status_timeout.or(base.status_timeout),
             metrics_address: top.metrics_address.or(base.metrics_address),
             max_repairs_per_minute: top.max_repairs_per_minute.or(base.max_repairs_per_minute),
-            repairs: base.repairs,
-        };
+            repairs: base.repairs.into_iter().chain(top.repairs).collect(),
+            config: top.config,
+        }
     }
 }
 
+fn socket_path(endpoint: &str) -> Result<PathBuf, String> {
+    let path = endpoint.strip_prefix("unix://").unwrap_or(endpoint);
+    let socket = path.starts_with('/').then(|| path.into());
+    socket.ok_or_else(|| format!("{endpoint:?} is no Unix socket endpoint: write unix:///absolute/path"))
+}
+
+fn socket_address(address: &str) -> Result<SocketAddr, String> {
+    let numeric = match address.rsplit_once(':') {
+        Some(("" | "localhost", port)) => format!("127.0.0.1:{port}"),
+        _ => address.to_owned(),
+    };
+    numeric.parse().map_err(|_| format!("{address:?} is no address: write IP:PORT, or :PORT for loopback"))
+}
+
 fn endpoint<'de, D: Deserializer<'de>>(from: D) -> Result<Option<PathBuf>, D::Error> {
-    super::socket_path(&String::deserialize(from)?).map(Some).map_err(D::Error::custom)
+    socket_path(&String::deserialize(from)?).map(Some).map_err(D::Error::custom)
 }
 
 fn address<'de, D: Deserializer<'de>>(from: D) -> Result<Option<SocketAddr>, D::Error> {
-    super::socket_address(&String::deserialize(from)?).map(Some).map_err(D::Error::custom)
+    socket_address(&String::deserialize(from)?).map(Some).map_err(D::Error::custom)
 }
 
 fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
@@ -123,26 +166,33 @@ mod tests {
     use super::*;
 
     fn error(text: &[u8]) -> String {
-        ConfigFile::parse(text).unwrap_err().to_string()
+        Config::parse(text).unwrap_err().to_string()
     }
 
     #[test]
     fn crlf_and_a_bom_read_the_same() {
-        let plain = ConfigFile::parse(b"mode = \"force\"\npatience = \"5s\"\n").unwrap();
+        let plain = Config::parse(b"mode = \"force\"\npatience = \"5s\"\n").unwrap();
         assert_eq!(plain.patience, Some(Duration::from_secs(5)));
-        assert_eq!(ConfigFile::parse(b"\xef\xbb\xbfmode = \"force\"\r\npatience = \"5s\"\r\n").unwrap(), plain);
+        assert_eq!(Config::parse(b"\xef\xbb\xbfmode = \"force\"\r\npatience = \"5s\"\r\n").unwrap(), plain);
     }
 
     #[test]
     fn the_manuals_example_shows_the_defaults() {
         let manual = include_str!("../../docs/commands.md");
         let example = manual.split("```").find_map(|block| block.strip_prefix("toml")).unwrap();
-        let settings = |file| {
-            let mut settings = crate::config::Settings::of_file(&Default::default(), file);
-            settings.source.in_force = ConfigFile::default();
-            format!("{settings:?}")
+        let settings = |config: Config| {
+            let settings = crate::config::Settings::without_file(&config);
+            format!("{:?}", crate::config::Settings { source: Default::default(), ..settings })
         };
-        assert_eq!(settings(ConfigFile::parse(example.as_bytes()).unwrap()), settings(ConfigFile::default()));
+        assert_eq!(settings(Config::parse(example.as_bytes()).unwrap()), settings(Config::default()));
+    }
+
+    #[test]
+    fn endpoints_and_addresses_are_checked() {
+        assert_eq!(socket_path("unix:///run/a.sock"), Ok("/run/a.sock".into()));
+        assert!(socket_path("tcp://localhost:1").unwrap_err().contains("unix:///absolute/path"));
+        assert_eq!(socket_address(":80"), Ok(([127, 0, 0, 1], 80).into()));
+        assert!(socket_address("80").is_err());
     }
 
     #[test]

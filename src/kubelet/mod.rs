@@ -1,27 +1,27 @@
-//! The kubelet that runs on this node, and where it gets its runtime endpoint from.
+//! The kubelet that runs on this node, and what its flags and config files say. It only reads.
 
-pub mod endpoint;
-pub mod leaving;
+pub mod manifests;
 
-use std::fs;
-use std::io::{self};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
+use std::{fs, io};
 
 use anyhow::{Context, Result};
 
-use super::systemctl;
-use crate::kernel::{drop_ins, process};
+use crate::kernel::{cgroup, list_folder, process};
 use crate::store::files;
 
 pub const ENDPOINT_FLAG: &str = "--container-runtime-endpoint";
 pub const ENDPOINT_KEY: &str = "containerRuntimeEndpoint";
+const DEFAULT_ROOT: &str = "/var/lib/kubelet";
 const DEFAULT_ENDPOINT: &str = "unix:///run/containerd/containerd.sock";
 
 #[derive(Debug)]
 pub struct Kubelet {
     pub pid: u32,
-    args: Vec<String>,
+    pub args: Vec<String>,
+    /// Its folder in `/proc`, which shows the files as it sees them.
+    view: PathBuf,
 }
 
 /// What decides the kubelet's endpoint. A flag beats a drop-in, which beats the config file.
@@ -36,31 +36,27 @@ pub enum Source {
 }
 
 impl Kubelet {
-    /// For checks that fail without one.
-    pub fn find() -> Option<Self> {
-        Self::try_find().ok().flatten()
+    pub fn find() -> io::Result<Option<Self>> {
+        Ok(Self::all()?.into_iter().max_by_key(Self::age))
     }
 
     /// Any process can call itself kubelet. Only root's counts, and none of a pod or a nested cluster.
-    pub fn try_find() -> Result<Option<Self>> {
-        let found = process::each(|pid| Ok(process::read(pid, "", |_| Self::at(pid.cast_unsigned()))?.flatten()))?;
-        Ok(found.into_iter().map(|(_, kubelet)| kubelet).max_by_key(Self::age))
+    fn all() -> io::Result<Vec<Self>> {
+        let at = |pid: i32| {
+            let is_one = process::read(pid, "", is_roots_on_the_host)? == Some(true);
+            let args = if is_one { process::arguments(pid)? } else { None };
+            Ok(args.map(|args| Self { pid: pid.cast_unsigned(), args, view: format!("/proc/{pid}").into() }))
+        };
+        process::named("kubelet")?.into_iter().map(at).filter_map(Result::transpose).collect()
     }
 
-    fn at(pid: u32) -> io::Result<Option<Self>> {
-        if fs::read(format!("/proc/{pid}/comm"))? != b"kubelet\n" || !is_roots_on_the_host(pid)? {
-            return Ok(None);
-        }
-        let command = fs::read(format!("/proc/{pid}/cmdline"))?;
-        Ok(Some(Self { pid, args: String::from_utf8_lossy(&command).split('\0').map(Into::into).collect() }))
-    }
-
-    fn is_the_units(&self) -> Result<bool> {
-        Ok(systemctl::run(&["show", "--property=MainPID", systemctl::KUBELET])? == format!("MainPID={}", self.pid))
+    /// One that does not run, but would start with these flags.
+    pub fn with_args(args: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { pid: 0, args: args.into_iter().map(Into::into).collect(), view: "/proc/self".into() }
     }
 
     /// Whether a config file was changed, added or removed since it started.
-    fn is_older_than_its_files(&self) -> Result<bool> {
+    pub fn is_older_than_its_files(&self) -> Result<bool> {
         // Both clocks are coarse.
         const SLACK: Duration = Duration::from_millis(20);
         let Some(age) = self.age() else { return Ok(true) };
@@ -86,7 +82,11 @@ impl Kubelet {
     }
 
     pub fn flag(&self, name: &str) -> Option<&str> {
-        self.flag_values(name).pop()
+        self.flag_values(name).pop().filter(|value| !value.is_empty() && !value.starts_with("--"))
+    }
+
+    pub fn root_dir(&self) -> &Path {
+        Path::new(self.flag("--root-dir").unwrap_or(DEFAULT_ROOT))
     }
 
     /// The socket that its flags and files name, and which of them does.
@@ -104,7 +104,7 @@ impl Kubelet {
     }
 
     /// In the order in which they are merged.
-    fn config_files(&self) -> Result<Vec<PathBuf>> {
+    fn config_files(&self) -> io::Result<Vec<PathBuf>> {
         let mut files = Vec::from_iter(self.flag("--config").map(PathBuf::from));
         if let Some(folder) = self.flag("--config-dir").map(Path::new) {
             let view = self.own_view(folder);
@@ -117,30 +117,36 @@ impl Kubelet {
 
     /// The path as the kubelet sees it, since it may run in a container.
     fn own_view(&self, path: &Path) -> PathBuf {
-        match path.strip_prefix("/") {
-            Ok(relative) => Path::new(&format!("/proc/{}/root", self.pid)).join(relative),
-            Err(_) => Path::new(&format!("/proc/{}/cwd", self.pid)).join(path),
-        }
+        path.strip_prefix("/")
+            .map_or_else(|_| self.view.join("cwd").join(path), |rest| self.view.join("root").join(rest))
     }
 }
 
-fn is_roots_on_the_host(pid: u32) -> io::Result<bool> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default().split_whitespace();
-    let cgroups = fs::read(format!("/proc/{pid}/cgroup"))?;
-    let network = |process: &str| fs::read_link(format!("/proc/{process}/ns/net"));
-    Ok(field("Uid:").eq(["0"; 4])
-        && !String::from_utf8_lossy(&cgroups).contains("kubepods")
-        && network(&pid.to_string())? == network("self")?)
+fn is_roots_on_the_host(process: &Path) -> io::Result<bool> {
+    let read = |file| fs::read(process.join(file)).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    let is_roots = read("status")?.lines().any(|line| line.split_whitespace().eq(["Uid:", "0", "0", "0", "0"]));
+    let is_a_pods = read("cgroup")?.split(['/', '\n']).flat_map(cgroup::pod_uids).any(|uid| uid.len() >= 32);
+    Ok(is_roots && !is_a_pods && fs::read_link(process.join("ns/net"))? == fs::read_link("/proc/self/ns/net")?)
+}
+
+/// The `.conf` files in a folder and below it, in the order in which the kubelet merges them.
+pub fn drop_ins(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for path in list_folder(folder)? {
+        files.extend(if path.symlink_metadata()?.is_dir() { drop_ins(&path)? } else { vec![path] });
+    }
+    files.retain(|file| file.extension().is_some_and(|extension| extension == "conf"));
+    files.sort();
+    Ok(files)
 }
 
 /// The endpoint in a KubeletConfiguration, which is YAML or JSON.
-fn endpoint_in(config: &str) -> Result<Option<String>> {
+pub fn endpoint_in(config: &str) -> Result<Option<String>> {
     let config: serde_json::Value = serde_saphyr::from_str(config)?;
     Ok(config[ENDPOINT_KEY].as_str().filter(|endpoint| !endpoint.is_empty()).map(Into::into))
 }
 
-fn socket_of(endpoint: &str) -> PathBuf {
+pub fn socket_of(endpoint: &str) -> PathBuf {
     endpoint.trim_start_matches("unix://").into()
 }
 
@@ -162,7 +168,7 @@ mod tests {
     use super::*;
 
     fn kubelet(command: &str) -> Kubelet {
-        Kubelet { pid: std::process::id(), args: command.split(' ').map(Into::into).collect() }
+        Kubelet::with_args(command.split(' '))
     }
 
     #[test]
