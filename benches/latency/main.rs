@@ -1,5 +1,6 @@
 //! Times the same calls to one runtime through several proxies, interleaved. `benches/run` sets them up.
 
+mod footprint;
 mod plot;
 mod target;
 
@@ -118,6 +119,11 @@ fn print_table(title: &str, targets: &[Target], rows: &[Row], skip: usize, cell:
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
+    if let [part, pid] = &arguments[..]
+        && part == "footprint"
+    {
+        return footprint::measure(pid).await;
+    }
     let [seconds, plot_path, targets @ ..] = &arguments[..] else { bail!("run this through benches/run") };
     let time = Duration::from_secs(seconds.parse()?);
     let targets = try_join_all(targets.iter().map(|target| Target::connect(target))).await?;
