@@ -37,3 +37,11 @@ install_missing() {
 need_cargo() {
   type -P cargo >/dev/null || die "cargo is not on the PATH. Install Rust; under sudo, run: sudo -E env \"PATH=\$PATH\" $0"
 }
+
+# render FILE [NAME=VALUE]...: prints the file with each @NAME@ replaced.
+render() {
+  local text pair
+  text=$(<"$1")
+  for pair in "${@:2}"; do text=${text//"@${pair%%=*}@"/"${pair#*=}"}; done
+  printf '%s\n' "$text"
+}

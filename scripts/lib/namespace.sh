@@ -18,6 +18,30 @@ parent_cgroups() {
   done </proc/self/cgroup
 }
 
+# In cgroup v1 a new cpuset is empty and takes no process. In v2 it inherits, and may not even have these files.
+make_cgroup() {
+  [[ ! -d $1 ]] || return 0
+  mkdir "$1" || return 1
+  [[ ! -f $1/cgroup.clone_children || ! -f $1/cpuset.mems ]] || cp "$1"/../cpuset.{cpus,mems} "$1/"
+}
+
+# each_cgroup SUFFIX COMMAND...: runs the command for the folder of that name in each hierarchy that $dir/cgroups lists.
+each_cgroup() {
+  local group failed=0
+  # shellcheck disable=SC2154 # its callers set it
+  while read -r group; do "${@:2}" "$group$1" || failed=1; done <"$dir/cgroups"
+  return $failed
+}
+
+# It kills by no list of PIDs: by then, one may be a stranger's.
+remove_cgroup() {
+  [[ -d $1 ]] || return 0
+  # A task frozen by cgroup v1 outlives SIGKILL.
+  find "$1" -name freezer.state -exec sh -c 'for state; do echo THAWED >"$state"; done' _ {} +
+  [[ ! -f $1/cgroup.kill ]] || echo 1 >"$1/cgroup.kill"
+  find "$1" -depth -type d -delete
+}
+
 # With cgroup v2 alone, the machine's systemd hands a controller down from the root only while a unit asks for it.
 # This sets `with_controllers` to the words that run a command as such a unit.
 # shellcheck disable=SC2034 # its callers read it

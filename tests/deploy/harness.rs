@@ -45,6 +45,13 @@ pub fn old_binary() -> String {
     here(&format!("{REPO}/scripts/fetch janitor=04dfa7b")) + "/cri-janitor"
 }
 
+fn cluster_script() -> Command {
+    let mut command = Command::new(SCRIPT);
+    // Cargo sets it, and each program would search all of it.
+    command.env_remove("LD_LIBRARY_PATH");
+    command
+}
+
 /// Runs a script on this machine.
 pub fn here(script: &str) -> String {
     Outcome::of(Command::new("bash").args(["-euo", "pipefail", "-c", script])).success()
@@ -104,8 +111,8 @@ pub struct Cluster {
 impl Cluster {
     /// Boots a control plane with no nodes.
     pub fn boot() -> Self {
-        let dir = tempfile::Builder::new().prefix("cri-janitor-cluster-").tempdir().unwrap().keep();
-        let mut script = Command::new(SCRIPT);
+        let dir = tempfile::Builder::new().prefix("cri-janitor-cluster-").tempdir_in("/var/tmp").unwrap().keep();
+        let mut script = cluster_script();
         script.arg("run").arg(&dir).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut keeper = script.spawn().unwrap();
         let word = BufReader::new(keeper.stdout.take().unwrap()).lines().next();
@@ -181,7 +188,7 @@ pub struct Host<'a> {
 
 impl<'a> Host<'a> {
     fn verb(&self, verb: &str) -> Command {
-        let mut command = Command::new(SCRIPT);
+        let mut command = cluster_script();
         command.arg(verb).arg(&self.cluster.dir).arg(self.name);
         command
     }
@@ -206,7 +213,7 @@ impl<'a> Host<'a> {
     #[track_caller]
     pub fn wait_for(&self, script: &str) {
         let (name, limit) = (self.name, PATIENCE.as_secs());
-        let poll = format!("until {script}; do ((SECONDS < {limit})) || exit 1; sleep 0.3; done &>/dev/null");
+        let poll = format!("until {script}; do ((SECONDS < {limit})) || exit 1; sleep 0.5; done &>/dev/null");
         assert!(self.holds(&poll), "timed out waiting on {name} for: {script}");
     }
 

@@ -1,8 +1,11 @@
 //! The API server, as its administrator.
 
-use std::sync::{LazyLock, Mutex, RwLock};
-use std::time::{Duration, Instant};
+use std::collections::BTreeMap;
+use std::sync::{LazyLock, Mutex, Once, RwLock};
+use std::time::Duration;
 
+use futures_util::StreamExt;
+use kube::api::WatchEvent;
 use serde_json::{Value, json};
 
 use super::TOKIO;
@@ -69,21 +72,46 @@ pub struct Event {
     pub object: String,
 }
 
-/// The janitor's events. Dozens of scenarios poll for them, so they share one recent list.
+const EVENTS: &str = "/api/v1/events?fieldSelector=source%3Dcri-janitor";
+
+/// By name, while a watch keeps them current.
+static WATCHED: Mutex<Option<BTreeMap<String, Event>>> = Mutex::new(None);
+
+fn named_event(event: &Value) -> (String, Event) {
+    let text = |pointer| event.pointer(pointer).and_then(Value::as_str).unwrap_or_default().to_owned();
+    let [reason, kind, message, object] = ["/reason", "/type", "/message", "/involvedObject/name"].map(text);
+    (text("/metadata/name"), Event { reason, kind, message, object })
+}
+
+fn named_events(list: &Value) -> BTreeMap<String, Event> {
+    list["items"].as_array().unwrap().iter().map(named_event).collect()
+}
+
+async fn watch_events(client: &kube::Client) -> kube::Result<()> {
+    let request = |url: &str| http::Request::get(url).body(Vec::new()).unwrap();
+    let list: Value = client.request(request(EVENTS)).await?;
+    let url = format!("{EVENTS}&watch=1&resourceVersion={}", list["metadata"]["resourceVersion"].as_str().unwrap());
+    let mut changes = Box::pin(client.request_events::<Value>(request(&url)).await?);
+    *WATCHED.lock().unwrap() = Some(named_events(&list));
+    while let Some(Ok(WatchEvent::Added(event))) = changes.next().await {
+        WATCHED.lock().unwrap().get_or_insert_default().extend([named_event(&event)]);
+    }
+    Ok(())
+}
+
+/// The janitor's events. Dozens of scenarios poll for them, and each list would read all of the kubelet's too.
 pub fn janitor_events() -> Vec<Event> {
-    static RECENT: Mutex<Option<(Instant, Vec<Event>)>> = Mutex::new(None);
-    let mut recent = RECENT.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-    recent.take_if(|(listed, _)| listed.elapsed() > Duration::from_millis(500) * super::wait::slowness());
-    let (_, events) = recent.get_or_insert_with(|| {
-        let list = get("/api/v1/events?fieldSelector=source%3Dcri-janitor").unwrap();
-        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-        let events = list["items"].as_array().unwrap().iter().map(|event| Event {
-            reason: text(&event["reason"]),
-            kind: text(&event["type"]),
-            message: text(&event["message"]),
-            object: text(&event["involvedObject"]["name"]),
+    static WATCH: Once = Once::new();
+    WATCH.call_once(|| {
+        let client = CLIENT.clone();
+        TOKIO.spawn(async move {
+            loop {
+                let _ = watch_events(&client).await;
+                WATCHED.lock().unwrap().take();
+                tokio::time::sleep(Duration::from_millis(500)).await;
+            }
         });
-        (Instant::now(), events.collect())
     });
-    events.clone()
+    let watched = WATCHED.lock().unwrap().clone();
+    watched.unwrap_or_else(|| named_events(&get(EVENTS).unwrap())).into_values().collect()
 }

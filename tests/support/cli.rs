@@ -1,10 +1,11 @@
 //! The binary's commands and its HTTP endpoint.
 
+use std::io::Write;
+use std::net::TcpStream;
 use std::process::{Command, Stdio};
 
 use serde_json::Value;
 
-use super::shell::sh;
 use super::wait::eventually;
 
 #[derive(Debug)]
@@ -48,11 +49,15 @@ pub fn await_finding(arguments: &str, cause: &str, text: &str) -> Value {
     })
 }
 
-/// The status code and the body.
+/// The status code and the body, or 0 if there is no answer.
 pub fn http_get(path: &str) -> (u16, String) {
-    let reply = sh(&format!("curl -s -w ' %{{http_code}}' 127.0.0.1:9464{path} || true"));
-    let (body, code) = reply.rsplit_once(' ').unwrap_or(("", &reply));
-    (code.parse().unwrap(), body.trim().into())
+    let get = || {
+        let mut stream = TcpStream::connect("127.0.0.1:9464").ok()?;
+        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).ok()?;
+        let reply = std::io::read_to_string(stream).ok()?;
+        Some((reply.split(' ').nth(1)?.parse().ok()?, reply.split_once("\r\n\r\n")?.1.trim().into()))
+    };
+    get().unwrap_or_default()
 }
 
 /// The value of a series, given without the `cri_janitor_` prefix; 0 if there is none.

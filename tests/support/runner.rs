@@ -169,6 +169,13 @@ fn run_outside(suites: Vec<Suite>) -> ExitCode {
     })
 }
 
+fn node_script() -> Command {
+    let mut command = Command::new(NODE_SCRIPT);
+    // Each program would search all of Cargo's library path, and the idle threads of Go programs would spin.
+    command.env_remove("LD_LIBRARY_PATH").env("GOMAXPROCS", "1");
+    command
+}
+
 impl Job {
     fn run(&self) {
         let failure = self.run_on_a_node().err().unwrap_or_else(|| "the suite ended early".into());
@@ -181,7 +188,7 @@ impl Job {
         let started = Instant::now();
         // The last of two options wins.
         let options = format!("{} {}", env::var("CRI_JANITOR_TEST_NODE").unwrap_or_default(), self.node);
-        let folder = output(Command::new(NODE_SCRIPT).arg("up").args(options.split_whitespace()))?;
+        let folder = output(node_script().arg("up").args(options.split_whitespace()))?;
         let relayed = self.relay_verdicts(&folder).map_err(|error| error.to_string());
         let logs = Path::new(env!("CARGO_TARGET_TMPDIR")).join("node-logs").join(self.suite);
         let saved = fs::create_dir_all(&logs).and_then(|()| {
@@ -191,7 +198,7 @@ impl Job {
         // The kernel can take for ever to end NFS servers, so such a node ends with its guest.
         let down = match self.needs_a_guest {
             true => Ok(String::new()),
-            false => output(Command::new(NODE_SCRIPT).args(["down", &folder])),
+            false => output(node_script().args(["down", &folder])),
         };
         eprintln!("suite {} took {:.0?}; logs in {}", self.suite, started.elapsed(), logs.display());
         if let Err(error) = down.and(saved.map_err(|error| error.to_string())) {
@@ -201,13 +208,11 @@ impl Job {
     }
 
     fn relay_verdicts(&self, folder: &str) -> std::io::Result<()> {
-        let mut inside = (Command::new(NODE_SCRIPT).args(["exec", folder, "timeout", "-sKILL"]))
+        let mut inside = (node_script().args(["exec", folder, "timeout", "-sKILL"]))
             .arg(format!("{}m", self.minutes * slowness()))
             .arg(env::current_exe()?)
             .args(["--inside", self.suite])
             .args(self.verdicts.iter().map(|(name, _)| name))
-            // Cargo sets it, and each program on the node would search all of it.
-            .env_remove("LD_LIBRARY_PATH")
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
             .spawn()?;

@@ -33,7 +33,7 @@ pub fn eventually<T>(mut check: impl FnMut() -> Result<T, String>) -> T {
             Err(latest) => problem = latest,
         }
         assert!(started.elapsed() < DEADLINE * slow, "after {:?}: {problem}", DEADLINE * slow);
-        sleep((started.elapsed() / 8).clamp(Duration::from_millis(50) * slow, Duration::from_secs(1) * slow));
+        sleep((started.elapsed() / 8).clamp(Duration::from_millis(100) * slow, Duration::from_secs(1) * slow));
     }
 }
 
