@@ -47,6 +47,13 @@ pub async fn node_client(kubeconfig: &Path, plugin_wait: Duration) -> Result<Cli
     build.await.with_context(|| format!("kubeconfig {}", kubeconfig.display()))
 }
 
+/// The kubelet's way to the API server, with a service account's token in place of its credentials.
+pub async fn with_token(kubeconfig: &Path, token_file: &Path) -> Result<Client> {
+    let mut config = route::load(Kubeconfig::read_from(kubeconfig)?, &KubeConfigOptions::default()).await?;
+    config.auth_info = kube::config::AuthInfo { token_file: Some(token_file.display().to_string()), ..<_>::default() };
+    route::client(config)
+}
+
 /// Each request goes through a client that has the plugin's current credential.
 pub fn with_plugin(config: Config, plugin: Arc<Plugin>) -> Client {
     let namespace = config.default_namespace.clone();

@@ -1,6 +1,7 @@
 //! Parses the command line, builds what each command needs, and prints its result. Only `serve` and the commands that
 //! say so change anything.
 
+mod agent;
 mod deploy;
 mod generate;
 mod node;
@@ -31,6 +32,10 @@ struct Cli {
 enum Command {
     /// Relay the kubelet's calls to the runtime, and free stuck pods
     Serve(Config),
+    /// Free stuck pods from outside the kubelet's path, with no change to the kubelet
+    ///
+    /// It stands by while a proxy runs on the node. In a privileged pod with hostPID it works on the host.
+    Agent(Config),
     #[command(flatten)]
     Node(node::Command),
     #[command(flatten)]
@@ -47,6 +52,7 @@ pub fn run() -> ExitCode {
     crate::kernel::network::resolve_without_modules();
     let result = match Cli::parse().command {
         Command::Serve(args) => serve::run(&args),
+        Command::Agent(args) => agent::run(args),
         Command::Node(command) => block_on(node::run(command)),
         Command::Deploy(command) => deploy::run(command),
         Command::Generate(command) => generate::run(command).map(|()| ExitCode::SUCCESS),

@@ -1,50 +1,103 @@
-//! Finds what a kubeadm node keeps in its usual places.
+//! Finds the runtime's socket, the kubeconfig, the kubelet's root and the node's name. The running kubelet knows them
+//! best. Without one, as at boot, they come from where kubeadm, EKS, AKS, GKE, k3s and RKE2 keep them.
 
 use std::path::{Path, PathBuf};
 
-use crate::kubelet::Kubelet;
+use super::installed;
+use crate::kubelet::{Kubelet, Source, host_name, k3s, same_socket};
 
 /// Each runtime's socket, with its program. Docker comes first, since it brings a containerd of its own.
-const RUNTIMES: [(&str, &str); 4] = [
+const RUNTIMES: [(&str, &str); 6] = [
     ("/run/cri-dockerd.sock", "cri-dockerd"),
     ("/run/dockershim.sock", "dockershim"),
     ("/run/crio/crio.sock", "crio"),
+    (k3s::CONTAINERD, "k3s"),
+    (k3s::CONTAINERD, "rke2"),
     ("/run/containerd/containerd.sock", "containerd"),
 ];
 
-/// The files that kubeadm's unit takes the kubelet's flags from; the last one wins.
-const FLAG_FILES: [&str; 3] = ["/var/lib/kubelet/kubeadm-flags.env", "/etc/default/kubelet", "/etc/sysconfig/kubelet"];
+/// The files that units take the kubelet's flags from; the last one wins.
+const FLAG_FILES: [&str; 4] = [
+    "/var/lib/kubelet/kubeadm-flags.env",
+    "/etc/eks/kubelet/environment",
+    "/etc/default/kubelet",
+    "/etc/sysconfig/kubelet",
+];
+
+const KUBECONFIGS: [&str; 3] =
+    ["/etc/kubernetes/kubelet.conf", "/var/lib/kubelet/kubeconfig", "/var/lib/rancher/rke2/agent/kubelet.kubeconfig"];
+
+pub struct Discovery(Kubelet);
+
+impl Discovery {
+    /// A kubelet that cannot be read counts as none. That is safe, since the node's name is proven before it is used.
+    pub fn now() -> Self {
+        Kubelet::find().ok().flatten().map_or_else(Self::at_boot, Self)
+    }
+
+    pub fn at_boot() -> Self {
+        let k3s = Path::new(k3s::DATA_DIR).join("agent").exists().then(|| k3s::kubelet("/".as_ref()).ok()).flatten();
+        let flags = || FLAG_FILES.map(|file| std::fs::read_to_string(file).unwrap_or_default()).join("\n");
+        Self(k3s.unwrap_or_else(|| Kubelet::with_flags_in(&flags())))
+    }
+
+    /// `listen` is the proxy's socket, if the operator has named one.
+    pub fn runtime_socket(&self, listen: Option<&Path>) -> PathBuf {
+        let recorded = installed::recorded().unwrap_or_default();
+        let is_proxy = |socket: &Path| {
+            let own = listen.into_iter().chain(recorded.listen.as_deref());
+            socket.iter().any(|part| part == "cri-janitor") || { own }.any(|own| same_socket(own, socket))
+        };
+        // A kubelet that names none may use its built-in dockershim.
+        let named = self.0.endpoint().ok().filter(|(socket, source)| *source != Source::Default && !is_proxy(socket));
+        named.map(|(socket, _)| socket).or(recorded.runtime_endpoint).unwrap_or_else(usual_runtime_socket)
+    }
+
+    pub fn kubeconfig(&self) -> PathBuf {
+        let usual = || KUBECONFIGS.into_iter().find(|file| Path::new(file).exists()).unwrap_or(KUBECONFIGS[0]);
+        self.0.flag("--kubeconfig").filter(|file| file.starts_with('/')).unwrap_or_else(usual).into()
+    }
+
+    pub fn node_name(&self) -> String {
+        self.0.flag("--hostname-override").map_or_else(host_name, Into::into).trim().to_lowercase()
+    }
+
+    pub fn kubelet_root(&self) -> PathBuf {
+        self.0.root_dir().into()
+    }
+}
 
 /// At boot no socket may exist yet, so an installed program counts too.
-pub fn runtime_socket() -> PathBuf {
+fn usual_runtime_socket() -> PathBuf {
     let installed = |program| ["/usr/local/bin", "/usr/bin"].iter().any(|dir| Path::new(dir).join(program).exists());
     let [.., containerd] = &RUNTIMES;
     let listening = RUNTIMES.iter().find(|(socket, _)| Path::new(socket).exists());
     listening.or_else(|| RUNTIMES.iter().find(|(_, program)| installed(program))).unwrap_or(containerd).0.into()
 }
 
-pub fn node_name() -> String {
-    let hostname = nix::unistd::gethostname().unwrap_or_default();
-    kubelet().flag("--hostname-override").unwrap_or(&hostname.to_string_lossy()).trim().to_lowercase()
-}
-
-pub fn kubelet() -> Kubelet {
-    with_flags_in(&FLAG_FILES.map(|file| std::fs::read_to_string(file).unwrap_or_default()).join("\n"))
-}
-
-fn with_flags_in(environment_file: &str) -> Kubelet {
-    let lines = environment_file.lines().filter(|line| !line.trim_start().starts_with('#'));
-    Kubelet::with_args(lines.flat_map(|line| line.split([' ', '\t', '=', '"', '\''])).filter(|word| !word.is_empty()))
-}
-
 #[cfg(test)]
 mod tests {
-    use super::with_flags_in;
+    use super::*;
+
+    fn with_flags(text: &str) -> Discovery {
+        Discovery(Kubelet::with_flags_in(text))
+    }
 
     #[test]
     fn the_last_flag_outside_a_comment_wins() {
-        let file = "ARGS=\"--root-dir=/a --v=2 --root-dir /b\"\n# ARGS=--root-dir=/c\n";
-        assert_eq!(with_flags_in(file).flag("--root-dir"), Some("/b"));
-        assert_eq!(with_flags_in("ARGS=\"--hostname-override= --v=2\"").flag("--hostname-override"), None);
+        let file = "ARGS=\"--root-dir=/a --v=2 --root-dir /b --hostname-override=Worker\"\n# ARGS=--root-dir=/c\n";
+        assert_eq!((with_flags(file).kubelet_root(), with_flags(file).node_name()), ("/b".into(), "worker".into()));
+        assert_eq!(with_flags("ARGS=\"--hostname-override= --v=2\"").node_name(), with_flags("").node_name());
+    }
+
+    #[test]
+    fn the_proxy_is_never_taken_for_the_runtime() {
+        let runtime = |socket: &str, listen: &str| {
+            with_flags(&format!("--container-runtime-endpoint=unix://{socket}")).runtime_socket(Some(listen.as_ref()))
+        };
+        assert_eq!(runtime("/run/own.sock", "/run/proxy.sock"), Path::new("/run/own.sock"));
+        for proxy in ["/var/run/proxy.sock", "/run/cri-janitor/cri.sock"] {
+            assert_ne!(runtime(proxy, "/run/proxy.sock"), Path::new(proxy));
+        }
     }
 }

@@ -10,7 +10,8 @@ mod saved;
 mod source;
 mod values;
 
-use std::net::SocketAddr;
+use std::cell::LazyCell;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -18,11 +19,13 @@ use anyhow::Result;
 
 use crate::model::Policy;
 use crate::store::ActionLog;
+pub use discover::Discovery;
 pub use installed::{INSTALL_RECORD, SERVICE_RECORD};
 pub use source::Source;
 pub use values::Config;
 
 pub const DEFAULT_CONFIG: &str = "/etc/cri-janitor/config.toml";
+pub const DEFAULT_METRICS_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9464);
 const DEFAULT_STATE_DIR: &str = "/var/lib/cri-janitor";
 
 #[derive(Clone, Debug)]
@@ -35,6 +38,8 @@ pub struct Settings {
     pub state_dir: PathBuf,
     pub status_timeout: Duration,
     pub metrics_address: SocketAddr,
+    /// The token of the agent's pod, which may read events.
+    pub token_file: Option<PathBuf>,
     pub policy: Policy,
     /// The config file as it was at the start.
     pub source: Source,
@@ -81,16 +86,18 @@ impl Settings {
 
     fn merge(source: Source) -> Self {
         let set = source.args.over(&source.in_force);
-        let runtime_socket = set.runtime_endpoint.unwrap_or_else(discover::runtime_socket);
+        let found = LazyCell::new(Discovery::now);
+        let runtime_socket = set.runtime_endpoint.unwrap_or_else(|| found.runtime_socket(set.listen.as_deref()));
         Self {
             listen: set.listen.unwrap_or_else(|| default_listen(&runtime_socket)),
             runtime_socket,
-            kubeconfig: set.kubeconfig.unwrap_or_else(|| "/etc/kubernetes/kubelet.conf".into()),
-            node_name: set.node_name.unwrap_or_else(discover::node_name),
-            kubelet_root: set.kubelet_root.unwrap_or_else(|| discover::kubelet().root_dir().into()),
+            kubeconfig: set.kubeconfig.unwrap_or_else(|| found.kubeconfig()),
+            node_name: set.node_name.unwrap_or_else(|| found.node_name()),
+            kubelet_root: set.kubelet_root.unwrap_or_else(|| found.kubelet_root()),
             state_dir: set.state_dir.unwrap_or_else(|| DEFAULT_STATE_DIR.into()),
             status_timeout: set.status_timeout.unwrap_or(Duration::from_secs(3)),
-            metrics_address: set.metrics_address.unwrap_or_else(|| ([127, 0, 0, 1], 9464).into()),
+            metrics_address: set.metrics_address.unwrap_or(DEFAULT_METRICS_ADDRESS),
+            token_file: set.token_file,
             policy: source.policy(),
             source,
         }

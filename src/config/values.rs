@@ -1,6 +1,6 @@
 //! What the operator has set: in the flags that every command on a node takes, or in the TOML config file.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use serde::{Deserialize, Deserializer, de::Error};
 
-use crate::model::{Mode, Policy, Repair};
+use crate::model::{Mode, PodRules, PodSelector, Policy, Repair};
 
 #[derive(Clone, Debug, Default, PartialEq, clap::Args, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -19,17 +19,17 @@ pub struct Config {
     #[arg(long, value_name = "ENDPOINT", value_parser = socket_path)]
     #[serde(deserialize_with = "endpoint")]
     pub listen: Option<PathBuf>,
-    /// The runtime's socket [default: that of containerd, CRI-O, cri-dockerd or dockershim, whichever is there]
+    /// The runtime's socket [default: the kubelet's; behind the proxy, the one that it had]
     #[arg(long, value_name = "ENDPOINT", value_parser = socket_path)]
     #[serde(deserialize_with = "endpoint")]
     pub runtime_endpoint: Option<PathBuf>,
-    /// The kubelet's kubeconfig [default: /etc/kubernetes/kubelet.conf]
+    /// The kubelet's kubeconfig [default: the kubelet's --kubeconfig]
     #[arg(long, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
-    /// This node's name in the cluster [default: kubeadm's --hostname-override, or the host name]
+    /// This node's name in the cluster [default: the kubelet's --hostname-override, or the host name]
     #[arg(long, value_name = "NAME")]
     pub node_name: Option<String>,
-    /// The kubelet's --root-dir [default: /var/lib/kubelet]
+    /// Where the kubelet keeps its pods [default: its --root-dir]
     #[arg(long, value_name = "DIR")]
     pub kubelet_root: Option<PathBuf>,
     /// Where the action log and saved metadata are kept [default: /var/lib/cri-janitor]
@@ -58,6 +58,16 @@ pub struct Config {
     pub max_repairs_per_minute: Option<NonZeroU32>,
     #[arg(skip)]
     pub repairs: BTreeMap<Repair, bool>,
+    #[arg(skip)]
+    #[serde(deserialize_with = "selectors")]
+    pub skip: BTreeSet<PodSelector>,
+    #[arg(skip)]
+    #[serde(deserialize_with = "selectors")]
+    pub force: BTreeSet<PodSelector>,
+    /// The token of the agent's pod.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub token_file: Option<PathBuf>,
 }
 
 impl Config {
@@ -78,6 +88,7 @@ impl Config {
             patience: self.patience.unwrap_or(default.patience),
             disabled: self.repairs.iter().filter(|(_, on)| !**on).map(|(kind, _)| *kind).collect(),
             max_repairs_per_minute: self.max_repairs_per_minute.map_or(default.max_repairs_per_minute, Into::into),
+            rules: PodRules { skip: self.skip.clone(), force: self.force.clone() },
             ..default
         }
     }
@@ -100,6 +111,8 @@ impl Config {
         self.mode = Some(own.mode.min(other.mode));
         self.patience = Some(own.patience.max(other.patience));
         self.max_repairs_per_minute = NonZeroU32::new(own.max_repairs_per_minute.min(other.max_repairs_per_minute));
+        self.skip.extend(other.rules.skip);
+        self.force.retain(|rule| other.rules.force.contains(rule));
         self.repairs.extend(other.disabled.into_iter().map(|kind| (kind, false)));
     }
 
@@ -127,7 +140,10 @@ impl Config {
             metrics_address: top.metrics_address.or(base.metrics_address),
             max_repairs_per_minute: top.max_repairs_per_minute.or(base.max_repairs_per_minute),
             repairs: base.repairs.into_iter().chain(top.repairs).collect(),
+            skip: &top.skip | &base.skip,
+            force: &top.force | &base.force,
             config: top.config,
+            token_file: top.token_file,
         }
     }
 }
@@ -141,6 +157,8 @@ fn socket_path(endpoint: &str) -> Result<PathBuf, String> {
 fn socket_address(address: &str) -> Result<SocketAddr, String> {
     let numeric = match address.rsplit_once(':') {
         Some(("" | "localhost", port)) => format!("127.0.0.1:{port}"),
+        // A manifest puts brackets around the node's address, in case that is IPv6.
+        Some((host, port)) if !host.contains(':') => format!("{}:{port}", host.trim_matches(['[', ']'])),
         _ => address.to_owned(),
     };
     numeric.parse().map_err(|_| format!("{address:?} is no address: write IP:PORT, or :PORT for loopback"))
@@ -148,6 +166,12 @@ fn socket_address(address: &str) -> Result<SocketAddr, String> {
 
 fn endpoint<'de, D: Deserializer<'de>>(from: D) -> Result<Option<PathBuf>, D::Error> {
     socket_path(&String::deserialize(from)?).map(Some).map_err(D::Error::custom)
+}
+
+fn selectors<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeSet<PodSelector>, D::Error> {
+    let rules = BTreeSet::<PodSelector>::deserialize(from)?;
+    let is_empty = rules.contains(&PodSelector::default());
+    if is_empty { Err(D::Error::custom("a rule needs a namespace or labels")) } else { Ok(rules) }
 }
 
 fn address<'de, D: Deserializer<'de>>(from: D) -> Result<Option<SocketAddr>, D::Error> {
@@ -192,13 +216,24 @@ mod tests {
         assert_eq!(socket_path("unix:///run/a.sock"), Ok("/run/a.sock".into()));
         assert!(socket_path("tcp://localhost:1").unwrap_err().contains("unix:///absolute/path"));
         assert_eq!(socket_address(":80"), Ok(([127, 0, 0, 1], 80).into()));
-        assert!(socket_address("80").is_err());
+        assert_eq!(socket_address("[10.0.0.1]:80"), Ok(([10, 0, 0, 1], 80).into()));
+        assert!(socket_address("[::1]:80").is_ok() && socket_address("80").is_err());
+    }
+
+    #[test]
+    fn a_lost_skip_rule_or_a_new_force_rule_allows_more() {
+        let [skip, none, force] = ["skip = [{namespace = 'a'}]", "", "force = [{labels = {a = 'b'}}]"]
+            .map(|it| Config::parse(it.as_bytes()).unwrap());
+        assert!(none.allows_more_than(&skip) && force.allows_more_than(&none));
+        assert!(!skip.allows_more_than(&none) && !none.allows_more_than(&force));
     }
 
     #[test]
     fn errors_name_the_line() {
         assert!(error(b"mode = 'force'\npatiense = '5s'").starts_with("line 2: unknown field `patiense`"));
         assert!(error(b"\n\npatience = '5 parsecs'").starts_with("line 3: \"5 parsecs\" is no duration"));
+        assert!(error(b"\n[[force]]").starts_with("line 2: a rule needs a namespace or labels"));
+        assert!(error(b"[[skip]]\nnamespaces = ['a']").starts_with("line 2: unknown field `namespaces`"));
         assert!(error(b"patience = 5").starts_with("line 1: 5 is no duration"));
         assert!(error(b"[repairs]\nthaw = true\nthow = false").starts_with("line 3: unknown variant `thow`"));
         assert!(error(b"\n# caf\xe9").starts_with("line 2: not UTF-8"));

@@ -10,8 +10,10 @@ use http::uri::PathAndQuery;
 use hyper_util::rt::TokioIo;
 use prost::Message;
 use tokio::net::UnixStream;
+use tonic::client::Grpc;
 use tonic::transport::{Channel, Endpoint};
-use tonic::{Code, Request, Status};
+use tonic::{Code, Request, Status, Streaming};
+use tonic_prost::ProstCodec;
 
 use super::api::*;
 use super::{MAX_MESSAGE, Method};
@@ -129,12 +131,22 @@ impl Client {
 
     /// A unary call of any service on the socket.
     pub async fn call_path<R: Proto>(&self, path: &str, message: impl Proto, timeout: Duration) -> Result<R> {
-        let path = PathAndQuery::try_from(path).map_err(|error| Status::internal(error.to_string()))?;
         let mut request = Request::new(message);
         request.set_timeout(timeout);
-        let mut grpc = tonic::client::Grpc::new(self.channel()).max_decoding_message_size(MAX_MESSAGE);
+        let (mut grpc, path) = self.ready(path).await?;
+        Ok(grpc.unary(request, path, ProstCodec::default()).await?.into_inner())
+    }
+
+    /// The same for a call whose replies go on, with no deadline.
+    pub async fn stream<R: Proto>(&self, path: &str, message: impl Proto) -> Result<Streaming<R>> {
+        let (mut grpc, path) = self.ready(path).await?;
+        Ok(grpc.server_streaming(Request::new(message), path, ProstCodec::default()).await?.into_inner())
+    }
+
+    async fn ready(&self, path: &str) -> Result<(Grpc<Channel>, PathAndQuery)> {
+        let mut grpc = Grpc::new(self.channel()).max_decoding_message_size(MAX_MESSAGE);
         grpc.ready().await.map_err(|error| Status::unavailable(error.to_string()))?;
-        Ok(grpc.unary(request, path, tonic_prost::ProstCodec::default()).await?.into_inner())
+        Ok((grpc, PathAndQuery::try_from(path).map_err(|error| Status::internal(error.to_string()))?))
     }
 
     /// Made at first use, because making one needs a tokio runtime.

@@ -5,7 +5,8 @@ use serde::Serialize;
 
 use super::first_few;
 use crate::model::{
-    ApiPresence, Cause, Doomed, Finding, Finished, Inspected, Mount, Origin, Pod, Snapshot, TaskState, exposures,
+    Action, ApiPresence, Cause, Doomed, Finding, Finished, Inspected, Mode, Mount, Origin, Pod, Snapshot, TaskState,
+    Verdict, exposures,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -105,6 +106,32 @@ fn harm(snapshot: &Snapshot, pod: &Pod) -> Option<String> {
     } else {
         return None;
     })
+}
+
+/// The least that would free a stuck pod.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "lowercase")]
+pub enum Need {
+    Repair,
+    Force,
+    Person,
+}
+
+impl Need {
+    pub fn of(pod: &Pod, findings: &[Finding]) -> Self {
+        // These follow from another fault, if there is one.
+        let is_a_symptom = |finding: &&Finding| {
+            let follows = matches!(finding.cause, Cause::BlockedTask | Cause::RuntimeError | Cause::ParkedVolume);
+            finding.cause.is_kubelets_turn() || follows && finding.verdict == Verdict::Manual
+        };
+        let need = |finding: &Finding| match (finding.verdict, finding.action().map(Action::least_mode)) {
+            (Verdict::Manual | Verdict::SwitchedOff | Verdict::OptedOut, _) => Self::Person,
+            (_, Some(Mode::Force)) => Self::Force,
+            _ => Self::Repair,
+        };
+        let own = findings.iter().filter(|finding| finding.pod.as_ref() == Some(&pod.id));
+        own.filter(|finding| !is_a_symptom(finding)).map(need).max().unwrap_or(Self::Person)
+    }
 }
 
 /// What blocks the pod first.

@@ -71,15 +71,14 @@ pub fn plan_pod(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
 
 /// Gives a finding its verdict.
 pub fn judge(policy: &Policy, now: SystemTime, pod: Option<&Pod>, finding: Finding) -> Finding {
+    let mode = pod.map_or(policy.mode, |pod| policy.mode_for(pod));
     let verdict = match &finding.remedy {
         Remedy::Manual(_) => Verdict::Manual,
         // Whatever the policy has become, a running pod needs its volumes.
         Remedy::Act { action: Action::PutBack(_), .. } => Verdict::Due,
         Remedy::Act { action, .. } if policy.disabled.contains(&action.repair()) => Verdict::SwitchedOff,
         Remedy::Act { action, .. } if pod.is_some_and(|pod| pod.opted_out) && !action.is_guard() => Verdict::OptedOut,
-        Remedy::Act { action, .. } if action.least_mode() == Mode::Force && policy.mode != Mode::Force => {
-            Verdict::NeedsForce
-        }
+        Remedy::Act { action, .. } if action.least_mode() == Mode::Force && mode != Mode::Force => Verdict::NeedsForce,
         Remedy::Act { not_before, .. } if *not_before > now => Verdict::Waiting,
         // What parks in `observe` mode must also let go, or the scratch would fill the disk.
         Remedy::Act { action: Action::Park(..) | Action::Release(..), .. } if policy.parks() => Verdict::Due,

@@ -1,6 +1,7 @@
 //! The installer's pod: it carries out its node's orders on the host. Its own end changes nothing there.
 
 use std::fs::File;
+use std::path::PathBuf;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -9,7 +10,6 @@ use futures_util::StreamExt;
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{Patch, WatchParams};
 use kube::{Api, ResourceExt};
-use nix::sched::{CloneFlags, setns};
 use serde_json::json;
 use tokio::time::sleep;
 
@@ -18,26 +18,15 @@ use crate::apiserver;
 use crate::apiserver::is_conflict;
 use crate::config::Config;
 use crate::host::install::{self, Options, undo};
+use crate::rollout::manifests::CONFIG_VARIABLE;
 use crate::rollout::order::{Order, Progress, REPORT, REVERT, Report, UNINSTALL};
 use crate::service::best_settings;
+use crate::service::pod::{enter_host, keep_in_reach};
 use crate::store::files;
 
 /// In the pod's own filesystem, where the probes look. It is empty unless the node is installed.
 const READY_FILE: &str = "/dev/shm/installed";
-
-/// Must come before any thread starts: the kernel lets only a lone thread change its mount namespace.
-fn enter_host() -> Result<()> {
-    let host = File::open("/proc/1/ns/mnt").context("cannot open the host's mount namespace")?;
-    setns(host, CloneFlags::CLONE_NEWNS).context("cannot enter the host; the pod must be privileged, with hostPID")
-}
-
-/// Runs this command again as a child, which may leave for the host, and returns when that ends. The container's first
-/// process must stay: the runtime starts each probe in its mount namespace.
-pub async fn supervise() -> Result<()> {
-    let mut child = tokio::process::Command::new(std::env::current_exe()?);
-    let status = child.args(std::env::args_os().skip(1)).arg("--on-host").status().await?;
-    bail!("the installer ended with {status}")
-}
+const CONFIG_FILE: &str = "/dev/shm/config.toml";
 
 /// The readiness probe: the order is carried out, and the proxy relays.
 pub fn readiness() -> Result<impl Future<Output = Result<()>>> {
@@ -52,22 +41,21 @@ pub struct Installer {
     options: Options,
     fingerprint: String,
     ready: File,
-    /// Keeps `options.binary` readable once the image is out of sight.
-    _binary: File,
+    /// The config file that the rollout brings, if it has one.
+    config: Option<PathBuf>,
 }
 
 impl Installer {
     /// Leaves the container's filesystem for the host's.
     pub fn enter(name: String, node: String, mut options: Options) -> Result<Self> {
-        // With hostPID, the kernel does not end a container's other processes along with its first.
-        nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL)?;
-        let binary =
-            File::open(&options.binary).with_context(|| format!("cannot open {}", options.binary.display()))?;
-        options.binary = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&binary)).into();
+        options.binary =
+            keep_in_reach(&options.binary).with_context(|| format!("cannot open {}", options.binary.display()))?;
         let fingerprint = crate::model::fingerprint(&std::fs::read(&options.binary)?);
         let ready = File::create(READY_FILE).context(READY_FILE)?;
+        let keep = |text| std::fs::write(CONFIG_FILE, text).and_then(|()| keep_in_reach(CONFIG_FILE.as_ref()));
+        let config = std::env::var(CONFIG_VARIABLE).ok().map(keep).transpose().context(CONFIG_FILE)?;
         enter_host()?;
-        Ok(Self { name, node, options, fingerprint, ready, _binary: binary })
+        Ok(Self { name, node, options, fingerprint, ready, config })
     }
 
     /// Never returns.
@@ -142,7 +130,13 @@ impl Installer {
             REVERT => undo::revert("the rollout was rolled back").await,
             UNINSTALL => install::uninstall(&args, false).await,
             _ if args.mode.is_none() => bail!("{:?} is not observe, repair, force, revert or uninstall", order.mode),
-            _ => install::install(&args, &Options { trial: order.trial, ..self.options.clone() }).await,
+            _ => {
+                install::install(
+                    &Config { config: self.config.clone(), ..args },
+                    &Options { trial: order.trial, ..self.options.clone() },
+                )
+                .await
+            }
         }
     }
 

@@ -36,7 +36,3 @@ pub fn is_enabled(unit: &str) -> Result<bool> {
 pub fn is_known(unit: &str) -> Result<bool> {
     ask("cat", unit)
 }
-
-pub fn is_main_process(unit: &str, pid: u32) -> Result<bool> {
-    Ok(run(&["show", "--property=MainPID", "--value", unit])? == pid.to_string())
-}

@@ -14,7 +14,7 @@ use super::engine::{Engine, Plan};
 use crate::config::Settings;
 use crate::faults::timing;
 use crate::model::{ApiPresence, Pod, PodRef, Verdict, printable};
-use crate::observe::{Depth, Observer, Scope, Selection};
+use crate::observe::{Caller, Depth, Observer, Scope, Selection};
 use crate::report::{Attempt, Metrics, Reporter, any_done};
 
 const API_WAIT: Duration = Duration::from_secs(15);
@@ -47,7 +47,8 @@ impl Command {
             nix::unistd::geteuid().is_root(),
             "this command reads the kubelet's and the runtime's files: run it as root"
         );
-        let Parts { engine, observer, policy, reporter, .. } = Parts::new(settings, &Metrics::default(), true);
+        let Parts { engine, observer, policy, reporter, .. } =
+            Parts::new(settings, &Metrics::default(), Caller::Command);
         ensure!(
             observer.runtime().shares_our_namespaces().await?,
             "this is not the runtime's mount and PID namespace: run it on the host, or under `nsenter -t 1 -m -p`"

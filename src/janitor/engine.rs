@@ -3,16 +3,19 @@
 //! The sweeper, the hooks and the commands differ only in the [`Scope`] that they ask for, so they cannot disagree.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
+use tokio::sync::OnceCell;
 
 use super::executor::{Executor, Started};
+use super::handoff;
 use super::policy::LivePolicy;
 use crate::faults::{self, timing};
 use crate::model::{Action, Finding, Policy, Snapshot, Verdict};
 use crate::observe::{Depth, Observer, Scope, Selection};
-use crate::report::{EventTarget, Recorder, Reporter};
+use crate::report::{EventTarget, Recorder};
 
 pub struct Plan {
     pub snapshot: Snapshot,
@@ -25,17 +28,26 @@ pub struct Engine {
     policy: Arc<LivePolicy>,
     executor: Executor,
     recorder: Arc<Recorder>,
-    warnings: Option<Arc<Reporter>>,
+    warns: bool,
+    /// For a proxy, the folder in which an agent would have its lock.
+    agent: Option<PathBuf>,
+    #[new(default)]
+    agent_stands_by: OnceCell<()>,
 }
 
 impl Engine {
     /// Makes a plan, and starts what is due in it. Parking is over when this returns; the rest runs in workers.
     pub async fn pass(&self, scope: Scope) -> Result<(Plan, Started)> {
+        if let Some(run_dir) = &self.agent {
+            self.agent_stands_by.get_or_init(|| handoff::until_standing_by(run_dir)).await;
+        }
         self.policy.ensure_in_runtime_namespaces(self.observer.runtime()).await?;
         let is_mid_call = matches!(scope.pods, Selection::PodOfTask(_));
         let plan = self.plan(scope).await?;
         let started = self.executor.start(&plan.snapshot, &plan.findings).await;
-        self.warn(&plan, &started, is_mid_call);
+        if self.warns {
+            self.warn(&plan, &started, is_mid_call);
+        }
         Ok((plan, started))
     }
 
@@ -61,7 +73,6 @@ impl Engine {
     }
 
     fn warn(&self, Plan { snapshot, findings }: &Plan, started: &Started, is_mid_call: bool) {
-        let Some(reporter) = &self.warnings else { return };
         let pods: HashMap<_, _> = snapshot.pods.iter().map(|pod| (&pod.id.uid, pod)).collect();
         // Whatever blocks the pod during a call may be over when that returns.
         for finding in findings.iter().filter(|finding| !is_mid_call || finding.verdict == Verdict::Observed) {
@@ -71,7 +82,7 @@ impl Engine {
                 since_last_repair: pod.and_then(|pod| self.recorder.last_repair(&pod.id.uid)).map(|at| at.elapsed()),
             };
             if timing::is_worth_a_warning(snapshot.now, pod, finding, progress) {
-                reporter.unrepaired(&EventTarget::of(pod), finding);
+                self.recorder.unrepaired(&EventTarget::of(pod), finding);
             }
         }
     }

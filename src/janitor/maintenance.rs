@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use crate::config::Settings;
 use crate::kernel::{blocking, heap, walk};
 use crate::model::{Mode, Parked, ParkedAs, Policy, Snapshot};
+use crate::observe::Caller;
 use crate::report::Metrics;
-use crate::store::{ProxyStatus, home, lock, parked, quarantine, vol_data};
+use crate::store::{AgentStatus, ProxyStatus, home, lock, parked, quarantine, vol_data};
 use crate::timer::take_turn;
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(15);
@@ -29,10 +30,16 @@ pub struct Maintenance {
 }
 
 impl Maintenance {
-    pub async fn after_sweep(&mut self, settings: &Arc<Settings>, metrics: &Metrics, snapshot: Snapshot) {
+    pub async fn after_sweep(
+        &mut self,
+        caller: Caller,
+        settings: &Arc<Settings>,
+        metrics: &Metrics,
+        snapshot: Snapshot,
+    ) {
         let (mut maintenance, settings, metrics) = (std::mem::take(self), settings.clone(), metrics.clone());
         let work = move || {
-            maintenance.tidy(&settings, &snapshot);
+            maintenance.tidy(caller, &settings, &snapshot);
             maintenance.measure(&metrics, &snapshot);
             drop(snapshot);
             if take_turn(&mut maintenance.next_trim, TRIM_INTERVAL) {
@@ -43,11 +50,15 @@ impl Maintenance {
         *self = blocking(work).await.unwrap_or_default();
     }
 
-    fn tidy(&mut self, settings: &Settings, snapshot: &Snapshot) {
+    fn tidy(&mut self, caller: Caller, settings: &Settings, snapshot: &Snapshot) {
         let layout = &snapshot.layout;
         if self.announced.as_ref() != Some(&snapshot.policy) {
             let Policy { mode, patience, .. } = snapshot.policy;
-            let saved = ProxyStatus { listen: settings.listen.clone(), mode, patience }.save(&settings.run_dir());
+            let (listen, metrics_address) = (settings.listen.clone(), Some(settings.metrics_address));
+            let saved = match caller {
+                Caller::Agent => AgentStatus { mode, patience }.save(&settings.run_dir()),
+                _ => ProxyStatus { listen, mode, patience, metrics_address }.save(&settings.run_dir()),
+            };
             self.announced = saved.ok().map(|()| snapshot.policy.clone());
         }
         let known: HashSet<_> = snapshot.pods.iter().map(|pod| pod.id.uid.as_str()).collect();

@@ -1,9 +1,11 @@
 //! The `engine` that makes one pass from observing to repairing, and its three callers: the `sweeper` on a timer, the
-//! `teardown` hooks around a call, and a `command`. This file only builds them.
+//! `teardown` hooks around a call, and a `command`. The `agent` has only the sweeper. This file builds them.
 
+pub mod agent;
 mod command;
 mod engine;
 mod executor;
+mod handoff;
 mod limiter;
 mod maintenance;
 mod policy;
@@ -24,7 +26,7 @@ use tokio_util::sync::CancellationToken;
 use crate::config::Settings;
 use crate::kernel::Workers;
 use crate::model::Policy;
-use crate::observe::Observer;
+use crate::observe::{Caller, Observer};
 use crate::parking::Parking;
 use crate::report::{Metrics, Recorder, Reporter};
 use crate::timer::SweepTimer;
@@ -51,18 +53,17 @@ impl Janitor {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let inside = runtime.enter();
         metrics.set_mode(settings.policy.mode);
-        let Parts { settings, engine, observer, parking, policy, recorder, reporter, timer, workers } =
-            Parts::new(settings, &metrics, false);
+        let parts = Parts::new(settings, &metrics, Caller::Proxy);
+        let Parts { engine, observer, parking, policy, recorder, timer, .. } = &parts;
         let janitor = Self {
             policies: policy.subscribe(),
             volumes: VolumeGuard::new(parking.clone(), Some(engine.clone())),
-            repairs: TeardownRepairs::new(engine.clone(), observer.clone(), recorder, timer.clone()),
+            repairs: TeardownRepairs::new(engine.clone(), observer.clone(), recorder.clone(), timer.clone()),
         };
-        let (cluster, watched, on_change) = (observer.cluster().clone(), observer.cluster().clone(), timer.clone());
-        runtime.spawn(watched.watch(move || on_change.sweep_within(Duration::ZERO)));
-        runtime.spawn(parking.release_sealed_for_ever());
-        let sweeper = Sweeper { settings, engine, cluster, policy, reporter, metrics, timer, workers };
-        runtime.spawn(shutdown.run_until_cancelled_owned(sweeper.run()));
+        let on_change = timer.clone();
+        runtime.spawn(observer.cluster().clone().watch(move || on_change.sweep_within(Duration::ZERO)));
+        runtime.spawn(parking.clone().release_sealed_for_ever());
+        runtime.spawn(shutdown.run_until_cancelled_owned(parts.sweeper(&metrics).run()));
         drop(inside);
         let thread = std::thread::Builder::new().name("janitor".into());
         thread.spawn(move || runtime.block_on(std::future::pending::<()>()))?;
@@ -72,7 +73,7 @@ impl Janitor {
 
 /// For when the janitor cannot be trusted. It runs on the caller's thread, and makes no pass.
 pub fn parking_only(settings: &Settings, metrics: Metrics) -> VolumeGuard {
-    let Parts { parking, .. } = Parts::new(settings, &metrics, false);
+    let Parts { parking, .. } = Parts::new(settings, &metrics, Caller::Proxy);
     tokio::spawn(parking.clone().release_sealed_for_ever());
     VolumeGuard::new(parking, None)
 }
@@ -88,12 +89,14 @@ struct Parts {
     reporter: Arc<Reporter>,
     timer: Arc<SweepTimer>,
     workers: Workers,
+    caller: Caller,
 }
 
 impl Parts {
-    fn new(settings: &Settings, metrics: &Metrics, is_command: bool) -> Self {
+    fn new(settings: &Settings, metrics: &Metrics, caller: Caller) -> Self {
+        let is_command = caller == Caller::Command;
         let (settings, workers, timer) = (Arc::new(settings.clone()), Workers::default(), Arc::<SweepTimer>::default());
-        let observer = Arc::new(Observer::new(settings.clone(), workers.clone(), is_command));
+        let observer = Arc::new(Observer::new(settings.clone(), workers.clone(), caller));
         let reporter = Arc::new(Reporter::new(&settings.node_name, observer.cluster().link()));
         let recorder = Arc::new(Recorder::new(reporter.clone(), metrics.clone(), settings.action_log(), timer.clone()));
         let policy = Arc::new(LivePolicy::new(settings.policy.clone(), reporter.clone(), metrics.clone()));
@@ -104,8 +107,14 @@ impl Parts {
         let executor =
             Executor::new(settings.clone(), cache, parking.clone(), recorder.clone(), workers.clone(), limiter);
         // A command shows its findings on the terminal instead.
-        let warnings = (!is_command).then(|| reporter.clone());
-        let engine = Arc::new(Engine::new(observer.clone(), policy.clone(), executor, recorder.clone(), warnings));
-        Self { settings, engine, observer, parking, policy, recorder, reporter, timer, workers }
+        let (warns, agent) = (!is_command, (caller == Caller::Proxy).then(|| settings.run_dir()));
+        let engine = Arc::new(Engine::new(observer.clone(), policy.clone(), executor, recorder.clone(), warns, agent));
+        Self { settings, engine, observer, parking, policy, recorder, reporter, timer, workers, caller }
+    }
+
+    fn sweeper(self, metrics: &Metrics) -> Sweeper {
+        let Self { settings, engine, observer, policy, reporter, timer, workers, caller, .. } = self;
+        let (cluster, metrics) = (observer.cluster().clone(), metrics.clone());
+        Sweeper { settings, engine, cluster, policy, reporter, metrics, timer, workers, caller }
     }
 }

@@ -13,11 +13,11 @@ use super::maintenance::Maintenance;
 use super::policy::LivePolicy;
 use super::reload::Reloader;
 use crate::config::Settings;
-use crate::faults::diagnosis::stuck_pods;
+use crate::faults::diagnosis::{Need, stuck_pods};
 use crate::faults::timing;
 use crate::kernel::Workers;
 use crate::model::Pod;
-use crate::observe::{Cluster, Depth, Scope};
+use crate::observe::{Caller, Cluster, Depth, Scope};
 use crate::report::condition::{self, State};
 use crate::report::{Metrics, Reporter};
 use crate::timer::{SWEEP_INTERVAL, SweepTimer, take_turn};
@@ -37,6 +37,7 @@ pub struct Sweeper {
     pub metrics: Metrics,
     pub timer: Arc<SweepTimer>,
     pub workers: Workers,
+    pub caller: Caller,
 }
 
 impl Sweeper {
@@ -74,7 +75,7 @@ impl Sweeper {
                     self.set_timer(&plan);
                     let stuck = self.count_stuck_pods(&plan);
                     let state = plan.snapshot.api_error.is_none().then_some(stuck);
-                    maintenance.after_sweep(&self.settings, &self.metrics, plan.snapshot).await;
+                    maintenance.after_sweep(self.caller, &self.settings, &self.metrics, plan.snapshot).await;
                     state
                 }
                 Err(error) => {
@@ -104,6 +105,7 @@ impl Sweeper {
         let stuck = stuck_pods(snapshot, findings);
         let age = |pod: &Pod| pod.overdue(snapshot.now).unwrap_or_default();
         self.metrics.set_stuck_pods(stuck.iter().map(|(pod, cause)| (cause.into(), age(pod))));
+        self.metrics.set_needs(&Vec::from_iter(stuck.iter().map(|(pod, _)| Need::of(pod, findings))));
         State::Stuck(stuck.into_iter().map(|(pod, cause)| (pod.id.clone(), cause)).collect())
     }
 

@@ -177,7 +177,7 @@ mod tests {
 
     fn hooks_in(folder: &tempfile::TempDir) -> TeardownRepairs {
         let Parts { engine, observer, recorder, timer, .. } =
-            Parts::new(&Settings::inside(folder.path()), &Default::default(), false);
+            Parts::new(&Settings::inside(folder.path()), &Default::default(), crate::observe::Caller::Proxy);
         TeardownRepairs::new(engine, observer, recorder, timer)
     }
 

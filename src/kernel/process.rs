@@ -54,10 +54,13 @@ pub fn stat(pid: i32) -> io::Result<Option<Stat>> {
     one_line(pid, "stat", |line| parse_stat(pid, line))
 }
 
-/// By the name that a process has given itself, which is cut to 15 bytes.
-pub fn named(command: &str) -> io::Result<Vec<i32>> {
-    let is_it = |name: &[u8]| Some((name.trim_ascii_end() == command.as_bytes()).then_some(()));
-    Ok(each(|pid| Ok(one_line(pid, "comm", is_it)?.flatten()))?.into_iter().map(|(pid, ())| pid).collect())
+/// The name that a process has given itself, which is cut to 15 bytes.
+pub fn command(pid: i32) -> io::Result<Option<String>> {
+    one_line(pid, "comm", |name| Some(printable(name.trim_ascii_end())))
+}
+
+pub fn named(name: &str) -> io::Result<Vec<i32>> {
+    Ok(each(command)?.into_iter().filter(|(_, command)| command == name).map(|(pid, _)| pid).collect())
 }
 
 /// The kernel gives these files whole in one read. `fs::read` takes five calls for it, for every container in a sweep.

@@ -1,5 +1,6 @@
 //! The kubelet that runs on this node, and what its flags and config files say. It only reads.
 
+pub mod k3s;
 pub mod manifests;
 
 use std::path::{Path, PathBuf};
@@ -22,6 +23,8 @@ pub struct Kubelet {
     pub args: Vec<String>,
     /// Its folder in `/proc`, which shows the files as it sees them.
     view: PathBuf,
+    /// Under k3s, what `args` were worked out from. They tell how it would start now, not how it did.
+    pub k3s_files: Vec<PathBuf>,
 }
 
 /// What decides the kubelet's endpoint. A flag beats a drop-in, which beats the config file.
@@ -42,17 +45,38 @@ impl Kubelet {
 
     /// Any process can call itself kubelet. Only root's counts, and none of a pod or a nested cluster.
     fn all() -> io::Result<Vec<Self>> {
-        let at = |pid: i32| {
-            let is_one = process::read(pid, "", is_roots_on_the_host)? == Some(true);
-            let args = if is_one { process::arguments(pid)? } else { None };
-            Ok(args.map(|args| Self { pid: pid.cast_unsigned(), args, view: format!("/proc/{pid}").into() }))
-        };
-        process::named("kubelet")?.into_iter().map(at).filter_map(Result::transpose).collect()
+        let mut found = Vec::new();
+        for (pid, command) in process::each(process::command)? {
+            let is_k3s = k3s::PROCESSES.contains(&command.as_str());
+            if !(is_k3s || command == "kubelet") || process::read(pid, "", is_roots_on_the_host)? != Some(true) {
+                continue;
+            }
+            let kubelet =
+                if is_k3s { Some(k3s::kubelet("/".as_ref())?) } else { process::arguments(pid)?.map(Self::with_args) };
+            found.extend(kubelet.map(|it| Self {
+                pid: pid.cast_unsigned(),
+                view: format!("/proc/{pid}").into(),
+                ..it
+            }));
+        }
+        Ok(found)
     }
 
     /// One that does not run, but would start with these flags.
     pub fn with_args(args: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { pid: 0, args: args.into_iter().map(Into::into).collect(), view: "/proc/self".into() }
+        Self {
+            pid: 0,
+            args: args.into_iter().map(Into::into).collect(),
+            view: "/proc/self".into(),
+            k3s_files: Vec::new(),
+        }
+    }
+
+    /// The same, from the text of a unit or an environment file.
+    pub fn with_flags_in(text: &str) -> Self {
+        let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
+        let words = lines.flat_map(|line| line.split([' ', '\t', '=', '"', '\'', '\\']));
+        Self::with_args(words.filter(|word| !word.is_empty()))
     }
 
     /// Whether a config file was changed, added or removed since it started.
@@ -63,7 +87,9 @@ impl Kubelet {
         let started = SystemTime::now() - age + SLACK;
         let mut paths = self.config_files()?.into_iter().chain(self.flag("--config-dir").map(Into::into));
         let changed = |path: PathBuf| fs::metadata(self.own_view(&path)).and_then(|file| file.modified());
-        Ok(paths.any(|path| changed(path).map_or(true, |changed| changed > started)))
+        let is_newer = |path: &PathBuf| changed(path.clone()).is_ok_and(|changed| changed > started);
+        Ok(paths.any(|path| changed(path).map_or(true, |changed| changed > started))
+            || self.k3s_files.iter().any(is_newer))
     }
 
     pub fn age(&self) -> Option<Duration> {
@@ -104,7 +130,7 @@ impl Kubelet {
     }
 
     /// In the order in which they are merged.
-    fn config_files(&self) -> io::Result<Vec<PathBuf>> {
+    pub fn config_files(&self) -> io::Result<Vec<PathBuf>> {
         let mut files = Vec::from_iter(self.flag("--config").map(PathBuf::from));
         if let Some(folder) = self.flag("--config-dir").map(Path::new) {
             let view = self.own_view(folder);
@@ -120,6 +146,10 @@ impl Kubelet {
         path.strip_prefix("/")
             .map_or_else(|_| self.view.join("cwd").join(path), |rest| self.view.join("root").join(rest))
     }
+}
+
+pub fn host_name() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
 }
 
 fn is_roots_on_the_host(process: &Path) -> io::Result<bool> {

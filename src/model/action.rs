@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::evidence::{Abandoned, Dead, Doomed, Finished, Gone, Released, Stopped, Stopping, Unconfirmed};
+use super::evidence::{Abandoned, Dead, Deleted, Doomed, Finished, Gone, Released, Stopped, Stopping, Unconfirmed};
 use super::{Device, Mode, Mount, MountId, Namespace, NodePath, Parked, Process, Repair, VolData};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -44,6 +44,7 @@ pub enum ParkProof {
     Unconfirmed(Unconfirmed),
     Finished(Finished),
     Gone(Gone),
+    Deleted(Deleted),
 }
 
 impl ParkProof {
@@ -53,6 +54,7 @@ impl ParkProof {
             Self::Unconfirmed(proof) => proof.uid(),
             Self::Finished(proof) => proof.uid(),
             Self::Gone(proof) => proof.uid(),
+            Self::Deleted(proof) => proof.uid(),
         }
     }
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{ApiPresence, InitProcess, Known, Origin, Pod, Snapshot, Stray, Task, TaskState};
 
 /// The kubelet's deadline for RunPodSandbox, and a margin.
-const LONGEST_START: Duration = Duration::from_secs(5 * 60);
+pub const LONGEST_START: Duration = Duration::from_secs(5 * 60);
 
 /// The pod that a proof is about.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -31,7 +31,7 @@ macro_rules! name_their_pod {
     };
 }
 
-name_their_pod!(Dead.0, Stopping.0, Released.0, Doomed.pod, Gone.0, Finished.pod, Stopped.0, Unconfirmed.0);
+name_their_pod!(Dead.0, Stopping.0, Released.0, Deleted.0, Doomed.pod, Gone.0, Finished.pod, Stopped.0, Unconfirmed.0);
 
 /// A container or sandbox whose process is gone and whose cgroup is empty.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -61,6 +61,8 @@ impl Stopping {
     pub fn check(snapshot: &Snapshot, pod: &Pod, sandbox: &Task) -> Option<Self> {
         let stop = &sandbox.stop;
         let asked = stop.asked.is_some() || stop.succeeded || stop.error.is_some();
+        // The agent hears of no stop, but every deleted pod gets one.
+        let asked = asked || snapshot.sees_no_calls && pod.deadline().is_some();
         (sandbox.is_sandbox() && (asked || Doomed::check(snapshot, pod).is_some())).then(|| Self(pod.into()))
     }
 }
@@ -73,6 +75,18 @@ impl Released {
     pub fn check(pod: &Pod, sandbox: &Task) -> Option<Self> {
         let stopped = sandbox.is_sandbox() && sandbox.stop.succeeded && sandbox.state == TaskState::Ended;
         Dead::check(pod, sandbox).filter(|_| stopped).map(|_| Self(pod.into()))
+    }
+}
+
+/// A deleted pod that has not yet ended. It will get no new sandbox, and the kubelet has not come to its volumes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Deleted(PodUid);
+
+impl Deleted {
+    pub fn check(pod: &Pod) -> Option<Self> {
+        let has_ended =
+            pod.finished_since.is_some() || matches!(&pod.presence, ApiPresence::Listed(api) if api.terminal);
+        (Doomed::time(pod).is_some() && !has_ended).then(|| Self(pod.into()))
     }
 }
 

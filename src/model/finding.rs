@@ -129,7 +129,9 @@ impl Finding {
             Verdict::SwitchedOff => {
                 format!("cri-janitor would {summary}, but repairs.{} is off in its config", action.repair())
             }
-            Verdict::OptedOut => format!("cri-janitor would {summary}, but the pod has {}", super::OPT_OUT),
+            Verdict::OptedOut => {
+                format!("cri-janitor would {summary}, but the pod has {}, or a skip rule may mean it", super::OPT_OUT)
+            }
         }
     }
 }

@@ -28,7 +28,7 @@ pub use known::Known;
 pub use layout::*;
 pub use mount::{Device, Mount, MountId, MountTable, with_their_slaves};
 pub use pod::*;
-pub use policy::{Mode, Policy, Repair};
+pub use policy::{Labels, Mode, PodRules, PodSelector, Policy, Repair};
 pub use runtime::Runtime;
 pub use snapshot::*;
 pub use text::{NodePath, fingerprint, is_plain_word, printable};

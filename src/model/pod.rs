@@ -39,8 +39,11 @@ pub struct Pod {
     pub id: PodRef,
     pub presence: ApiPresence,
     pub origin: Origin,
+    /// By its annotation, or by a `skip` rule.
     pub opted_out: bool,
-    /// A RunPodSandbox is in flight.
+    /// A `force` rule picks it.
+    pub may_force: bool,
+    /// A RunPodSandbox is in flight, or for the agent may be.
     pub starting: bool,
     pub tasks: Vec<Task>,
     pub parked: Vec<Parked>,

@@ -1,6 +1,6 @@
 //! What the operator allows: the mode, the switch for each kind of repair, and the limits.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -43,6 +43,42 @@ pub enum Repair {
     Abort,
 }
 
+pub type Labels = BTreeMap<String, String>;
+
+/// Picks the pods that are in the namespace, if it names one, and have all of the labels.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct PodSelector {
+    pub namespace: Option<String>,
+    pub labels: Labels,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PodRules {
+    /// These pods are left alone, as if they had opted out.
+    pub skip: BTreeSet<PodSelector>,
+    /// These get `force` repairs in `repair` mode.
+    pub force: BTreeSet<PodSelector>,
+}
+
+impl PodRules {
+    /// `labels` is None for a pod that nothing remembers, which could be any.
+    pub fn skips(&self, namespace: &str, labels: Option<&Labels>) -> bool {
+        self.skip.iter().any(|rule| labels.is_none_or(|labels| rule.matches(namespace, labels)))
+    }
+
+    pub fn forces(&self, namespace: &str, labels: Option<&Labels>) -> bool {
+        self.force.iter().any(|rule| labels.is_some_and(|labels| rule.matches(namespace, labels)))
+    }
+}
+
+impl PodSelector {
+    fn matches(&self, namespace: &str, labels: &Labels) -> bool {
+        self.namespace.as_ref().is_none_or(|wanted| wanted == namespace)
+            && self.labels.iter().all(|(key, value)| labels.get(key) == Some(value))
+    }
+}
+
 /// The settings that can change while the proxy runs.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
@@ -50,12 +86,18 @@ pub struct Policy {
     /// How long a CSI driver or a hung process gets before the janitor steps in.
     pub patience: Duration,
     pub disabled: BTreeSet<Repair>,
+    pub rules: PodRules,
     pub max_repairs_per_minute: u32,
     /// Volumes are parked in `observe` mode too, since a file that was deleted cannot be made up for later.
     pub parks_while_observing: bool,
 }
 
 impl Policy {
+    /// No rule raises `observe`.
+    pub fn mode_for(&self, pod: &super::Pod) -> Mode {
+        if pod.may_force && self.mode == Mode::Repair { Mode::Force } else { self.mode }
+    }
+
     pub fn parks(&self) -> bool {
         (self.mode != Mode::Observe || self.parks_while_observing) && !self.disabled.contains(&Repair::Park)
     }
@@ -67,8 +109,27 @@ impl Default for Policy {
             mode: Mode::default(),
             patience: Duration::from_secs(30),
             disabled: BTreeSet::new(),
+            rules: PodRules::default(),
             max_repairs_per_minute: 600,
             parks_while_observing: false,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rule_needs_all_of_its_parts_and_an_unknown_pod_gets_the_careful_answer() {
+        let labels = |value: &str| Labels::from([("app".into(), value.into()), ("tier".into(), "x".into())]);
+        let rule = PodSelector { namespace: Some("db".into()), labels: [("app".into(), "a".into())].into() };
+        let rules = PodRules { skip: [rule.clone()].into(), force: [rule].into() };
+        let answers = |namespace, labels| (rules.skips(namespace, labels), rules.forces(namespace, labels));
+        let (a, b) = (labels("a"), labels("b"));
+        assert_eq!(answers("db", Some(&a)), (true, true));
+        assert_eq!([answers("web", Some(&a)), answers("db", Some(&b))], [(false, false); 2]);
+        assert_eq!(answers("", None), (true, false));
+        assert!(!PodRules::default().skips("", None));
     }
 }

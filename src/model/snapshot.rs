@@ -24,6 +24,8 @@ pub struct Snapshot {
     pub pods: Vec<Pod>,
     /// Why the API server's word is missing.
     pub api_error: Option<String>,
+    /// The agent's. A stop or a start may be under way, or have failed, with no record of it.
+    pub sees_no_calls: bool,
     pub kubelet_running: bool,
     /// When the runtime's lists were last seen to be slow or to fail.
     pub runtime_unhealthy_at: Option<SystemTime>,
@@ -96,6 +98,7 @@ impl Snapshot {
             aliases: Vec::new(),
             pods: Vec::new(),
             api_error: None,
+            sees_no_calls: false,
             kubelet_running: true,
             runtime_unhealthy_at: None,
             csi_drivers: None,

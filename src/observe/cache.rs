@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use parking_lot::{Mutex, MutexGuard};
@@ -13,12 +14,13 @@ use super::bundles::Bundle;
 use super::cluster::Cluster;
 use super::cni;
 use super::origin::Source;
+use super::unseen_start::UnseenStart;
 use crate::cri::api::PodSandbox;
 use crate::cri::{Failure, Status};
 use crate::kernel::{Dir, if_present};
 use crate::model::{
-    ApiPresence, DriverAnswer, HANDED_BACK, InitProcess, Mount, MountId, NodePath, OPT_OUT, Origin, Pod, PodRef,
-    RuntimeError, StopErrorKind, StopRecord, TaskState, opts_out,
+    ApiPresence, DriverAnswer, HANDED_BACK, InitProcess, Labels, Mount, MountId, NodePath, OPT_OUT, Origin, Pod,
+    PodRef, PodRules, RuntimeError, StopErrorKind, StopRecord, TaskState, opts_out,
 };
 use crate::store::Notes;
 
@@ -38,13 +40,19 @@ pub(super) struct Memory {
     pub stray_netns: HashMap<NodePath, SystemTime>,
     /// The pods with a RunPodSandbox in flight, once for each call.
     pub starting: Vec<String>,
+    /// Those of the last pass.
+    pub rules: PodRules,
 }
 
 #[derive(Clone, Default)]
 pub(super) struct KnownPod {
     pub id: PodRef,
     pub source: Source,
+    /// None if neither the API server nor the runtime has told of the pod.
+    pub labels: Option<Arc<Labels>>,
     pub opted_out: bool,
+    pub may_force: bool,
+    pub unseen_start: UnseenStart,
     pub finished_since: Option<SystemTime>,
     pub network_mounts: Vec<Mount>,
     /// By the mount point, relative to the pod's folder.
@@ -72,6 +80,7 @@ impl Cache {
         let known = memory.pods.entry(sandbox.uid().into()).or_default();
         if let Some(metadata) = sandbox.metadata.clone().filter(|_| known.id.name.is_empty()) {
             known.id = PodRef { uid: metadata.uid, namespace: metadata.namespace, name: metadata.name };
+            known.labels = Some(Arc::new(sandbox.labels.clone().into_iter().collect()));
             known.opted_out = sandbox.annotations.get(OPT_OUT).is_some_and(|value| opts_out(value));
         }
         if let Some(source) = sandbox.annotations.get("kubernetes.io/config.source") {
@@ -86,18 +95,21 @@ impl Cache {
             true => (ApiPresence::Absent { since: UNIX_EPOCH, grace: Duration::ZERO, left: UNIX_EPOCH }, None),
             false => self.cluster.presence(uid),
         };
-        let mut memory = self.memory();
-        let known = memory.pods.entry(uid.into()).or_default();
+        let Memory { pods, rules, .. } = &mut *self.memory();
+        let known = pods.entry(uid.into()).or_default();
         known.id.uid = uid.into();
         if let Some(listed) = listed {
-            (known.id, known.opted_out) = (listed.id, listed.opted_out);
+            (known.id, known.labels, known.opted_out) = (listed.id, Some(listed.labels), listed.opted_out);
             known.source = match (listed.is_mirror, known.source) {
                 (false, _) => Source::Api,
                 (true, Source::File) => Source::File,
                 (true, _) => Source::OtherStatic,
             };
         }
-        (presence, known.clone())
+        let (namespace, labels) = (&known.id.namespace, known.labels.as_deref());
+        let is_skipped = !uid.contains(HANDED_BACK) && rules.skips(namespace, labels);
+        let (opted_out, may_force) = (known.opted_out || is_skipped, rules.forces(namespace, labels));
+        (presence, KnownPod { opted_out, may_force, ..known.clone() })
     }
 
     /// Whether the sandbox has a stacked netns, a corrupt CNI cache file or a dead container's rootfs, or may have.
@@ -140,17 +152,7 @@ impl Cache {
 
     /// Keeps the runtime's error for the planner. False for an error that says nothing about the task.
     pub fn note_stop_error(&self, task: &str, status: &Status) -> bool {
-        let kind = match Failure::of(status) {
-            Failure::Unavailable | Failure::RemovalInProgress | Failure::NotFound | Failure::NoSuchContainer => {
-                return false;
-            }
-            Failure::NetnsFile => StopErrorKind::NetnsFile,
-            Failure::CniCache => StopErrorKind::CniCache,
-            Failure::CniDel => StopErrorKind::Cni,
-            Failure::Shm | Failure::BusyMount => StopErrorKind::BusyMount,
-            Failure::LostState => StopErrorKind::LostState,
-            Failure::Nsenter | Failure::LostShim | Failure::StopTimeout | Failure::Other => StopErrorKind::Other,
-        };
+        let Some(kind) = stop_error_kind(Failure::of(status)) else { return false };
         self.update_stop(task, |stop| {
             stop.asked.get_or_insert_with(SystemTime::now);
             stop.error = Some(RuntimeError::new(kind, status.message()));
@@ -190,8 +192,24 @@ impl Cache {
         let (presence, known) = self.identify(&named.uid);
         let origin = if known.source == Source::Api { Origin::Api } else { Origin::default() };
         let id = if known.id.name.is_empty() { named } else { known.id };
-        Pod { id, presence, origin, opted_out: known.opted_out, finished_since: known.finished_since, ..Pod::default() }
+        let KnownPod { opted_out, may_force, finished_since, .. } = known;
+        Pod { id, presence, origin, opted_out, may_force, finished_since, ..Pod::default() }
     }
+}
+
+/// None for an error that says nothing about the task.
+pub(super) fn stop_error_kind(failure: Failure) -> Option<StopErrorKind> {
+    Some(match failure {
+        Failure::Unavailable | Failure::RemovalInProgress | Failure::NotFound | Failure::NoSuchContainer => {
+            return None;
+        }
+        Failure::NetnsFile => StopErrorKind::NetnsFile,
+        Failure::CniCache => StopErrorKind::CniCache,
+        Failure::CniDel => StopErrorKind::Cni,
+        Failure::Shm | Failure::BusyMount => StopErrorKind::BusyMount,
+        Failure::LostState => StopErrorKind::LostState,
+        Failure::Nsenter | Failure::LostShim | Failure::StopTimeout | Failure::Other => StopErrorKind::Other,
+    })
 }
 
 /// For a path of the runtime's. It spares the mount table, which takes milliseconds to read.

@@ -16,7 +16,7 @@ use super::scope::{Depth, Scope, Selection};
 use super::shims;
 use crate::kernel::{Role, Workers};
 use crate::model::{
-    Doomed, HOUSEKEEPING, Inspection, Known, Layout, Mount, Parked, Pod, PodRef, Shim, Snapshot, Task, TaskState,
+    Doomed, HOUSEKEEPING, Inspection, Known, Layout, Mode, Mount, Parked, Pod, PodRef, Shim, Snapshot, Task, TaskState,
     VolumeKind, needs_inspection_from,
 };
 
@@ -151,6 +151,10 @@ impl Inspector<'_> {
         let uids: HashSet<_> = shared.flat_map(Mount::pod_uids).collect();
         let users = uids.into_iter().map(|uid| self.cache.cached_pod(PodRef::unnamed(uid)));
         let leaving = users.filter(Pod::is_terminating);
-        leaving.map(|pod| (pod.id.uid.clone(), Doomed::time(&pod).filter(|_| !pod.opted_out))).collect()
+        // A rule that lets one pod be forced must not cost another its writes.
+        let policy = &snapshot.policy;
+        let is_spared =
+            |pod: &Pod| pod.opted_out || !policy.rules.force.is_empty() && policy.mode_for(pod) == Mode::Repair;
+        leaving.map(|pod| (pod.id.uid.clone(), Doomed::time(&pod).filter(|_| !is_spared(&pod)))).collect()
     }
 }

@@ -53,7 +53,7 @@ fn add_pods(cache: &Cache, settings: &Settings, snapshot: &mut Snapshot, sources
     for (uid, pod) in &mut pods {
         let (presence, known) = cache.identify(uid);
         pod.origin = manifests.origin(&known.id, known.source);
-        (pod.id, pod.presence, pod.opted_out) = (known.id, presence, known.opted_out);
+        (pod.id, pod.presence, pod.opted_out, pod.may_force) = (known.id, presence, known.opted_out, known.may_force);
         (pod.starting, pod.finished_since) = (sources.starting.contains(*uid), known.finished_since);
     }
     let mut pods: Vec<_> = pods.into_values().collect();
@@ -75,6 +75,9 @@ fn add_pods(cache: &Cache, settings: &Settings, snapshot: &mut Snapshot, sources
 
 fn note_first_sightings(cache: &Cache, snapshot: &Snapshot, pod: &mut Pod) {
     let mut memory = cache.memory();
+    if let Some(known) = memory.pods.get_mut(&pod.id.uid).filter(|_| snapshot.sees_no_calls) {
+        pod.starting = known.unseen_start.may_be_under_way(pod, snapshot.now);
+    }
     pod.finished_since = Finished::check(snapshot, pod).map(|finished| finished.since());
     if let Some(known) = memory.pods.get_mut(&pod.id.uid) {
         let mounts = snapshot.mounts.within(&snapshot.layout.pod(&pod.id.uid));

@@ -4,6 +4,7 @@
 mod bundles;
 mod cache;
 mod cgroups;
+pub mod changes;
 mod cluster;
 mod cni;
 mod folder;
@@ -20,6 +21,7 @@ mod shims;
 mod sources;
 mod strays;
 mod tasks;
+mod unseen_start;
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -36,6 +38,7 @@ use crate::store::{home, notes::Notes};
 pub use cache::Cache;
 pub use cluster::Cluster;
 use inspector::Inspector;
+use kill_events::KillEvents;
 use origin::{Manifests, Source};
 use prober::Prober;
 use reader::Reader;
@@ -43,10 +46,19 @@ pub use runtime::RuntimeClient;
 pub use scope::{Depth, Scope, Selection};
 use sources::Sources;
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Caller {
+    /// It sees the kubelet's calls.
+    Proxy,
+    Agent,
+    /// It soon ends, and must work out since when things are so, where the others have watched them.
+    Command,
+}
+
 pub struct Observer {
     settings: Arc<Settings>,
-    /// A command that soon ends must work out since when things are so, where the proxy has watched them.
-    is_command: bool,
+    caller: Caller,
+    kill_events: KillEvents,
     cache: Arc<Cache>,
     runtime: RuntimeClient,
     prober: Prober,
@@ -55,12 +67,15 @@ pub struct Observer {
 }
 
 impl Observer {
-    pub fn new(settings: Arc<Settings>, workers: Workers, is_command: bool) -> Self {
-        let socket = &settings.runtime_socket;
+    pub fn new(settings: Arc<Settings>, workers: Workers, caller: Caller) -> Self {
+        let (socket, is_command) = (&settings.runtime_socket, caller == Caller::Command);
         let client = if is_command { cri::Client::new(socket) } else { cri::Client::patient(socket) };
+        let cache = Cache::new(Cluster::new(&settings), Notes::load(&settings.run_dir(), !is_command));
+        cache.memory().rules = settings.policy.rules.clone();
         Self {
-            is_command,
-            cache: Arc::new(Cache::new(Cluster::new(&settings), Notes::load(&settings.run_dir(), !is_command))),
+            caller,
+            kill_events: KillEvents::default(),
+            cache: Arc::new(cache),
             runtime: RuntimeClient::new(socket, client),
             prober: Prober::new(workers.clone()),
             workers,
@@ -90,12 +105,12 @@ impl Observer {
             self.runtime.prune();
             self.prober.prune();
         }
-        if self.is_command {
+        if self.caller == Caller::Command {
             self.backdate(&mut snapshot).await;
         }
         if scope.depth != Depth::Inventory {
-            if self.is_command {
-                kill_events::add_errors(self.cluster(), &mut snapshot).await;
+            if self.caller != Caller::Proxy {
+                self.kill_events.add_errors(&self.settings, self.cluster(), &mut snapshot).await;
             }
             let Self { cache, runtime, prober, workers, reader, .. } = self;
             Inspector { cache, runtime, prober, workers, reader }.inspect(&mut snapshot, scope).await;
@@ -105,18 +120,20 @@ impl Observer {
 
     async fn inventory(&self, scope: &Scope, policy: Policy) -> Result<Snapshot> {
         let (now, root) = (SystemTime::now(), self.settings.kubelet_root.clone());
+        self.cache.memory().rules.clone_from(&policy.rules);
         let layout = self.reader.run(move || home::layout(&root)).await?;
         let sources = Sources::read(scope, &layout, &self.cache, &self.runtime, &self.reader).await?;
         if !scope.api_wait.is_zero() {
             let pods = sources.uids.iter().filter(|uid| !uid.contains(HANDED_BACK)).cloned().collect();
-            let since = if self.is_command { SystemTime::UNIX_EPOCH } else { now };
+            let since = if self.caller == Caller::Command { SystemTime::UNIX_EPOCH } else { now };
             self.cluster().settle(&pods, since, scope.api_wait).await;
         }
         let mut snapshot = Snapshot {
             api_error: self.cluster().error(),
             runtime: sources.runtime,
             // A command has not watched the runtime, and one slow list of its own says little.
-            runtime_unhealthy_at: self.runtime.unhealthy_at().filter(|_| !self.is_command),
+            runtime_unhealthy_at: self.runtime.unhealthy_at().filter(|_| self.caller != Caller::Command),
+            sees_no_calls: self.caller == Caller::Agent,
             largest_list: sources.largest_list(),
             ..Snapshot::new(now, policy, layout)
         };

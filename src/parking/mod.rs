@@ -5,6 +5,7 @@
 //! |---|---|---|
 //! | A sandbox has stopped | `stop` | Its pod's exposed volumes are parked, and its small emptyDirs `seal`ed |
 //! | A kubelet has started | `kubelet_start` | The exposed volumes of each pod that it may not keep are parked |
+//! | The agent hears of a deletion | `deletion` | That pod's exposed volumes are parked |
 //! | A sandbox or container is made | `start` | Its pod's volumes are put back |
 //! | A pass finds one of those missed | [`Parking::apply`] | The same |
 //! | An operator restores or uninstalls | `offline` | What the kubelet still expects is put back |
@@ -12,6 +13,7 @@
 //! `volume` has the renames, and `placeholder` what is left in a volume's place. Parking needs neither the API server
 //! nor a worker. It also works where the janitor makes no repairs, since a rename is the same in every mount namespace.
 
+pub mod deletion;
 mod kubelet_start;
 pub mod offline;
 mod placeholder;
@@ -119,7 +121,7 @@ impl Parking {
             let finding = exposed::parking(pod, layout, &policy, &exposure, proof.clone());
             match judge(&policy, SystemTime::now(), None, finding) {
                 finding if finding.verdict == Verdict::Due => due.push(finding),
-                finding => self.recorder.reporter.unrepaired(&EventTarget::of(Some(pod)), &finding),
+                finding => self.recorder.unrepaired(&EventTarget::of(Some(pod)), &finding),
             }
         }
         self.move_or_fail(locked, due).await

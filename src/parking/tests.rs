@@ -41,7 +41,7 @@ impl Node {
             .and(fs::write(volume.join("file"), "kept"))
             .unwrap();
 
-        let observer = Arc::new(Observer::new(settings.clone(), Default::default(), false));
+        let observer = Arc::new(Observer::new(settings.clone(), Default::default(), crate::observe::Caller::Proxy));
         let (reporter, timer) = (Arc::new(Reporter::new("n", observer.cluster().link())), Arc::<SweepTimer>::default());
         let recorder =
             Arc::new(Recorder::new(reporter.clone(), Metrics::default(), settings.action_log(), timer.clone()));

@@ -26,8 +26,7 @@ pub struct Client {
 
 impl Client {
     pub fn new(pid: Option<i32>) -> Arc<Self> {
-        let is_kubelet =
-            pid.is_some_and(|pid| matches!(process::stat(pid), Ok(Some(it)) if it.process.command == "kubelet"));
+        let is_kubelet = pid.is_some_and(|pid| matches!(process::command(pid), Ok(Some(name)) if name == "kubelet"));
         Arc::new(Self { pid, calls: TaskTracker::new(), is_kubelet, connected: Instant::now(), last_call: None.into() })
     }
 

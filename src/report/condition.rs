@@ -50,6 +50,14 @@ async fn write(client: kube::Client, node_name: &str, state: &State) -> kube::Re
     nodes.patch_status(node_name, &Default::default(), &patch).await.map(drop)
 }
 
+/// For a node that nothing looks after any more.
+pub async fn remove(kubeconfig: &std::path::Path, node_name: &str) -> anyhow::Result<()> {
+    let nodes = kube::Api::<Node>::all(crate::apiserver::kube_client(kubeconfig).await?);
+    let patch = serde_json::json!({"status": {"conditions": [{"type": CONDITION, "$patch": "delete"}]}});
+    nodes.patch_status(node_name, &Default::default(), &Patch::Strategic(patch)).await?;
+    Ok(())
+}
+
 fn build(state: &State, before: Option<&NodeCondition>) -> NodeCondition {
     let (status, reason, message) = match state {
         State::Stuck(pods) if pods.is_empty() => ("False", "NoStuckPods", "0 pods are stuck".into()),

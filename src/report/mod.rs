@@ -55,8 +55,7 @@ impl Reporter {
         Self { events: events::Queue::new(node_name.into(), link), throttle: Mutex::default() }
     }
 
-    /// Tells of a finding that nothing is being done about. It may be called at every pass.
-    pub fn unrepaired(&self, target: &EventTarget, finding: &Finding) {
+    fn unrepaired(&self, target: &EventTarget, finding: &Finding) {
         let reason = if finding.verdict == Verdict::Observed { Reason::WouldRepair } else { Reason::TeardownBlocked };
         self.warn(reason, target, finding, format!("{}. {}.", finding.detail, finding.next_step()));
     }

@@ -12,11 +12,13 @@ use tokio::time::Instant;
 use super::metrics::Metrics;
 use super::{EventTarget, Reporter};
 use crate::kernel::blocking;
-use crate::model::{Action, Finding, Outcome};
+use crate::model::{Action, Finding, FindingKey, Outcome, Verdict};
 use crate::store::{ActionLog, Entry};
 use crate::timer::SweepTimer;
 
 const REPAIRS_REMEMBERED: Duration = Duration::from_secs(5 * 60);
+/// Longer than the time between two thorough sweeps.
+const OBSERVED_REMEMBERED: Duration = Duration::from_secs(15 * 60);
 
 /// One pod's findings that are about to be acted on, or the node's.
 pub struct PodRepairs {
@@ -39,18 +41,36 @@ pub struct Attempt {
 
 #[derive(derive_new::new)]
 pub struct Recorder {
-    pub reporter: Arc<Reporter>,
+    reporter: Arc<Reporter>,
     metrics: Metrics,
     log: ActionLog,
     pub timer: Arc<SweepTimer>,
     /// By the pod's UID.
     #[new(default)]
     last_repairs: Mutex<HashMap<String, Instant>>,
+    /// When each was last found due in `observe` mode, so that it counts once.
+    #[new(default)]
+    observed: Mutex<HashMap<FindingKey, Instant>>,
 }
 
 impl Recorder {
     pub fn last_repair(&self, uid: &str) -> Option<Instant> {
         self.last_repairs.lock().get(uid).copied()
+    }
+
+    /// Tells of a finding that nothing is being done about. It may be called at every pass.
+    pub fn unrepaired(&self, target: &EventTarget, finding: &Finding) {
+        if let Some(action) = finding.action().filter(|_| finding.verdict == Verdict::Observed) {
+            let mut observed = self.observed.lock();
+            if observed.insert(finding.key(), Instant::now()).is_none() {
+                self.metrics.repair_observed(action.repair());
+                // Only now and then, since a node can have thousands.
+                if observed.len().is_power_of_two() {
+                    observed.retain(|_, at| at.elapsed() < OBSERVED_REMEMBERED);
+                }
+            }
+        }
+        self.reporter.unrepaired(target, finding);
     }
 
     /// Returns once the intents are on disk.

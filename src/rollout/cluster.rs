@@ -13,19 +13,24 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 
 use super::compare::{Calls, Pods};
-use super::manifests::{self, MANAGED_BY, NAMESPACE};
+use super::manifests::{self, MANAGED_BY};
 use super::order::{BEFORE, INSTALLER, MODE, Order, REPORT, TRIAL};
 use super::spec::Spec;
 use crate::apiserver::{is_conflict, unless_gone};
 
 #[derive(Clone)]
-pub struct Cluster(pub Client);
+pub struct Cluster {
+    pub client: Client,
+    /// Where the installers and the state are.
+    pub namespace: String,
+}
 
 impl Cluster {
     /// Sorted by name.
     pub async fn nodes(&self, selector: &str) -> Result<Vec<Node>> {
         let chosen = ListParams::default().labels(selector);
-        let mut nodes = Api::<Node>::all(self.0.clone()).list(&chosen).await.context("cannot list the nodes")?.items;
+        let mut nodes =
+            Api::<Node>::all(self.client.clone()).list(&chosen).await.context("cannot list the nodes")?.items;
         nodes.sort_by_key(ResourceExt::name_any);
         Ok(nodes)
     }
@@ -57,7 +62,7 @@ impl Cluster {
             TRIAL: on_trial.then_some("true"),
         });
         let (name, patch) = (node.name_any(), json!({"metadata": {"labels": labels, "annotations": annotations}}));
-        let nodes = Api::<Node>::all(self.0.clone());
+        let nodes = Api::<Node>::all(self.client.clone());
         unless_gone(nodes.patch(&name, &Default::default(), &Patch::Merge(patch)).await)
             .with_context(|| format!("cannot label node {name}"))
     }
@@ -67,9 +72,9 @@ impl Cluster {
     }
 
     pub async fn ensure_namespace(&self) -> Result<()> {
-        let namespaces = Api::<Namespace>::all(self.0.clone());
-        if namespaces.get_opt(NAMESPACE).await.context("cannot read the namespace")?.is_none() {
-            let created = namespaces.create(&Default::default(), &manifests::namespace()?).await;
+        let namespaces = Api::<Namespace>::all(self.client.clone());
+        if namespaces.get_opt(&self.namespace).await.context("cannot read the namespace")?.is_none() {
+            let created = namespaces.create(&Default::default(), &manifests::namespace(&self.namespace)?).await;
             created.context("cannot create the namespace; apply `cri-janitor rollout manifests` as an admin")?;
         }
         Ok(())
@@ -102,11 +107,11 @@ impl Cluster {
     }
 
     fn installers(&self) -> Api<DaemonSet> {
-        Api::namespaced(self.0.clone(), NAMESPACE)
+        Api::namespaced(self.client.clone(), &self.namespace)
     }
 
     pub fn own_pods(&self) -> Api<Pod> {
-        Api::namespaced(self.0.clone(), NAMESPACE)
+        Api::namespaced(self.client.clone(), &self.namespace)
     }
 
     /// The installer's pod on each node where it runs.
@@ -116,14 +121,15 @@ impl Cluster {
 
     pub async fn pods_on(&self, node: &str) -> Result<Pods> {
         let on_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
-        let pods = Api::<Pod>::all(self.0.clone()).list(&on_node).await.context("cannot list pods")?;
+        let pods = Api::<Pod>::all(self.client.clone()).list(&on_node).await.context("cannot list pods")?;
         Ok(Pods::new(&pods.items, Timestamp::now()))
     }
 
     pub async fn calls_of(&self, node: &str) -> Result<Calls> {
         let request = http::Request::get(format!("/api/v1/nodes/{node}/proxy/metrics")).body(Vec::new())?;
-        let metrics =
-            async { anyhow::Ok(tokio::time::timeout(Duration::from_secs(15), self.0.request_text(request)).await??) };
+        let metrics = async {
+            anyhow::Ok(tokio::time::timeout(Duration::from_secs(15), self.client.request_text(request)).await??)
+        };
         let metrics = metrics.await.with_context(|| format!("cannot read the metrics of the kubelet on {node}"))?;
         Ok(Calls::from_metrics(&metrics))
     }

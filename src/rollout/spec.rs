@@ -3,8 +3,12 @@
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
+use super::order::Order;
 use crate::model::Mode;
+
+pub const INSTALLER_PREFIX: &str = "installer-";
 
 /// How much of the pool has the new version after a step.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -47,13 +51,27 @@ pub struct Spec {
     pub node_timeout_seconds: u64,
     pub batch: usize,
     pub tolerance: u64,
+    /// The text of the proxy's config file. Without it each node keeps its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub config: Option<String>,
+    /// Fields for the spec of the installers' pods and the test pods.
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    pub pod_spec: Map<String, Value>,
 }
 
 impl Spec {
     /// The name of the DaemonSet. A second rollout of the same version finds the first one's.
     pub fn installer(&self) -> String {
-        let template = format!("{} {}", self.image, self.revert_after_seconds);
-        format!("installer-{}", &crate::model::fingerprint(template.as_bytes())[6..])
+        let pod: String = self.pod_spec.iter().map(|(field, value)| format!(" {field}={value}")).collect();
+        let template =
+            format!("{} {}{pod}{}", self.image, self.revert_after_seconds, self.config.as_deref().unwrap_or_default());
+        format!("{INSTALLER_PREFIX}{}", &crate::model::fingerprint(template.as_bytes())[6..])
+    }
+
+    /// What a node has when the rollout is done.
+    pub fn last_order(&self) -> Order {
+        let mode = self.modes.last().map(ToString::to_string).unwrap_or_default();
+        Order { installer: self.installer(), mode, trial: false }
     }
 
     /// Every step in the first mode, then every step in the next.

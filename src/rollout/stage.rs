@@ -19,8 +19,7 @@ use crate::apiserver::is_ready;
 
 /// The nodes that the rollout is for, in the order in which they are taken: control plane last.
 fn queue<'a>(pool: &'a [Node], spec: &Spec, order: &Order) -> Vec<&'a Node> {
-    let last_mode = spec.modes.last().map(ToString::to_string).unwrap_or_default();
-    let finished = Order { mode: last_mode, trial: false, ..order.clone() };
+    let finished = spec.last_order();
     let is_finished = |node: &Node| Report::current(node).is_some_and(|told| told.order == finished && !told.failed());
     let on_trial = |node: &Node| Order::of(node).is_some_and(|order| order.trial);
     let mut queue: Vec<_> = pool.iter().filter(|node| on_trial(node) || is_ready(node) && !is_finished(node)).collect();

@@ -6,7 +6,6 @@ use kube::{Api, Client};
 use serde::{Deserialize, Serialize};
 
 use super::compare::Comparison;
-use super::manifests::NAMESPACE;
 use super::spec::Spec;
 use crate::apiserver::{is_conflict, unless_gone};
 
@@ -43,19 +42,42 @@ pub struct State {
     /// Why it was rolled back.
     pub reason: Option<String>,
     pub comparison: Option<Comparison>,
+    /// The last rollout before this one that was done.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub previous: Option<Spec>,
 }
 
 impl State {
-    pub fn new(spec: Spec) -> Self {
-        Self { format: 1, spec, phase: Phase::Running, stage: 0, driver: 0, reason: None, comparison: None }
+    pub fn new(spec: Spec, last: Option<&Self>) -> Self {
+        let previous = last.and_then(Self::settled).cloned();
+        Self { format: 1, spec, phase: Phase::Running, stage: 0, driver: 0, reason: None, comparison: None, previous }
+    }
+
+    /// What the pool has, and a node that joins it gets.
+    pub fn settled(&self) -> Option<&Spec> {
+        if self.phase == Phase::Done { Some(&self.spec) } else { self.previous.as_ref() }
+    }
+
+    pub fn summary(&self) -> String {
+        let (image, steps) = (&self.spec.image, self.spec.stages().len());
+        let (step, reason) = ((self.stage + 1).min(steps), self.reason.as_deref().unwrap_or_default());
+        match self.phase {
+            Phase::Running => format!("The rollout of {image} is at step {step} of {steps}; `resume` takes it over"),
+            Phase::Paused => format!("The rollout of {image} is paused at step {step} of {steps}"),
+            Phase::Confirming => format!("The rollout of {image} has passed every step, and is being confirmed"),
+            Phase::Done => format!("The rollout of {image} is done"),
+            Phase::RollingBack => format!("The rollout of {image} is being rolled back: {reason}"),
+            Phase::RolledBack => format!("The rollout of {image} was rolled back: {reason}"),
+        }
     }
 }
 
+#[derive(Clone)]
 pub struct Store(Api<ConfigMap>);
 
 impl Store {
-    pub fn new(client: Client) -> Self {
-        Self(Api::namespaced(client, NAMESPACE))
+    pub fn new(client: Client, namespace: &str) -> Self {
+        Self(Api::namespaced(client, namespace))
     }
 
     pub async fn load(&self) -> Result<Option<State>> {
@@ -88,8 +110,7 @@ impl Store {
 
 fn parse(map: &ConfigMap) -> Result<State> {
     let text = map.data.as_ref().and_then(|data| data.get(KEY)).map_or("", String::as_str);
-    let state: State =
-        serde_json::from_str(text).with_context(|| format!("ConfigMap {NAMESPACE}/{NAME} is damaged"))?;
-    ensure!(state.format == 1, "ConfigMap {NAMESPACE}/{NAME} is from a later version of cri-janitor");
+    let state: State = serde_json::from_str(text).with_context(|| format!("ConfigMap {NAME} is damaged"))?;
+    ensure!(state.format == 1, "ConfigMap {NAME} is from a later version of cri-janitor");
     Ok(state)
 }

@@ -1,7 +1,8 @@
-//! Life as a systemd service: readiness, the watchdog, the fallback to relaying only, and reloads.
+//! Life as a systemd service: readiness, the watchdog, the fallback to relaying only, and reloads. `pod` has life as a pod.
 
 pub mod handover;
 pub mod logging;
+pub mod pod;
 mod record;
 
 use sd_notify::NotifyState;

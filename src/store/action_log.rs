@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::fcntl::{FallocateFlags, fallocate};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::kernel::{IoContext, read_file};
 use crate::model::{Cause, Finding, NodePath, Outcome, PodRef, Repair};
@@ -57,6 +57,21 @@ impl<'a> Entry<'a> {
     }
 }
 
+/// An action, read back with its outcome. The names stay text, since a later version may have written them.
+#[derive(Serialize, Deserialize)]
+pub struct Logged {
+    pub time: jiff::Timestamp,
+    pub pod: Option<PodRef>,
+    pub cause: String,
+    path: Option<String>,
+    repair: Option<String>,
+    pub action: Option<String>,
+    detail: Option<String>,
+    /// None if it was cut short, or is under way.
+    pub outcome: Option<String>,
+    pub reason: Option<String>,
+}
+
 #[derive(Clone)]
 pub struct ActionLog {
     state_dir: PathBuf,
@@ -90,6 +105,24 @@ impl ActionLog {
             }
             written => written,
         }
+    }
+
+    /// Oldest first. A line that a crash has cut short is left out.
+    pub fn read(&self) -> io::Result<Vec<Logged>> {
+        let mut actions = Vec::<Logged>::new();
+        for (folder, name) in [(&self.state_dir, LOG), (&self.overflow_dir, OVERFLOW)] {
+            let [older, newer] = [format!("{name}.1"), name.into()].map(|name| read_file(folder.join(name)));
+            let lines = [older?.unwrap_or_default(), newer?.unwrap_or_default()].join(&b'\n');
+            for line in lines.split(|byte| *byte == b'\n').filter_map(|line| super::decode::<Logged>(line).ok()) {
+                let is_its = |it: &&mut Logged| (&it.pod, &it.cause, &it.path) == (&line.pod, &line.cause, &line.path);
+                if line.outcome.is_none() {
+                    actions.push(line);
+                } else if let Some(intent) = actions.iter_mut().rev().filter(|it| it.outcome.is_none()).find(is_its) {
+                    (intent.outcome, intent.reason) = (line.outcome, line.reason);
+                }
+            }
+        }
+        Ok(actions)
     }
 
     /// Whether lines wait for room in the state folder.

@@ -2,6 +2,7 @@
 //! it. `docs/files.md` lists them.
 
 pub mod action_log;
+pub mod agent;
 pub mod files;
 pub mod home;
 pub mod lock;
@@ -24,6 +25,7 @@ use serde::{Deserialize, Serialize};
 use crate::kernel::{Dir, IoContext};
 
 pub use action_log::{ActionLog, Entry};
+pub use agent::AgentStatus;
 pub use lock::PodLock;
 pub use notes::{Note, Notes};
 pub use proxy_status::ProxyStatus;

@@ -15,6 +15,7 @@ pub struct ProxyStatus {
     pub listen: std::path::PathBuf,
     pub mode: Mode,
     pub patience: Duration,
+    pub metrics_address: Option<std::net::SocketAddr>,
 }
 
 impl ProxyStatus {
@@ -25,7 +26,10 @@ impl ProxyStatus {
 
     /// None if no proxy runs.
     pub fn current(run_dir: &Path) -> Option<Self> {
-        let proxy: Self = super::decode(&std::fs::read(run_dir.join(FILE)).ok()?).ok()?;
-        std::os::unix::net::UnixStream::connect(&proxy.listen).ok().map(|_| proxy)
+        Self::last(run_dir).filter(|proxy| std::os::unix::net::UnixStream::connect(&proxy.listen).is_ok())
+    }
+
+    pub fn last(run_dir: &Path) -> Option<Self> {
+        super::decode(&std::fs::read(run_dir.join(FILE)).ok()?).ok()
     }
 }

@@ -122,6 +122,8 @@ fn alerts_dashboard_and_manual_name_only_metrics_that_exist_and_the_manual_names
     metrics.call_ended(Method::Status, Code::Unavailable);
     metrics.status_amended(Method::ContainerStatus, "hung");
     metrics.set_stuck_pods([("cause", Duration::ZERO)]);
+    metrics.set_needs(&[]);
+    metrics.repair_observed(Repair::Thaw);
     metrics.repair_tried(Repair::Thaw, &Outcome::Failed(String::new()));
     let samples: String = metrics.render().split_inclusive('\n').filter(|line| !line.starts_with('#')).collect();
     let exported = names_in(&samples);

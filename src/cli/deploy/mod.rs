@@ -17,7 +17,7 @@ use super::output::Output;
 use crate::config::Config;
 use crate::host::install::{self, Options};
 use crate::host::installer::{self, Installer};
-use crate::service::handover;
+use crate::service::{handover, pod};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -37,7 +37,7 @@ pub enum Command {
     Install {
         #[command(flatten)]
         install: InstallArgs,
-        /// Leave the kubelet alone, for a node that kubeadm did not set up
+        /// Leave the kubelet alone, to point it at the proxy yourself
         #[arg(long)]
         service_only: bool,
         /// Say what would be done, and change nothing
@@ -85,9 +85,10 @@ pub struct InstallArgs {
     /// The binary to install [default: this one]
     #[arg(long, value_name = "FILE")]
     binary: Option<PathBuf>,
-    /// Where the binary is copied, unless it is the package's
-    #[arg(long, value_name = "DIR", default_value = "/usr/local/bin")]
-    bin_dir: PathBuf,
+    /// Where the binary is copied, unless it is the package's [default: /usr/local/bin; if that is read-only,
+    /// /home/kubernetes/bin or /opt/bin]
+    #[arg(long, value_name = "DIR")]
+    bin_dir: Option<PathBuf>,
 }
 
 impl InstallArgs {
@@ -106,9 +107,6 @@ pub enum InstallerCommand {
         name: String,
         #[arg(long)]
         node_name: String,
-        /// Do the work in this process
-        #[arg(long)]
-        on_host: bool,
         #[command(flatten)]
         install: InstallArgs,
     },
@@ -127,7 +125,7 @@ fn seconds(text: &str) -> Result<Duration, String> {
 
 pub fn run(command: Command) -> Result<ExitCode> {
     match command {
-        Command::Doctor { output, node } => return doctor::run(&node, output),
+        Command::Doctor { output, node } => return doctor::run(&super::node::on_the_host(&node)?, output),
         Command::Rollout(args) => return rollout::run(args),
         Command::Install { install, service_only, dry_run, node } => {
             block_on(install::install(&node, &install.options(service_only, dry_run)?))?;
@@ -136,10 +134,8 @@ pub fn run(command: Command) -> Result<ExitCode> {
         Command::Reload { binary } => println!("Process {} has taken over", handover::request(&binary)?),
         Command::AwaitHealthy { timeout } => block_on(install::await_healthy(timeout))?,
         Command::RestoreParked => block_on(install::restore_parked())?,
-        Command::Installer(InstallerCommand::Run { on_host: false, .. }) => {
-            block_on(until_terminated(installer::supervise()))?;
-        }
-        Command::Installer(InstallerCommand::Run { name, node_name, install, .. }) => {
+        Command::Installer(InstallerCommand::Run { .. }) if !pod::is_supervised() => return block_on(pod::supervise()),
+        Command::Installer(InstallerCommand::Run { name, node_name, install }) => {
             let installer = Installer::enter(name, node_name, install.options(false, false)?)?;
             block_on(installer.run())?;
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::cli::output::{BOLD, one_line, print, styled, table};
-use crate::rollout::{Comparison, NodeStatus, Phase, Side, State, Update};
+use crate::rollout::{Comparison, NodeStatus, Side, State, Update};
 
 #[derive(Default)]
 pub struct Progress(RefCell<Option<ProgressBar>>);
@@ -49,21 +49,8 @@ fn comparison_table(comparison: &Comparison) -> String {
     table("  ", &["", "READY", "SAMPLED", "CRI ERRORS", "RESTARTS", "STUCK PODS"], &rows)
 }
 
-pub fn summary(state: &State) -> String {
-    let (image, steps) = (&state.spec.image, state.spec.stages().len());
-    let (step, reason) = ((state.stage + 1).min(steps), state.reason.as_deref().unwrap_or_default());
-    one_line(&match state.phase {
-        Phase::Running => format!("The rollout of {image} is at step {step} of {steps}; `resume` takes it over"),
-        Phase::Paused => format!("The rollout of {image} is paused at step {step} of {steps}"),
-        Phase::Confirming => format!("The rollout of {image} has passed every step, and is being confirmed"),
-        Phase::Done => format!("The rollout of {image} is done"),
-        Phase::RollingBack => format!("The rollout of {image} is being rolled back: {reason}"),
-        Phase::RolledBack => format!("The rollout of {image} was rolled back: {reason}"),
-    })
-}
-
 pub fn status(state: Option<&State>, nodes: &[NodeStatus]) -> String {
-    let mut parts = vec![state.map_or_else(|| "There is no rollout".into(), summary)];
+    let mut parts = vec![state.map_or_else(|| "There is no rollout".into(), |state| one_line(&state.summary()))];
     parts.extend(state.and_then(|state| state.comparison.as_ref()).map(comparison_table));
     let row = |node: &NodeStatus| {
         let or_dash = |text: Option<&str>| text.unwrap_or("-").to_owned();

@@ -1,20 +1,22 @@
 //! The `rollout` commands.
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use super::progress::{self, Progress};
-use super::seconds;
-use crate::cli::output::{Output, exit_code, print};
+use super::{seconds, until_terminated};
+use crate::cli::output::{Output, exit_code, one_line, print};
 use crate::cli::{block_on, cluster_client};
+use crate::config::Config;
 use crate::model::Mode;
 use crate::rollout::{Phase, Rollout, Spec, State, Step, manifests};
+use crate::store::files;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,6 +26,9 @@ pub struct Args {
     /// The kubeconfig's context to use
     #[arg(long, value_name = "NAME", global = true)]
     context: Option<String>,
+    /// Where the installers and the rollout's state are
+    #[arg(short, long, global = true, default_value = manifests::NAMESPACE)]
+    namespace: String,
     #[command(subcommand)]
     command: Command,
 }
@@ -34,6 +39,8 @@ enum Command {
     ///
     /// Exits with 3 if it was rolled back. If this command is interrupted, `resume` carries on from any machine.
     Start(Start),
+    /// Keep the pool at this rollout, and cover the nodes that join it. The Helm chart runs this in the cluster
+    Control(Start),
     /// Show the rollout and each node
     ///
     /// Exits with 3 if the rollout was rolled back or a node has failed its order.
@@ -52,6 +59,9 @@ enum Command {
         /// Only the nodes with these labels
         #[arg(short = 'l', long, value_name = "LABELS", default_value = "", hide_default_value = true)]
         selector: String,
+        /// First delete this Deployment of `rollout control`, and end its rollout
+        #[arg(long, value_name = "NAME")]
+        controller: Option<String>,
         #[command(flatten)]
         batching: BatchArgs,
     },
@@ -86,6 +96,12 @@ struct Start {
     /// How long a node may be unhealthy before its host reverts by itself
     #[arg(long, value_name = "DURATION", default_value = "90s", value_parser = seconds)]
     revert_after: Duration,
+    /// A config file that replaces each node's own. Its mode gives way to --modes
+    #[arg(long, value_name = "FILE")]
+    proxy_config: Option<PathBuf>,
+    /// Fields for the spec of the pods that the rollout makes, such as imagePullSecrets
+    #[arg(long, value_name = "JSON", default_value = "{}", hide_default_value = true, value_parser = object)]
+    pod_spec: Map<String, Value>,
     #[command(flatten)]
     batching: BatchArgs,
 }
@@ -118,19 +134,38 @@ impl Start {
             node_timeout_seconds: self.batching.node_timeout.as_secs(),
             batch: self.batching.batch.get(),
             tolerance: self.tolerance,
+            config: self.proxy_config.as_deref().map(checked_config).transpose()?,
+            pod_spec: self.pod_spec,
         })
     }
 }
 
-pub fn run(Args { kubeconfig, context, command }: Args) -> Result<ExitCode> {
+fn object(text: &str) -> serde_json::Result<Map<String, Value>> {
+    serde_json::from_str::<k8s_openapi::api::core::v1::PodSpec>(text)?;
+    serde_json::from_str(text)
+}
+
+fn checked_config(path: &Path) -> Result<String> {
+    let text = files::read_text(path)?.with_context(|| format!("{} does not exist", path.display()))?;
+    let config = Config::parse(text.as_bytes()).with_context(|| format!("config file {}", path.display()))?;
+    ensure!(config != Config::default(), "config file {} holds no settings", path.display());
+    Ok(text)
+}
+
+pub fn run(Args { kubeconfig, context, namespace, command }: Args) -> Result<ExitCode> {
     let progress = Progress::default();
     let show = |update: crate::rollout::Update| progress.show(update);
-    let connect = async { anyhow::Ok(Rollout::new(cluster_client(kubeconfig, context).await?, &show)) };
+    let connect = async { anyhow::Ok(Rollout::new(cluster_client(kubeconfig, context).await?, &namespace, &show)) };
     let problems = block_on(async {
         Ok(match command {
             Command::Start(start) => {
                 let spec = start.spec()?;
                 conclude(&connect.await?.start(spec).await?)
+            }
+            Command::Control(start) => {
+                let (spec, rollout) = (start.spec()?, connect.await?);
+                until_terminated(async { match rollout.control(&spec).await {} }).await?;
+                false
             }
             Command::Resume => conclude(&connect.await?.resume().await?),
             Command::Pause => conclude(&connect.await?.pause().await?),
@@ -139,13 +174,18 @@ pub fn run(Args { kubeconfig, context, command }: Args) -> Result<ExitCode> {
                 false
             }
             Command::Status { output } => status(&connect.await?, output).await?,
-            Command::Uninstall { selector, batching } => {
-                let nodes = connect.await?.uninstall(&selector, batching.batch.get(), batching.node_timeout).await?;
+            Command::Uninstall { selector, controller, batching } => {
+                let rollout = connect.await?;
+                if let Some(controller) = controller {
+                    rollout.stop_controller(&controller, batching.node_timeout).await?;
+                    rollout.end().await?;
+                }
+                let nodes = rollout.uninstall(&selector, batching.batch.get(), batching.node_timeout).await?;
                 print(&format!("Nodes uninstalled: {nodes}"));
                 false
             }
             Command::Manifests { image } => {
-                print(manifests::yaml(image.as_deref()).trim_end());
+                print(manifests::yaml(&namespace, image.as_deref()).trim_end());
                 false
             }
         })
@@ -155,7 +195,7 @@ pub fn run(Args { kubeconfig, context, command }: Args) -> Result<ExitCode> {
 
 /// Prints the outcome, and returns whether it is a bad one.
 fn conclude(state: &State) -> bool {
-    print(&progress::summary(state));
+    print(&one_line(&state.summary()));
     went_wrong(state)
 }
 

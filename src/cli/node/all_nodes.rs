@@ -111,7 +111,7 @@ fn pod_row(pod: &Pod, overdue: Duration, nodes: &[NodeRow], latest: &HashMap<Str
         }
         (None, _) => (None, "Its node does not exist".into()),
         (Some(NodeRow { condition: None, .. }), _) => {
-            (None, "No proxy runs on its node: run `cri-janitor explain` there".into())
+            (None, "cri-janitor does not run on its node: run `cri-janitor explain` there".into())
         }
         _ => (None, "No event tells why: run `cri-janitor explain` on its node".into()),
     };

@@ -39,13 +39,13 @@ struct MountView {
 }
 
 pub async fn run(wanted: &str, common: &Common) -> Result<ExitCode> {
-    let (settings, proxy_mode) = as_served(&common.node)?;
+    let settings = as_served(&common.node)?;
     let janitor = Command::connect(&settings).await?;
     let uid = janitor.find_pod(wanted).await?;
     let Plan { snapshot, findings } = janitor.plan(Some(&uid)).await?;
     let pod = snapshot.pod(&uid).context("the pod has just gone")?;
     let report = Report {
-        node: NodeView { node: settings.node_name, proxy_mode, api_error: snapshot.api_error.clone() },
+        node: NodeView::new(&settings, &snapshot),
         pod: PodView::new(&snapshot, pod, &findings),
         folder: snapshot.layout.pod(&uid),
         mounts: mounts(&snapshot, pod),

@@ -2,6 +2,7 @@
 
 mod all_nodes;
 mod explain;
+mod log;
 mod quarantine;
 mod status;
 mod sweep;
@@ -14,7 +15,8 @@ use anyhow::Result;
 use super::output::Output;
 use crate::config::{Config, Settings};
 use crate::model::Mode;
-use crate::store::ProxyStatus;
+use crate::service::pod;
+use crate::store::{AgentStatus, ProxyStatus};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -53,6 +55,17 @@ pub enum Command {
         #[command(flatten)]
         common: Common,
     },
+    /// Show what was done on this node, oldest first
+    Log {
+        /// Only for this pod: NAME, NAMESPACE/NAME or UID
+        #[arg(long)]
+        pod: Option<String>,
+        /// How many of the latest actions to show
+        #[arg(long, value_name = "COUNT", default_value_t = 50)]
+        tail: usize,
+        #[command(flatten)]
+        common: Common,
+    },
     /// List or restore quarantined files and parked volumes
     #[command(subcommand)]
     Quarantine(quarantine::Command),
@@ -67,7 +80,14 @@ pub struct Common {
     node: Config,
 }
 
-pub async fn run(command: Command) -> Result<ExitCode> {
+pub async fn run(mut command: Command) -> Result<ExitCode> {
+    use quarantine::Command::{List, Restore};
+    let (Command::Status { common, .. }
+    | Command::Explain { common, .. }
+    | Command::Sweep { common, .. }
+    | Command::Log { common, .. }
+    | Command::Quarantine(List { common } | Restore { common, .. })) = &mut command;
+    common.node = on_the_host(&common.node)?;
     match command {
         Command::Status { all_nodes: true, context, common } => {
             all_nodes::run(super::cluster_client(common.node.kubeconfig, context).await?, common.output).await
@@ -75,17 +95,26 @@ pub async fn run(command: Command) -> Result<ExitCode> {
         Command::Status { common, .. } => status::run(&common).await,
         Command::Explain { pod, common } => explain::run(&pod, &common).await,
         Command::Sweep { apply, pod, common } => sweep::run(apply, pod.as_deref(), &common).await,
+        Command::Log { pod, tail, common } => log::run(pod.as_deref(), tail, &common),
         Command::Quarantine(command) => quarantine::run(command),
     }
 }
 
-/// The settings under which a report tells what will really happen, and the mode of the running proxy, if any.
-fn as_served(args: &Config) -> Result<(Settings, Option<Mode>)> {
+/// In the agent's pod a command works on the host, with that pod's settings. The mode there speaks for the agent alone.
+pub(super) fn on_the_host(args: &Config) -> Result<Config> {
+    if !pod::is_the_agents() {
+        return Ok(args.clone());
+    }
+    Ok(Config { mode: args.mode, ..pod::enter_host_with(args.clone())? })
+}
+
+/// The settings under which a report tells what will really happen.
+fn as_served(args: &Config) -> Result<Settings> {
     let mut settings = Settings::resolve(args)?;
-    let proxy = ProxyStatus::current(&settings.run_dir());
-    let mode = proxy.as_ref().map(|proxy| proxy.mode);
-    settings.policy.mode = args.mode.or(mode).unwrap_or(Mode::Observe);
-    settings.policy.parks_while_observing &= proxy.is_some();
-    settings.policy.patience = args.patience.or(proxy.map(|proxy| proxy.patience)).unwrap_or(settings.policy.patience);
-    Ok((settings, mode))
+    let (proxy, agent) = (ProxyStatus::current(&settings.run_dir()), AgentStatus::current(&settings.run_dir()));
+    let served = proxy.map(|it| (it.mode, it.patience)).or(agent.map(|it| (it.mode, it.patience)));
+    let (mode, patience) = served.unwrap_or((Mode::Observe, settings.policy.patience));
+    (settings.policy.mode, settings.policy.patience) = (args.mode.unwrap_or(mode), args.patience.unwrap_or(patience));
+    settings.policy.parks_while_observing &= served.is_some();
+    Ok(settings)
 }

@@ -22,7 +22,7 @@ struct Report {
 }
 
 pub async fn run(common: &Common) -> Result<ExitCode> {
-    let (settings, proxy_mode) = as_served(&common.node)?;
+    let settings = as_served(&common.node)?;
     let Plan { snapshot, findings } = Command::connect(&settings).await?.plan(None).await?;
     let overdue: Vec<_> = snapshot.pods.iter().filter(|pod| pod.overdue(snapshot.now).is_some()).collect();
     let is_of = |finding: &Finding, pod: &crate::model::Pod| finding.pod.as_ref() == Some(&pod.id);
@@ -31,7 +31,7 @@ pub async fn run(common: &Common) -> Result<ExitCode> {
     pods.sort_by_key(|pod| std::cmp::Reverse(pod.overdue_seconds));
     let leftovers =
         findings.iter().filter(|finding| !overdue.iter().any(|pod| is_of(finding, pod))).map(Into::into).collect();
-    let node = NodeView { node: settings.node_name, proxy_mode, api_error: snapshot.api_error.clone() };
+    let node = NodeView::new(&settings, &snapshot);
     let report = Report { node, pods, leftovers };
     common.output.show(&report, text)?;
     if let Some(error) = &report.node.api_error {

@@ -14,7 +14,6 @@ use crate::config::Settings;
 use crate::janitor::{Command, Plan, Progress, Sweep};
 use crate::model::{Mode, Outcome};
 use crate::report::Attempt;
-use crate::store::ProxyStatus;
 
 #[derive(Serialize)]
 struct Report {
@@ -40,7 +39,6 @@ pub async fn run(apply: bool, wanted: Option<&str>, common: &Common) -> Result<E
     // A config file in `observe` mode speaks for the proxy, not for an operator who has typed --apply.
     settings.policy.mode = if apply { settings.policy.mode.max(Mode::Repair) } else { Mode::Observe };
     settings.policy.parks_while_observing = false;
-    let proxy_mode = ProxyStatus::current(&settings.run_dir()).map(|proxy| proxy.mode);
     let janitor = Command::connect(&settings).await?;
     let uid = if let Some(wanted) = wanted { Some(janitor.find_pod(wanted).await?) } else { None };
     let bar = progress_bar();
@@ -52,7 +50,7 @@ pub async fn run(apply: bool, wanted: Option<&str>, common: &Common) -> Result<E
     let Sweep { attempts, left: Plan { snapshot, findings } } = swept?;
     let tried = attempts.into_iter().filter(|attempt| attempt.outcome != Outcome::Unneeded);
     let report = Report {
-        node: NodeView { node: settings.node_name, proxy_mode, api_error: snapshot.api_error },
+        node: NodeView::new(&settings, &snapshot),
         applied: apply,
         repairs: tried.map(|Attempt { finding, outcome }| RepairView { finding: (&finding).into(), outcome }).collect(),
         findings: findings.iter().map(Into::into).collect(),

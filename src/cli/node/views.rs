@@ -6,8 +6,10 @@ use std::time::Duration;
 use serde::Serialize;
 
 use crate::cli::output::{BAD, BOLD, FAINT, WARN, age, count, styled};
+use crate::config::Settings;
 use crate::faults::diagnosis::{Stage, first_cause};
 use crate::model::{Cause, Finding, Holder, Mode, NodePath, Pod, PodRef, Repair, Snapshot, Verdict};
+use crate::store::{AgentStatus, ProxyStatus};
 
 /// Of each cause in a list of the whole node. The JSON has them all.
 const SHOWN_OF_A_CAUSE: usize = 10;
@@ -18,13 +20,27 @@ pub struct NodeView {
     pub node: String,
     /// None if no proxy runs.
     pub proxy_mode: Option<Mode>,
+    /// None if no agent runs, or it stands by.
+    pub agent_mode: Option<Mode>,
     pub api_error: Option<String>,
 }
 
 impl NodeView {
+    pub fn new(settings: &Settings, snapshot: &Snapshot) -> Self {
+        Self {
+            node: settings.node_name.clone(),
+            proxy_mode: ProxyStatus::current(&settings.run_dir()).map(|proxy| proxy.mode),
+            agent_mode: AgentStatus::current(&settings.run_dir()).map(|agent| agent.mode),
+            api_error: snapshot.api_error.clone(),
+        }
+    }
+
     pub fn text(&self) -> String {
-        let proxy =
-            self.proxy_mode.map_or_else(|| "no proxy runs".into(), |mode| format!("the proxy is in {mode} mode"));
+        let proxy = match (self.proxy_mode, self.agent_mode) {
+            (Some(mode), _) => format!("the proxy is in {mode} mode"),
+            (None, Some(mode)) => format!("the agent is in {mode} mode"),
+            (None, None) => "no proxy runs".into(),
+        };
         let warning = (self.api_error.iter())
             .map(|error| styled(WARN, format!("\nWithout the API server no pod counts as finished: {error}")));
         format!("{}, {proxy}{}", self.node, String::from_iter(warning))

@@ -1,5 +1,6 @@
 //! The planner's tests: each guard of a safety rule by example, then all of them over arbitrary nodes.
 
+mod agent;
 mod arbitrary;
 mod data;
 mod drivers;

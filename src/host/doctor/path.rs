@@ -42,8 +42,7 @@ pub async fn proxy(settings: &Settings, kubelet: Option<&Kubelet>, service: Opti
 
 pub fn kubelet_endpoint(settings: &Settings, kubelet: Option<&Kubelet>) -> Outcome {
     let Some(kubelet) = kubelet else {
-        let fix = "see `journalctl -u kubelet`; under k3s, which embeds the kubelet, this is expected";
-        return fail("no kubelet process is running", fix);
+        return fail("no kubelet process is running", "see `journalctl -u kubelet`");
     };
     match kubelet.endpoint() {
         Ok((socket, _)) => judge_endpoint(&socket, &settings.listen, &settings.runtime_socket),

@@ -63,6 +63,7 @@ impl Entry {
 pub fn record(folder: &Path, plan: &Plan) -> Result<()> {
     let (listen, runtime_socket) = (&plan.settings.listen, &plan.settings.runtime_socket);
     files::write(folder.join("listen"), listen.as_os_str().as_bytes(), 0o600)?;
+    files::write(folder.join("unit"), plan.kubelet_unit.as_bytes(), 0o600)?;
     for change in &plan.changes {
         let new = change.content.as_deref();
         Entry::new(folder, &change.path).add(new, |old| keys_back(&change.path, old, new.unwrap_or_default()))?;

@@ -1,4 +1,4 @@
-//! Edits the runtime endpoint in kubeadm's files, and no other byte of them.
+//! Edits the runtime endpoint in the files that give it to the kubelet, and no other byte of them.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::host::systemctl;
+use super::unit;
 use crate::kubelet::{ENDPOINT_FLAG, ENDPOINT_KEY, Kubelet, Source, endpoint_in, endpoint_of, same_socket, socket_of};
 use crate::store::files;
 
@@ -14,9 +14,9 @@ const FLAGS: &str = "/var/lib/kubelet/kubeadm-flags.env";
 const CONFIG: &str = "/var/lib/kubelet/config.yaml";
 /// `kubeadm upgrade` copies the endpoint from here to the config file.
 const INSTANCE_CONFIG: &str = "/var/lib/kubelet/instance-config.yaml";
-pub(super) const KUBEADM_FILES: [(&str, &str); 3] =
-    [(FLAGS, ENDPOINT_FLAG), (CONFIG, ENDPOINT_KEY), (INSTANCE_CONFIG, ENDPOINT_KEY)];
+pub(super) const KUBEADM_FILES: [&str; 3] = [FLAGS, CONFIG, INSTANCE_CONFIG];
 
+/// An empty text stands for no file.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Edit {
     pub path: PathBuf,
@@ -26,52 +26,73 @@ pub struct Edit {
 
 impl Edit {
     pub fn make(&self) -> Result<()> {
-        let is_unchanged = files::read_text(&self.path)?.as_ref() == Some(&self.before);
+        let is_unchanged = files::read_text(&self.path)?.unwrap_or_default() == self.before;
         ensure!(is_unchanged, "someone else has just changed {}; run this again", self.path.display());
-        files::write(&self.path, self.after.as_bytes(), 0o644)
+        if self.after.is_empty() {
+            files::remove(&self.path)
+        } else {
+            files::write(&self.path, self.after.as_bytes(), 0o644)
+        }
     }
 }
 
-/// The edits that point the kubelet at `listen`; none if it is there. Fails if kubeadm's files do not decide that.
-pub fn to_proxy(kubelet: Option<&Kubelet>, listen: &Path) -> Result<Vec<Edit>> {
+/// The edits that point the kubelet at `listen`; none if it is there. Fails if no file decides that.
+pub fn to_proxy(kubelet: Option<&Kubelet>, unit: Option<&str>, listen: &Path) -> Result<Vec<Edit>> {
     let endpoint = endpoint_of(listen);
-    let kubelet = match kubelet {
-        Some(kubelet) if same_socket(&kubelet.endpoint()?.0, listen) => return Ok(Vec::new()),
-        Some(kubelet) => kubelet,
-        None => bail!(refusal("no kubelet is running", &endpoint)),
+    let refuse = |reason| refusal(reason, &endpoint);
+    let kubelet = kubelet.with_context(|| refuse("no kubelet is running"))?;
+    let (socket, source) = kubelet.endpoint()?;
+    if same_socket(&socket, listen) {
+        return Ok(Vec::new());
+    }
+    let unit = unit.with_context(|| refuse("no systemd service runs this kubelet"))?;
+    // Up to 1.23 the kubelet ignores the endpoint unless it is told that the runtime is remote.
+    if kubelet.flag("--network-plugin").is_some() && kubelet.flag("--container-runtime") != Some("remote") {
+        bail!(refuse("this kubelet uses its built-in dockershim"));
+    }
+    if let Some(distribution) = ["k3s", "rke2"].into_iter().find(|name| unit.starts_with(name)) {
+        // Their own option for the endpoint would turn the bundled containerd off.
+        let usual = || format!("/etc/rancher/{distribution}/config.yaml.d").into();
+        let path = kubelet.k3s_files.last().cloned().unwrap_or_else(usual).join("zz-cri-janitor.yaml");
+        let after = format!("kubelet-arg+:\n  - \"{ENDPOINT_FLAG}={endpoint}\"\n");
+        return Ok(vec![Edit { before: files::read_text(&path)?.unwrap_or_default(), path, after }]);
+    }
+
+    let mut paths = [unit::files(unit)?, kubelet.config_files()?].concat();
+    paths.extend(paths.contains(&CONFIG.into()).then(|| INSTANCE_CONFIG.into()));
+    let edits = match source {
+        Source::Default => add_endpoint(kubelet, &paths, &endpoint)?,
+        _ => edit_files(&paths, |_, text| replace_all(text, |_| true, &endpoint))?,
     };
-    if let Some(reason) = foreign_layout(kubelet)? {
-        bail!(refusal(&reason, &endpoint));
-    }
-    let mut edits = edit_files(|_, text, key| Some(replace(text, key, |_| true, &endpoint)))?;
-    if edits.is_empty() {
-        let start = "KUBELET_KUBEADM_ARGS=\"";
-        let with_flag = format!("{start}{ENDPOINT_FLAG}={endpoint} ");
-        edits = edit_files(|_, text, key| (key == ENDPOINT_FLAG).then(|| text.replacen(start, &with_flag, 1)))?;
-    }
-    ensure!(!edits.is_empty(), refusal(&format!("{FLAGS} sets no KUBELET_KUBEADM_ARGS"), &endpoint));
+    ensure!(
+        are_flags_of(kubelet, edits.iter().map(|edit| &*edit.before)),
+        refuse("no file of its unit has the flag that it runs with")
+    );
+    ensure!(!edits.is_empty(), refuse("it has no config file in which to name one"));
     Ok(edits)
 }
 
-fn foreign_layout(kubelet: &Kubelet) -> Result<Option<String>> {
-    let Some(flags) = files::read_text(FLAGS)?.filter(|_| kubelet.flag("--config") == Some(CONFIG)) else {
-        return Ok(Some("kubeadm did not set this kubelet up".into()));
-    };
-    if !systemctl::is_main_process(systemctl::KUBELET, kubelet.pid)? {
-        return Ok(Some("this kubelet is not the main process of kubelet.service".into()));
+/// For a kubelet that runs on its default.
+fn add_endpoint(kubelet: &Kubelet, paths: &[PathBuf], endpoint: &str) -> Result<Vec<Edit>> {
+    if paths.contains(&FLAGS.into()) {
+        let start = "KUBELET_KUBEADM_ARGS=\"";
+        return edit_files(&[FLAGS.into()], |_, text| {
+            text.replacen(start, &format!("{start}{ENDPOINT_FLAG}={endpoint} "), 1)
+        });
     }
-    // Up to 1.23 the kubelet ignores the endpoint unless it is told that the runtime is remote.
-    if kubelet.flag("--network-plugin").is_some() && kubelet.flag("--container-runtime") != Some("remote") {
-        return Ok(Some("this kubelet uses its built-in dockershim".into()));
-    }
-    let from_kubeadm: Vec<_> = values(&flags, ENDPOINT_FLAG).into_iter().map(|value| &flags[value]).collect();
-    Ok(match kubelet.endpoint()?.1 {
-        _ if kubelet.flag_values(ENDPOINT_FLAG) != from_kubeadm => {
-            Some(format!("the running kubelet's {ENDPOINT_FLAG} is not the one in {FLAGS}"))
-        }
-        Source::File(file) if file != Path::new(CONFIG) => Some(format!("{} sets the endpoint", file.display())),
-        _ => None,
+    let config = Vec::from_iter(kubelet.flag("--config").map(PathBuf::from));
+    edit_files(&config, |_, text| match text.trim_start().starts_with('{') {
+        true => text.replacen('{', &format!("{{\"{ENDPOINT_KEY}\": \"{endpoint}\","), 1),
+        false => format!("{}\n{ENDPOINT_KEY}: {endpoint}\n", text.trim_end()),
     })
+}
+
+/// Whether each endpoint on the kubelet's command line stands in one of the texts. A wrapper script can add another.
+pub(super) fn are_flags_of<'a>(kubelet: &Kubelet, texts: impl Iterator<Item = &'a str>) -> bool {
+    let mut written: Vec<_> =
+        texts.flat_map(|text| values(text, ENDPOINT_FLAG).into_iter().map(|at| &text[at])).collect();
+    let take = |value| written.iter().position(|each| *each == value).map(|at| written.remove(at));
+    kubelet.flag_values(ENDPOINT_FLAG).into_iter().map(take).all(|taken| taken.is_some())
 }
 
 fn refusal(reason: &str, endpoint: &str) -> String {
@@ -85,25 +106,33 @@ fn refusal(reason: &str, endpoint: &str) -> String {
 /// The edits that point the kubelet back. A file that nobody changed since `made` gets its old bytes.
 pub fn to_runtime(made: &[Edit], listen: &Path, runtime_socket: &Path) -> Result<Vec<Edit>> {
     let is_proxy = |value: &str| same_socket(&socket_of(value), listen);
-    edit_files(|path, text, key| match made.iter().find(|edit| edit.path == path && edit.after == text) {
-        Some(edit) => Some(edit.before.clone()),
-        None => Some(replace(text, key, is_proxy, &endpoint_of(runtime_socket))),
+    let paths: Vec<_> = made.iter().map(|edit| edit.path.clone()).chain(KUBEADM_FILES.map(Into::into)).collect();
+    edit_files(&paths, |path, text| match made.iter().find(|edit| edit.path == path && edit.after == text) {
+        Some(edit) => edit.before.clone(),
+        None => replace_all(text, is_proxy, &endpoint_of(runtime_socket)),
     })
 }
 
-fn edit_files(edit: impl Fn(&Path, &str, &str) -> Option<String>) -> Result<Vec<Edit>> {
-    let mut edits = Vec::new();
-    for (name, key) in KUBEADM_FILES {
+fn edit_files(paths: &[PathBuf], edit: impl Fn(&Path, &str) -> String) -> Result<Vec<Edit>> {
+    let mut edits = Vec::<Edit>::new();
+    for name in paths {
         let Some(before) = files::read_text(name)? else { continue };
         // A link stays a link.
-        let path = Path::new(name).canonicalize()?;
-        let Some(after) = edit(&path, &before, key).filter(|after| *after != before) else { continue };
-        if key == ENDPOINT_KEY {
-            endpoint_in(&after).with_context(|| format!("{name} would not parse after the edit"))?;
+        let path = name.canonicalize()?;
+        let after = edit(&path, &before);
+        if after == before || edits.iter().any(|edit| edit.path == path) {
+            continue;
+        }
+        if !values(&after, ENDPOINT_KEY).is_empty() {
+            endpoint_in(&after).with_context(|| format!("{} would not parse after the edit", name.display()))?;
         }
         edits.push(Edit { path, before, after });
     }
     Ok(edits)
+}
+
+fn replace_all(text: &str, chosen: impl Fn(&str) -> bool, new: &str) -> String {
+    replace(&replace(text, ENDPOINT_FLAG, &chosen, new), ENDPOINT_KEY, &chosen, new)
 }
 
 fn replace(text: &str, key: &str, chosen: impl Fn(&str) -> bool, new: &str) -> String {
@@ -115,7 +144,7 @@ fn replace(text: &str, key: &str, chosen: impl Fn(&str) -> bool, new: &str) -> S
 }
 
 /// Where the values of a flag, a YAML key or a JSON key stand, without their quotes. Empty ones are left out.
-pub(super) fn values(text: &str, key: &str) -> Vec<Range<usize>> {
+fn values(text: &str, key: &str) -> Vec<Range<usize>> {
     let is_quote = |character| matches!(character, '"' | '\'');
     let value_after = |(start, _): (usize, &str)| {
         let line = &text[text[..start].rfind('\n').map_or(0, |newline| newline + 1)..start];
@@ -148,6 +177,17 @@ mod tests {
         ] {
             let edited = replace(&text.replace('@', "unix:///run/a.sock"), key, |_| true, "unix:///b");
             assert_eq!(edited, text.replace('@', "unix:///b"));
+        }
+    }
+
+    #[test]
+    fn a_config_file_with_no_endpoint_gets_one() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let kubelet = Kubelet::with_args([format!("--config={}", file.path().display())]);
+        for text in ["maxPods: 5", "maxPods: 5\r\n# end\r\n", "\n{\"maxPods\": 5}"] {
+            std::fs::write(&file, text).unwrap();
+            let edits = add_endpoint(&kubelet, &[], "unix:///b").unwrap();
+            assert_eq!(endpoint_in(&edits[0].after).unwrap().as_deref(), Some("unix:///b"), "{text}");
         }
     }
 

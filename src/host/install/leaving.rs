@@ -7,8 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use tokio::time::{Instant, sleep};
 
-use super::endpoint::{Edit, KUBEADM_FILES, values};
-use crate::host::systemctl::{self, KUBELET};
+use super::endpoint::{Edit, KUBEADM_FILES, are_flags_of};
+use super::unit;
+use crate::host::systemctl;
 use crate::kernel::list_folder;
 use crate::kubelet::{ENDPOINT_FLAG, Kubelet, Source, drop_ins, endpoint_of, same_socket, socket_of};
 use crate::store::files;
@@ -16,7 +17,6 @@ use crate::store::files;
 /// Where an operator may have named the proxy by hand. k3s and RKE2 also read a folder beside their file.
 const OTHER_FILES: [&str; 4] =
     ["/etc/default/kubelet", "/etc/sysconfig/kubelet", "/etc/rancher/k3s/config.yaml", "/etc/rancher/rke2/config.yaml"];
-const UNITS: [&str; 5] = [KUBELET, "k3s.service", "k3s-agent.service", "rke2-server.service", "rke2-agent.service"];
 const APPEARS_WITHIN: Duration = Duration::from_secs(15);
 
 /// Fails unless `edits` and a restart take the kubelet off the proxy. Returns whether the one that runs may be on it.
@@ -29,8 +29,9 @@ pub fn check(edits: &[Edit], made: &[Edit], listen: &Path) -> Result<bool> {
         let (socket, source) = kubelet.endpoint().context(unknown)?;
         let uses_it = same_socket(&socket, listen);
         // It read its files when it started, and they may have said something else then.
-        may_use_it = uses_it || source != Source::Flag && kubelet.is_older_than_its_files().context(unknown)?;
-        if uses_it && source == Source::Flag && !is_kubeadms_flag(kubelet, edits, made) {
+        let is_a_real_flag = source == Source::Flag && kubelet.k3s_files.is_empty();
+        may_use_it = uses_it || !is_a_real_flag && kubelet.is_older_than_its_files().context(unknown)?;
+        if uses_it && is_a_real_flag && !is_own_flag(kubelet, edits, made) {
             place = Some("The running kubelet's command line".into());
         }
     }
@@ -44,17 +45,16 @@ pub fn check(edits: &[Edit], made: &[Edit], listen: &Path) -> Result<bool> {
     Ok(may_use_it)
 }
 
-/// Fails if a restart of kubelet.service would not reach the kubelet that runs.
-pub fn ensure_restartable() -> Result<()> {
-    let Some(kubelet) = Kubelet::find()? else { return Ok(()) };
-    let cgroups = files::read_text(format!("/proc/{}/cgroup", kubelet.pid))?;
-    ensure!(
-        cgroups.is_none_or(|cgroups| cgroups.contains(KUBELET)) || systemctl::is_main_process(KUBELET, kubelet.pid)?,
-        "the kubelet (process {}) may still use the proxy, and {KUBELET} does not run it. Nothing was changed.\n\
-         Point it at the runtime, restart it, and run this again.",
-        kubelet.pid
-    );
-    Ok(())
+/// The unit of the kubelet that runs, if one does. Fails if no restart would reach it.
+pub fn running_unit() -> Result<Option<String>> {
+    let Some(kubelet) = Kubelet::find()? else { return Ok(None) };
+    unit::of(&kubelet)?.map(Some).with_context(|| {
+        format!(
+            "the kubelet (process {}) may still use the proxy, and kubelet.service does not run it. Nothing was changed.\n\
+             Point it at the runtime, restart it, and run this again.",
+            kubelet.pid
+        )
+    })
 }
 
 /// Looks at the kubelet that a restart has brought. Returns false if none came.
@@ -75,28 +75,36 @@ pub async fn confirm(listen: &Path) -> Result<bool> {
 }
 
 /// An earlier run may have been cut short between its edits and the restart, so what was once written counts too.
-fn is_kubeadms_flag(kubelet: &Kubelet, edits: &[Edit], made: &[Edit]) -> bool {
-    let mut texts = edits.iter().map(|edit| &edit.before).chain(made.iter().map(|edit| &edit.after));
-    texts.any(|text| {
-        values(text, ENDPOINT_FLAG).into_iter().map(|value| &text[value]).eq(kubelet.flag_values(ENDPOINT_FLAG))
-    })
+fn is_own_flag(kubelet: &Kubelet, edits: &[Edit], made: &[Edit]) -> bool {
+    // RKE2 passes its own endpoint as well, and only the last one counts.
+    let last = kubelet.flag(ENDPOINT_FLAG).map(|value| format!("{ENDPOINT_FLAG}={value}"));
+    let is_added = |edit: &Edit| edit.before.is_empty() && last.as_ref().is_some_and(|flag| edit.after.contains(flag));
+    made.iter().any(is_added)
+        || are_flags_of(kubelet, edits.iter().map(|edit| &*edit.before))
+        || are_flags_of(kubelet, made.iter().map(|edit| &*edit.after))
 }
 
 /// The first place that a starting kubelet takes settings from, and that names the proxy even after `edits`.
 pub fn mention(edits: &[Edit], kubelet: Option<&Kubelet>, listen: &Path) -> Result<Option<String>> {
     let mut places = Vec::new();
-    let mut paths: Vec<PathBuf> =
-        OTHER_FILES.into_iter().chain(KUBEADM_FILES.map(|(file, _)| file)).map(Into::into).collect();
+    let mut paths: Vec<PathBuf> = OTHER_FILES.into_iter().chain(KUBEADM_FILES).map(Into::into).collect();
     for file in OTHER_FILES {
         paths.extend(list_folder(format!("{file}.d"))?);
     }
-    for unit in UNITS {
-        // What is on the disk, and what systemd has loaded.
-        if systemctl::is_known(unit)? {
-            places.push((unit.to_owned(), systemctl::run(&["cat", unit])?));
+    for unit in unit::USUAL.map(String::from).into_iter().chain(kubelet.map(unit::of).transpose()?.flatten()) {
+        // What is on the disk, and what systemd has loaded. An edit of the unit replaces both.
+        let on_disk = if systemctl::is_known(&unit)? { systemctl::run(&["cat", &unit])? } else { String::new() };
+        let apply = |text: String, edit: &Edit| match text.contains(&format!("# {}\n", edit.path.display())) {
+            true => text.replace(edit.before.trim(), edit.after.trim()),
+            false => text,
+        };
+        let edited = edits.iter().fold(on_disk.clone(), apply);
+        let is_edited = edited != on_disk;
+        places.push((unit.clone(), edited));
+        if !is_edited {
+            let loaded = systemctl::run(&["show", "--property=ExecStart,Environment,EnvironmentFiles", &unit])?;
+            places.push((unit, loaded));
         }
-        let loaded = systemctl::run(&["show", "--property=ExecStart,Environment,EnvironmentFiles", unit])?;
-        places.push((unit.to_owned(), loaded));
     }
     places.push(("systemd's own environment".into(), systemctl::run(&["show-environment"])?));
     if let Some(kubelet) = kubelet {

@@ -7,6 +7,7 @@ mod leaving;
 mod plan;
 pub mod undo;
 mod uninstall;
+mod unit;
 
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -18,7 +19,7 @@ use tokio::time::{Instant, sleep};
 
 use super::doctor::{self, Check, Verdict};
 use super::health;
-use super::systemctl::{self, KUBELET, SERVICE, SOCKET};
+use super::systemctl::{self, SERVICE, SOCKET};
 use crate::config::{Config, Settings};
 use crate::service::{Record, best_settings};
 use crate::store::files;
@@ -34,7 +35,7 @@ const REHEARSAL_LIMIT: Duration = Duration::from_secs(15);
 #[derive(Clone, Debug)]
 pub struct Options {
     pub binary: PathBuf,
-    pub bin_dir: PathBuf,
+    pub bin_dir: Option<PathBuf>,
     /// How long the node may be unhealthy before the host reverts.
     pub timeout: Duration,
     pub service_only: bool,
@@ -131,7 +132,7 @@ fn describe(plan: &Plan, changes: bool) {
         say(format!("Would name {} in {}", plan.settings.listen.display(), edit.path.display()));
     }
     if !plan.kubelet_edits.is_empty() {
-        say(format!("Would restart {KUBELET}"));
+        say(format!("Would restart {}", plan.kubelet_unit));
     }
 }
 
@@ -205,7 +206,7 @@ async fn apply(plan: &Plan, options: &Options) -> Result<()> {
             edit.make()?;
             say(format!("Named the proxy in {}", edit.path.display()));
         }
-        systemctl::run(&["restart", KUBELET])?;
+        unit::restart(&plan.kubelet_unit)?;
         say("Restarted the kubelet");
     }
     Mark::Trial.set(options.trial)?;

@@ -7,9 +7,9 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::endpoint::{self, Edit};
-use super::{Options, UNIT_FOLDER, config, leaving};
-use crate::config::{Config, DEFAULT_CONFIG, INSTALL_RECORD, Settings};
-use crate::host::systemctl::{self, SERVICE, SOCKET};
+use super::{Options, UNIT_FOLDER, config, leaving, unit};
+use crate::config::{Config, DEFAULT_CONFIG, Discovery, INSTALL_RECORD, Settings};
+use crate::host::systemctl::{self, KUBELET, SERVICE, SOCKET};
 use crate::kubelet::{Kubelet, same_socket};
 use crate::store::files;
 
@@ -29,6 +29,9 @@ pub struct InstallRecord {
     /// The config file's text, while nobody but `install` has written it.
     pub own_config: Option<String>,
     pub kubelet_edits: Vec<Edit>,
+    /// None stands for kubelet.service.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kubelet_unit: Option<String>,
 }
 
 impl InstallRecord {
@@ -53,24 +56,32 @@ pub struct Plan {
     pub program: Vec<u8>,
     pub changes: Vec<Change>,
     pub kubelet_edits: Vec<Edit>,
+    pub kubelet_unit: String,
 }
 
-/// The flags, completed with what the running kubelet knows better than any guess.
+/// The flags, completed with what the running kubelet knows and the service could not find out at boot.
 pub fn complete_args(args: &Config) -> Result<Config> {
     let guessed = Settings::resolve(args)?;
     let file = config::parse(&config_text(args, &guessed)?)?;
     let mut args = guessed.source.flags_and_recalled_places();
-    let Some(kubelet) = Kubelet::find()? else { return Ok(args) };
-    let (socket, _) = kubelet.endpoint()?;
-    if !file.contains_key("runtime-endpoint") && !same_socket(&socket, &guessed.listen) {
-        args.runtime_endpoint.get_or_insert(socket);
-    }
-    let differing = |key: &str, guess: &Path, flag| {
-        kubelet.flag(flag).map(PathBuf::from).filter(|path| path != guess && !file.contains_key(key))
+    let (now, at_boot) = (Discovery::now(), Discovery::at_boot());
+    let is_on_the_runtime = match Kubelet::find()? {
+        Some(kubelet) => !same_socket(&kubelet.endpoint()?.0, &guessed.listen),
+        None => false,
     };
-    args.kubeconfig = args.kubeconfig.or(differing("kubeconfig", &guessed.kubeconfig, "--kubeconfig"));
-    args.kubelet_root = args.kubelet_root.or(differing("kubelet-root", &guessed.kubelet_root, "--root-dir"));
-    Ok(args)
+    if !file.contains_key("runtime-endpoint") && (is_on_the_runtime || Path::new(INSTALL_RECORD).exists()) {
+        args.runtime_endpoint.get_or_insert(guessed.runtime_socket);
+    }
+    fn differing<T: PartialEq>(now: T, at_boot: T, is_set: bool) -> Option<T> {
+        (now != at_boot && !is_set).then_some(now)
+    }
+    let has = |key| file.contains_key(key);
+    Ok(args.over(&Config {
+        kubeconfig: differing(now.kubeconfig(), at_boot.kubeconfig(), has("kubeconfig")),
+        kubelet_root: differing(now.kubelet_root(), at_boot.kubelet_root(), has("kubelet-root")),
+        node_name: differing(now.node_name(), at_boot.node_name(), has("node-name")),
+        ..Config::default()
+    }))
 }
 
 /// A file that is lost is written again as it last was.
@@ -93,19 +104,21 @@ pub fn make(args: &Config, options: &Options) -> Result<Plan> {
         "the proxy is installed at {}; run `cri-janitor uninstall` before moving it",
         record.listen.display()
     );
+    let kubelet = Kubelet::find()?;
+    let running_unit = kubelet.as_ref().map(unit::of).transpose()?.flatten();
     let kubelet_edits = match options.service_only {
         true => Vec::new(),
-        false => match Kubelet::find()? {
+        false => match kubelet {
             // It exits while a broken proxy is in its path, and a new version must be able to mend that.
             None if leaving::mention(&[], None, &settings.listen)?.is_some() => Vec::new(),
-            kubelet => endpoint::to_proxy(kubelet.as_ref(), &settings.listen)?,
+            kubelet => endpoint::to_proxy(kubelet.as_ref(), running_unit.as_deref(), &settings.listen)?,
         },
     };
 
     let source = &options.binary;
     let program = files::read(source)?.with_context(|| format!("{} does not exist", source.display()))?;
-    let binary =
-        if source == Path::new(PACKAGED_BINARY) { source.clone() } else { options.bin_dir.join("cri-janitor") };
+    let folder = options.bin_dir.as_deref().unwrap_or_else(|| usual_bin_dir());
+    let binary = if source == Path::new(PACKAGED_BINARY) { source.clone() } else { folder.join("cri-janitor") };
     let mut changes = service_files(&binary, &settings.listen, &record)?;
     changes.push(Change { path: binary.clone(), content: Some(program.clone()), mode: 0o755 });
     for obsolete in record.created.clone() {
@@ -124,7 +137,9 @@ pub fn make(args: &Config, options: &Options) -> Result<Plan> {
     record.own_config = (old_config.is_none() || old_config == record.own_config).then(|| config.clone());
     if !kubelet_edits.is_empty() {
         record.kubelet_edits.clone_from(&kubelet_edits);
+        record.kubelet_unit = running_unit.clone().filter(|unit| unit != KUBELET);
     }
+    let kubelet_unit = running_unit.or(record.kubelet_unit.clone()).unwrap_or(KUBELET.into());
     (record.format, record.runtime_socket) = (1, settings.runtime_socket.clone());
     changes.push(Change { path: DEFAULT_CONFIG.into(), content: Some(config.into()), mode: 0o644 });
     changes.insert(
@@ -132,7 +147,14 @@ pub fn make(args: &Config, options: &Options) -> Result<Plan> {
         Change { path: INSTALL_RECORD.into(), content: Some(serde_json::to_vec_pretty(&record)?), mode: 0o600 },
     );
     changes.retain(|change| files::read(&change.path).ok().as_ref() != Some(&change.content));
-    Ok(Plan { settings, binary, program, changes, kubelet_edits })
+    Ok(Plan { settings, binary, program, changes, kubelet_edits, kubelet_unit })
+}
+
+/// Container-Optimized OS and Flatcar keep `/usr` read-only.
+fn usual_bin_dir() -> &'static Path {
+    let folders = ["/usr/local/bin", "/home/kubernetes/bin", "/opt/bin"].map(Path::new);
+    let is_writable = |folder: &&Path| nix::unistd::access(*folder, nix::unistd::AccessFlags::W_OK).is_ok();
+    folders.into_iter().find(is_writable).unwrap_or(folders[0])
 }
 
 /// The units, unless a package or the node's image brought them, and drop-ins for paths other than theirs.

@@ -19,6 +19,7 @@ if [ ! -d "$reverting" ]; then
 fi
 echo "Reverting the installation: $(cat "$reverting/reason")"
 listen=$(cat "$reverting/listen" 2>/dev/null) || listen=/run/cri-janitor/cri.sock
+unit=$(cat "$reverting/unit" 2>/dev/null) || unit=kubelet.service
 rm -f "$reverting/blocked"
 
 # same FILE FILE: whether both have the same bytes, or both are missing.
@@ -53,7 +54,7 @@ undo_files() {
   for entry in "$reverting"/*.path; do
     [ -e "$entry" ] || continue
     path=$(cat "$entry") || return 1
-    case $path in *cri-janitor*) owner=own ;; *) owner=kubelet ;; esac
+    case $path in */zz-cri-janitor.yaml) owner=kubelet ;; *cri-janitor*) owner=own ;; *) owner=kubelet ;; esac
     [ "$owner" != "$1" ] || undo_file "${entry%.path}" || outcome=1
   done
   return "$outcome"
@@ -89,14 +90,14 @@ inspect_file() {
 }
 
 kubelet_command() {
-  pid=$(systemctl show --property=MainPID --value kubelet.service) && tr '\0' ' ' <"/proc/$pid/cmdline"
+  pid=$(systemctl show --property=MainPID --value "$unit") && tr '\0' ' ' <"/proc/$pid/cmdline"
 } 2>/dev/null
 
 ensure_kubelet_can_leave() {
-  loaded=$(systemctl show --property=ExecStart,Environment,EnvironmentFiles kubelet.service) ||
+  loaded=$(systemctl show --property=ExecStart,Environment,EnvironmentFiles "$unit") ||
     block "systemd does not say how the kubelet is started"
-  inspect kubelet.service "$loaded
-$(systemctl cat kubelet.service 2>/dev/null)"
+  inspect "$unit" "$loaded
+$(systemctl cat "$unit" 2>/dev/null)"
   for each in /var/lib/kubelet/kubeadm-flags.env /var/lib/kubelet/config.yaml /etc/default/kubelet \
     /etc/sysconfig/kubelet /etc/rancher/*/config.yaml /etc/rancher/*/config.yaml.d/*; do
     inspect_file "$each" 1
@@ -106,7 +107,7 @@ $(systemctl cat kubelet.service 2>/dev/null)"
 
 restart_kubelet() {
   [ -e "$reverting/kubelet" ] || return 0
-  systemctl restart kubelet.service
+  systemctl restart "$unit"
   # Not again at every later try, unless its files are still to be undone.
   [ -n "$failed" ] || rm -f "$reverting/kubelet"
 }
@@ -124,6 +125,8 @@ restarted_kubelet_names_proxy() {
 
 failed=
 undo_files kubelet || failed=yes
+# One of them may be part of its unit.
+[ ! -e "$reverting/kubelet" ] || systemctl daemon-reload
 if [ ! -e "$reverting/was-running" ]; then
   [ -z "$failed" ] || block "the kubelet's files cannot be written"
   ensure_kubelet_can_leave

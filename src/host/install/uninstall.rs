@@ -4,10 +4,6 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use k8s_openapi::api::core::v1::Node;
-use kube::Api;
-use kube::api::Patch;
-use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
@@ -15,11 +11,10 @@ use super::endpoint::{self, Edit};
 use super::plan::InstallRecord;
 use super::undo::{self, Lock};
 use super::{ensure_host, leaving, say};
-use crate::apiserver;
 use crate::config::{Config, DEFAULT_CONFIG, INSTALL_RECORD, Settings, forget_saved_copy};
 use crate::host::systemctl::{self, KUBELET, SERVICE, SOCKET};
 use crate::parking::offline;
-use crate::report::condition::CONDITION;
+use crate::report::condition;
 use crate::service::{Record, best_settings};
 use crate::store::{files, home, parked};
 
@@ -45,12 +40,11 @@ pub async fn uninstall(args: &Config, dry_run: bool) -> Result<()> {
     let may_be_connected = leaving::check(&edits, made, listen)? && running;
     // An earlier run may have been cut short between the edits and the restart.
     let restart = !edits.is_empty() || !made.is_empty() || may_be_connected;
-    if restart {
-        leaving::ensure_restartable()?;
-    }
+    let recorded_unit = record.as_ref().and_then(|record| record.kubelet_unit.clone());
+    let unit = if restart { Some(leaving::running_unit()?.or(recorded_unit).unwrap_or(KUBELET.into())) } else { None };
     let own_files = record.as_ref().map(own_files).unwrap_or_default();
     let Some(lock) = lock else {
-        describe(&edits, running, restart, &own_files);
+        describe(&edits, running, unit.as_deref(), &own_files);
         return Ok(());
     };
 
@@ -66,7 +60,9 @@ pub async fn uninstall(args: &Config, dry_run: bool) -> Result<()> {
     // The proxy goes first, or it would park again; the kubelet last, or it would make empty volumes in their place.
     let stopped = if running { stop_service() } else { Ok(()) };
     let restored = restore(&settings).await;
-    if restart && let Err(error) = restart_kubelet(listen).await {
+    if let Some(unit) = &unit
+        && let Err(error) = restart_kubelet(unit, listen).await
+    {
         if running {
             systemctl::run(&["enable", "--now", SOCKET, SERVICE]).with_context(|| format!("{error:#}"))?;
             bail!("{error:#}, so the proxy was started again. Correct that, restart the kubelet, and run this again");
@@ -98,7 +94,10 @@ pub async fn uninstall(args: &Config, dry_run: bool) -> Result<()> {
         say("Not installed");
         return Ok(());
     }
-    if !matches!(timeout(Duration::from_secs(5), remove_condition(&settings)).await, Ok(Ok(()))) {
+    if !matches!(
+        timeout(Duration::from_secs(5), condition::remove(&settings.kubeconfig, &settings.node_name)).await,
+        Ok(Ok(()))
+    ) {
         say("The API server did not answer, so the node keeps its last TeardownStuck condition");
     }
     say("Uninstalled");
@@ -112,7 +111,7 @@ fn own_files(record: &InstallRecord) -> Vec<PathBuf> {
     record.created.iter().cloned().chain(config).chain([INSTALL_RECORD.into()]).collect()
 }
 
-fn describe(edits: &[Edit], running: bool, restart: bool, own_files: &[PathBuf]) {
+fn describe(edits: &[Edit], running: bool, unit: Option<&str>, own_files: &[PathBuf]) {
     for edit in edits.iter() {
         say(format!("Would name the runtime in {}", edit.path.display()));
     }
@@ -120,8 +119,8 @@ fn describe(edits: &[Edit], running: bool, restart: bool, own_files: &[PathBuf])
         say(format!("Would stop and disable {SOCKET} and {SERVICE}"));
     }
     say("Would put back any parked volumes");
-    if restart {
-        say(format!("Would restart {KUBELET}"));
+    if let Some(unit) = unit {
+        say(format!("Would restart {unit}"));
     }
     for path in own_files.iter() {
         say(format!("Would remove {}", path.display()));
@@ -129,11 +128,11 @@ fn describe(edits: &[Edit], running: bool, restart: bool, own_files: &[PathBuf])
 }
 
 /// A wrapper can add a flag that no file shows, so only the new kubelet itself tells where it points.
-async fn restart_kubelet(listen: &Path) -> Result<()> {
-    systemctl::run(&["restart", KUBELET])?;
+async fn restart_kubelet(unit: &str, listen: &Path) -> Result<()> {
+    super::unit::restart(unit)?;
     match leaving::confirm(listen).await? {
         true => say("Restarted the kubelet"),
-        false => say("Restarted the kubelet, which does not come up: see `journalctl -u kubelet`"),
+        false => say(format!("Restarted the kubelet, which does not come up: see `journalctl -u {unit}`")),
     }
     Ok(())
 }
@@ -162,12 +161,5 @@ async fn restore(settings: &Settings) -> Result<()> {
     if left.is_ok_and(|left| !left.is_empty()) {
         say("The volumes of pods that are over stay parked: see `cri-janitor quarantine list`");
     }
-    Ok(())
-}
-
-async fn remove_condition(settings: &Settings) -> Result<()> {
-    let nodes = Api::<Node>::all(apiserver::kube_client(&settings.kubeconfig).await?);
-    let patch = json!({"status": {"conditions": [{"type": CONDITION, "$patch": "delete"}]}});
-    nodes.patch_status(&settings.node_name, &Default::default(), &Patch::Strategic(patch)).await?;
     Ok(())
 }

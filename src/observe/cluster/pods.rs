@@ -1,11 +1,12 @@
 //! The few fields of a pod that matter here, and what is remembered of pods that the API server no longer has.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use serde::Deserialize;
 
-use crate::model::{ApiPod, ApiPresence, OPT_OUT, PodRef};
+use crate::model::{ApiPod, ApiPresence, Labels, OPT_OUT, PodRef};
 
 pub const URL: &str = "/api/v1/pods";
 const MIRROR: &str = "kubernetes.io/config.mirror";
@@ -44,6 +45,7 @@ pub struct Metadata {
     uid: String,
     namespace: String,
     name: String,
+    labels: Labels,
     annotations: HashMap<String, String>,
     finalizers: Vec<String>,
     deletion_timestamp: Option<jiff::Timestamp>,
@@ -72,6 +74,7 @@ impl SlimPod {
 #[derive(Clone, Debug)]
 pub struct Listed {
     pub id: PodRef,
+    pub labels: Arc<Labels>,
     pub opted_out: bool,
     pub is_mirror: bool,
     grace: Duration,
@@ -129,6 +132,7 @@ impl Pods {
         let grace = spec.termination_grace_period_seconds.and_then(|seconds| u32::try_from(seconds).ok());
         let listed = Listed {
             id: PodRef { uid: uid.clone(), namespace: metadata.namespace, name: metadata.name },
+            labels: metadata.labels.into(),
             opted_out: metadata.annotations.get(OPT_OUT).is_some_and(|value| crate::model::opts_out(value)),
             is_mirror: metadata.annotations.contains_key(MIRROR),
             grace: grace.map_or(DEFAULT_GRACE, |seconds| Duration::from_secs(seconds.into())),

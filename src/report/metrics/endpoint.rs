@@ -5,11 +5,15 @@ use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use anyhow::Context;
+use futures_util::future::OptionFuture;
 use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Method, Response, StatusCode};
 use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -22,6 +26,9 @@ const CONNECTION_LIFE: Duration = Duration::from_secs(10);
 const READY_WITHIN: Duration = Duration::from_secs(3);
 const FIRST_RETRY: Duration = Duration::from_millis(5);
 const RETRY: Duration = Duration::from_millis(500);
+const LARGEST_METRICS: u64 = 1 << 20;
+
+type Forward = watch::Receiver<Option<SocketAddr>>;
 
 const PLAIN: &str = "text/plain; charset=utf-8";
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -29,6 +36,11 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 /// Serves until it is dropped. `/readyz` passes while `probe` gets an answer to Status, so a client of the proxy's
 /// own socket proves the whole path.
 pub async fn serve(metrics: Metrics, address: SocketAddr, probe: Client) -> Infallible {
+    serve_or_forward(metrics, address, probe, watch::channel(None).1).await
+}
+
+/// While `proxy` has an address, `/metrics` gives those from there. So one scrape of the agent covers either.
+pub async fn serve_or_forward(metrics: Metrics, address: SocketAddr, probe: Client, proxy: Forward) -> Infallible {
     let listener = listen(address).await;
     let mut connections: VecDeque<AbortOnDropHandle<()>> = VecDeque::new();
     loop {
@@ -42,7 +54,12 @@ pub async fn serve(metrics: Metrics, address: SocketAddr, probe: Client) -> Infa
             // Its descriptor is free only once its task has had a turn.
             tokio::task::yield_now().await;
         }
-        connections.push_back(AbortOnDropHandle::new(tokio::spawn(connection(stream, metrics.clone(), probe.clone()))));
+        connections.push_back(AbortOnDropHandle::new(tokio::spawn(connection(
+            stream,
+            metrics.clone(),
+            probe.clone(),
+            *proxy.borrow(),
+        ))));
     }
 }
 
@@ -66,11 +83,11 @@ async fn listen(address: SocketAddr) -> TcpListener {
     }
 }
 
-async fn connection(stream: TcpStream, metrics: Metrics, probe: Client) {
+async fn connection(stream: TcpStream, metrics: Metrics, probe: Client, proxy: Option<SocketAddr>) {
     let service = hyper::service::service_fn(|request: http::Request<_>| {
         let (head, metrics, probe) = (request.into_parts().0, &metrics, &probe);
         async move {
-            let (status, kind, text) = answer(&head.method, head.uri.path(), metrics, probe).await;
+            let (status, kind, text) = answer(&head.method, head.uri.path(), metrics, probe, proxy).await;
             let mut response = Response::new(text);
             *response.status_mut() = status;
             response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
@@ -83,11 +100,20 @@ async fn connection(stream: TcpStream, metrics: Metrics, probe: Client) {
     let _ = timeout(CONNECTION_LIFE, http.serve_connection(TokioIo::new(stream), service)).await;
 }
 
-async fn answer(method: &Method, path: &str, metrics: &Metrics, probe: &Client) -> (StatusCode, &'static str, String) {
+async fn answer(
+    method: &Method,
+    path: &str,
+    metrics: &Metrics,
+    probe: &Client,
+    proxy: Option<SocketAddr>,
+) -> (StatusCode, &'static str, String) {
     let plain = |status, text: &str| (status, PLAIN, format!("{text}\n"));
     match path {
         _ if method != Method::GET && method != Method::HEAD => plain(StatusCode::METHOD_NOT_ALLOWED, "use GET"),
-        "/metrics" => (StatusCode::OK, OPEN_METRICS, metrics.render()),
+        "/metrics" => match OptionFuture::from(proxy.map(fetch)).await.unwrap_or_else(|| Ok(metrics.render())) {
+            Ok(text) => (StatusCode::OK, OPEN_METRICS, text),
+            Err(error) => plain(StatusCode::SERVICE_UNAVAILABLE, &format!("the proxy gives no metrics: {error:#}")),
+        },
         // This runs on the relay's thread, so an answer shows that its loop turns.
         "/healthz" => plain(StatusCode::OK, "ok"),
         "/readyz" => match timeout(READY_WITHIN, probe.status(false)).await {
@@ -97,4 +123,16 @@ async fn answer(method: &Method, path: &str, metrics: &Metrics, probe: &Client) 
         },
         _ => plain(StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz"),
     }
+}
+
+async fn fetch(proxy: SocketAddr) -> anyhow::Result<String> {
+    let mut reply = String::new();
+    let read = async {
+        let mut stream = TcpStream::connect(proxy).await?;
+        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await?;
+        stream.take(LARGEST_METRICS).read_to_string(&mut reply).await
+    };
+    timeout(READY_WITHIN, read).await??;
+    let body = reply.split_once("\r\n\r\n").map(|(_, body)| body).filter(|body| body.ends_with("# EOF\n"));
+    Ok(body.with_context(|| format!("{proxy} answers with something else"))?.into())
 }

@@ -13,11 +13,13 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
+use strum::VariantArray;
 
 use crate::cri::{Code, Method};
+use crate::faults::diagnosis::Need;
 use crate::model::{Mode, Outcome, Repair};
 
-pub use endpoint::serve;
+pub use endpoint::{serve, serve_or_forward};
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
 
@@ -33,6 +35,7 @@ pub struct Metrics(Arc<Series>);
 pub struct Series {
     registry: Registry,
     mode: Family<Labels<1>, Gauge>,
+    pub agent: Gauge,
     pub relay_only: Gauge,
     pub config_unusable: Gauge,
     calls: Family<Labels<1>, Counter>,
@@ -45,6 +48,8 @@ pub struct Series {
     oldest_stuck: Family<Labels<1>, Gauge>,
     /// Every cause seen so far, so that one that has cleared reads 0.
     causes: Mutex<BTreeMap<&'static str, (i64, Duration)>>,
+    needs: Family<Labels<1>, Gauge>,
+    observed_repairs: Family<Labels<1>, Counter>,
     last_sweep: Gauge<f64, AtomicU64>,
     repairs: Family<Labels<2>, Counter>,
     pub repairs_paused: Gauge,
@@ -74,6 +79,7 @@ impl Default for Metrics {
         Self(Arc::new(Series {
             added_latency,
             mode: add(to, "mode", "1 for the mode in force"),
+            agent: add(to, "agent", "1 if these are the agent's metrics, 0 if a proxy's"),
             relay_only: add(to, "relay_only", "1 if the proxy has fallen back to relaying, and repairs nothing"),
             config_unusable: add(to, "config_unusable", "1 while the config file is lost, broken or half written"),
             calls: add(to, "calls", "Calls received"),
@@ -84,6 +90,8 @@ impl Default for Metrics {
             stuck_pods: add(to, "stuck_pods", "Pods that outstay their grace period"),
             oldest_stuck: add(to, "oldest_stuck_pod_age_seconds", "How long the oldest of them has been stuck"),
             causes: Mutex::default(),
+            needs: add(to, "stuck_pods_needing", "Stuck pods, by the least that would free them"),
+            observed_repairs: add(to, "observed_repairs", "Repairs that were due, and not made for observe mode"),
             last_sweep: add(to, "last_sweep_time_seconds", "When the node was last looked over; 0 if never"),
             repairs: add(to, "repairs", "Repairs tried"),
             repairs_paused: add(to, "repairs_paused", "1 while the limit on the rate of repairs holds them back"),
@@ -147,6 +155,19 @@ impl Metrics {
             self.oldest_stuck.get_or_create(&[("cause", cause)]).set(oldest.as_secs() as i64);
         }
         self.last_sweep.set(now());
+    }
+
+    /// One for each stuck pod. Replaces the last result.
+    pub fn set_needs(&self, needs: &[Need]) {
+        for each in Need::VARIANTS {
+            self.needs
+                .get_or_create(&[("need", each.into())])
+                .set(needs.iter().filter(|it| *it == each).count() as i64);
+        }
+    }
+
+    pub fn repair_observed(&self, kind: Repair) {
+        self.observed_repairs.get_or_create(&[("kind", kind.into())]).inc();
     }
 
     pub fn repair_tried(&self, kind: Repair, outcome: &Outcome) {

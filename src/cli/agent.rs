@@ -1,0 +1,63 @@
+//! The `agent` command.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use super::block_on;
+use crate::config::{Config, Settings};
+use crate::report::metrics::{self, Metrics};
+use crate::service::{logging, pod};
+use crate::{cri, janitor, kernel};
+
+pub fn run(args: Config) -> Result<ExitCode> {
+    if pod::is_away_from_the_host()? && !pod::is_supervised() {
+        return block_on(pod::supervise());
+    }
+    let args = if pod::is_supervised() { pod::enter_host_with(args)? } else { args };
+    kernel::heap::share_between_threads();
+    logging::start();
+    let settings = Settings::resolve(&args)?;
+    block_on(async {
+        let (metrics, stop, proxy) = (Metrics::default(), CancellationToken::new(), watch::Sender::new(None));
+        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let until_stopped = async {
+            tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+            stop.cancel();
+            std::future::pending::<Infallible>().await
+        };
+        tokio::select! {
+            ended = janitor::agent::run(&settings, &metrics, &proxy, &stop) => ended.map(|()| ExitCode::SUCCESS),
+            never = serve_metrics(&settings, &metrics, proxy.subscribe()) => match never {},
+            never = until_stopped => match never {},
+        }
+    })
+}
+
+/// While a proxy runs, its metrics are served in place of the agent's. If it wants this very port, it gets it.
+async fn serve_metrics(
+    settings: &Settings,
+    metrics: &Metrics,
+    mut proxy: watch::Receiver<Option<SocketAddr>>,
+) -> Infallible {
+    let address = settings.metrics_address;
+    let is_taken = |proxy: &Option<SocketAddr>| proxy.is_some_and(|its| its.port() == address.port());
+    loop {
+        let _ = proxy.wait_for(|proxy| !is_taken(proxy)).await;
+        let serve = metrics::serve_or_forward(
+            metrics.clone(),
+            address,
+            cri::Client::new(&settings.runtime_socket),
+            proxy.clone(),
+        );
+        tokio::select! {
+            never = serve => match never {},
+            _ = proxy.wait_for(is_taken) => {}
+        }
+    }
+}

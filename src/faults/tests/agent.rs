@@ -1,0 +1,73 @@
+//! What holds where no call is seen, and under the rules for some pods.
+
+use super::*;
+use crate::faults::diagnosis::Need;
+
+fn in_its_grace_period() -> Node {
+    let mut node = Node::new();
+    make_running(node.pod());
+    (node.pod().presence, node.0.sees_no_calls) = (deleted(now() + Duration::from_secs(30)), true);
+    node
+}
+
+#[test]
+fn the_agent_collapses_a_stacked_netns_before_the_stop_of_a_deleted_pod_alone() {
+    let build = || {
+        let mut node = in_its_grace_period();
+        node.mount("/run/netns/cni-a", "nsfs");
+        node.mount("/run/netns/cni-a", "nsfs");
+        node
+    };
+    assert_guards(
+        build,
+        Repair::Netns,
+        &[
+            ("the pod lives on", |node| node.pod().presence = ApiPresence::Listed(ApiPod::default())),
+            ("a proxy would see the stop", |node| node.0.sees_no_calls = false),
+        ],
+    );
+}
+
+#[test]
+fn the_agent_parks_early_only_for_a_pod_that_will_get_no_new_sandbox() {
+    let pod = in_its_grace_period().0.pods.remove(0);
+    let is_parked = |presence, origin| Deleted::check(&Pod { presence, origin, ..pod.clone() }).is_some();
+    assert!(is_parked(pod.presence.clone(), Origin::Api) && is_parked(absent(), Origin::Api));
+    assert!(!is_parked(ApiPresence::Listed(ApiPod::default()), Origin::Api));
+    assert!(!is_parked(ApiPresence::Unknown, Origin::Api) && !is_parked(absent(), Origin::default()));
+}
+
+fn with_a_hung_shim_in_repair_mode() -> Node {
+    let mut node = Node::new();
+    make_running(node.pod());
+    node.pod().tasks[0].shim = Some(Shim { process: Process::default(), hung: true });
+    (node.0.policy.mode, node.pod().may_force) = (Mode::Repair, true);
+    node
+}
+
+#[test]
+fn a_force_rule_raises_neither_observe_nor_a_pod_that_is_skipped() {
+    assert_guards(
+        with_a_hung_shim_in_repair_mode,
+        Repair::Kill,
+        &[
+            ("no rule picks it", |node| node.pod().may_force = false),
+            ("the mode is observe", |node| node.0.policy.mode = Mode::Observe),
+            ("it is skipped", |node| node.pod().opted_out = true),
+        ],
+    );
+}
+
+#[test]
+fn a_pod_needs_a_person_if_any_of_its_faults_does() {
+    let need = |node: &Node| Need::of(&node.0.pods[0], &node.plan());
+    assert_eq!(need(&with_a_hung_shim_in_repair_mode()), Need::Force);
+    let mut node = Node::new();
+    assert_eq!(need(&node), Need::Person, "nothing is found, so nothing would be done");
+    let secret = node.mount(SECRET, "tmpfs");
+    node.hold(&secret);
+    assert_eq!(need(&node), Need::Repair);
+    node.pod().presence =
+        ApiPresence::Listed(ApiPod { deadline: Some(ago(100)), terminal: true, finalizers: vec!["f".into()] });
+    assert_eq!(need(&node), Need::Person);
+}

@@ -1,0 +1,84 @@
+//! Life in a privileged pod with `hostPID`. The pod mounts nothing of the host, so it can pin no other pod's mount.
+//! Instead the process moves into the host's namespaces.
+
+use std::fs::File;
+use std::os::fd::IntoRawFd;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use nix::sched::{CloneFlags, setns};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::config::{Config, DEFAULT_CONFIG};
+use crate::kernel::{if_present, process};
+use crate::kubelet::Kubelet;
+use crate::store::files;
+
+/// The agent's pod has its node's name in this variable. The commands that are run in it then work on the host.
+const NODE: &str = "CRI_JANITOR_POD_ON_NODE";
+const SUPERVISED: &str = "CRI_JANITOR_SUPERVISED";
+const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+
+pub fn is_the_agents() -> bool {
+    std::env::var_os(NODE).is_some()
+}
+
+pub fn is_supervised() -> bool {
+    std::env::var_os(SUPERVISED).is_some()
+}
+
+/// A host can keep its kubelet and runtime in a namespace other than PID 1's.
+pub fn is_away_from_the_host() -> Result<bool> {
+    let own = Some(process::own_namespace("mnt")?);
+    let kubelet = Kubelet::find().ok().flatten().map_or(1, |kubelet| kubelet.pid.cast_signed());
+    let namespace = |pid| process::namespace(pid, "mnt").context("this needs root, or a privileged pod with hostPID");
+    Ok(is_the_agents() || namespace(1)? != own && namespace(kubelet)? != own)
+}
+
+/// Runs this command again as a child, which may leave for the host, and passes SIGTERM on. The container's first
+/// process must stay: the runtime starts each probe and each `kubectl exec` in its mount namespace.
+pub async fn supervise() -> Result<ExitCode> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut child = tokio::process::Command::new(std::env::current_exe()?);
+    let mut child = child.args(std::env::args_os().skip(1)).env(SUPERVISED, "1").spawn()?;
+    let pid = Pid::from_raw(child.id().context("the child has ended")?.cast_signed());
+    tokio::select! {
+        status = child.wait() => return Ok(if status?.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE }),
+        _ = terminate.recv() => kill(pid, Signal::SIGTERM)?,
+    }
+    child.wait().await?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Must come before any thread starts: the kernel lets only a lone thread change its mount namespace.
+pub fn enter_host() -> Result<()> {
+    // With hostPID, the kernel does not end a container's other processes along with its first.
+    if is_supervised() {
+        nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+    }
+    for (kind, flag) in [("cgroup", CloneFlags::CLONE_NEWCGROUP), ("mnt", CloneFlags::CLONE_NEWNS)] {
+        let entered = File::open(format!("/proc/1/ns/{kind}")).and_then(|host| Ok(setns(host, flag)?));
+        entered.context("cannot enter the host; the pod must be privileged, with hostPID")?;
+    }
+    Ok(())
+}
+
+/// The same, taking along what is only in the pod. Its config file is read once, since a change makes a new pod.
+pub fn enter_host_with(args: Config) -> Result<Config> {
+    let path = args.config.clone().unwrap_or(DEFAULT_CONFIG.into());
+    let text = files::read(&path)?.or(args.config.is_none().then(Vec::new));
+    let file = text.context("it is missing").and_then(|text| Config::parse(&text));
+    let file = file.with_context(|| format!("config file {}", path.display()))?;
+    let token_file = if_present(keep_in_reach(ACCOUNT.as_ref()))?.map(|account| account.join("token"));
+    let node = Config { node_name: std::env::var(NODE).ok(), ..Config::default() };
+    enter_host()?;
+    Ok(Config { config: Some("/dev/null".into()), token_file, ..args.over(&file).over(&node) })
+}
+
+/// A path that leads to this file or folder of the pod from the host too, for as long as the process lives.
+pub fn keep_in_reach(path: &Path) -> std::io::Result<PathBuf> {
+    Ok(format!("/proc/self/fd/{}", File::open(path)?.into_raw_fd()).into())
+}
