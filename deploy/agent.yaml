@@ -1,0 +1,110 @@
+# The agent, with the chart's defaults. Apply namespace.yaml first. This file is the output of:
+#   helm template cri-janitor charts/cri-janitor --namespace cri-janitor
+---
+# Source: cri-janitor/templates/agent.yaml
+# GKE admits this priority outside kube-system only where a quota names it.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: cri-janitor
+  namespace: cri-janitor
+spec:
+  hard: {pods: 1G}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [system-node-critical]}
+---
+# Source: cri-janitor/templates/agent.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: agent
+  namespace: cri-janitor
+---
+# Source: cri-janitor/templates/agent.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: cri-janitor
+  namespace: cri-janitor
+data:
+  config.toml: |
+    mode = "repair"
+---
+# Source: cri-janitor/templates/agent.yaml
+# For all else the agent uses its kubelet's credentials, which reach only its own node.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: cri-janitor-agent
+rules:
+  # The kubelet's FailedKillPod, which has the runtime's error.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list]
+---
+# Source: cri-janitor/templates/agent.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: cri-janitor-agent
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: cri-janitor-agent}
+subjects:
+  - {kind: ServiceAccount, name: agent, namespace: cri-janitor}
+---
+# Source: cri-janitor/templates/agent.yaml
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: cri-janitor-agent
+  namespace: cri-janitor
+  labels:
+    app.kubernetes.io/name: cri-janitor
+    app.kubernetes.io/component: agent
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: cri-janitor
+      app.kubernetes.io/component: agent
+  minReadySeconds: 5
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxUnavailable: "10%"}
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: cri-janitor
+        app.kubernetes.io/component: agent
+      annotations:
+        cri-janitor/config: 6a947dcd1e900f013c380ca3e19ead4c0d7ecc5a1b82facbfd951d8b21f830e9
+    spec:
+      enableServiceLinks: false
+      priorityClassName: "system-node-critical"
+      serviceAccountName: agent
+      nodeSelector: {"kubernetes.io/os":"linux"}
+      tolerations: [{"operator":"Exists"}]
+      # It enters the host through PID 1. A hostPath volume would pin the mounts of other pods.
+      hostPID: true
+      hostNetwork: true
+      containers:
+        - name: agent
+          image: "localhost/cri-janitor:0.1.0"
+          args: [agent, "--metrics-address=[$(HOST_IP)]:9465"]
+          env:
+            - name: CRI_JANITOR_POD_ON_NODE
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: HOST_IP
+              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+          ports:
+            - {name: metrics, containerPort: 9465}
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources: {"requests":{"cpu":"10m","memory":"32Mi"}}
+          securityContext:
+            privileged: true
+          volumeMounts:
+            - {name: config, mountPath: /etc/cri-janitor}
+      volumes:
+        - {name: config, configMap: {name: cri-janitor}}
