@@ -18,7 +18,7 @@ const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/deploy/cluster"
 const PATIENCE: Duration = Duration::from_secs(120);
 /// Asks the kernel, not the files.
 const KUBELET_IS_CONNECTED: &str = r#"peers=$(ss -xH src /run/cri-janitor/cri.sock | awk '{print $8}')
-    ss -xpH | awk '/"kubelet"/ {print $6}' | grep -Fx "$peers""#;
+    ss -xpH | awk '/"(kubelet|k3s-agent)"/ {print $6}' | grep -Fx "$peers""#;
 
 /// The file of the packaged test build whose name ends so, for this machine's architecture.
 pub fn package(ending: &str) -> String {

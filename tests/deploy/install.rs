@@ -84,7 +84,7 @@ fn free_frozen_pods(node: Host) {
 }
 
 /// Deletes a pod whose volume a host process keeps busy, and waits until the kubelet has failed on it.
-fn stick_a_pod(node: Host) {
+pub fn stick_a_pod(node: Host) {
     let cluster = node.cluster;
     let spec = json!({"volumes": [{"name": "v", "emptyDir": {"medium": "Memory"}}]});
     let uid = cluster.start_pod("stuck", node.name, spec, json!({"volumeMounts": [{"name": "v", "mountPath": "/v"}]}));
@@ -161,14 +161,18 @@ WRAPPER"
     assert_eq!(node.sh("cri-janitor install --service-only"), "Already installed, in observe mode");
 }
 
-pub fn another_layout_is_refused_with_the_line_to_add(node: Host) {
+pub fn a_wrappers_flag_is_refused_with_the_line_to_add(node: Host) {
     let set_extra_flag = |flag: &str| {
         node.sh(&format!("echo KUBELET_EXTRA_ARGS={flag} >/etc/default/kubelet; systemctl restart kubelet"))
     };
-    set_extra_flag("--container-runtime-endpoint=unix:///run/containerd/containerd.sock");
+    node.sh("cd /usr/local/bin; real=$(readlink kubelet); mv kubelet kubelet.real
+             printf '#!/bin/sh\\nexec %s \"$@\" --container-runtime-endpoint=/run/containerd/containerd.sock' $real >kubelet
+             chmod +x kubelet; systemctl restart kubelet");
+    node.wait_for("curl -fs http://127.0.0.1:10248/healthz");
     let files = node.kubelet_files();
     node.attempt(&format!("{BINARY} install")).assert_fails(1, PROXY_FLAG);
     assert_eq!(node.traces(), "");
+    node.sh("mv /usr/local/bin/kubelet{.real,}");
 
     // rpm does not know that Debian has a shell.
     let rpm = "rpm --dbpath /var/lib/rpm --nodeps";

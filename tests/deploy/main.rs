@@ -1,14 +1,17 @@
 //! Packages, the service, installation and rollouts, on nodes that run systemd as PID 1. Needs root.
 //!
-//! All share one control plane. The rollouts take turns on a pool of three nodes, and each other test has its own.
+//! All but the Helm release share one control plane. The rollouts take turns on a pool of three nodes, and each other test has its own.
 
 mod canary;
+mod chart;
 mod doctor;
 mod harness;
+mod helm;
 mod install;
 #[path = "../proxy/not_taken.rs"]
 mod not_taken;
 mod packages;
+mod platforms;
 mod revert;
 mod service;
 mod upgrade;
@@ -23,6 +26,8 @@ use libtest_mimic::{Arguments, Trial};
 
 /// The tests mostly wait, so there are more at once than a small machine has cores.
 const AT_ONCE: usize = 4;
+/// These run only with `--ignored`, or if a filter names them.
+const SLOW: [&str; 2] = ["canary::", "platforms::"];
 
 static CLUSTER: OnceLock<Cluster> = OnceLock::new();
 static POOL: Mutex<Option<Pool>> = Mutex::new(None);
@@ -57,6 +62,7 @@ fn main() -> ExitCode {
     arguments.test_threads.get_or_insert(AT_ONCE);
     // The longest come first.
     let trials = trials![
+        on_this_machine(helm::a_release_from_install_to_uninstall),
         on_the_pool(canary::a_broken_version_stops_at_the_first_node_which_recovers_by_itself),
         on_the_pool(canary::a_good_version_reaches_all_three_in_steps_and_leaves_again),
         on_a_node(service::the_node_stays_ready_through_crashes_a_hang_and_a_broken_config),
@@ -68,12 +74,24 @@ fn main() -> ExitCode {
         on_a_node(install::the_host_reverts_by_itself_when_the_new_binary_cannot_run),
         on_a_node(install::uninstall_puts_back_parked_volumes_with_the_proxy_and_the_api_server_down),
         on_a_node(install::a_failed_upgrade_goes_back_to_the_old_binary_though_calls_keep_arriving),
-        on_a_node(install::another_layout_is_refused_with_the_line_to_add),
+        on_a_node(install::a_wrappers_flag_is_refused_with_the_line_to_add),
+        on_a_node(platforms::eks),
+        on_a_node(platforms::aks),
+        on_a_node(platforms::gke),
+        on_a_node(platforms::k3s),
         on_a_node(doctor::each_fault_is_named_with_its_fix),
         on_this_machine(packages::no_setting_of_the_service_makes_a_mount_namespace),
         on_this_machine(packages::the_deb_and_the_rpm_hold_the_same_program_and_units),
+        on_this_machine(chart::the_plain_manifests_agree_with_it),
+        on_this_machine(chart::a_wrong_value_is_refused_by_name),
+        on_this_machine(chart::the_binary_reads_every_setting_that_the_values_can_hold),
     ];
-    let conclusion = libtest_mimic::run(&arguments, trials);
+    let is_slow = |name: &str| arguments.filter.is_none() && SLOW.iter().any(|module| name.starts_with(module));
+    let mark = |trial: Trial| {
+        let is_slow = is_slow(trial.name());
+        trial.with_ignored_flag(is_slow)
+    };
+    let conclusion = libtest_mimic::run(&arguments, trials.into_iter().map(mark).collect());
     drop(POOL.lock().unwrap_or_else(std::sync::PoisonError::into_inner).take());
     CLUSTER.get().into_iter().for_each(Cluster::take_down);
     conclusion.exit_code()

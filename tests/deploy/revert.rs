@@ -4,10 +4,10 @@ use crate::harness::{BINARY, Host, assert_has, old_binary};
 use crate::install::PROXY_FLAG;
 
 const CONFIG: &str = "/etc/cri-janitor/config.toml";
-const REVERT: &str = "systemctl start cri-janitor-revert.service";
+pub const REVERT: &str = "systemctl start cri-janitor-revert.service";
 
 /// The installer dies before it confirms, and the timer is held back.
-fn install_unconfirmed(node: Host, command: &str) {
+pub fn install_unconfirmed(node: Host, command: &str) {
     node.sh(&format!(
         "exec 3< <(exec {command}); grep -q 'Waiting for the node' <&3; kill -STOP $!
          systemctl stop cri-janitor-revert.timer cri-janitor-revert.service; kill -KILL $!

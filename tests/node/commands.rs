@@ -53,6 +53,8 @@ pub fn explain_tells_the_stage_the_holder_and_whether_to_force(name: &str) {
 pub fn status_lists_a_stuck_pod_on_its_node_and_for_the_cluster(name: &str) {
     let mut pod = finalizer(name);
     pod.delete();
+    // The kubelet's own last delete moves the pod's deadline, which is all that a workstation has to go by.
+    until("the kubelet is done", || pod.object().unwrap()["metadata"]["deletionGracePeriodSeconds"] == 0);
     let is_named = |entry: &Value| entry["uid"] == pod.uid && entry["cause"] == "finalizer";
     await_entry("status", "pods", |entry| is_named(entry) && entry["stuck"] == true);
     // A workstation has no runtime and no kubelet.

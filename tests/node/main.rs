@@ -1,5 +1,6 @@
 //! End-to-end tests on a real node. docs/contributing/testing.md says how to run and extend them.
 
+mod agent;
 mod commands;
 mod control;
 mod credentials;
@@ -13,6 +14,7 @@ mod leftovers;
 mod matrix;
 mod nfs;
 mod observing;
+mod policy;
 mod races;
 mod relaying;
 mod restarts;
@@ -26,7 +28,7 @@ mod wire;
 use std::process::ExitCode;
 
 use drills::{Fate, in_force_mode, in_repair_mode, judged, named};
-use support::janitor::{serve_kubelet, serve_on_an_old_kernel, stay_out};
+use support::janitor::{run_agent, serve_kubelet, serve_on_an_old_kernel, stay_out};
 use support::runner::{self, Suite};
 
 /// The numbers of the first system calls that these kernels lack.
@@ -57,7 +59,49 @@ fn main() -> ExitCode {
         ]
     };
     runner::main(vec![
-        Suite::new("injection", stay_out).in_turn(scenarios![injection::no_failed_call_leads_a_sweep_to_harm]),
+        Suite::new("injection", stay_out).slow().in_turn(scenarios![injection::no_failed_call_leads_a_sweep_to_harm]),
+        repair("control")
+            .together(scenarios![
+                commands::explain_tells_the_stage_the_holder_and_whether_to_force,
+                commands::status_lists_a_stuck_pod_on_its_node_and_for_the_cluster,
+                commands::quarantined_files_are_listed_and_restored,
+                commands::parked_volume_is_listed_and_restored,
+                commands::a_pods_names_stay_text,
+                commands::bad_input_is_named,
+                commands::sweep_shows_its_progress_on_a_terminal_alone,
+                commands::man_pages_and_completions_are_written,
+                control::pod_opts_out,
+                control::opted_out_pod_is_still_guarded,
+                control::action_is_logged_before_it_is_done,
+                control::vol_data_is_put_back,
+                control::metrics_count_calls_repairs_and_stuck_pods,
+            ])
+            .in_turn(scenarios![
+                control::node_condition_is_true_to_the_node_across_restarts,
+                control::mode_changes_without_a_restart,
+                control::a_lost_config_raises_nothing,
+                control::a_full_state_folder_brings_back_no_earlier_mode,
+                control::one_repair_is_switched_off,
+                control::rate_limit_pauses_and_reports,
+                policy::rules_and_metrics_from_observe_to_force,
+                control::health_follows_the_runtime,
+            ]),
+        Suite::new("sweep", stay_out).in_turn(scenarios![
+            leftovers::netns_and_lease_of_no_sandbox,
+            leftovers::shim_of_no_sandbox,
+            leftovers::sandbox_that_is_being_created,
+            leftovers::mount_leaked_into_an_agent,
+            leftovers::mount_hidden_from_the_kubelet,
+            leftovers::two_thousand_orphaned_folders,
+            leftovers::vol_data_with_no_copy,
+            leftovers::absent_csi_driver,
+            leftovers::cni_del_fails_unseen,
+            injection::a_mount_that_gives_no_handle_is_unmounted,
+            injection::a_kill_goes_through_a_pidfd_where_the_kernel_has_them,
+            leftovers::force_deleted_pod_still_runs,
+            leftovers::mount_table_doubles,
+            leftovers::list_reply_nears_its_limit,
+        ]),
         repair("layouts").in_turn(scenarios![
             layouts::a_pods_volumes_on_a_mount_of_their_own,
             layouts::pods_on_a_tmpfs,
@@ -85,57 +129,22 @@ fn main() -> ExitCode {
             untouched::old_sandbox_is_collected,
             relaying::exec_logs_and_port_forward,
         ]),
-        Suite::new("sweep", stay_out).in_turn(scenarios![
-            leftovers::netns_and_lease_of_no_sandbox,
-            leftovers::shim_of_no_sandbox,
-            leftovers::sandbox_that_is_being_created,
-            leftovers::mount_leaked_into_an_agent,
-            leftovers::mount_hidden_from_the_kubelet,
-            leftovers::two_thousand_orphaned_folders,
-            leftovers::vol_data_with_no_copy,
-            leftovers::absent_csi_driver,
-            leftovers::cni_del_fails_unseen,
-            injection::a_mount_that_gives_no_handle_is_unmounted,
-            injection::a_kill_goes_through_a_pidfd_where_the_kernel_has_them,
-            leftovers::force_deleted_pod_still_runs,
-            leftovers::mount_table_doubles,
-            leftovers::list_reply_nears_its_limit,
+        Suite::new("agent_drills", run_agent).slow().together(agent::judged(agent::every_drill())),
+        Suite::new("agent", run_agent).together(agent::judged(named(&agent::ONE_OF_EACH_KIND))).in_turn(scenarios![
+            agent::it_stands_by_while_a_proxy_runs,
+            agent::a_proxy_repairs_nothing_until_the_agent_has_let_go,
+            agent::it_takes_its_condition_along_when_it_stops,
         ]),
-        repair("control")
-            .together(scenarios![
-                commands::explain_tells_the_stage_the_holder_and_whether_to_force,
-                commands::status_lists_a_stuck_pod_on_its_node_and_for_the_cluster,
-                commands::quarantined_files_are_listed_and_restored,
-                commands::parked_volume_is_listed_and_restored,
-                commands::a_pods_names_stay_text,
-                commands::bad_input_is_named,
-                commands::sweep_shows_its_progress_on_a_terminal_alone,
-                commands::man_pages_and_completions_are_written,
-                control::pod_opts_out,
-                control::opted_out_pod_is_still_guarded,
-                control::action_is_logged_before_it_is_done,
-                control::vol_data_is_put_back,
-                control::metrics_count_calls_repairs_and_stuck_pods,
-            ])
-            .in_turn(scenarios![
-                control::node_condition_is_true_to_the_node_across_restarts,
-                control::mode_changes_without_a_restart,
-                control::a_lost_config_raises_nothing,
-                control::a_full_state_folder_brings_back_no_earlier_mode,
-                control::one_repair_is_switched_off,
-                control::rate_limit_pauses_and_reports,
-                control::health_follows_the_runtime,
-            ]),
-        Suite::new("observe", || serve_kubelet("observe")).together(observing::every_drill_that_sticks()),
+        Suite::new("observe", || serve_kubelet("observe")).slow().together(observing::every_drill_that_sticks()),
         Suite::new("stalls", relaying::serve_a_stalling_runtime)
             .together(scenarios![relaying::statuses_of_twenty_pods_hang]),
-        Suite::new("stock_runtime", stock::without_the_proxy).in_turn(stock::runtime_troubles()),
+        Suite::new("stock_runtime", stock::without_the_proxy).slow().in_turn(stock::runtime_troubles()),
         Suite::new("proxied_runtime", stock::with_the_proxy).in_turn(stock::runtime_troubles()),
         Suite::new("proxied_api", stock::with_the_proxy).in_turn(stock::api_troubles()).in_turn(scenarios![
             credentials::https_proxy_is_used_as_the_kubelet_uses_it,
             credentials::credential_plugin_hangs_and_recovers,
         ]),
-        Suite::new("stock_api", stock::without_the_proxy).in_turn(stock::api_troubles()),
+        Suite::new("stock_api", stock::without_the_proxy).slow().in_turn(stock::api_troubles()),
         repair("restarts").together(scenarios![restarts::evicted_pod_keeps_its_nested_mount]).in_turn(scenarios![
             restarts::stuck_before_the_proxy_started,
             restarts::deleted_while_kubelet_down,
@@ -161,9 +170,9 @@ fn main() -> ExitCode {
             guards::relays_when_no_look_succeeds,
             guards::many_namespaces_follow_the_hosts_mounts,
         ]),
-        old_containerd("containerd_1_7", "--containerd 1.7", || serve_on_an_old_kernel(AFTER_LINUX_5_4)),
+        old_containerd("containerd_1_7", "--containerd 1.7", || serve_on_an_old_kernel(AFTER_LINUX_5_4)).slow(),
         old_containerd("containerd_1_6", "--containerd 1.6", || serve_on_an_old_kernel(AFTER_LINUX_4_18)),
-        Suite::new("runtimes", runtimes::serve_kubelet).node("--runtimes").together(runtimes::scenarios()),
+        Suite::new("runtimes", runtimes::serve_kubelet).slow().node("--runtimes").together(runtimes::scenarios()),
         force("cgroup2").node("--cgroup2").together(judged(
             named(&["frozen_unified_cgroup", "frozen_but_running", "busy_secret", "busy_rootfs", "hung_shim"]),
             in_force_mode,
@@ -184,9 +193,9 @@ fn main() -> ExitCode {
                 docker::files_are_copied_out_of_a_long_dead_container,
             ])
             .in_turn(scenarios![docker::dead_sandbox_is_probed_once]),
-        old_kubelet("kubelet_1_30", "--kubelet 1.30.3"),
+        old_kubelet("kubelet_1_30", "--kubelet 1.30.3").slow(),
         old_kubelet("kubelet_1_23", "--kubelet 1.23.6 --containerd 1.7"),
-        old_kubelet("kubelet_1_18", "--kubelet 1.18.8 --containerd 1.6").with_cgroup_v1(),
+        old_kubelet("kubelet_1_18", "--kubelet 1.18.8 --containerd 1.6").with_cgroup_v1().slow(),
         matrix::suite(),
     ])
 }

@@ -139,7 +139,10 @@ fn churn(lives: &[Life], strikes: &[Strike]) -> Vec<String> {
         }
         for strike in strikes {
             run(&format!("{:?}", strike.disruption), &mut || {
-                until("enough pods have their fault", || planted.load(Relaxed) >= strike.after || is_paused());
+                // One at a time, or the deadline would be a limit on the machine's speed.
+                for count in planted.load(Relaxed)..strike.after {
+                    until("another pod has its fault", || planted.load(Relaxed) > count || is_paused());
+                }
                 await_no_pause();
                 strike.disruption.strike(strike.downtime);
             });

@@ -1,5 +1,6 @@
 //! The janitor under sustained and combined faults, on a real node. docs/contributing/soak.md says what each shows.
 
+mod agent;
 mod churn;
 mod crashes;
 mod disks;
@@ -19,12 +20,14 @@ mod writers;
 
 use std::process::ExitCode;
 
-use support::janitor::serve_kubelet;
+use support::janitor::{run_agent, serve_kubelet};
 use support::runner::{self, Suite};
 
 fn main() -> ExitCode {
     let mut suites = vec![
-        Suite::new("churn", || serve_kubelet("force")).in_turn(scenarios![churn::pods_churn_while_services_restart]),
+        Suite::new("churn", || serve_kubelet("force"))
+            .slow()
+            .in_turn(scenarios![churn::pods_churn_while_services_restart]),
         Suite::new("steps", || serve_kubelet("repair"))
             .together(scenarios![swaps::unprivileged_pod_swaps, swaps::privileged_pod_swaps])
             .in_turn(scenarios![
@@ -32,8 +35,11 @@ fn main() -> ExitCode {
                 crashes::killed_while_putting_back,
                 crashes::killed_while_quarantining,
             ]),
-        Suite::new("disks", disks::serve_on_a_small_disk).in_turn(scenarios![disks::full_disk, disks::read_only_disk]),
-        Suite::new("hangs", || serve_kubelet("repair")).in_turn(scenarios![hangs::many_mounts_hang]),
+        Suite::new("disks", disks::serve_on_a_small_disk)
+            .slow()
+            .in_turn(scenarios![disks::full_disk, disks::read_only_disk]),
+        Suite::new("hangs", || serve_kubelet("repair")).slow().in_turn(scenarios![hangs::many_mounts_hang]),
+        Suite::new("agent_guard", run_agent).slow().in_turn(scenarios![agent::what_its_guard_keeps_under_load]),
     ];
     if size::is_full() {
         suites.iter_mut().for_each(|suite| suite.minutes = 12 * 60);

@@ -18,6 +18,7 @@ pub const PARKED: &str = "/var/lib/kubelet/cri-janitor/parked/v1";
 pub const QUARANTINE: &str = "/var/lib/kubelet/cri-janitor/quarantine";
 
 static PROXY: Mutex<Option<Process>> = Mutex::new(None);
+static AGENT: Mutex<Option<Process>> = Mutex::new(None);
 
 /// A fresh proxy in that mode, with the kubelet behind it.
 pub fn serve_kubelet(mode: &str) {
@@ -43,6 +44,21 @@ pub fn stay_out() {
     configure("");
     stop();
     node::run_kubelet_on(node::runtime_socket());
+}
+
+/// The same, with an agent in `force` mode.
+pub fn run_agent() {
+    stay_out();
+    let mut agent = AGENT.lock().unwrap();
+    if !agent.is_some_and(Process::is_alive) {
+        let mut command = Command::new("cri-janitor");
+        *agent = Some(Process::spawn(command.args(["agent", "--mode", "force"]).stdin(Stdio::null()), "janitor"));
+    }
+    until("the agent hears the API server", || ["agent", "api_server_reachable"].map(super::cli::metric) == [1.0; 2]);
+}
+
+pub fn agent() -> Process {
+    AGENT.lock().unwrap().expect("a running agent")
 }
 
 /// Installs the binary and replaces its config file, which always sets a patience of 5 s.

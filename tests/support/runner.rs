@@ -48,6 +48,7 @@ pub struct Suite {
     pub minutes: u32,
     needs_a_guest: bool,
     needs_cgroup_v1: bool,
+    is_slow: bool,
     prepare: fn(),
     rounds: Vec<Round>,
 }
@@ -67,6 +68,7 @@ impl Suite {
             minutes: 15,
             needs_a_guest: false,
             needs_cgroup_v1: false,
+            is_slow: false,
             prepare,
             rounds: vec![Round { prepare, scenarios: Vec::new() }],
         }
@@ -85,6 +87,11 @@ impl Suite {
     /// It is listed as ignored on a machine with cgroup v2 alone, and a line says why.
     pub fn with_cgroup_v1(self) -> Self {
         Self { needs_cgroup_v1: true, ..self }
+    }
+
+    /// It runs only with `--ignored`, or if a filter names it.
+    pub fn slow(self) -> Self {
+        Self { is_slow: true, ..self }
     }
 
     /// Adds scenarios to the last round.
@@ -131,10 +138,6 @@ struct Job {
 fn run_outside(suites: Vec<Suite>) -> ExitCode {
     let mut arguments = Arguments::from_args();
     let is_in_a_guest = env::var_os("CRI_JANITOR_TEST_GUEST").is_some();
-    assert!(
-        !arguments.ignored && !arguments.include_ignored,
-        "the ignored scenarios run in a guest: see scripts/matrix"
-    );
     let (mut trials, mut jobs) = (Vec::new(), Vec::new());
     for suite in suites {
         let lacks_cgroup_v1 = suite.needs_cgroup_v1 && Path::new("/sys/fs/cgroup/cgroup.controllers").exists();
@@ -142,13 +145,17 @@ fn run_outside(suites: Vec<Suite>) -> ExitCode {
             eprintln!("suite {} is ignored: its kubelet cannot start with cgroup v2 alone", suite.name);
         }
         let Suite { name, node, minutes, needs_a_guest, .. } = suite;
+        let cannot_run = lacks_cgroup_v1 || (needs_a_guest && !is_in_a_guest);
+        if cannot_run && (arguments.ignored || arguments.include_ignored) {
+            continue;
+        }
         let mut job = Job { suite: name, node, minutes, needs_a_guest, verdicts: Vec::new() };
         for scenario in suite.rounds.iter().flat_map(|round| &round.scenarios) {
             let verdict = Arc::new(OnceLock::<Verdict>::new());
             let awaited = verdict.clone();
             let trial =
                 Trial::test(format!("{}::{}", suite.name, scenario.name), move || Ok(awaited.wait().clone()?))
-                    .with_ignored_flag(lacks_cgroup_v1 || (needs_a_guest && !is_in_a_guest));
+                    .with_ignored_flag(cannot_run || (suite.is_slow && arguments.filter.is_none()));
             if !arguments.list && !arguments.is_filtered_out(&trial) && !arguments.is_ignored(&trial) {
                 job.verdicts.push((scenario.name, verdict));
             }
