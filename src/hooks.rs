@@ -6,7 +6,7 @@ use anyhow::Result;
 use tokio::time::Instant;
 
 use crate::cri::api::PodSandbox;
-use crate::cri::{Code, Status};
+use crate::cri::{Code, Method, Status};
 use crate::model::PodRef;
 
 /// The runtime's answer to a call.
@@ -60,6 +60,8 @@ pub trait TeardownHooks: Send + Sync + 'static {
     fn repair(&self, id: &str, error: &Status, sent: Instant) -> impl Future<Output = bool> + Send;
     fn retry_failed(&self, id: &str, error: &Status);
     fn after(&self, call: Teardown, id: &str, result: Result<(), Code>) -> impl Future<Output = ()> + Send;
+    /// The runtime has a call about this container, sandbox or pod until the result is dropped.
+    fn pending(&self, method: Method, subject: String) -> Box<dyn Send>;
     /// A status call has failed on the sandbox's netns file.
     fn repair_netns(&self, sandbox: &str) -> impl Future<Output = ()> + Send;
 }

@@ -6,20 +6,20 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use crate::kernel::{Dir, IoContext, flags, pod_files};
-use crate::model::{Layout, NodePath, PathKind, PodRef, VOL_DATA};
+use crate::model::{ItemId, Layout, NodePath, PathKind, PodRef, VOL_DATA};
 use crate::store::{self, moves::move_to_quarantine};
 
-pub fn quarantine(layout: &Layout, pod: &PodRef, relative: &Path) -> io::Result<bool> {
+pub fn quarantine(layout: &Layout, pod: &PodRef, relative: &Path, id: &ItemId) -> io::Result<bool> {
     let (parent, name) = Dir::trusted(&layout.pods)?.open(&pod.uid)?.parent_of(relative)?;
     if !PathKind::of(relative).is_mount_point() {
-        return move_to_quarantine(layout, pod, &parent, name).map(|()| true);
+        return move_to_quarantine(layout, pod, &parent, name, id).map(|()| true);
     }
     match parent.open(name).and_then(|mount_point| mount_point.is_empty()) {
         Err(error) if error.kind() == ErrorKind::CrossesDevices => Ok(false),
         Ok(true) => Ok(false),
         is_empty => {
             is_empty?;
-            move_to_quarantine(layout, pod, &parent, name)?;
+            move_to_quarantine(layout, pod, &parent, name, id)?;
             // Whether the kubelet removes this one shows whether it still tracks the volume.
             let _ = parent.make(name, 0o750);
             Ok(true)

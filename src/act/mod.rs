@@ -1,9 +1,10 @@
 //! Carries out every repair but parking: unmounts, moves, thaws and kills. It deletes no data.
 //!
-//! All of it runs in a worker process, except the call to a CSI driver, which touches no path.
+//! All of it runs in a worker process, except the calls to a CSI driver and to the runtime, which touch no path.
 
 mod abort;
 mod cgroup;
+pub mod collect;
 pub mod driver;
 mod folders;
 mod network;
@@ -63,22 +64,25 @@ fn perform(layout: &Layout, pod: &PodRef, lock: Option<&mut PodLock>, action: &A
         return Err(io::Error::other("its proof is about another pod"));
     }
     match action {
-        Action::Park(..) | Action::PutBack(_) | Action::AskDriver(..) => Err(io::Error::other("no work for a worker")),
+        Action::Park(..) | Action::PutBack(_) | Action::AskDriver(..) | Action::Collect(_) => {
+            Err(io::Error::other("no work for a worker"))
+        }
         Action::UnmountVolume(_, plan) => {
             if let Some(lock) = lock {
                 unmount::mark_bare(layout, uid, lock, plan)?;
             }
             unmount::run(layout, plan)
         }
-        Action::UnmountRootfs(_, plan) | Action::UnmountShm(_, plan) | Action::UnmountLeaked(_, plan) => {
-            unmount::run(layout, plan)
-        }
+        Action::UnmountRootfs(_, plan)
+        | Action::UnmountShm(_, plan)
+        | Action::UnmountLeaked(_, plan)
+        | Action::UnmountPropagated(_, plan) => unmount::run(layout, plan),
         Action::Abort(_, plan) => abort::run(layout, plan),
         Action::CollapseNetns(_, path) => network::clear_netns(path, true),
         Action::RemoveNetns(_, path) => network::clear_netns(path, false),
-        Action::MoveCniCache(_, path) => network::move_cache(layout, pod, path),
+        Action::MoveCniCache(_, path, id) => network::move_cache(layout, pod, path, id),
         Action::ReleaseLease(_, path, sandbox) => network::release_lease(path, sandbox),
-        Action::Quarantine(_, relative) => folders::quarantine(layout, pod, relative),
+        Action::Quarantine(_, relative, id) => folders::quarantine(layout, pod, relative, id),
         Action::ClearFlags(_) => folders::clear_flags(layout, uid),
         Action::HandBack(_, relative) => moves::hand_back(layout, uid, &layout.pod(uid).join(relative)),
         Action::Release(_, parked) => parking::release(layout, parked),
@@ -86,6 +90,7 @@ fn perform(layout: &Layout, pod: &PodRef, lock: Option<&mut PodLock>, action: &A
         Action::Prune(..) => prune::run(layout, uid),
         Action::Thaw(_, cgroups) => cgroup::thaw(cgroups),
         Action::Kill(_, cgroups, shims) => cgroup::kill(cgroups, shims),
+        Action::EndHook(_, cgroups) => cgroup::kill(cgroups, &[]),
         Action::KillStrayShim(_, shim) => kill_exactly(shim),
     }
 }

@@ -5,8 +5,9 @@ use std::io::{self, ErrorKind};
 
 use nix::mount::MntFlags;
 
+use crate::kernel::network::lease_owner;
 use crate::kernel::{Dir, IoContext, MountNamespace, flags, if_present};
-use crate::model::{Layout, NodePath, PodRef};
+use crate::model::{ItemId, Layout, NodePath, PodRef};
 use crate::store;
 use crate::store::moves::move_to_quarantine;
 
@@ -35,12 +36,16 @@ pub fn clear_netns(path: &NodePath, keep_namespace: bool) -> io::Result<bool> {
     Ok(changed)
 }
 
-pub fn move_cache(layout: &Layout, pod: &PodRef, path: &NodePath) -> io::Result<bool> {
+pub fn move_cache(layout: &Layout, pod: &PodRef, path: &NodePath, id: &ItemId) -> io::Result<bool> {
     let (dir, name) = Dir::trusted_parent_of(path)?;
-    match move_to_quarantine(layout, pod, &dir, name) {
+    match move_to_quarantine(layout, pod, &dir, name, id) {
         Err(error) if error.kind() == ErrorKind::CrossesDevices => {
             let content = dir.read(name)?;
-            store::quarantine::prepare(layout, pod, path.clone())?.write(store::quarantine::DATA, &content, true)?;
+            store::quarantine::prepare(layout, pod, path.clone(), id)?.write(
+                store::quarantine::DATA,
+                &content,
+                true,
+            )?;
             dir.remove_file(name)?;
         }
         moved => moved?,
@@ -53,7 +58,7 @@ pub fn release_lease(path: &NodePath, sandbox: &str) -> io::Result<bool> {
     // The host-local plugin holds this while it hands out addresses.
     let lock = network.open_plain("lock").map_err(io::Error::other)?;
     lock.lock().doing("lock", network.path())?;
-    if network.read(address)?.split(u8::is_ascii_whitespace).next() != Some(sandbox.as_bytes()) {
+    if lease_owner(&network.read(address)?) != sandbox.as_bytes() {
         return Ok(false);
     }
     network.remove_file(address).map(|()| true)

@@ -31,5 +31,6 @@ pub fn brief(error: &anyhow::Error) -> String {
         Some(kube::Error::Api(status)) => status.message.clone(),
         _ => error.root_cause().to_string(),
     };
-    printable(if error.chain().count() > 1 { format!("{error}: {cause}") } else { cause })
+    let has_context = error.chain().count() > 1 && !error.chain().next().is_some_and(|top| top.is::<kube::Error>());
+    printable(if has_context { format!("{error}: {cause}") } else { cause })
 }

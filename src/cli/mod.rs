@@ -50,7 +50,15 @@ enum Command {
 
 pub fn run() -> ExitCode {
     crate::kernel::network::resolve_without_modules();
-    let result = match Cli::parse().command {
+    let cli = Cli::try_parse().unwrap_or_else(|usage| {
+        if usage.use_stderr() {
+            output::report_error(
+                usage.to_string().split("\n\n").next().unwrap_or_default().trim_start_matches("error: "),
+            );
+        }
+        usage.exit()
+    });
+    let result = match cli.command {
         Command::Serve(args) => serve::run(&args),
         Command::Agent(args) => agent::run(args),
         Command::Node(command) => block_on(node::run(command)),
@@ -60,6 +68,7 @@ pub fn run() -> ExitCode {
     };
     result.unwrap_or_else(|error| {
         eprintln!("cri-janitor: {error:#}");
+        output::report_error(&format!("{error:#}"));
         ExitCode::FAILURE
     })
 }

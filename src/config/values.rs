@@ -75,8 +75,8 @@ impl Config {
         let line = |offset: usize| 1 + bytes.iter().take(offset).filter(|byte| **byte == b'\n').count();
         let text = str::from_utf8(bytes)
             .map_err(|error| anyhow!("line {}: not UTF-8; save the file as UTF-8", line(error.valid_up_to())))?;
-        toml::from_str(text).map_err(|error| match error.span() {
-            Some(span) => anyhow!("line {}: {}", line(span.start), error.message()),
+        toml::from_str(text).map_err(|error| match error.span().map(|span| line(span.start)) {
+            Some(line) => anyhow!("line {line}: {}", usual_slip(text, line).unwrap_or_else(|| error.message().into())),
             None => error.into(),
         })
     }
@@ -146,6 +146,19 @@ impl Config {
             token_file: top.token_file,
         }
     }
+}
+
+/// Two mistakes whose cause the parser's own words do not name.
+fn usual_slip(text: &str, number: usize) -> Option<String> {
+    let mut lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).take(number).collect::<Vec<_>>();
+    let line = lines.pop()?;
+    let key = line.split([':', '=']).next()?.trim();
+    if line == "---" || (line[key.len()..].trim_start().starts_with(':') && !key.contains([' ', '"', '\''])) {
+        return Some("this looks like YAML, but the file is TOML: write `key = \"value\"`".into());
+    }
+    let table = lines.iter().rfind(|line| line.starts_with('['))?;
+    let is_a_setting = line.contains('=') && toml::from_str::<Config>(line).is_ok();
+    is_a_setting.then(|| format!("`{key}` stands below {table}, and so counts as part of it: move the line above that"))
 }
 
 fn socket_path(endpoint: &str) -> Result<PathBuf, String> {
@@ -234,6 +247,8 @@ mod tests {
         assert!(error(b"\n\npatience = '5 parsecs'").starts_with("line 3: \"5 parsecs\" is no duration"));
         assert!(error(b"\n[[force]]").starts_with("line 2: a rule needs a namespace or labels"));
         assert!(error(b"[[skip]]\nnamespaces = ['a']").starts_with("line 2: unknown field `namespaces`"));
+        assert!(error(b"# YAML\nmode: force").starts_with("line 2: this looks like YAML"));
+        assert!(error(b"[repairs]\nthaw = true\nmode = 'force'").starts_with("line 3: `mode` stands below [repairs]"));
         assert!(error(b"patience = 5").starts_with("line 1: 5 is no duration"));
         assert!(error(b"[repairs]\nthaw = true\nthow = false").starts_with("line 3: unknown variant `thow`"));
         assert!(error(b"\n# caf\xe9").starts_with("line 2: not UTF-8"));

@@ -64,12 +64,24 @@ impl Client {
     }
 
     pub async fn sandboxes(&self) -> Result<Vec<PodSandbox>> {
-        let reply = self.call(Method::ListPodSandbox, ListPodSandboxRequest::default(), self.0.query_timeout).await;
+        self.sandboxes_in(None).await
+    }
+
+    pub async fn sandboxes_in(&self, state: Option<PodSandboxState>) -> Result<Vec<PodSandbox>> {
+        let filter = state
+            .map(|it| PodSandboxFilter { state: Some(PodSandboxStateValue { state: it.into() }), ..<_>::default() });
+        let reply = self.call(Method::ListPodSandbox, ListPodSandboxRequest { filter }, self.0.query_timeout).await;
         reply.map(|reply: ListPodSandboxResponse| reply.items)
     }
 
     pub async fn containers(&self) -> Result<Vec<Container>> {
-        let reply = self.call(Method::ListContainers, ListContainersRequest::default(), self.0.query_timeout).await;
+        self.containers_in(None).await
+    }
+
+    pub async fn containers_in(&self, state: Option<ContainerState>) -> Result<Vec<Container>> {
+        let filter =
+            state.map(|it| ContainerFilter { state: Some(ContainerStateValue { state: it.into() }), ..<_>::default() });
+        let reply = self.call(Method::ListContainers, ListContainersRequest { filter }, self.0.query_timeout).await;
         reply.map(|reply: ListContainersResponse| reply.containers)
     }
 
@@ -138,9 +150,9 @@ impl Client {
     }
 
     /// The same for a call whose replies go on, with no deadline.
-    pub async fn stream<R: Proto>(&self, path: &str, message: impl Proto) -> Result<Streaming<R>> {
+    pub async fn stream<R: Proto>(&self, path: &str, request: Request<impl Proto>) -> Result<Streaming<R>> {
         let (mut grpc, path) = self.ready(path).await?;
-        Ok(grpc.server_streaming(Request::new(message), path, ProstCodec::default()).await?.into_inner())
+        Ok(grpc.server_streaming(request, path, ProstCodec::default()).await?.into_inner())
     }
 
     async fn ready(&self, path: &str) -> Result<(Grpc<Channel>, PathAndQuery)> {

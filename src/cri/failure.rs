@@ -15,6 +15,8 @@ pub enum Failure {
     Nsenter,
     /// libcni cannot parse its cached result, so every CNI DEL fails.
     CniCache,
+    /// A CNI plugin cannot parse something, which may be a file of its own.
+    CniParse,
     /// CNI DEL failed for another reason.
     CniDel,
     /// The sandbox's shm cannot be unmounted.
@@ -25,6 +27,10 @@ pub enum Failure {
     LostShim,
     /// crun has deleted a container's state, and the shim does not take crun's words for "no such container".
     LostState,
+    /// runc could not send a signal to a container.
+    Signal,
+    /// A list is larger than gRPC is set to carry.
+    TooLarge,
     /// An earlier removal is still at work: do not retry in parallel.
     RemovalInProgress,
     /// A container did not end in time. On containerd a busy rootfs looks like this too.
@@ -49,6 +55,9 @@ const TEXTS: &[(Failure, &[&str])] = &[
     (Failure::NetnsFile, &["network namespace", "is not fully closed"]),
     // CRI-O. Its "failed to remove netns path" is not here: that follows a failed CNI DEL, which still needs the file.
     (Failure::NetnsFile, &["unable to remove managed namespaces"]),
+    // Go's JSON decoder, in a plugin's DEL
+    (Failure::CniParse, &["failed (delete)", "unexpected end of json input"]),
+    (Failure::CniParse, &["failed (delete)", "invalid character"]),
     // containerd; CRI-O twice; dockershim and cri-dockerd
     (Failure::CniDel, &["failed to destroy network for"]),
     (Failure::CniDel, &["network teardown failed for"]),
@@ -67,6 +76,12 @@ const TEXTS: &[(Failure, &[&str])] = &[
     (Failure::BusyMount, &["failed rootfs umount"]),
     // containerd's shim, quoting crun
     (Failure::LostState, &["unknown error after kill", "/status`: no such file or directory"]),
+    // runc; containerd's shim; Docker; gRPC
+    (Failure::Signal, &["unable to signal init"]),
+    (Failure::Signal, &["unknown error after kill"]),
+    (Failure::Signal, &["cannot kill container", "permission denied"]),
+    (Failure::Signal, &["cannot stop container", "permission denied"]),
+    (Failure::TooLarge, &["message larger than max"]),
     // containerd, then Docker
     (Failure::LostShim, &["ttrpc: closed"]),
     (Failure::RemovalInProgress, &["already in removing state"]),
@@ -126,7 +141,9 @@ mod tests {
                  status 1: error opening file `/run/containerd/runc/k8s.io/a/status`: No such file or directory",
                 LostState,
             ),
-            ("unknown error after kill: runc did not terminate successfully: permission denied", Other),
+            ("unknown error after kill: runc did not terminate successfully: permission denied", Signal),
+            ("failed to destroy network for sandbox \"a\": failed (delete): unexpected end of JSON input", CniParse),
+            ("grpc: trying to send message larger than max (18003 vs. 16777)", TooLarge),
             ("removal of container a is already in progress", RemovalInProgress),
             ("failed to get checkpoint for sandbox \"a\": checkpoint is not found", Other),
         ];

@@ -2,6 +2,7 @@
 //! Relayed calls do not pass through here.
 
 mod client;
+pub mod containerd;
 mod failure;
 mod method;
 

@@ -1,33 +1,44 @@
 //! A CNI DEL that fails: on a corrupt cache file, which can be mended, or in a plugin, which cannot.
 
-use super::Fault;
+use super::{Fault, advice};
 use crate::model::{
-    Action, Cause, Finding, NodePath, Pod, Snapshot, StopErrorKind, Stopping, Task, TaskState, is_plain_word,
+    Action, Cause, Finding, ItemId, NodePath, Pod, Repair, STOP_RETRY, Snapshot, StopErrorKind, Stopping, Task,
+    TaskState,
 };
 
+/// Their files are JSON. Another plugin's may be empty on purpose, so there it takes an error that says otherwise.
+const PLUGINS_WITH_JSON_FILES: [&str; 3] = ["flannel", "multus", "sriov"];
+
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
+    let just_made = pod.repaired.filter(|(at, _)| *at + STOP_RETRY > snapshot.now).map(|(_, repair)| repair);
+    let is_mended = matches!(just_made, Some(Repair::CniCache | Repair::Netns));
     let mut findings = Vec::new();
     for sandbox in pod.sandboxes() {
         let Some(stopping) = Stopping::check(snapshot, pod, sandbox) else { continue };
-        for path in &sandbox.corrupt_cni_cache {
+        let is_to_blame = |path: &&NodePath| {
+            sandbox.failed_on(StopErrorKind::CniParse).is_some()
+                || PLUGINS_WITH_JSON_FILES.iter().any(|it| path.has_component(it))
+        };
+        let corrupt: Vec<_> =
+            sandbox.corrupt_cni_cache.iter().chain(sandbox.damaged_plugin_files.iter().filter(is_to_blame)).collect();
+        for &path in &corrupt {
             let fault = Fault::at(pod, Cause::CorruptCniCache, path, format!("The CNI cache file {path} is corrupt"));
-            findings.push(fault.act(Action::MoveCniCache(stopping.clone(), path.clone()), snapshot.now));
+            let action = Action::MoveCniCache(stopping.clone(), path.clone(), ItemId::new(snapshot.now, path));
+            findings.push(fault.act(action, snapshot.now));
         }
-        let netns = sandbox.netns_path();
-        if let Some(error) = sandbox.failed_on(StopErrorKind::Cni) {
-            let fault =
-                Fault::new(Some(pod), Cause::CniDelFails, netns, format!("CNI DEL fails for {sandbox}: {error}"));
-            findings.push(fault.manual(
-                "Mend the CNI plugin or its agent on this node. The namespace and the address are kept until DEL succeeds",
-            ));
-        } else if is_left_with_its_network(snapshot, pod, sandbox) {
-            let detail = format!("The {sandbox} has ended but still has its network, so CNI DEL has not succeeded");
-            findings.push(Fault::new(Some(pod), Cause::CniDelFails, netns, detail).manual(format!(
-                "The runtime's error is in the pod's events: kubectl get events -A --field-selector \
-                 reason=FailedKillPod,involvedObject.uid={}",
-                if is_plain_word(&pod.id.uid) { &pod.id.uid } else { "UID" }
-            )));
-        }
+        let detail = match sandbox.stop.error.as_ref().filter(|error| error.kind.is_a_plugins()) {
+            _ if is_mended || !corrupt.is_empty() => continue,
+            Some(error) => format!("CNI DEL fails for {sandbox}: {}", error.text),
+            None if just_made.is_none() && is_left_with_its_network(snapshot, pod, sandbox) => format!(
+                "The {sandbox} has ended but still has its network, so CNI DEL has not succeeded{}",
+                advice::kubelets_last_error(pod)
+            ),
+            None => continue,
+        };
+        findings.push(Fault::new(Some(pod), Cause::CniDelFails, sandbox.netns_path(), detail).by_hand((
+            "The namespace and the address are kept until DEL succeeds. Mend the CNI plugin, or its agent among these pods",
+            advice::on_this_node(snapshot, "get"),
+        )));
     }
     findings
 }
@@ -36,10 +47,9 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
 fn is_left_with_its_network(snapshot: &Snapshot, pod: &Pod, sandbox: &Task) -> bool {
     let is_stacked =
         |path: &NodePath| snapshot.mounts.trees_within(path).iter().any(|base| snapshot.mounts.has_children(base));
-    let has_other_cause = !sandbox.corrupt_cni_cache.is_empty() || sandbox.netns_path().is_some_and(is_stacked);
     snapshot.kubelet_running
         && sandbox.stop.asked.is_none()
         && pod.tasks.iter().all(|task| task.state != TaskState::Running)
         && pod.awaits_cni(&snapshot.mounts, sandbox)
-        && !has_other_cause
+        && !sandbox.netns_path().is_some_and(is_stacked)
 }

@@ -5,20 +5,22 @@ use serde::Serialize;
 
 use super::first_few;
 use crate::model::{
-    Action, ApiPresence, Cause, Doomed, Finding, Finished, Inspected, Mode, Mount, Origin, Pod, Snapshot, TaskState,
-    Verdict, exposures,
+    Action, ApiPresence, Cause, Doomed, Finding, Finished, Inspected, Known, Mode, Mount, Origin, Pod, Snapshot,
+    TaskState, Verdict, exposures,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Stage {
     NotTerminating,
+    StillStarting,
     GracePeriod,
     StoppingContainers,
     StoppingSandbox,
     UnmountingVolumes,
     RemovingFromApi,
     CleaningUp,
+    Gone,
 }
 
 impl Stage {
@@ -26,8 +28,18 @@ impl Stage {
         let containers_run = pod.tasks.iter().any(|task| !task.is_sandbox() && task.state == TaskState::Running);
         let stop_fails =
             pod.sandboxes().any(|sandbox| sandbox.stop.asked.is_some() || pod.awaits_cni(&snapshot.mounts, sandbox));
-        if !pod.is_terminating() && !pod.is_stop_asked() && !pod.teardown_begun {
+        let has_mounts = snapshot.all_trees(pod).next().is_some() || !pod.propagated.is_empty();
+        let has_no_trace = matches!(pod.folder, Known::Is(None)) && !has_mounts && pod.parked.is_empty();
+        if matches!(pod.presence, ApiPresence::Absent { .. })
+            && has_no_trace
+            && !containers_run
+            && !pod.has_ready_sandbox()
+        {
+            Self::Gone
+        } else if !pod.is_terminating() && !pod.is_stop_asked() && !pod.teardown_begun && pod.deadline().is_none() {
             Self::NotTerminating
+        } else if pod.starting && pod.tasks.is_empty() {
+            Self::StillStarting
         } else if containers_run && pod.deadline().is_some() && Doomed::check(snapshot, pod).is_none() {
             Self::GracePeriod
         } else if containers_run {
@@ -36,7 +48,9 @@ impl Stage {
             Self::StoppingSandbox
         } else if pod.is_gone() {
             Self::CleaningUp
-        } else if !pod.volumes().is_empty() {
+        } else if pod.awaits_dra() {
+            Self::StoppingSandbox
+        } else if !pod.volumes().is_empty() || !pod.block_devices.is_empty() {
             Self::UnmountingVolumes
         } else {
             Self::RemovingFromApi
@@ -46,12 +60,14 @@ impl Stage {
     pub fn description(self) -> &'static str {
         match self {
             Self::NotTerminating => "not terminating",
+            Self::StillStarting => "0 of 5, waiting for the start of its sandbox to end",
             Self::GracePeriod => "1 of 5, within its grace period",
             Self::StoppingContainers => "2 of 5, stopping its containers",
-            Self::StoppingSandbox => "3 of 5, stopping its sandbox and network",
+            Self::StoppingSandbox => "3 of 5, releasing its sandbox, network and devices",
             Self::UnmountingVolumes => "4 of 5, unmounting its volumes",
             Self::RemovingFromApi => "5 of 5, leaving the API",
             Self::CleaningUp => "gone from the API, with leftovers on the node",
+            Self::Gone => "gone from the API and from the node",
         }
     }
 }
@@ -81,7 +97,7 @@ impl ForceDelete {
     }
 }
 
-fn harm(snapshot: &Snapshot, pod: &Pod) -> Option<String> {
+pub(super) fn harm(snapshot: &Snapshot, pod: &Pod) -> Option<String> {
     let exposed = exposures(&snapshot.mounts, &snapshot.layout, Some(&pod.id.uid));
     let on_host = snapshot.mounts.in_trees(snapshot.volume_trees(pod)).into_iter();
     let seen = Inspected::check(snapshot, pod);
@@ -95,6 +111,8 @@ fn harm(snapshot: &Snapshot, pod: &Pod) -> Option<String> {
         format!("the kubelet could delete the files in the mount at {}", mount.point)
     } else if let Some(Mount { fs_type, point, .. }) = disk {
         format!("the {fs_type} volume at {point} is still mounted, and another node could write to it too")
+    } else if let Some(device) = pod.block_devices.first() {
+        format!("the block device at {} is still mapped, and another node could write to it too", device.path)
     } else if pod.presence == ApiPresence::Unknown {
         "the API server has not said what became of the pod".into()
     } else if pod.sandboxes().any(|sandbox| pod.awaits_cni(&snapshot.mounts, sandbox)) {
@@ -126,11 +144,14 @@ impl Need {
         };
         let need = |finding: &Finding| match (finding.verdict, finding.action().map(Action::least_mode)) {
             (Verdict::Manual | Verdict::SwitchedOff | Verdict::OptedOut, _) => Self::Person,
+            _ if finding.action().is_some_and(Action::needs_an_operator) => Self::Person,
             (_, Some(Mode::Force)) => Self::Force,
             _ => Self::Repair,
         };
         let own = findings.iter().filter(|finding| finding.pod.as_ref() == Some(&pod.id));
-        own.filter(|finding| !is_a_symptom(finding)).map(need).max().unwrap_or(Self::Person)
+        let is_repaired = own.clone().any(|finding| finding.cause == Cause::AwaitingRetry);
+        let otherwise = if is_repaired { Self::Repair } else { Self::Person };
+        own.filter(|finding| !is_a_symptom(finding)).map(need).max().unwrap_or(otherwise)
     }
 }
 

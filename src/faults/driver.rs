@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Fault;
+use super::{Fault, advice};
 use crate::model::{
     Action, Cause, DriverAnswer, FIRST_TURN, Finding, Finished, Health, Mount, Origin, PathKind, Pod, Snapshot,
     VolumeKind, printable,
@@ -14,13 +14,20 @@ pub fn has_a_daemon(snapshot: &Snapshot, mount: &Mount) -> bool {
     mount.is_fuse() && snapshot.health(mount) != Some(Health::Dead)
 }
 
+/// What a corrupt mount does, as a clause.
+pub fn failure(snapshot: &Snapshot, mount: &Mount) -> Option<String> {
+    let Health::Failing(errno) = snapshot.health(mount)? else { return None };
+    Some(format!("answers with {}", std::io::Error::from_raw_os_error(errno)))
+}
+
 /// Why the mount is still its driver's. None if it is no driver's, or the driver is done with it.
 pub fn claim(snapshot: &Snapshot, pod: &Pod, finished: &Finished, mount: &Mount) -> Option<Finding> {
     let place = pod.relative(&mount.point).filter(|place| PathKind::of(place) == PathKind::DriverVolume)?;
     if snapshot.health(mount) == Some(Health::Dead) {
         return None;
     }
-    let fault = |cause, what: &str| Fault::at(pod, cause, &mount.point, format!("The {mount} {what}"));
+    let failing = failure(snapshot, mount).map(|failure| format!(", which {failure},")).unwrap_or_default();
+    let fault = |cause, what: &str| Fault::at(pod, cause, &mount.point, format!("The {mount}{failing} {what}"));
     if pod.folder.get().is_none() {
         let fault = fault(Cause::CsiMountLeft, "has not been unmounted by its driver");
         return Some(fault.manual("It stays until the pod's folder can be read, which names the driver"));
@@ -32,7 +39,10 @@ pub fn claim(snapshot: &Snapshot, pod: &Pod, finished: &Finished, mount: &Mount)
     else {
         return has_a_daemon(snapshot, mount).then(|| {
             fault(Cause::CsiMountLeft, "has a daemon that still runs, and no driver that could be asked about it")
-                .manual("The daemon may hold writes that it has not uploaded. Once it holds none, unmount it by hand")
+                .by_hand((
+                    "The daemon may hold writes that it has not uploaded. Once it holds none, unmount it",
+                    advice::on_path("umount", &mount.point),
+                ))
         });
     };
     let driver = printable(&data.driver_name);
@@ -45,6 +55,8 @@ pub fn claim(snapshot: &Snapshot, pod: &Pod, finished: &Finished, mount: &Mount)
     let why = match answer {
         DriverAnswer::Done => return None,
         DriverAnswer::Failed(_) | DriverAnswer::Absent if !has_a_daemon(snapshot, mount) => return None,
+        // The driver has failed on the very error that makes Kubernetes unmount it.
+        DriverAnswer::Failed(_) if matches!(snapshot.health(mount), Some(Health::Failing(_))) => return None,
         DriverAnswer::Pending => {
             let advice = "The driver keeps the mount for as long as that takes. Its log tells what it is doing";
             return Some(waits("which is still at work on it").manual(advice));

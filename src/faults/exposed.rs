@@ -57,5 +57,10 @@ pub fn putting_back(pod: &Pod, layout: &Layout, parked: &Parked) -> Finding {
 
 fn is_parked(pod: &Pod, layout: &Layout, parked: &Parked) -> Fault {
     let path = parked.path(layout);
-    Fault::at(pod, Cause::ParkedVolume, &path, format!("The pod's {} is parked at {path}", parked.relative()))
+    Fault::at(
+        pod,
+        Cause::ParkedVolume,
+        &path,
+        format!("The pod's {} is parked at {path}, as item {}", parked.relative(), parked.id()),
+    )
 }

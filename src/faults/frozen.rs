@@ -1,7 +1,7 @@
 //! A frozen cgroup, whose processes take no signal.
 
 use super::Fault;
-use crate::model::{Action, Cause, Doomed, Finding, Pod, Snapshot};
+use crate::model::{Action, Cause, Doomed, Finding, Origin, Pod, Snapshot};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let cgroups = pod.cgroups.get().into_iter().flat_map(|cgroups| &cgroups.all);
@@ -10,8 +10,12 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let fault = Fault::at(pod, Cause::FrozenCgroup, first, format!("The cgroup {first} is frozen"));
     vec![match Doomed::check(snapshot, pod) {
         Some(doomed) => fault.act(Action::Thaw(doomed, frozen), snapshot.now),
+        None if pod.origin == Origin::Api => fault.manual(
+            "Someone may have paused it on purpose. It may be thawed once the pod is deleted and its grace period is over",
+        ),
         None => fault.manual(
-            "Someone may have paused it on purpose. It is thawed once the pod is deleted and its grace period is over",
+            "Someone may have paused it on purpose. It may be thawed once the static pod's manifest is changed or \
+             removed, and the kubelet's stop is overdue",
         ),
     }]
 }

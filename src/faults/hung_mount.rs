@@ -1,35 +1,22 @@
-//! A FUSE or network mount that does not answer, and tasks that are blocked in the kernel.
+//! A FUSE or network mount that does not answer.
 
 use std::collections::{BTreeSet, HashSet};
 use std::time::SystemTime;
 
-use super::{Fault, first_few};
+use super::{Fault, advice, first_few};
 use crate::model::{
     AbortPlan, Action, Cause, Doomed, Finding, Finished, Health, Holder, Inspected, Mount, Namespace, NamespaceRef,
     Pod, Process, Snapshot,
 };
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
-    let doomed = Doomed::check(snapshot, pod);
-    let blocked: Vec<_> = (pod.processes().iter())
-        .filter(|process| process.state == 'D' || (process.dying && matches!(process.state, 'S' | 'I')))
-        .map(|process| format!("{process} is blocked at wait channel {}", process.wait_channel))
-        .collect();
+    let blocked = super::blocked::own(snapshot, pod);
     let mut connections = HashSet::new();
     let hung = (snapshot.remote_mounts(pod).into_iter())
         .filter(|(_, mount)| snapshot.health(mount) == Some(Health::Hung) && !is_simply_detached(snapshot, pod, mount))
         .filter(|(_, mount)| connections.insert(mount.device));
-    let mut findings: Vec<_> =
-        hung.map(|(namespace, mount)| judge(snapshot, pod, namespace, mount, &blocked)).collect();
-
-    let is_frozen = pod.cgroups.get().into_iter().flat_map(|cgroups| &cgroups.all).any(|cgroup| cgroup.frozen);
-    if findings.is_empty() && doomed.is_some() && !blocked.is_empty() && !is_frozen {
-        let fault = Fault::new(Some(pod), Cause::BlockedTask, None, first_few(blocked));
-        findings.push(
-            fault.manual("No signal ends it. Bring back the disk or server that it waits for, or reboot the node"),
-        );
-    }
-    findings
+    let findings: Vec<_> = hung.map(|(namespace, mount)| judge(snapshot, pod, namespace, mount, &blocked)).collect();
+    if findings.is_empty() { Vec::from_iter(super::blocked::find(snapshot, pod)) } else { findings }
 }
 
 /// Such a mount is an unmount's affair, and needs no abort.
@@ -57,8 +44,10 @@ fn judge(snapshot: &Snapshot, pod: &Pod, namespace: Option<&Namespace>, mount: &
         (Some(others), _) if !others.places.is_empty() => {
             fault.manual("An abort would break its other users. Revive its daemon or server")
         }
-        (Some(others), _) if !others.holders.is_empty() => (fault.held_by(&others.holders))
-            .manual("An abort would fail that process's writes. Stop it, or revive the server"),
+        (Some(others), _) if !others.holders.is_empty() => (fault.held_by(&others.holders)).by_hand(advice::let_go(
+            "An abort would fail the holder's writes, so it is best to revive the server",
+            &others.holders,
+        )),
         (Some(_), None) => fault
             .manual("Revive its daemon or server. It can be aborted once the pod is deleted and past its grace period"),
         (Some(others), Some(doomed)) => {

@@ -2,7 +2,8 @@
 
 use super::{Fault, first_few};
 use crate::model::{
-    Action, Cause, Dead, Doomed, Finding, InitProcess, Known, Pod, Process, Snapshot, StopErrorKind, Task,
+    Action, Cause, Dead, Doomed, Finding, HOUSEKEEPING, InitProcess, Known, Pod, Process, Snapshot, StopErrorKind,
+    Task, TaskState,
 };
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
@@ -18,7 +19,10 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
         _ if is_unread => fault.manual("It stays until all of the pod's processes can be accounted for"),
         None => fault.manual("Do not kill only the shim: a second copy of each container could start. Delete the pod"),
         Some(doomed) => {
-            let not_before = doomed.since() + snapshot.policy.patience;
+            // A shim whose container has only just died may yet end it.
+            let refused = pod.tasks.iter().filter(|task| task.failed_on(StopErrorKind::Signal).is_some());
+            let turns = refused.filter_map(|task| Some(task.dead_since? + HOUSEKEEPING));
+            let not_before = turns.fold(doomed.since() + snapshot.policy.patience, Ord::max);
             let cgroups = cgroups.all.iter().map(|cgroup| cgroup.path.clone()).collect();
             fault.act(Action::Kill(doomed, cgroups, shims), not_before)
         }
@@ -33,10 +37,16 @@ fn hung(pod: &Pod) -> Option<(Vec<Process>, String)> {
     (!shims.is_empty()).then_some((shims, detail))
 }
 
-/// After a delete that failed on a busy rootfs, the shim fails every retry for as long as it lives.
+/// The shim signals a container before it deletes it, dead or not. If that fails, so does every retry while it lives.
 fn wedged(pod: &Pod) -> Option<(Vec<Process>, String)> {
-    let is_lost = |task: &&Task| task.failed_on(StopErrorKind::LostState).is_some() && Dead::check(pod, task).is_some();
-    let task = pod.tasks.iter().find(is_lost)?;
+    let why = |task: &Task| match task.stop.error.as_ref()?.kind {
+        StopErrorKind::LostState => Some("whose state crun has already deleted"),
+        StopErrorKind::Signal if task.state == TaskState::Running => {
+            Some("which is dead, since its signals are refused")
+        }
+        _ => None,
+    };
+    let (task, why) = pod.tasks.iter().rev().find_map(|task| Some((task, Dead::check(pod, task).and(why(task))?)))?;
     let shim = &pod.sandboxes().find(|sandbox| sandbox.id == task.sandbox)?.shim.as_ref()?.process;
-    Some((vec![shim.clone()], format!("The shim {shim} cannot end {task}, whose state crun has already deleted")))
+    Some((vec![shim.clone()], format!("The shim {shim} cannot end {task}, {why}")))
 }

@@ -1,25 +1,33 @@
 //! The planner: pure functions from a snapshot to findings. It does no I/O and reads no clock. A new kind of fault is
 //! one file, and one line in a list here.
 
+mod advice;
+mod block_device;
+mod blocked;
 mod cni;
 mod csi;
 pub mod diagnosis;
+mod dra;
 mod driver;
 pub mod exposed;
 mod flags;
 mod frozen;
 mod growth;
+mod hook;
 mod hung_mount;
 mod hung_shim;
+mod large_list;
 mod leaked;
 mod lost_process;
 mod netns;
 mod orphan;
 mod pending;
+mod propagated;
 mod propagation;
 mod read_only;
 mod runtime_mounts;
 mod scratch;
+mod signal;
 mod strays;
 #[cfg(test)]
 mod tests;
@@ -32,19 +40,24 @@ mod volume_mounts;
 use std::fmt::Display;
 use std::time::SystemTime;
 
-use crate::model::{Action, Cause, Finding, Holder, Mode, NodePath, Pod, Policy, Remedy, Snapshot, Verdict};
+use crate::model::{Action, Actor, Cause, Finding, Holder, Mode, NodePath, Pod, Policy, Remedy, Snapshot, Verdict};
 
 /// In the order in which their actions run: a volume is parked before anything in it is unmounted.
-const POD_FAULTS: [fn(&Snapshot, &Pod) -> Vec<Finding>; 17] = [
+const POD_FAULTS: [fn(&Snapshot, &Pod) -> Vec<Finding>; 22] = [
     exposed::find,
+    large_list::find,
     frozen::find,
     hung_mount::find,
     hung_shim::find,
+    signal::find,
     lost_process::find,
     runtime_mounts::find,
     netns::find,
     cni::find,
+    dra::find,
+    propagated::find,
     volume_mounts::find,
+    block_device::find,
     leaked::find,
     flags::find,
     underlying_files::find,
@@ -55,7 +68,8 @@ const POD_FAULTS: [fn(&Snapshot, &Pod) -> Vec<Finding>; 17] = [
     unreadable::find,
 ];
 
-const NODE_FAULTS: [fn(&Snapshot) -> Vec<Finding>; 3] = [strays::find, growth::find, unreadable::find_on_node];
+const NODE_FAULTS: [fn(&Snapshot) -> Vec<Finding>; 4] =
+    [strays::find, growth::find, large_list::find_on_node, unreadable::find_on_node];
 
 pub fn plan(snapshot: &Snapshot) -> Vec<Finding> {
     let node = NODE_FAULTS.iter().flat_map(|find| find(snapshot));
@@ -73,19 +87,23 @@ pub fn plan_pod(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
 pub fn judge(policy: &Policy, now: SystemTime, pod: Option<&Pod>, finding: Finding) -> Finding {
     let mode = pod.map_or(policy.mode, |pod| policy.mode_for(pod));
     let verdict = match &finding.remedy {
-        Remedy::Manual(_) => Verdict::Manual,
+        Remedy::Manual { .. } => Verdict::Manual,
         // Whatever the policy has become, a running pod needs its volumes.
         Remedy::Act { action: Action::PutBack(_), .. } => Verdict::Due,
         Remedy::Act { action, .. } if policy.disabled.contains(&action.repair()) => Verdict::SwitchedOff,
         Remedy::Act { action, .. } if pod.is_some_and(|pod| pod.opted_out) && !action.is_guard() => Verdict::OptedOut,
         Remedy::Act { action, .. } if action.least_mode() == Mode::Force && mode != Mode::Force => Verdict::NeedsForce,
+        Remedy::Act { action, .. } if action.needs_an_operator() && policy.actor != Actor::Operator => {
+            Verdict::NeedsForce
+        }
         Remedy::Act { not_before, .. } if *not_before > now => Verdict::Waiting,
         // What parks in `observe` mode must also let go, or the scratch would fill the disk.
         Remedy::Act { action: Action::Park(..) | Action::Release(..), .. } if policy.parks() => Verdict::Due,
         Remedy::Act { .. } if policy.mode == Mode::Observe => Verdict::Observed,
         Remedy::Act { .. } => Verdict::Due,
     };
-    Finding { verdict, ..finding }
+    let will_be_due = verdict == Verdict::Due || (verdict == Verdict::Waiting && policy.mode != Mode::Observe);
+    Finding { verdict, is_automatic: will_be_due && policy.actor == Actor::Daemon, ..finding }
 }
 
 /// A finding that still lacks its remedy.
@@ -99,8 +117,9 @@ impl Fault {
             path: path.cloned(),
             detail,
             holders: Vec::new(),
-            remedy: Remedy::Manual(String::new()),
+            remedy: Remedy::Manual { advice: String::new(), command: None },
             verdict: Verdict::Manual,
+            is_automatic: false,
         })
     }
 
@@ -123,7 +142,11 @@ impl Fault {
     }
 
     fn manual(self, advice: impl Into<String>) -> Finding {
-        Finding { remedy: Remedy::Manual(advice.into()), ..self.0 }
+        self.by_hand((advice.into(), None))
+    }
+
+    fn by_hand(self, (advice, command): (impl Into<String>, Option<String>)) -> Finding {
+        Finding { remedy: Remedy::Manual { advice: advice.into(), command }, ..self.0 }
     }
 }
 

@@ -15,13 +15,18 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
         && !seen.copies().any(|(_, copy)| copy.point.has_component(&pod.id.uid) || pod.relative(&copy.point).is_some())
         && seen.flagged().is_empty()
         && folder.volumes.iter().all(|volume| is_given_up(snapshot, volume));
-    if !is_bare || pod.id.uid.contains(HANDED_BACK) {
+    if !is_bare || pod.id.uid.contains(HANDED_BACK) || !is_overdue(snapshot, pod, &finished) {
         return Vec::new();
     }
     let not_before =
         snapshot.kubelets_turn_from(pod.orphaned_since(finished.since())) + snapshot.policy.patience.max(STUCK_AFTER);
     let fault = Fault::at(pod, Cause::OrphanedFolder, &path, format!("The folder {path} has outlived its pod"));
     vec![fault.act(Action::Prune(finished, gone), not_before)]
+}
+
+/// Until then it is what every deleted pod leaves for a moment.
+pub fn is_overdue(snapshot: &Snapshot, pod: &Pod, finished: &Finished) -> bool {
+    snapshot.kubelets_turn_from(pod.orphaned_since(finished.since())) + STUCK_AFTER <= snapshot.now
 }
 
 /// A kubelet that still tracks a CSI volume fails for ever without its `vol_data.json`, and never unstages the disk.

@@ -14,7 +14,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let is_free =
         |path: &NodePath| !seen.is_mounted_anywhere(path) && !seen.flagged().iter().any(|file| file.starts_with(path));
     let orphaned = snapshot.kubelets_turn_from(pod.orphaned_since(finished.since()));
-    let is_overdue = pod.is_gone() && orphaned + STUCK_AFTER <= snapshot.now;
+    let is_overdue = pod.is_gone() && super::orphan::is_overdue(snapshot, pod, &finished);
     let mut findings = Vec::new();
     for parked in &pod.parked {
         let path = parked.path(&snapshot.layout);
@@ -28,7 +28,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     for volume in pod.volumes().iter().filter(|volume| matches!(volume.kind, VolumeKind::Scratch { .. })) {
         let path = snapshot.layout.pod(&pod.id.uid).join(&volume.relative);
         let half_deleted = volume.relative.to_string().contains(".deleting~");
-        let (cause, detail) = match (half_deleted, pod.is_gone()) {
+        let (cause, detail) = match (half_deleted, is_overdue) {
             (true, _) => (Cause::DeletingFolder, format!("{path} is left from an interrupted delete")),
             (_, true) => (Cause::OrphanedFolder, format!("The scratch volume {path} has outlived its pod")),
             _ => continue,

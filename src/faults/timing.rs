@@ -1,9 +1,11 @@
 //! When the next pass is worth making, and which findings are worth a warning. Both follow from one plan.
 
+use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
 
 use crate::model::{
-    Cause, Doomed, Finding, HOUSEKEEPING, Pod, Remedy, STUCK_AFTER, Snapshot, Verdict, needs_inspection_from,
+    Cause, Doomed, Finding, HOUSEKEEPING, HUNG_LASTS, Pod, Remedy, STUCK_AFTER, Snapshot, Verdict,
+    needs_inspection_from,
 };
 
 const QUICK_POLL: Duration = Duration::from_millis(300);
@@ -31,8 +33,12 @@ pub fn is_worth_a_warning(now: SystemTime, pod: Option<&Pod>, finding: &Finding,
         // Otherwise its outcome will tell.
         (Verdict::Due, _) => is_stuck && progress.is_backlogged && is_awaited,
         (Verdict::Waiting, _) => is_stuck && is_stalled && is_awaited,
-        // A pass during an abort sees a task that is on its way out.
-        _ if finding.cause == Cause::BlockedTask || finding.cause.is_kubelets_turn() => is_stuck && is_stalled,
+        // A pass during an abort sees a task that is on its way out, and one just after a stop sees the kubelet at work.
+        _ if matches!(finding.cause, Cause::BlockedTask | Cause::DeviceClaim | Cause::BusyBlockDevice)
+            || finding.cause.is_kubelets_turn() =>
+        {
+            is_stuck && is_stalled
+        }
         _ => is_stuck,
     }
 }
@@ -62,6 +68,14 @@ pub fn has_new_strays(snapshot: &Snapshot) -> bool {
     strays.any(|stray| stray.since + snapshot.policy.patience * 2 > snapshot.now)
 }
 
+/// A command cannot tell since when a pod has been gone. If the runtime still lists it, that may be only a moment, and
+/// the kubelet's next housekeeping will remove its folder.
+pub fn may_be_cleaned_up_soon(snapshot: &Snapshot, findings: &[Finding]) -> bool {
+    let orphans = findings.iter().filter(|finding| finding.cause == Cause::OrphanedFolder);
+    let orphans: HashSet<_> = orphans.filter_map(|finding| Some(&finding.pod.as_ref()?.uid)).collect();
+    snapshot.kubelet_running && snapshot.pods.iter().any(|pod| !pod.tasks.is_empty() && orphans.contains(&pod.id.uid))
+}
+
 /// How long a command would have to wait for more to do. None if nothing is to be expected.
 pub fn wait_for_more(
     snapshot: &Snapshot,
@@ -74,12 +88,16 @@ pub fn wait_for_more(
     let is_kubelets_turn = snapshot.kubelet_running
         && since_last_repair.is_some_and(|ago| ago < HOUSEKEEPING * 2)
         && findings.iter().any(|finding| finding.cause.is_kubelets_turn() || finding.cause == Cause::AbsentCsiDriver);
-    waiting.map(|time| time.duration_since(now).unwrap_or_default()).chain(is_kubelets_turn.then_some(QUICK_POLL)).min()
+    // What was found hung before a repair is taken to be so for a while yet.
+    let may_be_outdated = since_last_repair.is_some_and(|ago| ago <= HUNG_LASTS)
+        && findings.iter().any(|finding| matches!(finding.cause, Cause::HungMount | Cause::HungShim));
+    let poll = (is_kubelets_turn || may_be_outdated).then_some(QUICK_POLL);
+    waiting.map(|time| time.duration_since(now).unwrap_or_default()).chain(poll).min()
 }
 
 fn not_before(finding: &Finding) -> Option<SystemTime> {
     match finding.remedy {
         Remedy::Act { not_before, .. } => Some(not_before),
-        Remedy::Manual(_) => None,
+        Remedy::Manual { .. } => None,
     }
 }

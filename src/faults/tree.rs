@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
-use super::Fault;
 use super::propagation::{Propagation, PropagationRisk};
+use super::{Fault, advice, driver};
 use crate::model::{
     Cause, Finding, Health, Holder, Inspected, Mount, MountId, MountTable, Namespace, NamespaceRef, PathKind, Pod,
     Snapshot, UnmountMode, UnmountPlan, UnmountStep,
@@ -76,10 +76,11 @@ impl<'a> Tree<'a> {
             return Err(None);
         }
         let holders = self.seen.holders(mount);
+        let hides_others =
+            self.blocks_paths(mount) && self.table().children(mount.id).any(|child| child.point != mount.point);
         let mode = match self.loses_nothing(mount) {
-            true if self.blocks_paths(mount)
-                && self.table().children(mount.id).any(|child| child.point != mount.point) =>
-            {
+            true if hides_others => UnmountMode::WholeTree,
+            false if hides_others && holders.is_empty() && matches!(health, Some(Health::Failing(_))) => {
                 UnmountMode::WholeTree
             }
             true => UnmountMode::Lazy,
@@ -87,11 +88,11 @@ impl<'a> Tree<'a> {
             false if holders.is_empty() && is_spare => UnmountMode::Lazy,
             false if holders.is_empty() => UnmountMode::Plain,
             false => {
-                let fault = self.obstacle(mount, Cause::BusyMount, "is in use").held_by(&holders);
-                return Err(stays(fault.manual(
-                    "A lazy unmount could let its disk be detached under a writer, so it stays. \
-                     Stop that process, or have it let go",
-                )));
+                let failing = driver::failure(self.snapshot, mount).map(|failure| format!("{failure}, but "));
+                let fault =
+                    self.obstacle(mount, Cause::BusyMount, &format!("{}is in use", failing.unwrap_or_default()));
+                let why = "A lazy unmount could let its disk be detached under a writer, so it stays";
+                return Err(stays(fault.held_by(&holders).by_hand(advice::let_go(why, &holders))));
             }
         };
         let cut = match parent.map(|parent| (parent, propagation.of(mount, parent))) {
@@ -99,7 +100,10 @@ impl<'a> Tree<'a> {
             Some((parent, PropagationRisk::Cut)) => Some(parent.into()),
             Some((_, PropagationRisk::Unavoidable(path))) => {
                 let fault = self.obstacle(mount, Cause::StackedMount, &format!("is a copy of the one at {path}"));
-                return Err(stays(fault.manual(format!("Both would go, so it stays. Unmount {path} when you can"))));
+                return Err(stays(fault.by_hand((
+                    "Both would go, so it stays. Unmount that one when you can",
+                    advice::on_path("umount", &path),
+                ))));
             }
         };
         Ok(UnmountStep { target: mount.into(), cut, mode })
@@ -111,11 +115,17 @@ impl<'a> Tree<'a> {
         let died_with_it = mount.is_fuse() && mount.device == wall.device;
         match self.snapshot.health(wall) {
             Some(Health::Dead) if self.loses_nothing(mount) || died_with_it => Ok(()),
-            Some(Health::Dead) => {
+            Some(Health::Failing(_))
+                if self.loses_nothing(mount) || (died_with_it && self.seen.holders(mount).is_empty()) =>
+            {
+                Ok(())
+            }
+            Some(Health::Dead | Health::Failing(_)) => {
                 let fault =
                     self.obstacle(mount, Cause::DeadMount, &format!("lies below the dead mount {}", wall.point));
-                let advice = "It could only be detached lazily. Once nothing writes to it, `umount -l` the dead mount";
-                Err(stays(fault.held_by(&self.seen.holders(mount)).manual(advice)))
+                let advice = "It could only be detached lazily. Once nothing writes to it, detach the dead mount";
+                let command = advice::on_path("umount --lazy", &wall.point).filter(|_| self.namespace.is_none());
+                Err(stays(fault.held_by(&self.seen.holders(mount)).by_hand((advice, command))))
             }
             _ => Err(None),
         }
@@ -143,7 +153,9 @@ impl<'a> Tree<'a> {
         let is_rootfs = |task: &crate::model::Task| {
             let named_alike =
                 task.rootfs.as_ref().is_some_and(|rootfs| rootfs.file_name() == self.base.point.file_name());
-            named_alike && task.owns(&self.base.point)
+            let is_an_image =
+                task.image_volumes.as_ref().is_some_and(|folder| self.base.point.parent() == Some(folder));
+            (named_alike && task.owns(&self.base.point)) || is_an_image
         };
         mount.is_virtual()
             || self.snapshot.health(mount) == Some(Health::Dead)

@@ -1,7 +1,9 @@
 //! Files under a mount point: writes that missed the volume and landed on the node's disk.
 
 use super::Fault;
-use crate::model::{Action, Cause, FIRST_TURN, Finding, Finished, Inspected, NodePath, PathKind, Pod, Snapshot};
+use crate::model::{
+    Action, Cause, FIRST_TURN, Finding, Finished, Inspected, ItemId, NodePath, PathKind, Pod, Snapshot,
+};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let (Some(folder), Some(finished)) = (pod.seen_folder(), Finished::check(snapshot, pod)) else { return Vec::new() };
@@ -13,7 +15,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
             true => format!("Files lie under the mount point {path}, on the node's own disk, and may be the only copy"),
             false => format!("{path} lies beside a volume's mount point, and keeps its folder from being removed"),
         };
-        let action = Action::Quarantine(finished.clone(), relative.clone());
+        let action = Action::Quarantine(finished.clone(), relative.clone(), ItemId::new(snapshot.now, &path));
         Some(Fault::at(pod, Cause::FilesUnderMountPoint, &path, detail).act(action, finished.since() + FIRST_TURN))
     };
     folder.underlying_files.iter().filter_map(judge).collect()

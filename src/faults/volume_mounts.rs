@@ -6,8 +6,8 @@ use std::time::{Duration, SystemTime};
 use super::tree::Tree;
 use super::{Fault, csi, driver};
 use crate::model::{
-    Action, ApiPresence, Cause, FIRST_TURN, Finding, Finished, Health, Inspected, Mount, NodePath, PathKind, Pod,
-    STUCK_AFTER, Snapshot, UnmountPlan, UnmountStep, Volume, VolumeKind,
+    Action, ApiPresence, Cause, FIRST_TURN, Finding, Finished, HOUSEKEEPING, Health, Inspected, Mount, NodePath,
+    PathKind, Pod, STUCK_AFTER, Snapshot, UnmountPlan, UnmountStep, Volume, VolumeKind,
 };
 
 /// After this the kubelet is taken to have forgotten the pod, as an old one can across its restart.
@@ -73,7 +73,8 @@ fn is_still_in_line(snapshot: &Snapshot, pod: &Pod, finished: &Finished, cause: 
         Cause::LeftoverMount | Cause::CsiMountLeft => is_unreported && (has_not_begun || was_held_up),
         _ => false,
     };
-    snapshot.kubelet_running && is_recent && is_in_line
+    let awaits_dra = pod.awaits_dra() && matches!(cause, Cause::LeftoverMount | Cause::CsiMountLeft);
+    snapshot.kubelet_running && ((is_recent && is_in_line) || awaits_dra)
 }
 
 /// Two pods that finish together must not each strand the other's copies.
@@ -113,10 +114,14 @@ fn diagnose(seen: Inspected, tree: &Tree, steps: &[UnmountStep], finished: &Fini
     let above: Vec<_> = mounts.iter().filter(|mount| mount.id != base.id).collect();
     let turn = finished.since() + FIRST_TURN;
     let patience = snapshot.kubelets_turn_from(finished.since()) + snapshot.policy.patience.max(FIRST_TURN);
+    // However late the kubelet is, it reports the pod's end a moment before it unmounts.
+    let reported = if let ApiPresence::Listed(api) = &pod.presence { api.terminal_since } else { None };
+    let patience = reported.map_or(patience, |reported| patience.max(reported + HOUSEKEEPING));
     let the = |mount: &Mount, what: &str| format!("The {mount} {what}");
 
     let dead = mounts.iter().find(|mount| snapshot.health(mount) == Some(Health::Dead));
     let hung = mounts.iter().find(|mount| snapshot.health(mount) == Some(Health::Hung));
+    let failing = mounts.iter().find_map(|mount| Some((mount, driver::failure(snapshot, mount)?)));
     let busy = mounts.iter().find(|mount| !seen.holders(mount).is_empty());
     let nested = above.iter().rfind(|mount| mount.point != base.point).map(|mount| **mount);
     let in_scratch = place == PathKind::InScratch || (place == PathKind::Scratch && !base.is_memory_volume());
@@ -125,6 +130,8 @@ fn diagnose(seen: Inspected, tree: &Tree, steps: &[UnmountStep], finished: &Fini
         (Cause::HungMount, the(hung, "does not answer, and its filesystem stays mounted elsewhere"), finished.since())
     } else if let Some(dead) = dead {
         (Cause::DeadMount, the(dead, "is dead: its daemon or its export is gone"), turn)
+    } else if let Some((mount, failure)) = failing {
+        (Cause::DeadMount, the(mount, &format!("is corrupt: it {failure}")), turn)
     } else if let Some(busy) = busy {
         (Cause::BusyMount, the(busy, "is busy"), turn)
     } else if let Some(nested) = nested {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep};
@@ -13,9 +13,10 @@ use super::Parts;
 use super::engine::{Engine, Plan};
 use crate::config::Settings;
 use crate::faults::timing;
-use crate::model::{ApiPresence, Pod, PodRef, Verdict, printable};
+use crate::model::{ApiPresence, HOUSEKEEPING, Pod, PodRef, Verdict, printable};
 use crate::observe::{Caller, Depth, Observer, Scope, Selection};
 use crate::report::{Attempt, Metrics, Reporter, any_done};
+use crate::store::action_log::Logged;
 
 const API_WAIT: Duration = Duration::from_secs(15);
 /// How long a sweep of the whole node waits for a repair to fall due. One pod's waits for its patience.
@@ -39,6 +40,8 @@ pub struct Command {
     engine: Arc<Engine>,
     observer: Arc<Observer>,
     reporter: Arc<Reporter>,
+    /// What the action log held when the command began.
+    pub history: Vec<Logged>,
 }
 
 impl Command {
@@ -47,7 +50,7 @@ impl Command {
             nix::unistd::geteuid().is_root(),
             "this command reads the kubelet's and the runtime's files: run it as root"
         );
-        let Parts { engine, observer, policy, reporter, .. } =
+        let Parts { engine, observer, policy, reporter, recorder, .. } =
             Parts::new(settings, &Metrics::default(), Caller::Command);
         ensure!(
             observer.runtime().shares_our_namespaces().await?,
@@ -55,11 +58,19 @@ impl Command {
         );
         policy.note_check(true);
         observer.cluster().connect_once().await;
-        Ok(Self { node_name: settings.node_name.clone(), engine, observer, reporter })
+        // A log that cannot be read must not keep a pod from being explained.
+        let history = settings.action_log().read().unwrap_or_default();
+        recorder.recall(&history);
+        Ok(Self { node_name: settings.node_name.clone(), engine, observer, reporter, history })
     }
 
     /// For one pod, or for the whole node. It changes nothing.
     pub async fn plan(&self, uid: Option<&str>) -> Result<Plan> {
+        let plan = self.engine.plan(scope(uid)).await?;
+        if !timing::may_be_cleaned_up_soon(&plan.snapshot, &plan.findings) {
+            return Ok(plan);
+        }
+        sleep(HOUSEKEEPING).await;
         self.engine.plan(scope(uid)).await
     }
 
@@ -86,7 +97,16 @@ impl Command {
         let found: BTreeSet<_> =
             all.iter().filter(is_current).map(|pod| (pod.id.uid.clone(), pod.id.to_string())).collect();
         match Vec::from_iter(found).as_slice() {
-            [] => bail!("no pod {:?} is known on node {}", printable(wanted), self.node_name),
+            [] => (self
+                .history
+                .iter()
+                .rev()
+                .filter_map(|action| action.pod.as_ref())
+                .find(|pod| pod.is_called(wanted)))
+            .map(|pod| pod.uid.clone())
+            .with_context(|| {
+                format!("no pod {:?} is known on node {}, nor in its action log", printable(wanted), self.node_name)
+            }),
             [(uid, _)] => Ok(uid.clone()),
             many => {
                 let choices: Vec<_> = many.iter().map(|(uid, name)| format!("{name} ({})", printable(uid))).collect();

@@ -53,7 +53,8 @@ impl Engine {
 
     /// The first half of a pass, which changes nothing.
     pub async fn plan(&self, scope: Scope) -> Result<Plan> {
-        let snapshot = self.observer.observe(&scope, self.policy()).await?;
+        let mut snapshot = self.observer.observe(&scope, self.policy()).await?;
+        snapshot.pods.iter_mut().for_each(|pod| pod.repaired = self.recorder.last_unblocking(&pod.id.uid));
         let plan = move || {
             let mut findings = match scope.pods {
                 Selection::Node => faults::plan(&snapshot),

@@ -1,6 +1,6 @@
 //! Starts a plan's due repairs, as far as the rate limit and the free workers allow.
 //!
-//! Parking goes to `parking`, a call to a CSI driver is made here, and everything else runs in a worker process.
+//! Parking goes to `parking`, calls to a CSI driver or to the runtime are made here, and everything else runs in a worker process.
 
 use std::collections::{HashMap, HashSet};
 use std::io::ErrorKind;
@@ -9,12 +9,14 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
+use tokio::sync::OwnedMutexGuard;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout};
 
 use super::limiter::{Admission, RepairLimiter};
-use crate::act::{Job, Order, driver};
+use crate::act::{Job, Order, collect, driver};
 use crate::config::Settings;
+use crate::cri;
 use crate::kernel::{Role, Slot, Workers};
 use crate::model::{Action, DriverAnswer, Finding, Outcome, Pod, Policy, Snapshot, Verdict};
 use crate::observe::Cache;
@@ -61,14 +63,27 @@ pub struct Executor {
     limiter: Mutex<RepairLimiter>,
     #[new(default)]
     busy: BusyPods,
+    /// Held while garbage is collected, which is done for one pod after another.
+    #[new(default)]
+    collecting: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Executor {
     pub async fn start(&self, snapshot: &Snapshot, findings: &[Finding]) -> Started {
         self.limiter.lock().prune(Instant::now());
         let pods: HashMap<_, _> = snapshot.pods.iter().map(|pod| (&pod.id.uid, pod)).collect();
-        let due: Vec<_> = findings.iter().filter(|finding| finding.verdict == Verdict::Due).collect();
+        let due = findings.iter().filter(|finding| finding.verdict == Verdict::Due);
+        let (garbage, due): (Vec<_>, Vec<_>) =
+            due.partition(|finding| matches!(finding.action(), Some(Action::Collect(_))));
         let mut started = Started::default();
+        if let Some(turn) = self.collecting.clone().try_lock_owned().ok().filter(|_| !garbage.is_empty()) {
+            let admit = |finding: &Finding| {
+                let pod = finding.pod.as_ref().and_then(|pod| pods.get(&pod.uid).copied());
+                Some(self.admit(&snapshot.policy, pod, &[finding], &mut started)).filter(|it| !it.findings.is_empty())
+            };
+            let admitted: Vec<_> = garbage.into_iter().filter_map(admit).take(BATCH).collect();
+            started.jobs.extend((!admitted.is_empty()).then(|| self.collect(turn, admitted)));
+        }
         let mut batch: Option<(Slot, Vec<PodRepairs>)> = None;
         let batch_size = BATCH.max(due.len() / MOST_BATCHES);
         for group in due.chunk_by(|a, b| a.pod == b.pod) {
@@ -167,6 +182,21 @@ impl Executor {
             drop(busy);
             attempts
         }))
+    }
+
+    fn collect(&self, turn: OwnedMutexGuard<()>, repairs: Vec<PodRepairs>) -> Running {
+        let (runtime, recorder) = (cri::Client::new(&self.settings.runtime_socket), self.recorder.clone());
+        tokio::spawn(async move {
+            let (begun, mut outcomes) = (recorder.begin(&repairs).await, Vec::new());
+            for action in repairs.iter().flat_map(PodRepairs::actions) {
+                outcomes.push(match (&begun, action) {
+                    (Err(error), _) => Outcome::Failed(error.to_string()),
+                    (Ok(()), Action::Collect(garbage)) => collect::run(&runtime, garbage).await,
+                    (Ok(()), _) => Outcome::Unneeded,
+                });
+            }
+            (recorder.end(repairs, outcomes).await, turn).0
+        })
     }
 
     /// The answer changes nothing by itself: the next pass decides what follows from it.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::config::Settings;
 use crate::kernel::{blocking, heap, walk};
-use crate::model::{Mode, Parked, ParkedAs, Policy, Snapshot};
+use crate::model::{Mode, Parked, ParkedAs, PendingCall, Policy, Snapshot};
 use crate::observe::Caller;
 use crate::report::Metrics;
 use crate::store::{AgentStatus, ProxyStatus, home, lock, parked, quarantine, vol_data};
@@ -19,8 +19,8 @@ const FILES_MEASURED: usize = 50_000;
 
 #[derive(Default)]
 pub struct Maintenance {
-    /// The policy that commands were last told of.
-    announced: Option<Policy>,
+    /// What commands were last told of.
+    announced: Option<(Policy, Vec<PendingCall>)>,
     has_action_log: bool,
     next_trim: Option<tokio::time::Instant>,
     /// The running pods whose `vol_data.json` files have been copied.
@@ -52,14 +52,17 @@ impl Maintenance {
 
     fn tidy(&mut self, caller: Caller, settings: &Settings, snapshot: &Snapshot) {
         let layout = &snapshot.layout;
-        if self.announced.as_ref() != Some(&snapshot.policy) {
+        let calls: Vec<_> = snapshot.pods.iter().flat_map(|pod| pod.calls.clone()).collect();
+        let news = (snapshot.policy.clone(), calls.clone());
+        if self.announced.as_ref() != Some(&news) {
             let Policy { mode, patience, .. } = snapshot.policy;
             let (listen, metrics_address) = (settings.listen.clone(), Some(settings.metrics_address));
             let saved = match caller {
                 Caller::Agent => AgentStatus { mode, patience }.save(&settings.run_dir()),
-                _ => ProxyStatus { listen, mode, patience, metrics_address }.save(&settings.run_dir()),
+                _ => ProxyStatus { listen, mode, patience, metrics_address, calls: Some(calls) }
+                    .save(&settings.run_dir()),
             };
-            self.announced = saved.ok().map(|()| snapshot.policy.clone());
+            self.announced = saved.ok().map(|()| news);
         }
         let known: HashSet<_> = snapshot.pods.iter().map(|pod| pod.id.uid.as_str()).collect();
         self.saved.retain(|uid| known.contains(uid.as_str()));

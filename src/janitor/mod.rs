@@ -98,7 +98,12 @@ impl Parts {
         let (settings, workers, timer) = (Arc::new(settings.clone()), Workers::default(), Arc::<SweepTimer>::default());
         let observer = Arc::new(Observer::new(settings.clone(), workers.clone(), caller));
         let reporter = Arc::new(Reporter::new(&settings.node_name, observer.cluster().link()));
-        let recorder = Arc::new(Recorder::new(reporter.clone(), metrics.clone(), settings.action_log(), timer.clone()));
+        let recorder = Arc::new(Recorder::new(
+            reporter.clone(),
+            metrics.clone(),
+            settings.action_log().by(caller.into()),
+            timer.clone(),
+        ));
         let policy = Arc::new(LivePolicy::new(settings.policy.clone(), reporter.clone(), metrics.clone()));
         let parking =
             Parking::new(settings.clone(), policy.permissions(), observer.clone(), recorder.clone(), timer.clone());

@@ -1,16 +1,17 @@
-//! `quarantine list` and `quarantine restore`, for quarantined files and parked volumes alike. Nothing is overwritten.
+//! `quarantine list`, `restore` and `drop`, for quarantined files and parked volumes alike. Nothing is overwritten.
 
-use std::io::ErrorKind;
+use std::ffi::OsStr;
+use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 
 use crate::config::Settings;
-use crate::kernel::{mountinfo, walk};
-use crate::model::{Cause, Layout, NodePath, Parked, PodRef, printable};
+use crate::kernel::{Dir, mountinfo, walk};
+use crate::model::{Cause, Layout, NodePath, PodRef, printable};
 use crate::parking;
-use crate::store::{self, Entry, home, moves};
+use crate::store::{self, action_log, home, moves};
 
 /// For each item. Beyond this many files its size is a lower bound.
 const FILES_MEASURED: usize = 100_000;
@@ -36,15 +37,11 @@ pub struct Item {
     pub mounts: usize,
 }
 
-fn id_of(parked: &Parked) -> String {
-    format!("parked-{}", parked.time)
-}
-
 pub fn list(settings: &Settings) -> Result<Vec<Item>> {
     let layout = home::layout(&settings.kubelet_root)?;
     let mounts = mountinfo::of_volumes(&layout)?;
     let parked = store::parked::list(&layout)?.into_iter().map(|parked| Item {
-        id: id_of(&parked),
+        id: parked.id(),
         kind: Kind::Parked,
         time: parked.time.try_into().ok().and_then(|time| jiff::Timestamp::from_nanosecond(time).ok()),
         pod: Some(parked.pod()),
@@ -73,17 +70,43 @@ pub fn list(settings: &Settings) -> Result<Vec<Item>> {
 pub fn restore(settings: &Settings, id: &str, to: Option<&Path>) -> Result<NodePath> {
     let layout = home::layout(&settings.kubelet_root)?;
     let to = to.map(|to| destination(&layout, to)).transpose()?;
-    let restored = match store::parked::list(&layout)?.iter().find(|parked| id_of(parked) == id) {
+    let restored = match store::parked::list(&layout)?.iter().find(|parked| parked.id() == id) {
         Some(parked) => parking::offline::restore(settings, &layout, parked, to),
         None => restore_files(settings, &layout, id, to),
     };
-    restored.map_err(|error| match error.downcast_ref().map(std::io::Error::kind) {
-        Some(ErrorKind::CrossesDevices) => {
-            error.context("it can only be moved within its filesystem; copy it out instead")
-        }
+    restored.map_err(|error| match error.downcast_ref().map(io::Error::kind) {
         Some(ErrorKind::AlreadyExists) => error.context("nothing is overwritten; give another place with --to"),
         _ => error,
     })
+}
+
+/// Hands the item to the kubelet, which deletes it.
+pub fn discard(settings: &Settings, id: &str) -> Result<()> {
+    let layout = home::layout(&settings.kubelet_root)?;
+    if let Some(parked) = store::parked::list(&layout)?.iter().find(|parked| parked.id() == id) {
+        return parking::offline::discard(settings, &layout, parked);
+    }
+    let item = find(&layout, id)?;
+    take_out(settings, &item, "drop".into(), |_, _| moves::discard(&layout, &item.path))
+}
+
+fn find(layout: &Layout, id: &str) -> Result<store::quarantine::Item> {
+    let item = store::quarantine::list(layout)?.into_iter().find(|item| item.id == id);
+    item.with_context(|| format!("there is no item {:?}; see `cri-janitor quarantine list`", printable(id)))
+}
+
+/// `work` gets the item's folder and the name of its files there.
+fn take_out(
+    settings: &Settings,
+    item: &store::quarantine::Item,
+    action: String,
+    work: impl FnOnce(&Dir, &OsStr) -> io::Result<()>,
+) -> Result<()> {
+    let pod = item.record.as_ref().map(|record| record.pod.clone()).unwrap_or_default();
+    let logged = action_log::Item { id: &item.id, pod: &pod, cause: Cause::FilesUnderMountPoint, path: &item.path };
+    let (folder, data) = Dir::trusted_parent_of(&item.path)?;
+    settings.action_log().around(&logged, action, || work(&folder, data))?;
+    Ok(store::quarantine::discard(&folder)?)
 }
 
 fn destination(layout: &Layout, to: &Path) -> Result<NodePath> {
@@ -96,9 +119,7 @@ fn destination(layout: &Layout, to: &Path) -> Result<NodePath> {
 }
 
 fn restore_files(settings: &Settings, layout: &Layout, id: &str, to: Option<NodePath>) -> Result<NodePath> {
-    let item = store::quarantine::list(layout)?.into_iter().find(|item| item.id == id);
-    let item =
-        item.with_context(|| format!("there is no item {:?}; see `cri-janitor quarantine list`", printable(id)))?;
+    let item = find(layout, id)?;
     let to = match (to, &item.record) {
         (Some(to), _) => to,
         (None, Err(error)) => bail!("its origin is not known ({error}); give a place with --to"),
@@ -107,8 +128,6 @@ fn restore_files(settings: &Settings, layout: &Layout, id: &str, to: Option<Node
         }
         (None, Ok(record)) => record.origin.clone(),
     };
-    let pod = item.record.as_ref().map(|record| record.pod.clone()).unwrap_or_default();
-    settings.action_log().append([Entry::restore(&pod, Cause::FilesUnderMountPoint, &item.path, &to)])?;
-    moves::out_of_quarantine(layout, &item, &to)?;
+    take_out(settings, &item, format!("restore to {to}"), |folder, data| moves::move_out(layout, folder, data, &to))?;
     Ok(to)
 }

@@ -9,7 +9,7 @@ use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::engine::Engine;
-use crate::cri::{Code, Status};
+use crate::cri::{Code, Method, Status};
 use crate::hooks::{Teardown, TeardownHooks};
 use crate::model::{Mode, PodRef, RuntimeError, StopErrorKind, StopRecord};
 use crate::observe::{Cache, Depth, Observer, Scope, Selection};
@@ -75,6 +75,10 @@ impl TeardownHooks for TeardownRepairs {
         self.repair_if(id, Cache::has_leftovers).await;
         self.detach_hung_volumes(id).await;
         self.timer.sweep_within(Duration::from_millis(20));
+    }
+
+    fn pending(&self, method: Method, subject: String) -> Box<dyn Send> {
+        Box::new(self.cache().calls.began(method.name(), subject))
     }
 
     /// The sandbox may well live on, so no trace stays.

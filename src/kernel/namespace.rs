@@ -89,8 +89,19 @@ impl MountNamespace {
             pinned => pinned?,
         };
         // No cache answers statfs; but only stat notices a stale handle on a server that is up.
-        let answer = nix::sys::statfs::fstatfs(&handle).and_then(|_| nix::sys::stat::fstat(&handle));
-        Ok(if answer.is_err_and(is_dead) { Health::Dead } else { Health::Answers })
+        let filesystem = nix::sys::statfs::fstatfs(&handle);
+        if filesystem.is_err_and(is_dead) {
+            return Ok(Health::Dead);
+        }
+        // A FUSE mount without allow_other refuses root, and the kernel answers statfs for it with zeros.
+        let is_private = target.is_fuse() && filesystem.is_ok_and(|filesystem| filesystem.block_size() == 0);
+        use Errno::{EACCES, EAGAIN, EHOSTDOWN, EIO, ENODEV, ENOENT};
+        Ok(match nix::sys::stat::fstat(&handle) {
+            Err(errno) if is_dead(errno) => Health::Dead,
+            Err(EACCES) if is_private => Health::Answers,
+            Err(errno @ (EIO | EACCES | EHOSTDOWN | EAGAIN | ENODEV | ENOENT)) => Health::Failing(errno as i32),
+            _ => Health::Answers,
+        })
     }
 
     /// A handle on the mount, which asks its server nothing. `NotFound` if another one is there.

@@ -24,6 +24,11 @@ pub fn addresses_in(namespace: impl AsFd + Send) -> io::Result<Vec<IpAddr>> {
     std::thread::scope(|scope| scope.spawn(ask).join()).map_err(|_| io::Error::other("a thread panicked"))?
 }
 
+/// The ID in a lease file of the host-local plugin. A crash leaves the file empty, or full of zeros.
+pub fn lease_owner(lease: &[u8]) -> &[u8] {
+    lease.split(|byte| byte.is_ascii_whitespace() || *byte == 0).find(|word| !word.is_empty()).unwrap_or_default()
+}
+
 /// A static glibc would load the NSS modules that the node names, and crash on those of another version.
 #[allow(unsafe_code)]
 pub fn resolve_without_modules() {

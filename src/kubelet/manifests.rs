@@ -1,8 +1,10 @@
 //! Reads the manifests of static pods, from wherever the kubelet's flags and config files say that they are.
 
+use std::fs::Metadata;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::Deserialize;
 
@@ -24,8 +26,35 @@ struct KubeletConfig {
     url: Option<String>,
 }
 
-/// All their text. None if the kubelet may have others.
-pub fn read(kubelet_root: &Path) -> io::Result<Option<String>> {
+#[derive(Default)]
+pub struct Manifests {
+    /// Each file's text, and when it was last written or moved.
+    files: Vec<(String, SystemTime)>,
+    /// When a file was last added or removed.
+    folders_changed: Option<SystemTime>,
+}
+
+impl Manifests {
+    pub fn mention(&self, word: &str) -> bool {
+        self.files.iter().any(|(text, _)| text.contains(word))
+    }
+
+    /// When the manifest of the pod of this name was written or removed, if that was after `since`.
+    pub fn changed(&self, name: &str, since: SystemTime) -> Option<SystemTime> {
+        let is_its = |text: &str| {
+            let manifest = text.contains(name).then(|| serde_saphyr::from_str::<serde_json::Value>(text).ok());
+            manifest.flatten().is_some_and(|manifest| manifest["metadata"]["name"] == name)
+        };
+        // Most of the time nothing has changed, and nothing need be parsed.
+        let latest = self.files.iter().map(|(_, changed)| *changed).chain(self.folders_changed).max();
+        latest.filter(|latest| *latest > since)?;
+        let own = self.files.iter().filter(|(text, _)| is_its(text)).map(|(_, changed)| *changed).max();
+        own.or(latest).filter(|changed| *changed > since)
+    }
+}
+
+/// None if the kubelet may have others.
+pub fn read(kubelet_root: &Path) -> io::Result<Option<Manifests>> {
     let identity = |path: &Path| if_present(path.metadata().map(|folder| (folder.dev(), folder.ino())));
     let mut kubelets = Vec::new();
     for kubelet in Kubelet::all()? {
@@ -46,16 +75,20 @@ pub fn read(kubelet_root: &Path) -> io::Result<Option<String>> {
         let Some(named) = places_of(&kubelet)? else { return Ok(None) };
         places.extend(named);
     }
-    let mut text = String::new();
+    // Unlike the time of the last write, this moves with a rename too.
+    let changed = |file: &Metadata| UNIX_EPOCH + Duration::new(file.ctime().max(0) as u64, file.ctime_nsec() as u32);
+    let mut manifests = Manifests::default();
     for place in places {
-        let is_folder = if_present(place.metadata())?.is_some_and(|place| place.is_dir());
-        for file in if is_folder { list_folder(place)? } else { vec![place] } {
-            if if_present(file.metadata())?.is_some_and(|file| file.is_file()) {
-                text += &String::from_utf8_lossy(&read_file(file)?.unwrap_or_default());
+        let folder = if_present(place.metadata())?.filter(Metadata::is_dir);
+        manifests.folders_changed = manifests.folders_changed.max(folder.as_ref().map(changed));
+        for file in if folder.is_some() { list_folder(place)? } else { vec![place] } {
+            if let Some(found) = if_present(file.metadata())?.filter(Metadata::is_file) {
+                let text = String::from_utf8_lossy(&read_file(file)?.unwrap_or_default()).into_owned();
+                manifests.files.push((text, changed(&found)));
             }
         }
     }
-    Ok(Some(text))
+    Ok(Some(manifests))
 }
 
 /// Every file or folder of manifests that a kubelet's flags and config files name. None if one is out of reach.
@@ -81,6 +114,18 @@ mod tests {
     use std::fs;
 
     use super::*;
+
+    #[test]
+    fn only_a_pods_own_manifest_counts_as_its_change() {
+        let at = |seconds| UNIX_EPOCH + Duration::from_secs(seconds);
+        let files = [("metadata: {name: etcd}", 1), ("metadata: {name: api}\nspec: [etcd]", 7)];
+        let files = files.map(|(text, changed)| (text.into(), at(changed))).into();
+        let manifests = Manifests { files, folders_changed: Some(at(9)) };
+        assert_eq!(
+            ["etcd", "api", "removed"].map(|name| manifests.changed(name, at(5))),
+            [None, Some(at(7)), Some(at(9))]
+        );
+    }
 
     #[test]
     fn every_place_that_a_kubelet_may_read_is_found_or_the_answer_is_unknown() {

@@ -1,7 +1,10 @@
 //! The kubelet that runs on this node, and what its flags and config files say. It only reads.
 
+pub mod dra;
 pub mod k3s;
+pub mod log;
 pub mod manifests;
+pub mod plugins;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -14,6 +17,8 @@ use crate::store::files;
 
 pub const ENDPOINT_FLAG: &str = "--container-runtime-endpoint";
 pub const ENDPOINT_KEY: &str = "containerRuntimeEndpoint";
+pub const UNITS: [&str; 5] =
+    ["kubelet.service", "k3s.service", "k3s-agent.service", "rke2-server.service", "rke2-agent.service"];
 const DEFAULT_ROOT: &str = "/var/lib/kubelet";
 const DEFAULT_ENDPOINT: &str = "unix:///run/containerd/containerd.sock";
 
@@ -146,6 +151,20 @@ impl Kubelet {
         path.strip_prefix("/")
             .map_or_else(|_| self.view.join("cwd").join(path), |rest| self.view.join("root").join(rest))
     }
+}
+
+/// Which of the usual units runs the kubelet, or is installed for it if none runs.
+pub fn usual_unit(running: Option<&Kubelet>) -> io::Result<Option<&'static str>> {
+    let Some(kubelet) = running else {
+        let is_installed = |unit: &&str| {
+            ["/etc", "/usr/lib", "/lib", "/usr/local/lib"]
+                .iter()
+                .any(|top| Path::new(top).join("systemd/system").join(unit).exists())
+        };
+        return Ok(UNITS.into_iter().find(is_installed).filter(|_| Path::new("/run/systemd/system").exists()));
+    };
+    let cgroups = process::cgroups(kubelet.pid.cast_signed())?.unwrap_or_default();
+    Ok(UNITS.into_iter().find(|unit| cgroups.split(['/', '\n']).any(|name| name == *unit)))
 }
 
 pub fn host_name() -> String {

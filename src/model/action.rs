@@ -1,9 +1,13 @@
 //! The closed list of changes that the janitor can make to a node. Each takes the proof that allows it.
 
+use std::time::SystemTime;
+
 use serde::{Deserialize, Serialize};
 
-use super::evidence::{Abandoned, Dead, Deleted, Doomed, Finished, Gone, Released, Stopped, Stopping, Unconfirmed};
-use super::{Device, Mode, Mount, MountId, Namespace, NodePath, Parked, Process, Repair, VolData};
+use super::evidence::{
+    Abandoned, Dead, Deleted, Doomed, Finished, Garbage, Gone, Released, Stopped, Stopping, Unconfirmed,
+};
+use super::{Device, Mode, Mount, MountId, Namespace, NodePath, Parked, Process, Repair, VolData, fingerprint};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Action {
@@ -14,15 +18,18 @@ pub enum Action {
     UnmountVolume(Finished, UnmountPlan),
     /// Calls NodeUnpublishVolume for the volume at this path in the pod's folder, to learn whether its driver is done.
     AskDriver(Finished, NodePath, VolData),
+    /// Or an image volume, which is as much a view of an image.
     UnmountRootfs(Dead, UnmountPlan),
     UnmountShm(Dead, UnmountPlan),
     UnmountLeaked(LeakProof, UnmountPlan),
+    /// Takes the binds of a pod's scratch volume off the host's own folders.
+    UnmountPropagated(Finished, UnmountPlan),
     /// Takes off what is stacked on a netns mount, and removes the file if it pins no namespace.
     CollapseNetns(Stopping, NodePath),
     RemoveNetns(NetnsProof, NodePath),
-    MoveCniCache(Stopping, NodePath),
+    MoveCniCache(Stopping, NodePath, ItemId),
     /// Moves a mount point's own files aside.
-    Quarantine(Finished, NodePath),
+    Quarantine(Finished, NodePath, ItemId),
     ClearFlags(Finished),
     /// Moves scratch without mounts to where the kubelet deletes it.
     HandBack(Finished, NodePath),
@@ -33,9 +40,25 @@ pub enum Action {
     Thaw(Doomed, Vec<NodePath>),
     /// Kills every process in the cgroups and, once they are empty, the shims.
     Kill(Doomed, Vec<NodePath>, Vec<Process>),
+    /// Kills the processes in one container's cgroups, so that its lifecycle hook ends.
+    EndHook(Doomed, Vec<NodePath>),
     Abort(Doomed, AbortPlan),
+    /// Has the runtime remove them, as the kubelet's garbage collection would.
+    Collect(Garbage),
     ReleaseLease(Abandoned, NodePath, String),
     KillStrayShim(Abandoned, Process),
+}
+
+/// The name of an item in the quarantine. It is chosen with the plan, so that the log and the event can give it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, derive_more::Display)]
+pub struct ItemId(String);
+
+impl ItemId {
+    pub fn new(now: SystemTime, origin: &NodePath) -> Self {
+        let time = jiff::Timestamp::try_from(now).unwrap_or_default();
+        let unique = fingerprint(format!("{time}{origin}").as_bytes());
+        Self(format!("{}-{}", time.strftime("%Y%m%d-%H%M%S"), &unique[8..]))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -140,7 +163,8 @@ impl Action {
             Self::UnmountVolume(finished, _)
             | Self::AskDriver(finished, ..)
             | Self::UnmountLeaked(LeakProof::Finished(finished), _)
-            | Self::Quarantine(finished, _)
+            | Self::UnmountPropagated(finished, _)
+            | Self::Quarantine(finished, ..)
             | Self::ClearFlags(finished)
             | Self::HandBack(finished, _)
             | Self::Release(finished, _)
@@ -149,9 +173,12 @@ impl Action {
             Self::UnmountRootfs(dead, _)
             | Self::UnmountShm(dead, _)
             | Self::UnmountLeaked(LeakProof::Dead(dead), _) => dead.uid(),
-            Self::CollapseNetns(stopping, _) | Self::MoveCniCache(stopping, _) => stopping.uid(),
+            Self::CollapseNetns(stopping, _) | Self::MoveCniCache(stopping, ..) => stopping.uid(),
             Self::RemoveNetns(NetnsProof::Released(released), _) => released.uid(),
-            Self::Thaw(doomed, _) | Self::Kill(doomed, ..) | Self::Abort(doomed, _) => doomed.uid(),
+            Self::Thaw(doomed, _) | Self::Kill(doomed, ..) | Self::EndHook(doomed, _) | Self::Abort(doomed, _) => {
+                doomed.uid()
+            }
+            Self::Collect(garbage) => garbage.uid(),
             Self::RemoveNetns(NetnsProof::Abandoned(_), _) | Self::ReleaseLease(..) | Self::KillStrayShim(..) => {
                 return None;
             }
@@ -164,7 +191,7 @@ impl Action {
             Self::UnmountVolume(..) | Self::AskDriver(..) => Repair::Unmount,
             Self::UnmountRootfs(..) => Repair::Rootfs,
             Self::UnmountShm(..) => Repair::Shm,
-            Self::UnmountLeaked(..) => Repair::LeakedMounts,
+            Self::UnmountLeaked(..) | Self::UnmountPropagated(..) => Repair::LeakedMounts,
             Self::CollapseNetns(..) | Self::RemoveNetns(..) => Repair::Netns,
             Self::MoveCniCache(..) => Repair::CniCache,
             Self::Quarantine(..) => Repair::Quarantine,
@@ -172,7 +199,8 @@ impl Action {
             Self::HandBack(..) | Self::Release(..) | Self::Prune(..) => Repair::Folders,
             Self::RestoreVolData(..) => Repair::Metadata,
             Self::Thaw(..) => Repair::Thaw,
-            Self::Kill(..) => Repair::Kill,
+            Self::Kill(..) | Self::EndHook(..) => Repair::Kill,
+            Self::Collect(_) => Repair::Containers,
             Self::Abort(..) => Repair::Abort,
             Self::ReleaseLease(..) => Repair::Leases,
             Self::KillStrayShim(..) => Repair::Shims,
@@ -181,9 +209,28 @@ impl Action {
 
     pub fn least_mode(&self) -> Mode {
         match self {
-            Self::Kill(..) | Self::Abort(..) => Mode::Force,
+            Self::Kill(..) | Self::EndHook(..) | Self::Abort(..) => Mode::Force,
             _ => Mode::Repair,
         }
+    }
+
+    /// A hook may be saving the pod's state, and only a person can tell that it never will.
+    pub fn needs_an_operator(&self) -> bool {
+        matches!(self, Self::EndHook(..))
+    }
+
+    /// What is lost by it.
+    pub fn cost(&self) -> Option<&'static str> {
+        match self {
+            Self::Kill(..) | Self::EndHook(..) => Some("what they have not written is lost"),
+            Self::Abort(..) => Some("its pending writes will fail"),
+            _ => None,
+        }
+    }
+
+    /// What it puts into the quarantine.
+    pub fn item(&self) -> Option<&ItemId> {
+        if let Self::Quarantine(.., item) | Self::MoveCniCache(.., item) = self { Some(item) } else { None }
     }
 
     /// It keeps data safe, so no opt-out, rate limit or full disk holds it back.
@@ -217,12 +264,13 @@ impl Action {
             Self::UnmountVolume(_, plan)
             | Self::UnmountRootfs(_, plan)
             | Self::UnmountShm(_, plan)
+            | Self::UnmountPropagated(_, plan)
             | Self::UnmountLeaked(_, plan) => plan.summary(),
             Self::AskDriver(..) => "ask the driver to unpublish it, and unmount it only if the driver is done".into(),
             Self::CollapseNetns(..) => "clear the netns file of all but the namespace itself".into(),
             Self::RemoveNetns(..) => "unmount and remove the netns file".into(),
             Self::MoveCniCache(..) => "move the cache file into quarantine".into(),
-            Self::Quarantine(..) => "move the files into quarantine (see `cri-janitor quarantine list`)".into(),
+            Self::Quarantine(..) => "move the files into quarantine".into(),
             Self::ClearFlags(..) => "clear the flags".into(),
             Self::HandBack(..) | Self::Release(..) => "hand the scratch folder to the kubelet to delete".into(),
             Self::RestoreVolData(..) => "put the saved copy back".into(),
@@ -230,6 +278,13 @@ impl Action {
             Self::Thaw(..) => "thaw it".into(),
             Self::Kill(_, _, shims) if shims.is_empty() => "kill the pod's processes".into(),
             Self::Kill(..) => "kill the pod's processes, then the shim".into(),
+            Self::EndHook(..) => "end the hook by killing the container's processes".into(),
+            Self::Collect(garbage) => {
+                format!(
+                    "remove {} of the pod's dead containers and sandboxes",
+                    garbage.containers().len() + garbage.sandboxes().len()
+                )
+            }
             Self::Abort(..) => "abort the connection".into(),
             Self::ReleaseLease(..) => "release the address".into(),
             Self::KillStrayShim(..) => "kill the shim".into(),

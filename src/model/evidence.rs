@@ -2,6 +2,7 @@
 //! Each names its pod, and allows nothing on another.
 //! They are deserialized only by the worker, from the job that the planner sent it.
 
+use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
@@ -31,7 +32,18 @@ macro_rules! name_their_pod {
     };
 }
 
-name_their_pod!(Dead.0, Stopping.0, Released.0, Deleted.0, Doomed.pod, Gone.0, Finished.pod, Stopped.0, Unconfirmed.0);
+name_their_pod!(
+    Dead.0,
+    Stopping.0,
+    Released.0,
+    Deleted.0,
+    Doomed.pod,
+    Gone.0,
+    Finished.pod,
+    Stopped.0,
+    Unconfirmed.0,
+    Garbage.pod
+);
 
 /// A container or sandbox whose process is gone and whose cgroup is empty.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -40,8 +52,7 @@ pub struct Dead(PodUid);
 impl Dead {
     pub fn check(pod: &Pod, task: &Task) -> Option<Self> {
         let cgroups = pod.cgroups.get()?;
-        let own = |name: &std::ffi::OsStr| name.to_str().is_some_and(|name| name.contains(&task.id));
-        let populated = cgroups.all.iter().any(|cgroup| cgroup.populated && cgroup.path.iter().any(own));
+        let populated = cgroups.all.iter().any(|cgroup| cgroup.populated && task.is_in(cgroup));
         let gone = match (task.state, task.init.get()?) {
             // Its rootfs is mounted before its process starts.
             (TaskState::Created, _) | (_, InitProcess::Present(_)) => false,
@@ -86,11 +97,11 @@ impl Deleted {
     pub fn check(pod: &Pod) -> Option<Self> {
         let has_ended =
             pod.finished_since.is_some() || matches!(&pod.presence, ApiPresence::Listed(api) if api.terminal);
-        (Doomed::time(pod).is_some() && !has_ended).then(|| Self(pod.into()))
+        (pod.origin == Origin::Api && Doomed::time(pod).is_some() && !has_ended).then(|| Self(pod.into()))
     }
 }
 
-/// A deleted pod whose grace period is over.
+/// A deleted pod, or a static one that the kubelet has dropped, whose grace period is over.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Doomed {
     pod: PodUid,
@@ -175,6 +186,54 @@ pub struct Unconfirmed(PodUid);
 impl Unconfirmed {
     pub fn check(pod: &Pod, is_kept: &Known<bool>) -> Option<Self> {
         (*is_kept != Known::Is(true)).then(|| Self(pod.into()))
+    }
+}
+
+/// Containers and sandboxes that do not run, and that the kubelet's garbage collection would remove.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Garbage {
+    pod: PodUid,
+    containers: Vec<String>,
+    sandboxes: Vec<String>,
+}
+
+impl Garbage {
+    pub fn check(snapshot: &Snapshot, pod: &Pod) -> Option<Self> {
+        let is_over = pod.is_gone() && Finished::check(snapshot, pod).is_some();
+        let is_doomed = Doomed::check(snapshot, pod).is_some();
+        // The last one to end holds the logs and the exit code that the pod's status shows.
+        let mut last_ended = HashMap::new();
+        for task in pod.tasks.iter().filter(|task| task.state == TaskState::Ended) {
+            let created = last_ended.entry(&task.name).or_insert(task.created);
+            *created = task.created.max(*created);
+        }
+        let is_garbage = |task: &&Task| {
+            let is_superseded = last_ended.get(&task.name).is_some_and(|last| task.created < *last);
+            matches!(task.init.get(), Some(InitProcess::Gone | InitProcess::Invisible))
+                && match task.state {
+                    TaskState::Ended => is_over || is_superseded,
+                    TaskState::Created => is_doomed || is_superseded,
+                    TaskState::Running | TaskState::Unknown => false,
+                }
+        };
+        let (containers, kept): (Vec<_>, Vec<_>) =
+            pod.tasks.iter().filter(|task| !task.is_sandbox()).partition(is_garbage);
+        // A sandbox takes its containers along.
+        let is_empty = |sandbox: &&Task| {
+            sandbox.state == TaskState::Ended && !kept.iter().any(|container| container.sandbox == sandbox.id)
+        };
+        let sandboxes: Vec<_> = pod.sandboxes().filter(is_garbage).filter(is_empty).collect();
+        let [containers, sandboxes] =
+            [containers, sandboxes].map(|all| Vec::from_iter(all.iter().map(|it| it.id.clone())));
+        (!containers.is_empty() || !sandboxes.is_empty()).then(|| Self { pod: pod.into(), containers, sandboxes })
+    }
+
+    pub fn containers(&self) -> &[String] {
+        &self.containers
+    }
+
+    pub fn sandboxes(&self) -> &[String] {
+        &self.sandboxes
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Holder, NodePath, PodRef, is_plain_word};
+use super::{Action, Holder, NodePath, PodRef};
 
 /// In the order of teardown, so that a pod's first cause is the one that blocks it now. The names are part of the JSON
 /// output and of metric labels.
@@ -14,24 +14,31 @@ use super::{Action, Holder, NodePath, PodRef, is_plain_word};
 #[derive(strum::Display, strum::EnumString, strum::IntoStaticStr, strum::VariantArray)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Cause {
+    LargeListReply,
     FrozenCgroup,
     HungShim,
     HungMount,
+    FrozenFilesystem,
     BlockedTask,
+    SignalRefused,
     BusyRootfs,
+    BusyImageVolume,
     StackedNetns,
     StaleNetns,
     CorruptCniCache,
     CniDelFails,
     RuntimeError,
     LostProcess,
+    LifecycleHook,
     StillRunning,
+    DeviceClaim,
     ReadOnlyDisk,
     Unreadable,
     ExposedMount,
     ParkedVolume,
     DeadMount,
     BusyMount,
+    BusyBlockDevice,
     StackedMount,
     NestedMount,
     HiddenMount,
@@ -45,20 +52,21 @@ pub enum Cause {
     DeletingFolder,
     CsiUnpublishPending,
     Finalizer,
+    AwaitingRetry,
     KubeletPending,
     OrphanedFolder,
+    PropagatedMount,
     LeftoverShm,
     LeftoverNetns,
     LeftoverLease,
     LeftoverShim,
     MountTableGrowing,
-    LargeListReply,
 }
 
 impl Cause {
     /// Nothing is in the way but the kubelet's next try.
     pub fn is_kubelets_turn(self) -> bool {
-        matches!(self, Self::CsiUnpublishPending | Self::KubeletPending | Self::StillRunning)
+        matches!(self, Self::CsiUnpublishPending | Self::KubeletPending | Self::StillRunning | Self::AwaitingRetry)
     }
 }
 
@@ -73,6 +81,8 @@ pub struct Finding {
     pub holders: Vec<Holder>,
     pub remedy: Remedy,
     pub verdict: Verdict,
+    /// A proxy or an agent makes its repair once that is due, so nobody need run a command.
+    pub is_automatic: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -81,8 +91,11 @@ pub enum Remedy {
         action: Action,
         not_before: SystemTime,
     },
-    /// What the operator can do.
-    Manual(String),
+    /// What the operator can do. `advice` leads up to `command`, and is whole without it.
+    Manual {
+        advice: String,
+        command: Option<String>,
+    },
 }
 
 /// What the policy makes of a remedy.
@@ -103,7 +116,7 @@ impl Finding {
     pub fn action(&self) -> Option<&Action> {
         match &self.remedy {
             Remedy::Act { action, .. } => Some(action),
-            Remedy::Manual(_) => None,
+            Remedy::Manual { .. } => None,
         }
     }
 
@@ -112,35 +125,46 @@ impl Finding {
         (self.pod.as_ref().map(|pod| pod.uid.clone()), self.cause, self.path.clone())
     }
 
-    /// What happens next, or what the operator should do.
-    pub fn next_step(&self) -> String {
+    /// The command with which the next step ends, if it has one.
+    pub fn command(&self) -> Option<String> {
         let action = match &self.remedy {
-            Remedy::Manual(advice) => return advice.clone(),
+            Remedy::Manual { command, .. } => return command.clone(),
             Remedy::Act { action, .. } => action,
         };
-        let (summary, mode) = (action.summary(), action.least_mode());
-        let pod = self.pod.as_ref().map(|pod| format!(" --pod {}", shell_word(pod))).unwrap_or_default();
-        match self.verdict {
-            Verdict::Due | Verdict::Manual => format!("cri-janitor will {summary}"),
-            Verdict::Waiting => format!("If that lasts, cri-janitor will {summary}"),
-            Verdict::Observed | Verdict::NeedsForce => {
-                format!("To {summary}, run on the node: cri-janitor sweep{pod} --mode {mode} --apply")
+        let is_allowed = !matches!(self.verdict, Verdict::SwitchedOff | Verdict::OptedOut);
+        let pod = self.pod.as_ref().map(|pod| format!(" --pod {}", pod.shell_word())).unwrap_or_default();
+        (is_allowed && !self.is_automatic)
+            .then(|| format!("cri-janitor sweep{pod} --mode {} --apply", action.least_mode()))
+    }
+
+    /// What happens next, or what the operator should do. No full stop follows a command, since it would be copied too.
+    pub fn next_step(&self) -> String {
+        let step = match &self.remedy {
+            Remedy::Manual { advice, .. } => advice.clone(),
+            Remedy::Act { action, .. } => self.step_towards(action),
+        };
+        self.command().map_or_else(|| format!("{step}."), |command| format!("{step}: {command}"))
+    }
+
+    fn step_towards(&self, action: &Action) -> String {
+        let what =
+            format!("{}{}", action.summary(), action.cost().map(|cost| format!(" ({cost})")).unwrap_or_default());
+        match (self.verdict, self.is_automatic) {
+            (Verdict::SwitchedOff, _) => {
+                format!("cri-janitor would {what}, but repairs.{} is off in its config", action.repair())
             }
-            Verdict::SwitchedOff => {
-                format!("cri-janitor would {summary}, but repairs.{} is off in its config", action.repair())
+            (Verdict::OptedOut, _) => {
+                format!("cri-janitor would {what}, but the pod has {}, or a skip rule may mean it", super::OPT_OUT)
             }
-            Verdict::OptedOut => {
-                format!("cri-janitor would {summary}, but the pod has {}, or a skip rule may mean it", super::OPT_OUT)
-            }
+            (Verdict::Waiting, true) => format!("If that lasts, cri-janitor will {what}"),
+            (_, true) => format!("cri-janitor will {what}"),
+            (Verdict::Waiting, false) => format!("That may still end by itself. If not, to {what}, run on the node"),
+            (_, false) => format!("To {what}, run on the node"),
         }
     }
 }
 
 pub type FindingKey = (Option<String>, Cause, Option<NodePath>);
-
-fn shell_word(pod: &PodRef) -> String {
-    [pod.to_string(), pod.uid.clone()].into_iter().find(|word| is_plain_word(word)).unwrap_or_else(|| "POD".into())
-}
 
 /// How an action ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

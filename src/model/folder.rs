@@ -7,21 +7,21 @@ use serde::{Deserialize, Serialize};
 use super::NodePath;
 
 /// The pod's folder, seen without entering any mount.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Folder {
     pub volumes: Vec<Volume>,
     /// Unmounted mount points that are not empty, and what lies beside a CSI volume's, relative to the folder.
     pub underlying_files: Vec<NodePath>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Volume {
     /// `volumes/PLUGIN/NAME`
     pub relative: NodePath,
     pub kind: VolumeKind,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub enum VolumeKind {
     Scratch {
         /// When the kubelet began to tear it down, at the latest.
@@ -32,7 +32,7 @@ pub enum VolumeKind {
     Other,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct CsiVolume {
     pub data: Option<VolData>,
     /// A copy of `vol_data.json`, looked for only when the file is lost.
@@ -45,7 +45,7 @@ pub struct CsiVolume {
 }
 
 /// How the janitor's own NodeUnpublishVolume ended. Nothing else shows whether a driver is at work on a mount.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub enum DriverAnswer {
     /// The call has not ended.
     Pending,

@@ -21,6 +21,19 @@ pub struct Inspection {
     pub kubelet_sees: Option<BTreeSet<MountId>>,
     /// Immutable or append-only files, a few for each pod.
     pub flagged: HashMap<String, Vec<NodePath>>,
+    pub blocked: Vec<Blocked>,
+}
+
+/// A thread in uninterruptible sleep that belongs to a pod, or works for it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Blocked {
+    pub uid: String,
+    /// With that thread's state and wait channel.
+    pub process: Process,
+    /// It waits to write to a filesystem that `fsfreeze` has frozen.
+    pub is_frozen_out: bool,
+    /// What its system call is about, if it names that by a descriptor.
+    pub file: Option<(NodePath, Device)>,
 }
 
 /// Another mount namespace.
@@ -41,7 +54,7 @@ pub struct Holder {
     pub pid: i32,
     pub command: String,
     pub pod: Option<PodRef>,
-    /// What it has open, mapped, or as its working folder.
+    /// What it has open, mapped, or as its working folder. A holder with PID 0 is a loop device, and has its own path here.
     pub path: NodePath,
     pub mount: MountId,
 }
@@ -106,6 +119,10 @@ impl<'a> Inspected<'a> {
         let Some(visible) = &self.inspection.kubelet_sees else { return false };
         let place = self.pod.relative(&mount.point);
         !self.copies().any(|(_, copy)| visible.contains(&copy.id) && self.pod.relative(&copy.point) == place)
+    }
+
+    pub fn blocked(self) -> impl Iterator<Item = &'a Blocked> {
+        self.inspection.blocked.iter().filter(move |blocked| blocked.uid == self.pod.id.uid)
     }
 
     pub fn flagged(self) -> &'a [NodePath] {

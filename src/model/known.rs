@@ -2,9 +2,11 @@
 
 use std::fmt::Display;
 
+use serde::Serialize;
+
 /// Safety rule 11. It has no default value to fall back on, so a read that failed or was skipped can never pass for
 /// "none", "empty" or "dead".
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub enum Known<T> {
     Is(T),
     #[default]

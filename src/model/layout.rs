@@ -152,6 +152,11 @@ impl Parked {
         PodRef::unnamed(&self.uid)
     }
 
+    /// As `quarantine list` shows it.
+    pub fn id(&self) -> String {
+        format!("parked-{}", self.time)
+    }
+
     pub fn goes_back(&self) -> bool {
         self.kind != ParkedAs::Displaced
     }

@@ -1,15 +1,16 @@
 //! One pod, as the API server, the runtime and the kernel each see it.
 
-use std::ffi::OsStr;
 use std::fmt;
-use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
 use super::evidence::Doomed;
 use super::timing::STUCK_AFTER;
-use super::{Folder, Known, MountTable, NodePath, Parked, Volume, printable};
+use super::{
+    BlockDevice, Cgroups, DeviceClaim, Folder, Hook, Known, MountId, MountTable, Parked, PendingCall, Process, Repair,
+    Task, TaskState, Volume, is_plain_word, printable,
+};
 
 pub const OPT_OUT: &str = "cri-janitor/skip";
 
@@ -25,6 +26,21 @@ impl PodRef {
     pub fn unnamed(uid: impl Into<String>) -> Self {
         Self { uid: uid.into(), ..Self::default() }
     }
+
+    /// `wanted` is NAME, NAMESPACE/NAME or UID.
+    pub fn is_called(&self, wanted: &str) -> bool {
+        self.uid == wanted
+            || self.to_string() == wanted
+            || (!self.name.is_empty() && self.name == wanted.trim_start_matches("pod/"))
+    }
+
+    /// What names it in a command of cri-janitor's.
+    pub fn shell_word(&self) -> String {
+        [self.to_string(), self.uid.clone()]
+            .into_iter()
+            .find(|word| is_plain_word(word))
+            .unwrap_or_else(|| "POD".into())
+    }
 }
 
 impl fmt::Display for PodRef {
@@ -34,7 +50,7 @@ impl fmt::Display for PodRef {
     }
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Pod {
     pub id: PodRef,
     pub presence: ApiPresence,
@@ -55,6 +71,19 @@ pub struct Pod {
     pub teardown_begun: bool,
     /// When the janitor first found it finished.
     pub finished_since: Option<SystemTime>,
+    /// When a static pod's manifest was written or removed, if that was after the kubelet had read this version.
+    pub manifest_changed: Option<SystemTime>,
+    pub block_devices: Vec<BlockDevice>,
+    /// The binds of its scratch volumes onto the host's own folders.
+    pub propagated: Vec<MountId>,
+    /// Read once it is finished.
+    pub claims: Vec<DeviceClaim>,
+    /// Those that have lasted, if a proxy sees them.
+    pub calls: Vec<PendingCall>,
+    /// The kubelet's latest errors about its teardown, oldest first. Read once it is overdue.
+    pub kubelet_errors: Known<Vec<String>>,
+    /// Its last repair but parking, if that was lately.
+    pub repaired: Option<(SystemTime, Repair)>,
 }
 
 impl Pod {
@@ -120,6 +149,12 @@ impl Pod {
         has_network && !sandbox.stop.succeeded && !self.is_gone()
     }
 
+    /// Whether a finished pod waits for its devices to be unprepared. The kubelet reports its end only afterwards.
+    pub fn awaits_dra(&self) -> bool {
+        let ApiPresence::Listed(api) = &self.presence else { return false };
+        !api.terminal && (!self.claims.is_empty() || (!api.claims.is_empty() && !self.teardown_begun))
+    }
+
     /// From when it counts as stuck, if it still has work pending by then.
     pub fn stuck_from(&self) -> Option<SystemTime> {
         let stops = self.tasks.iter().filter_map(|task| task.stop.asked?.checked_add(task.stop.grace));
@@ -136,17 +171,17 @@ impl Pod {
         now.duration_since(self.deadline()?).ok()
     }
 
-    /// The end of its grace period, while it is still in the API.
+    /// The end of its grace period, while it is still in the API or, if it is static, holds up its successor.
     pub fn deadline(&self) -> Option<SystemTime> {
         match &self.presence {
             ApiPresence::Listed(pod) => pod.deadline,
-            _ => None,
+            _ => self.static_deadline(),
         }
     }
 }
 
 /// What the API server says.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub enum ApiPresence {
     /// It cannot be reached, or has not been asked since the pod was seen here.
     #[default]
@@ -163,15 +198,20 @@ pub enum ApiPresence {
     },
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct ApiPod {
     /// The end of the grace period of a deleted pod.
     pub deadline: Option<SystemTime>,
     pub terminal: bool,
+    /// When it was seen to become so.
+    pub terminal_since: Option<SystemTime>,
     pub finalizers: Vec<String>,
+    pub hooks: Vec<Hook>,
+    /// The names that its spec gives to its resource claims.
+    pub claims: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub enum Origin {
     Api,
     /// It is, or may be, a static pod, whose UID the API server never lists.
@@ -184,170 +224,6 @@ impl Default for Origin {
     fn default() -> Self {
         Self::Static { manifest_gone: false }
     }
-}
-
-/// A sandbox or a container.
-#[derive(Clone, Debug, Default)]
-pub struct Task {
-    pub id: String,
-    /// Its own ID, for a sandbox.
-    pub sandbox: String,
-    pub name: String,
-    pub state: TaskState,
-    /// Unknown if any of the task's files could not be read.
-    pub init: Known<InitProcess>,
-    /// When its process was first found gone.
-    pub dead_since: Option<SystemTime>,
-    pub rootfs: Option<NodePath>,
-    pub shm: Option<NodePath>,
-    pub netns: Option<Netns>,
-    /// libcni removes it when DEL succeeds. Read only for a sandbox that is ending.
-    pub has_cni_cache: bool,
-    pub corrupt_cni_cache: Vec<NodePath>,
-    pub stop: StopRecord,
-    pub shim: Option<Shim>,
-}
-
-impl Task {
-    pub fn is_sandbox(&self) -> bool {
-        self.id == self.sandbox
-    }
-
-    /// Whether `path` is at or below its rootfs, shm or netns, under whatever name their folders have there.
-    pub fn owns(&self, path: &Path) -> bool {
-        path.iter().any(|part| self.names().any(|name| name == part))
-    }
-
-    /// The parts of those paths that only this task has. Docker and CRI-O name a rootfs by its layer.
-    pub fn names(&self) -> impl Iterator<Item = &OsStr> {
-        let layer =
-            self.rootfs.as_ref().and_then(|rootfs| rootfs.parent()?.file_name()).filter(|name| name.len() >= 32);
-        let netns = self.netns.as_ref().and_then(|netns| netns.path.file_name());
-        [Some(self.id.as_ref()), layer, netns].into_iter().flatten()
-    }
-
-    pub fn netns_path(&self) -> Option<&NodePath> {
-        self.netns.as_ref().map(|netns| &netns.path)
-    }
-
-    /// The PID of its first process, if that was seen.
-    pub fn pid(&self) -> Option<i32> {
-        if let Known::Is(InitProcess::Present(pid)) = self.init { Some(pid) } else { None }
-    }
-
-    pub fn failed_on(&self, kind: StopErrorKind) -> Option<&str> {
-        self.stop.error.as_ref().filter(|error| error.kind == kind).map(|error| error.text.as_str())
-    }
-}
-
-impl fmt::Display for Task {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let id = printable(self.id.get(..13).unwrap_or(&self.id));
-        match self.is_sandbox() {
-            true => write!(f, "sandbox {id}"),
-            false => write!(f, "container {} ({id})", printable(&self.name)),
-        }
-    }
-}
-
-/// What the runtime says.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum TaskState {
-    Created,
-    /// Or a ready sandbox.
-    #[default]
-    Running,
-    Ended,
-    Unknown,
-}
-
-/// What the host shows of a task's first process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum InitProcess {
-    /// It runs in a VM, or the runtime keeps no PID file that the janitor knows.
-    Invisible,
-    /// It may be a zombie that its shim has not reaped.
-    Present(i32),
-    Gone,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Netns {
-    pub path: NodePath,
-    pub exists: bool,
-}
-
-/// What the proxy saw of the calls that stop or remove a task.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct StopRecord {
-    /// The first call that has not succeeded since.
-    pub asked: Option<SystemTime>,
-    /// The grace period that the call gave.
-    pub grace: Duration,
-    /// A StopPodSandbox succeeded, so CNI DEL has run.
-    pub succeeded: bool,
-    pub error: Option<RuntimeError>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct RuntimeError {
-    #[serde(rename = "about")]
-    pub kind: StopErrorKind,
-    pub text: String,
-}
-
-impl RuntimeError {
-    /// Of a long message the end is kept, since the root cause comes last.
-    pub fn new(kind: StopErrorKind, message: &str) -> Self {
-        const LONGEST: usize = 600;
-        Self { kind, text: printable(&message.as_bytes()[message.len().saturating_sub(LONGEST)..]) }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum StopErrorKind {
-    NetnsFile,
-    CniCache,
-    Cni,
-    BusyMount,
-    LostState,
-    Other,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Shim {
-    pub process: Process,
-    pub hung: bool,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, derive_more::Display)]
-#[display("PID {pid} ({command})")]
-pub struct Process {
-    pub pid: i32,
-    /// In clock ticks since boot: with the PID, it names one process for good.
-    pub started: u64,
-    pub command: String,
-    pub state: char,
-    /// Where in the kernel it sleeps.
-    pub wait_channel: String,
-    /// It was killed or is exiting, and yet is still there.
-    pub dying: bool,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Cgroups {
-    pub all: Vec<Cgroup>,
-    pub processes: Vec<Process>,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Cgroup {
-    pub path: NodePath,
-    pub populated: bool,
-    /// By its own setting, not by an ancestor's.
-    pub frozen: bool,
 }
 
 /// Whether a value of [`OPT_OUT`] asks to be left alone. Any value does, but for a plain no.

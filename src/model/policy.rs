@@ -22,7 +22,7 @@ pub enum Mode {
 /// A kind of repair, with its own switch in the config file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-#[derive(strum::Display, strum::IntoStaticStr)]
+#[derive(strum::Display, strum::EnumString, strum::IntoStaticStr)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Repair {
     Park,
@@ -39,6 +39,7 @@ pub enum Repair {
     Leases,
     Shims,
     LeakedMounts,
+    Containers,
     Kill,
     Abort,
 }
@@ -79,6 +80,15 @@ impl PodSelector {
     }
 }
 
+/// Who carries a plan out.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Actor {
+    /// The proxy or the agent.
+    Daemon,
+    /// A command, which makes the repairs only if it was told to, and then ends.
+    Operator,
+}
+
 /// The settings that can change while the proxy runs.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
@@ -90,6 +100,7 @@ pub struct Policy {
     pub max_repairs_per_minute: u32,
     /// Volumes are parked in `observe` mode too, since a file that was deleted cannot be made up for later.
     pub parks_while_observing: bool,
+    pub actor: Actor,
 }
 
 impl Policy {
@@ -112,6 +123,7 @@ impl Default for Policy {
             rules: PodRules::default(),
             max_repairs_per_minute: 600,
             parks_while_observing: false,
+            actor: Actor::Daemon,
         }
     }
 }

@@ -59,6 +59,11 @@ impl Runtime {
         self == Self::Containerd
     }
 
+    /// Whether its socket also serves containerd's own API, which lists containers one by one.
+    pub fn streams_its_containers(self) -> bool {
+        self == Self::Containerd
+    }
+
     /// Whether a stopped task's rootfs and shm may stay mounted until it is removed.
     pub fn keeps_mounts_until_removal(self) -> bool {
         self == Self::CriO

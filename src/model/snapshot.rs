@@ -15,6 +15,7 @@ use super::{
 pub struct Snapshot {
     /// Taken before anything was read.
     pub now: SystemTime,
+    pub node_name: String,
     pub policy: Policy,
     pub layout: Layout,
     pub runtime: Runtime,
@@ -26,7 +27,11 @@ pub struct Snapshot {
     pub api_error: Option<String>,
     /// The agent's. A stop or a start may be under way, or have failed, with no record of it.
     pub sees_no_calls: bool,
+    /// A proxy runs, so each pod's `calls` are known.
+    pub knows_pending_calls: bool,
     pub kubelet_running: bool,
+    /// Looked for only while a pod is overdue. None if systemd does not run the kubelet.
+    pub kubelet_unit: Option<String>,
     /// When the runtime's lists were last seen to be slow or to fail.
     pub runtime_unhealthy_at: Option<SystemTime>,
     /// The drivers that are registered with the kubelet, asked for only when it matters.
@@ -42,12 +47,16 @@ pub struct Snapshot {
     pub strays: Known<Vec<Stray>>,
     /// The larger of the runtime's two list replies, in bytes.
     pub largest_list: usize,
+    /// The error that the kubelet gets for a list that is too large.
+    pub list_overflow: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Health {
     Answers,
+    /// A stat fails with this errno, for which Kubernetes calls a mount corrupt. Unlike a dead one it may recover.
+    Failing(i32),
     /// Its FUSE daemon is gone, or its NFS handle is stale.
     Dead,
     Hung,
@@ -99,7 +108,10 @@ impl Snapshot {
             pods: Vec::new(),
             api_error: None,
             sees_no_calls: false,
+            node_name: String::new(),
+            knows_pending_calls: false,
             kubelet_running: true,
+            kubelet_unit: None,
             runtime_unhealthy_at: None,
             csi_drivers: None,
             inspection: Known::NotRead,
@@ -108,6 +120,7 @@ impl Snapshot {
             disk_error: None,
             strays: Known::NotRead,
             largest_list: 0,
+            list_overflow: None,
         }
     }
 
@@ -133,14 +146,23 @@ impl Snapshot {
 
     /// The trees that the runtime mounted for the pod's tasks.
     pub fn runtime_trees(&self, pod: &Pod) -> Vec<&Mount> {
-        let paths = pod.tasks.iter().flat_map(|task| task.rootfs.iter().chain(&task.shm).chain(task.netns_path()));
+        let own = pod.tasks.iter().flat_map(|task| [&task.rootfs, &task.shm, &task.image_volumes]).flatten();
+        let paths = own.chain(pod.tasks.iter().filter_map(|task| task.netns_path()));
         paths.flat_map(|path| self.mounts.trees_within(path)).collect()
+    }
+
+    pub fn block_device_trees(&self, pod: &Pod) -> Vec<&Mount> {
+        pod.block_devices.iter().flat_map(|device| self.mounts.trees_within(&device.path)).collect()
     }
 
     /// Those of its volumes, under every name, and those of its tasks.
     pub fn all_trees(&self, pod: &Pod) -> impl Iterator<Item = &Mount> + use<'_> {
         let copies = self.aliased_trees(pod).into_iter().map(|(copy, _)| copy);
-        self.volume_trees(pod).into_iter().chain(copies).chain(self.runtime_trees(pod))
+        self.volume_trees(pod)
+            .into_iter()
+            .chain(copies)
+            .chain(self.runtime_trees(pod))
+            .chain(self.block_device_trees(pod))
     }
 
     /// The trees in those folders under their other names, each with the path of its original.

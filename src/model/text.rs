@@ -31,7 +31,7 @@ pub fn printable(bytes: impl AsRef<[u8]>) -> String {
 
 /// Operators paste the commands that they are shown, so those never hold a character that a shell would read.
 pub fn is_plain_word(word: &str) -> bool {
-    word.chars().all(|c| c.is_ascii_alphanumeric() || "-./".contains(c))
+    !word.starts_with(['-', '~']) && word.chars().all(|c| c.is_ascii_alphanumeric() || "-./_~".contains(c))
 }
 
 /// Undoes [`printable`].

@@ -10,5 +10,9 @@ pub const ROOTFS_TURN: Duration = Duration::from_millis(200);
 pub const HOUSEKEEPING: Duration = Duration::from_secs(3);
 /// How long past its time a pod counts as stuck.
 pub const STUCK_AFTER: Duration = Duration::from_secs(10);
+/// The kubelet sends a stop that has failed again within this.
+pub const STOP_RETRY: Duration = Duration::from_secs(20);
+/// The same for an unmount, whose retries back off to just over two minutes.
+pub const UNMOUNT_RETRY: Duration = Duration::from_secs(130);
 /// How long a mount or shim that was found hung is taken to be so, since asking again costs the full wait.
 pub const HUNG_LASTS: Duration = Duration::from_secs(5);

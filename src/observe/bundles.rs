@@ -11,6 +11,7 @@ use crate::kernel::{IoContext, if_present, process, read_file};
 use crate::model::{InitProcess, Layout, MountTable, NodePath, Runtime, Task, TaskState};
 
 const DOCKER_ROOT: &str = "/var/lib/docker";
+const IMAGE_VOLUMES: &[u8] = b"/io.containerd.grpc.v1.cri/image-volumes";
 
 /// What does not change while a task exists. It outlives the files that it was read from.
 #[derive(Clone, Debug, Default)]
@@ -60,6 +61,8 @@ pub struct Finder<'a> {
     runtime: Runtime,
     /// The mounts named `rootfs` or `shm`, by the folders above them. State folders can be moved; these names stay.
     named: HashMap<(&'a OsStr, &'a OsStr), &'a NodePath>,
+    /// The folders of image volumes, by the ID of their sandbox.
+    image_volumes: HashMap<&'a OsStr, &'a Path>,
     socket_dir: &'a Path,
 }
 
@@ -78,7 +81,21 @@ impl<'a> Finder<'a> {
                 }
             }
         }
-        Self { runtime, named, socket_dir: runtime_socket.parent().unwrap_or(runtime_socket) }
+        let mut image_volumes = HashMap::<_, &Path>::new();
+        for folder in mounts.all().iter().filter_map(|mount| mount.point.parent()) {
+            let is_named =
+                folder.parent().is_some_and(|all| all.as_os_str().as_encoded_bytes().ends_with(IMAGE_VOLUMES));
+            let Some(id) = folder.file_name().filter(|_| is_named && !folder.starts_with(&layout.pods)) else {
+                continue;
+            };
+            let shortest = image_volumes.entry(id).or_insert(folder);
+            *shortest = std::cmp::min_by_key(*shortest, folder, |path| path.as_os_str().len());
+        }
+        Self { runtime, named, image_volumes, socket_dir: runtime_socket.parent().unwrap_or(runtime_socket) }
+    }
+
+    pub fn image_volumes(&self, sandbox: &str) -> Option<NodePath> {
+        self.image_volumes.get(OsStr::new(sandbox)).map(NodePath::from)
     }
 
     /// A read that fails leaves `known` as it was, to be tried again at the next pass.

@@ -11,6 +11,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::bundles::Bundle;
+use super::calls::Calls;
 use super::cluster::Cluster;
 use super::cni;
 use super::origin::Source;
@@ -28,6 +29,8 @@ use crate::store::Notes;
 pub struct Cache {
     pub(super) cluster: Cluster,
     pub(super) notes: Notes,
+    #[new(default)]
+    pub calls: Calls,
     #[new(default)]
     memory: Mutex<Memory>,
 }
@@ -48,6 +51,8 @@ pub(super) struct Memory {
 pub(super) struct KnownPod {
     pub id: PodRef,
     pub source: Source,
+    /// When the kubelet read the manifest of a static pod, as its newest sandbox says.
+    pub config_seen: Option<SystemTime>,
     /// None if neither the API server nor the runtime has told of the pod.
     pub labels: Option<Arc<Labels>>,
     pub opted_out: bool,
@@ -85,6 +90,11 @@ impl Cache {
         }
         if let Some(source) = sandbox.annotations.get("kubernetes.io/config.source") {
             known.source = Source::of(source);
+        }
+        if let Some(seen) =
+            sandbox.annotations.get("kubernetes.io/config.seen").filter(|_| known.source == Source::File)
+        {
+            known.config_seen = known.config_seen.max(seen.parse::<jiff::Timestamp>().ok().map(Into::into));
         }
     }
 
@@ -200,11 +210,17 @@ impl Cache {
 /// None for an error that says nothing about the task.
 pub(super) fn stop_error_kind(failure: Failure) -> Option<StopErrorKind> {
     Some(match failure {
-        Failure::Unavailable | Failure::RemovalInProgress | Failure::NotFound | Failure::NoSuchContainer => {
+        Failure::Unavailable
+        | Failure::RemovalInProgress
+        | Failure::NotFound
+        | Failure::NoSuchContainer
+        | Failure::TooLarge => {
             return None;
         }
         Failure::NetnsFile => StopErrorKind::NetnsFile,
         Failure::CniCache => StopErrorKind::CniCache,
+        Failure::CniParse => StopErrorKind::CniParse,
+        Failure::Signal => StopErrorKind::Signal,
         Failure::CniDel => StopErrorKind::Cni,
         Failure::Shm | Failure::BusyMount => StopErrorKind::BusyMount,
         Failure::LostState => StopErrorKind::LostState,

@@ -53,7 +53,7 @@ pub async fn on_each_exit(runtime_socket: &Path, exited: impl Fn()) {
     let client = cri::Client::new(runtime_socket);
     let follow = || async {
         let request = SubscribeRequest { filters: vec![r#"topic=="/tasks/exit""#.into()] };
-        let mut events = client.stream::<Envelope>(SUBSCRIBE, request).await?;
+        let mut events = client.stream::<Envelope>(SUBSCRIBE, tonic::Request::new(request)).await?;
         while let Some(envelope) = events.message().await? {
             if envelope.event.and_then(|event| event.value).is_some_and(|exit| exit.id == exit.container_id) {
                 exited();

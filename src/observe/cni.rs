@@ -1,11 +1,12 @@
-//! Reads libcni's cache files, which name each sandbox's network and netns, and tells which are corrupt.
+//! Reads libcni's cache files, which name each sandbox's network and netns, and tells which are corrupt. Some plugins
+//! keep such files of their own.
 
 use std::io;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::kernel::{list_folder, read_file};
+use crate::kernel::{if_present, list_folder, read_file};
 use crate::model::NodePath;
 
 /// containerd and CRI-O use the first, Docker's shims the second.
@@ -35,6 +36,32 @@ fn is_whole(bytes: &[u8]) -> bool {
         .is_ok_and(|cache| cache["kind"].is_string() || cache["cniVersion"].is_string())
 }
 
+/// The sandbox's files in the plugins' own folders that hold nothing, or JSON that breaks off.
+pub fn damaged_plugin_files(sandbox: &str) -> io::Result<Vec<NodePath>> {
+    let is_a_plugins =
+        |path: &PathBuf| !["results", "cache", "networks", "bin"].iter().any(|name| path.ends_with(name));
+    let mut pending: Vec<_> =
+        list_folder("/var/lib/cni")?.into_iter().filter(is_a_plugins).map(|path| (path, 0)).collect();
+    let mut damaged = Vec::new();
+    while let Some((path, depth)) = pending.pop() {
+        let is_its = path.file_name().is_some_and(|name| name.to_string_lossy().contains(sandbox));
+        let kind = if_present(path.symlink_metadata())?.map(|file| file.file_type());
+        if depth < 2 && kind.is_some_and(|kind| kind.is_dir()) {
+            pending.extend(list_folder(&path)?.into_iter().map(|below| (below, depth + 1)));
+        } else if is_its
+            && kind.is_some_and(|kind| kind.is_file())
+            && read_file(&path)?.is_some_and(|bytes| is_damaged(&bytes))
+        {
+            damaged.push(path.into());
+        }
+    }
+    Ok(damaged)
+}
+
+fn is_damaged(bytes: &[u8]) -> bool {
+    matches!(bytes.first(), None | Some(0 | b'{' | b'[')) && serde_json::from_slice::<Value>(bytes).is_err()
+}
+
 pub struct Attachment {
     pub sandbox: String,
     pub network: String,
@@ -59,7 +86,13 @@ fn attachment(file: &Path) -> io::Result<Option<Attachment>> {
 
 #[cfg(test)]
 mod tests {
-    use super::is_whole;
+    use super::*;
+
+    #[test]
+    fn a_plugins_file_that_is_no_json_at_all_is_not_damaged() {
+        assert!([&b""[..], b"\0\0", b"[{\"a"].into_iter().all(is_damaged));
+        assert!(![&b"{}"[..], b"[]", b"10.0.0.7"].into_iter().any(is_damaged));
+    }
 
     #[test]
     fn what_a_crash_leaves_is_corrupt() {

@@ -58,7 +58,8 @@ impl Inspector<'_> {
             async {
                 let waits_for_a_driver = |pod: &Pod| {
                     let is_late = pod.finished_since.is_some_and(|since| since + HOUSEKEEPING <= snapshot.now);
-                    is_late && pod.volumes().iter().any(|volume| matches!(volume.kind, VolumeKind::Csi(_)))
+                    let has_csi = pod.volumes().iter().any(|volume| matches!(volume.kind, VolumeKind::Csi(_)));
+                    is_late && (has_csi || pod.block_devices.iter().any(|device| device.csi_driver.is_some()))
                 };
                 if pods().any(waits_for_a_driver) { self.cache.cluster.csi_drivers().await } else { None }
             },
@@ -79,6 +80,7 @@ impl Inspector<'_> {
             request.subjects.push(Subject {
                 uid: pod.id.uid.clone(),
                 names: of_tasks.chain(pod.parked.iter().map(Parked::name)).chain([pod.id.uid.clone()]).collect(),
+                is_doomed: Doomed::check(snapshot, pod).is_some(),
                 mounts: snapshot.mounts.in_trees(snapshot.all_trees(pod)).iter().map(|mount| mount.id).collect(),
                 pod_dirs: if pod.finished_since.is_some() { snapshot.pod_dirs(pod) } else { Vec::new() },
             });

@@ -9,7 +9,7 @@ use super::cache::Cache;
 use super::origin::Manifests;
 use super::scope::{Depth, Selection};
 use super::sources::Sources;
-use super::{cgroups, folder, strays, tasks};
+use super::{binds, cgroups, folder, strays, tasks};
 use crate::config::Settings;
 use crate::kernel::mountinfo;
 use crate::model::{
@@ -53,9 +53,11 @@ fn add_pods(cache: &Cache, settings: &Settings, snapshot: &mut Snapshot, sources
     for (uid, pod) in &mut pods {
         let (presence, known) = cache.identify(uid);
         pod.origin = manifests.origin(&known.id, known.source);
+        pod.manifest_changed = manifests.changed(&known.id, known.config_seen);
         (pod.id, pod.presence, pod.opted_out, pod.may_force) = (known.id, presence, known.opted_out, known.may_force);
         (pod.starting, pod.finished_since) = (sources.starting.contains(*uid), known.finished_since);
     }
+    binds::add(&snapshot.layout, &snapshot.mounts, &mut pods);
     let mut pods: Vec<_> = pods.into_values().collect();
 
     let mut notable: Vec<_> = pods.iter_mut().filter(|pod| thorough || is_notable(pod, &snapshot.mounts)).collect();
@@ -112,7 +114,11 @@ fn is_notable(pod: &Pod, mounts: &MountTable) -> bool {
         let has_netns = task.netns.as_ref().is_some_and(|netns| netns.exists);
         task.stop.asked.is_some() || task.stop.error.is_some() || (has_ended && (is_mounted || has_netns))
     };
-    pod.is_terminating() || !pod.has_ready_sandbox() || !pod.parked.is_empty() || pod.tasks.iter().any(is_odd)
+    pod.is_terminating()
+        || pod.manifest_changed.is_some()
+        || !pod.has_ready_sandbox()
+        || !pod.parked.is_empty()
+        || pod.tasks.iter().any(is_odd)
 }
 
 fn prune_cache(cache: &Cache, snapshot: &Snapshot, sources: &Sources) {

@@ -1,8 +1,10 @@
 //! Reads the node and makes a [`Snapshot`]: first an `inventory` of all pods in scope, then an inspection of those that
 //! are overdue. Nothing here changes a pod.
 
+mod binds;
 mod bundles;
 mod cache;
+mod calls;
 mod cgroups;
 pub mod changes;
 mod cluster;
@@ -11,7 +13,8 @@ mod folder;
 pub mod inspect;
 mod inspector;
 mod inventory;
-mod kill_events;
+mod kubelet_events;
+mod kubelet_word;
 mod origin;
 mod prober;
 mod reader;
@@ -34,11 +37,11 @@ use crate::config::Settings;
 use crate::cri;
 use crate::kernel::Workers;
 use crate::model::{ApiPresence, HANDED_BACK, Known, Layout, Origin, Pod, Policy, Snapshot};
-use crate::store::{home, notes::Notes};
+use crate::store::{ProxyStatus, home, notes::Notes};
 pub use cache::Cache;
 pub use cluster::Cluster;
 use inspector::Inspector;
-use kill_events::KillEvents;
+use kubelet_word::KubeletWord;
 use origin::{Manifests, Source};
 use prober::Prober;
 use reader::Reader;
@@ -46,7 +49,8 @@ pub use runtime::RuntimeClient;
 pub use scope::{Depth, Scope, Selection};
 use sources::Sources;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Caller {
     /// It sees the kubelet's calls.
     Proxy,
@@ -58,7 +62,7 @@ pub enum Caller {
 pub struct Observer {
     settings: Arc<Settings>,
     caller: Caller,
-    kill_events: KillEvents,
+    kubelet: KubeletWord,
     cache: Arc<Cache>,
     runtime: RuntimeClient,
     prober: Prober,
@@ -74,7 +78,7 @@ impl Observer {
         cache.memory().rules = settings.policy.rules.clone();
         Self {
             caller,
-            kill_events: KillEvents::default(),
+            kubelet: KubeletWord::default(),
             cache: Arc::new(cache),
             runtime: RuntimeClient::new(socket, client),
             prober: Prober::new(workers.clone()),
@@ -109,9 +113,9 @@ impl Observer {
             self.backdate(&mut snapshot).await;
         }
         if scope.depth != Depth::Inventory {
-            if self.caller != Caller::Proxy {
-                self.kill_events.add_errors(&self.settings, self.cluster(), &mut snapshot).await;
-            }
+            self.add_calls(&mut snapshot);
+            let sees_stops = self.caller == Caller::Proxy;
+            self.kubelet.add(&self.settings, self.cluster(), &self.reader, sees_stops, &mut snapshot).await;
             let Self { cache, runtime, prober, workers, reader, .. } = self;
             Inspector { cache, runtime, prober, workers, reader }.inspect(&mut snapshot, scope).await;
         }
@@ -122,23 +126,48 @@ impl Observer {
         let (now, root) = (SystemTime::now(), self.settings.kubelet_root.clone());
         self.cache.memory().rules.clone_from(&policy.rules);
         let layout = self.reader.run(move || home::layout(&root)).await?;
-        let sources = Sources::read(scope, &layout, &self.cache, &self.runtime, &self.reader).await?;
+        let mut sources = Sources::read(scope, &layout, &self.cache, &self.runtime, &self.reader).await?;
         if !scope.api_wait.is_zero() {
             let pods = sources.uids.iter().filter(|uid| !uid.contains(HANDED_BACK)).cloned().collect();
             let since = if self.caller == Caller::Command { SystemTime::UNIX_EPOCH } else { now };
             self.cluster().settle(&pods, since, scope.api_wait).await;
         }
+        // A proxy takes an inventory alone while a kubelet waits for its first answer.
+        if scope.depth != Depth::Inventory || self.caller != Caller::Proxy {
+            sources.recover_netns_paths(&self.cache, &self.runtime, &self.reader).await;
+        }
         let mut snapshot = Snapshot {
             api_error: self.cluster().error(),
-            runtime: sources.runtime,
+            node_name: self.settings.node_name.clone(),
+            runtime: sources.lists.runtime,
             // A command has not watched the runtime, and one slow list of its own says little.
             runtime_unhealthy_at: self.runtime.unhealthy_at().filter(|_| self.caller != Caller::Command),
             sees_no_calls: self.caller == Caller::Agent,
-            largest_list: sources.largest_list(),
+            largest_list: sources.lists.largest,
+            list_overflow: sources.lists.overflow.clone(),
             ..Snapshot::new(now, policy, layout)
         };
         let (cache, settings) = (self.cache.clone(), self.settings.clone());
         self.reader.run(move || inventory::take(&cache, &settings, &sources, &mut snapshot).map(|()| snapshot)).await
+    }
+
+    fn add_calls(&self, snapshot: &mut Snapshot) {
+        let calls = match self.caller {
+            Caller::Proxy => Some(self.cache.calls.lasting(snapshot.now)),
+            Caller::Command => ProxyStatus::current(&self.settings.run_dir()).and_then(|proxy| proxy.calls),
+            Caller::Agent => None,
+        };
+        snapshot.knows_pending_calls = calls.is_some();
+        for call in calls.into_iter().flatten() {
+            let is_its =
+                |pod: &&mut Pod| pod.id.uid == call.subject || pod.tasks.iter().any(|task| task.id == call.subject);
+            let Some(pod) = snapshot.pods.iter_mut().find(is_its) else { continue };
+            // A command learns of a start in no other way.
+            if call.method == cri::Method::RunPodSandbox.name() {
+                (pod.starting, pod.finished_since) = (true, None);
+            }
+            pod.calls.push(call);
+        }
     }
 
     /// A command sees a finished pod for the first time, however long ago it finished.

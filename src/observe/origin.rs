@@ -2,6 +2,7 @@
 
 use std::cell::OnceCell;
 use std::path::Path;
+use std::time::SystemTime;
 
 use crate::kubelet::manifests;
 use crate::model::{HANDED_BACK, Origin, PodRef};
@@ -34,24 +35,32 @@ pub struct Manifests<'a> {
     node_name: &'a str,
     /// None unless it is certain that the kubelet reads no others.
     #[new(default)]
-    text: OnceCell<Option<String>>,
+    read: OnceCell<Option<manifests::Manifests>>,
 }
 
 impl<'a> Manifests<'a> {
+    /// When a static pod's manifest was written or removed, if that was after the kubelet had `seen` this version.
+    pub fn changed(&self, pod: &PodRef, seen: Option<SystemTime>) -> Option<SystemTime> {
+        let (name, seen) = self.name_of(pod).zip(seen)?;
+        self.read()?.changed(name, seen)
+    }
+
+    fn read(&self) -> Option<&manifests::Manifests> {
+        self.read.get_or_init(|| manifests::read(self.kubelet_root).ok().flatten()).as_ref()
+    }
+
+    fn name_of<'p>(&self, pod: &'p PodRef) -> Option<&'p str> {
+        pod.name.strip_suffix(self.node_name)?.strip_suffix('-')
+    }
+
     pub fn origin(&self, pod: &PodRef, source: Source) -> Origin {
-        let lack = |word: &str| {
-            let text = self.text.get_or_init(|| manifests::read(self.kubelet_root).ok().flatten());
-            text.as_ref().is_some_and(|text| !text.contains(word))
-        };
+        let lack = |word: &str| self.read().is_some_and(|manifests| !manifests.mention(word));
         match source {
             Source::Api => Origin::Api,
             Source::Unknown if pod.uid.contains(HANDED_BACK) => Origin::Api,
             // A static pod's UID is a hash without dashes, unless its manifest sets one.
             Source::Unknown if is_uuid(&pod.uid) && lack(&pod.uid) => Origin::Api,
-            Source::File => {
-                let name = pod.name.strip_suffix(self.node_name).and_then(|name| name.strip_suffix('-'));
-                Origin::Static { manifest_gone: name.is_some_and(lack) }
-            }
+            Source::File => Origin::Static { manifest_gone: self.name_of(pod).is_some_and(lack) },
             Source::Unknown | Source::OtherStatic => Origin::Static { manifest_gone: false },
         }
     }

@@ -8,16 +8,39 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
 use parking_lot::Mutex;
+use prost::Message;
 use tokio::sync::watch;
 
 use crate::cri::api::{Container, PodSandbox};
-use crate::cri::{self, Code, Status};
+use crate::cri::{self, Code, Failure, Status};
 use crate::kernel::process;
 use crate::model::{HUNG_LASTS, Pod, Runtime, printable};
 
 /// A runtime that takes longer over its lists is slow, and no call is held up for a pass.
 const PROMPT: Duration = Duration::from_secs(1);
 const SHIM_TIME: Duration = Duration::from_secs(2);
+const KUBELETS_LARGEST_REPLY: usize = 16 << 20;
+
+pub struct Lists {
+    pub runtime: Runtime,
+    pub sandboxes: Vec<PodSandbox>,
+    pub containers: Vec<Container>,
+    /// The larger of the two, in bytes.
+    pub largest: usize,
+    /// The error that the kubelet gets in place of one.
+    pub overflow: Option<String>,
+}
+
+impl Lists {
+    fn new(runtime: Runtime, sandboxes: Vec<PodSandbox>, containers: Vec<Container>, refusal: Option<String>) -> Self {
+        let largest = sandboxes.iter().map(Message::encoded_len).sum::<usize>();
+        let largest = largest.max(containers.iter().map(Message::encoded_len).sum());
+        // CRI-O sends more than the kubelet accepts.
+        let is_refused = largest > KUBELETS_LARGEST_REPLY;
+        let overflow = refusal.or_else(|| is_refused.then(|| "received message larger than max (16 MiB)".into()));
+        Self { runtime, sandboxes, containers, largest, overflow }
+    }
+}
 
 pub struct RuntimeClient {
     client: cri::Client,
@@ -36,21 +59,44 @@ impl RuntimeClient {
     }
 
     pub async fn sandboxes(&self) -> Result<Vec<PodSandbox>, Status> {
-        self.client.sandboxes().await
+        match self.client.sandboxes().await {
+            Err(status) => self.despite(status).await.map(|lists| lists.sandboxes),
+            listed => listed,
+        }
     }
 
-    pub(super) async fn lists(&self) -> Result<(Runtime, Vec<PodSandbox>, Vec<Container>)> {
-        let lists = async { Ok((self.kind().await?, self.client.sandboxes().await?, self.client.containers().await?)) };
+    pub(super) async fn lists(&self) -> Result<Lists> {
+        let lists = async {
+            let runtime = self.kind().await?;
+            match async { Ok((self.client.sandboxes().await?, self.client.containers().await?)) }.await {
+                Ok((sandboxes, containers)) => Ok(Lists::new(runtime, sandboxes, containers, None)),
+                Err(status) => self.despite(status).await,
+            }
+        };
         let mut lists = std::pin::pin!(lists);
         let prompt = tokio::time::timeout(PROMPT, &mut lists).await;
         self.is_slow.send_replace(prompt.is_err());
         let lists: Result<_, Status> = match prompt {
-            Ok(Ok(lists)) => return Ok(lists),
-            Ok(failed) => failed,
+            Ok(Ok(lists)) if lists.overflow.is_none() => return Ok(lists),
+            Ok(troubled) => troubled,
             Err(_) => lists.await,
         };
         *self.unhealthy_at.lock() = Some(SystemTime::now());
         lists.map_err(|status| anyhow!("the runtime at {}: {}", self.socket.display(), printable(status.message())))
+    }
+
+    /// Gets round a list that is too large, and passes any other error on.
+    async fn despite(&self, status: Status) -> Result<Lists, Status> {
+        if Failure::of(&status) != Failure::TooLarge {
+            return Err(status);
+        }
+        let runtime = self.kind().await?;
+        if !runtime.streams_its_containers() {
+            let advice = "The kubelet fails on that list too. Remove dead containers, as with `docker container prune`";
+            return Err(Status::new(status.code(), format!("{}. {advice}", status.message())));
+        }
+        let (sandboxes, containers) = cri::containerd::one_by_one(&self.client).await?;
+        Ok(Lists::new(runtime, sandboxes, containers, Some(printable(status.message()))))
     }
 
     async fn kind(&self) -> Result<Runtime, Status> {
@@ -80,6 +126,15 @@ impl RuntimeClient {
             last = last.max(ended.map_or(now, |at| SystemTime::UNIX_EPOCH + Duration::from_nanos(at)));
         }
         last.min(now)
+    }
+
+    /// Only a verbose status names it once the sandbox's bundle and CNI cache are gone.
+    pub(super) async fn netns_of(&self, sandbox: &str) -> Option<PathBuf> {
+        let reply = self.client.sandbox_status(sandbox, true, SHIM_TIME).await.ok()?;
+        let info: serde_json::Value = serde_json::from_str(reply.info.get("info")?).ok()?;
+        let mut namespaces = info["runtimeSpec"]["linux"]["namespaces"].as_array().into_iter().flatten();
+        let in_spec = namespaces.find(|namespace| namespace["type"] == "network").map(|network| &network["path"]);
+        Some(in_spec.unwrap_or(&info["sandboxMetadata"]["Metadata"]["NetNSPath"]).as_str()?.into())
     }
 
     pub(super) fn prune(&self) {

@@ -3,15 +3,16 @@
 use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
-use prost::Message;
+use futures_util::future::join_all;
 
+use super::bundles::netns_file;
 use super::cache::Cache;
 use super::reader::Reader;
-use super::runtime::RuntimeClient;
+use super::runtime::{Lists, RuntimeClient};
 use super::scope::{Scope, Selection};
-use crate::cri::api::{Container, PodSandbox};
+use crate::cri::api::{Container, PodSandbox, PodSandboxState};
 use crate::kernel::{Dir, if_present};
-use crate::model::{Layout, Parked, Runtime, STORE, is_plain_name};
+use crate::model::{ApiPresence, Layout, Parked, STORE, is_plain_name};
 use crate::store::{self, notes::Note};
 
 /// What was read before the mount table, in this order: each may only be older than the next.
@@ -20,9 +21,7 @@ pub struct Sources {
     pub notes: HashMap<String, Note>,
     pub starting: BTreeSet<String>,
     pub parked: Vec<Parked>,
-    pub runtime: Runtime,
-    pub sandboxes: Vec<PodSandbox>,
-    pub containers: Vec<Container>,
+    pub lists: Lists,
     /// The pods in scope.
     pub uids: BTreeSet<String>,
 }
@@ -43,7 +42,8 @@ impl Sources {
             Ok((pods.map(|pods| pods.folders()).transpose()?.unwrap_or_default(), store::parked::list(&layout)?))
         });
         let (folders, parked) = on_disk.await?;
-        let (runtime, sandboxes, containers) = runtime.lists().await?;
+        let lists = runtime.lists().await?;
+        let Lists { sandboxes, containers, .. } = &lists;
 
         let mut uids = BTreeSet::new();
         match &scope.pods {
@@ -63,12 +63,27 @@ impl Sources {
             }
         }
         uids.retain(|uid| is_plain_name(uid));
-        Ok(Self { scope: scope.clone(), notes, starting, parked, runtime, sandboxes, containers, uids })
+        Ok(Self { scope: scope.clone(), notes, starting, parked, lists, uids })
     }
 
-    /// In bytes.
-    pub fn largest_list(&self) -> usize {
-        let sandboxes: usize = self.sandboxes.iter().map(Message::encoded_len).sum();
-        sandboxes.max(self.containers.iter().map(Message::encoded_len).sum())
+    /// For the sandboxes of pods in Terminating that had ended before they were first seen.
+    pub async fn recover_netns_paths(&mut self, cache: &Cache, runtime: &RuntimeClient, reader: &Reader) {
+        let is_wanted = |sandbox: &&PodSandbox| {
+            let is_waiting = || matches!(cache.cluster.presence(sandbox.uid()).0, ApiPresence::Listed(pod) if pod.deadline.is_some() && !pod.terminal);
+            sandbox.state() == PodSandboxState::SandboxNotready
+                && self.uids.contains(sandbox.uid())
+                && !cache.memory().tasks.contains_key(&sandbox.id)
+                && self.notes.get(&sandbox.id).is_none_or(|note| note.netns.is_none())
+                && is_waiting()
+        };
+        let ask = |id: String| async move {
+            let path = runtime.netns_of(&id).await?;
+            Some((id, reader.run(move || netns_file(&path)).await.ok()?))
+        };
+        let asked: Vec<_> =
+            self.lists.sandboxes.iter().filter(is_wanted).map(|sandbox| ask(sandbox.id.clone())).collect();
+        for (id, netns) in join_all(asked).await.into_iter().flatten() {
+            self.notes.entry(id).or_default().netns = netns;
+        }
     }
 }

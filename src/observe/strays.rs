@@ -42,7 +42,7 @@ impl Search<'_> {
         let attachments = cni::attachments(&cni::cache_files()?)?;
         let mut strays = self.netns_files(&listed, &attachments)?;
         let addresses = strays.iter().map(|stray| self.addresses(stray)).collect::<io::Result<Vec<_>>>()?.concat();
-        strays.extend(leases(&listed, &attachments, &addresses)?);
+        strays.extend(leases(&listed, &attachments, &addresses, self.mounts)?);
         strays.extend(self.shims(&listed)?);
         strays.retain(|stray| stray.since < self.listed_at);
         Ok(strays)
@@ -121,7 +121,12 @@ impl Search<'_> {
 }
 
 /// Other programs keep leases here too, so only the pods' own networks are searched.
-fn leases(listed: &HashSet<&str>, attachments: &[Attachment], in_stray_netns: &[IpAddr]) -> io::Result<Vec<Stray>> {
+fn leases(
+    listed: &HashSet<&str>,
+    attachments: &[Attachment],
+    in_stray_netns: &[IpAddr],
+    mounts: &MountTable,
+) -> io::Result<Vec<Stray>> {
     let default = default_network()?;
     let mut unlisted = Vec::new();
     for network in list_folder(LEASES)? {
@@ -131,14 +136,20 @@ fn leases(listed: &HashSet<&str>, attachments: &[Attachment], in_stray_netns: &[
             || default.as_deref() == Some(name(&network))
             || attachments.iter().any(|each| each.of_a_pod && each.network == name(&network));
         let is_anothers = |sandbox: &str| attachments.iter().any(|each| each.sandbox == sandbox && !each.of_a_pod);
-        let is_lost = |sandbox: &str| is_the_pods && is_id(sandbox) && !is_anothers(sandbox);
+        let is_lost = |sandbox: &str| is_the_pods && (sandbox.is_empty() || is_id(sandbox)) && !is_anothers(sandbox);
         unlisted.extend(others.into_iter().filter(|(_, _, sandbox)| is_lost(sandbox)));
     }
     let cgroups = if unlisted.is_empty() { Vec::new() } else { process::each(process::cgroups)? };
+    // A lease that was never filled in names no owner, so only its address can tell whether it has one.
+    let has_no_owner = unlisted.iter().any(|(_, _, sandbox)| sandbox.is_empty());
+    let in_any_netns = if has_no_owner { all_addresses(mounts)? } else { Vec::new() };
     let mut strays = Vec::new();
     for (path, address, sandbox) in unlisted {
+        if sandbox.is_empty() && in_any_netns.contains(&address) {
+            continue;
+        }
         let Some(lease) = if_present(fs::metadata(&path))? else { continue };
-        let user = cgroups.iter().find(|(_, cgroup)| cgroup.contains(&sandbox));
+        let user = cgroups.iter().find(|(_, cgroup)| !sandbox.is_empty() && cgroup.contains(&sandbox));
         let in_use = (user.map(|(pid, _)| format!("PID {pid} belongs to it")))
             .or_else(|| in_stray_netns.contains(&address).then(|| "a leftover namespace has the address".into()));
         let kind = StrayKind::Lease { path: path.into(), sandbox };
@@ -147,7 +158,26 @@ fn leases(listed: &HashSet<&str>, attachments: &[Attachment], in_stray_netns: &[
     Ok(strays)
 }
 
-/// Each with its address and its sandbox.
+/// In every network namespace that a process is in, or that a mount keeps.
+fn all_addresses(mounts: &MountTable) -> io::Result<Vec<IpAddr>> {
+    let users: HashMap<_, _> =
+        process::each(|pid| process::namespace(pid, "net"))?.into_iter().map(|(pid, inode)| (inode, pid)).collect();
+    let pinned = mounts.all().iter().filter(|mount| mount.fs_type == "nsfs" && mount.root.bytes().starts_with(b"net:"));
+    let pinned =
+        pinned.filter(|mount| mounts.resolve(&mount.point) == Some(mount) && mount.pod_uids().next().is_none());
+    let mut addresses = Vec::new();
+    for path in users
+        .values()
+        .map(|pid| NodePath::from(format!("/proc/{pid}/ns/net")))
+        .chain(pinned.map(|mount| mount.point.clone()))
+    {
+        let found = if_present(File::open(&path)).and_then(|file| file.map(network::addresses_in).transpose());
+        addresses.extend(found.doing("list the addresses in", &path)?.unwrap_or_default());
+    }
+    Ok(addresses)
+}
+
+/// Each with its address and its sandbox, which is empty if a crash came before that was written.
 fn leases_in(network: &Path) -> io::Result<Vec<(PathBuf, IpAddr, String)>> {
     let files = match list_folder(network) {
         Err(error) if error.kind() == io::ErrorKind::NotADirectory => Vec::new(),
@@ -156,8 +186,8 @@ fn leases_in(network: &Path) -> io::Result<Vec<(PathBuf, IpAddr, String)>> {
     let mut leases = Vec::new();
     for path in files {
         let Ok(address) = name(&path).parse() else { continue };
-        let owner = String::from_utf8_lossy(&read_file(&path)?.unwrap_or_default()).into_owned();
-        leases.extend(owner.split_whitespace().next().map(|sandbox| (path, address, sandbox.to_owned())));
+        let Some(text) = read_file(&path)? else { continue };
+        leases.push((path, address, String::from_utf8_lossy(network::lease_owner(&text)).into_owned()));
     }
     Ok(leases)
 }

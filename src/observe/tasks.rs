@@ -23,19 +23,19 @@ type CacheFiles = OnceCell<io::Result<Vec<PathBuf>>>;
 pub fn add_tasks(cache: &Cache, socket: &Path, snapshot: &Snapshot, sources: &Sources, pods: &mut BTreeMap<&str, Pod>) {
     let finder = Finder::new(snapshot.runtime, socket, &snapshot.layout, &snapshot.mounts);
     let cache_files = CacheFiles::new();
-    let by_id: HashMap<_, _> = sources.sandboxes.iter().map(|sandbox| (&sandbox.id, sandbox)).collect();
-    let sandboxes = sources.sandboxes.iter().map(|sandbox| {
+    let by_id: HashMap<_, _> = sources.lists.sandboxes.iter().map(|sandbox| (&sandbox.id, sandbox)).collect();
+    let sandboxes = sources.lists.sandboxes.iter().map(|sandbox| {
         let state =
             if sandbox.state() == PodSandboxState::SandboxReady { TaskState::Running } else { TaskState::Ended };
-        (Some(sandbox), sandbox.uid(), &sandbox.id, &sandbox.id, "", state)
+        (Some(sandbox), sandbox.uid(), &sandbox.id, &sandbox.id, "", state, sandbox.created_at)
     });
-    let containers = sources.containers.iter().map(|container| {
+    let containers = sources.lists.containers.iter().map(|container| {
         let sandbox = by_id.get(&container.pod_sandbox_id).copied();
         let name = container.metadata.as_ref().map_or("", |metadata| &metadata.name);
         let uid = sandbox.map_or_else(|| container.uid(), PodSandbox::uid);
-        (sandbox, uid, &container.id, &container.pod_sandbox_id, name, state_of(container))
+        (sandbox, uid, &container.id, &container.pod_sandbox_id, name, state_of(container), container.created_at)
     });
-    for (sandbox, uid, id, sandbox_id, name, state) in sandboxes.chain(containers) {
+    for (sandbox, uid, id, sandbox_id, name, state, created) in sandboxes.chain(containers) {
         let Some(pod) = pods.get_mut(uid).filter(|_| is_plain_name(id)) else { continue };
         let is_sandbox = id == sandbox_id;
         let mut known = cache.memory().tasks.get(id).cloned().unwrap_or_else(|| KnownTask {
@@ -49,8 +49,15 @@ pub fn add_tasks(cache: &Cache, socket: &Path, snapshot: &Snapshot, sources: &So
         if !is_sandbox && state == TaskState::Ended && !is_busy {
             stop = Default::default();
         }
-        let mut task =
-            Task { id: id.clone(), sandbox: sandbox_id.clone(), name: name.into(), state, stop, ..Task::default() };
+        let mut task = Task {
+            id: id.clone(),
+            sandbox: sandbox_id.clone(),
+            name: name.into(),
+            state,
+            created,
+            stop,
+            ..Task::default()
+        };
         if let Some(sandbox) = sandbox.filter(|_| is_sandbox) {
             cache.remember_sandbox(sandbox);
         }
@@ -69,6 +76,7 @@ pub fn add_tasks(cache: &Cache, socket: &Path, snapshot: &Snapshot, sources: &So
         known.state = state;
         (task.rootfs, task.shm) = (known.bundle.rootfs.clone(), known.bundle.shm.clone());
         task.dead_since = known.dead_since;
+        task.image_volumes = finder.image_volumes(id);
         cache.memory().tasks.insert(id.clone(), known);
         pod.tasks.push(task);
     }
@@ -103,6 +111,9 @@ fn add_network(
     }
     sandbox.has_cni_cache = cni::of(files, &sandbox.id).next().is_some();
     sandbox.corrupt_cni_cache = cni::corrupt(files, &sandbox.id, sandbox.failed_on(StopErrorKind::CniCache).is_some())?;
+    if sandbox.has_cni_cache && (sandbox.state == TaskState::Ended || sandbox.stop.error.is_some()) {
+        sandbox.damaged_plugin_files = cni::damaged_plugin_files(&sandbox.id)?;
+    }
     Ok(())
 }
 

@@ -1,5 +1,6 @@
-//! Parking for the commands that need no proxy: `quarantine restore`, `uninstall` and the revert.
+//! Parking for the commands that need no proxy: `quarantine`, `uninstall` and the revert.
 
+use std::io;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -8,7 +9,8 @@ use super::{placeholder, seal, volume};
 use crate::config::Settings;
 use crate::faults::exposed;
 use crate::kernel::{Dir, if_present};
-use crate::model::{Cause, Layout, NodePath, Parked, ParkedAs, Pod};
+use crate::model::{Cause, Layout, NodePath, Outcome, Parked, ParkedAs, Pod};
+use crate::store::action_log::Item;
 use crate::store::{Entry, PodLock, home, markers, moves, parked};
 
 const LOCK_WAIT: Duration = Duration::from_secs(5);
@@ -23,13 +25,31 @@ pub fn restore(settings: &Settings, layout: &Layout, parked: &Parked, to: Option
         put_back(settings, layout, parked)?;
         return Ok(layout.pod(&parked.uid).join(parked.relative()));
     };
+    let move_out = || moves::move_out(layout, &Dir::trusted(layout.parked())?, parked.name().as_ref(), &to);
+    by_hand(settings, layout, parked, format!("restore to {to}"), move_out)?;
+    Ok(to)
+}
+
+/// Hands one to the kubelet to delete.
+pub fn discard(settings: &Settings, layout: &Layout, parked: &Parked) -> Result<()> {
+    ensure!(!is_expected_back(layout, parked)?, "its pod may still need it");
+    by_hand(settings, layout, parked, "drop".into(), || moves::discard(layout, &parked.path(layout)))
+}
+
+fn by_hand(
+    settings: &Settings,
+    layout: &Layout,
+    parked: &Parked,
+    action: String,
+    work: impl FnOnce() -> io::Result<()>,
+) -> Result<()> {
     let mut lock = PodLock::take(&settings.run_dir(), &parked.uid, LOCK_WAIT)?;
     ensure!(lock.held, "its pod is being started or repaired; try again");
-    settings.action_log().append([Entry::restore(&parked.pod(), Cause::ParkedVolume, &parked.path(layout), &to)])?;
-    moves::move_out(layout, &Dir::trusted(layout.parked())?, parked.name().as_ref(), &to)?;
+    let item = Item { id: &parked.id(), pod: &parked.pod(), cause: Cause::ParkedVolume, path: &parked.path(layout) };
+    settings.action_log().around(&item, action, work)?;
     placeholder::remove_links_to(layout, parked)?;
     let _ = lock.mark_changed();
-    Ok(to)
+    Ok(())
 }
 
 /// Puts back the parked volumes that the kubelet still expects, and returns their paths. Any
@@ -62,8 +82,12 @@ pub fn retire(settings: &Settings) -> Result<()> {
 fn put_back(settings: &Settings, layout: &Layout, parked: &Parked) -> Result<bool> {
     let pod = Pod { id: parked.pod(), ..Pod::default() };
     let lock = PodLock::take(&settings.run_dir(), &parked.uid, LOCK_WAIT);
-    let _ = settings.action_log().append([Entry::intent(&exposed::putting_back(&pod, layout, parked))]);
-    let moved = volume::put_back(layout, &pod.id, parked)?;
+    let (log, finding) = (settings.action_log(), exposed::putting_back(&pod, layout, parked));
+    let _ = log.append([Entry::intent(&finding)]);
+    let moved = volume::put_back(layout, &pod.id, parked);
+    let outcome = moved.as_ref().map_or_else(|error| Outcome::Failed(error.to_string()), |moved| Ok(*moved).into());
+    let _ = log.append([Entry::result(&finding, &outcome)]);
+    let moved = moved?;
     let _ = lock.and_then(|mut lock| lock.mark_changed());
     Ok(moved)
 }

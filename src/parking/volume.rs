@@ -9,7 +9,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::placeholder;
 use crate::kernel::{Dir, if_present, mountinfo};
-use crate::model::{EMPTY_DIR, Layout, Mount, MountTable, NodePath, ParkProof, Parked, ParkedAs, PodRef};
+use crate::model::{EMPTY_DIR, ItemId, Layout, Mount, MountTable, NodePath, ParkProof, Parked, ParkedAs, PodRef};
 use crate::store;
 use crate::store::moves::{hand_back, move_to_quarantine, rename};
 
@@ -107,7 +107,12 @@ impl PutBack<'_> {
         // Files in a new emptyDir were meant for the parked one. Anything else is the kubelet's, and holds secrets.
         let has_mounts = mountinfo::of_volumes(self.layout)?.has_any_within(&home.path().join(name));
         match origin.starts_with(EMPTY_DIR) && !has_mounts {
-            true => move_to_quarantine(self.layout, self.pod, home, name),
+            true => {
+                let id = ItemId::new(SystemTime::now(), &home.path().join(name));
+                move_to_quarantine(self.layout, self.pod, home, name, &id)?;
+                tracing::warn!(pod = %self.pod, "files that took the place of a parked volume are in quarantine, as item {id}");
+                Ok(())
+            }
             false => move_out_of_pod(self.layout, &self.pod.uid, origin, ParkedAs::Displaced).map(drop),
         }
     }

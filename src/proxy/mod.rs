@@ -12,6 +12,7 @@ pub mod grpc;
 mod guard;
 mod listener;
 pub mod metered;
+mod pending;
 mod ping_acks;
 mod server;
 mod stack;

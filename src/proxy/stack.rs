@@ -6,7 +6,7 @@ use tokio::sync::watch;
 use tower::Layer;
 
 use super::upstream::upstream;
-use super::{Next, guard, metered, status, teardown};
+use super::{Next, guard, metered, pending, status, teardown};
 use crate::config::Settings;
 use crate::hooks::{TeardownHooks, VolumeHooks};
 use crate::model::Policy;
@@ -26,7 +26,11 @@ pub fn stack(
         async move { repairs.repair_netns(&sandbox).await }
     };
     let status = status::layer(settings.status_timeout, policies, metrics.clone(), repair_netns);
-    guarded(metrics, volumes, (teardown::layer(repairs), status).layer(relay_only(settings)))
+    guarded(
+        metrics,
+        volumes,
+        (teardown::layer(repairs.clone()), status, pending::layer(repairs)).layer(relay_only(settings)),
+    )
 }
 
 /// For when the janitor cannot be trusted. It repairs nothing, but volumes are still parked and put back.

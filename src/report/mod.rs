@@ -57,7 +57,7 @@ impl Reporter {
 
     fn unrepaired(&self, target: &EventTarget, finding: &Finding) {
         let reason = if finding.verdict == Verdict::Observed { Reason::WouldRepair } else { Reason::TeardownBlocked };
-        self.warn(reason, target, finding, format!("{}. {}.", finding.detail, finding.next_step()));
+        self.warn(reason, target, finding, format!("{}. {}", finding.detail, finding.next_step()));
     }
 
     pub fn outcome(&self, target: &EventTarget, finding: &Finding, outcome: &Outcome) {
@@ -65,7 +65,9 @@ impl Reporter {
         match outcome {
             Outcome::Unneeded => {}
             Outcome::Done => {
-                let text = format!("{}. Repair made: {}.", finding.detail, action.summary());
+                let item = action.item().map(|id| format!(", as item {id} of `cri-janitor quarantine list`"));
+                let text =
+                    format!("{}. Repair made: {}{}.", finding.detail, action.summary(), item.unwrap_or_default());
                 let (pod, uid, path) = fields(finding);
                 tracing::info!(reason = "Repaired", cause = %finding.cause, repair = <&str>::from(action.repair()), pod, uid, path, "{}", naming(finding.pod.as_ref(), &text));
                 if self.is_news(Reason::Repaired, finding, &text) {
@@ -73,8 +75,8 @@ impl Reporter {
                 }
             }
             Outcome::Failed(error) | Outcome::TimedOut(error) => {
-                let text =
-                    format!("{}. Could not {}: {error}. It will be tried again.", finding.detail, action.summary());
+                let again = if finding.is_automatic { " It will be tried again." } else { "" };
+                let text = format!("{}. Could not {}: {error}.{again}", finding.detail, action.summary());
                 self.warn(Reason::RepairFailed, target, finding, text);
             }
         }

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -12,7 +12,8 @@ use tokio::time::Instant;
 use super::metrics::Metrics;
 use super::{EventTarget, Reporter};
 use crate::kernel::blocking;
-use crate::model::{Action, Finding, FindingKey, Outcome, Verdict};
+use crate::model::{Action, Finding, FindingKey, Outcome, Repair, Verdict};
+use crate::store::action_log::Logged;
 use crate::store::{ActionLog, Entry};
 use crate::timer::SweepTimer;
 
@@ -48,6 +49,9 @@ pub struct Recorder {
     /// By the pod's UID.
     #[new(default)]
     last_repairs: Mutex<HashMap<String, Instant>>,
+    /// The same without parking, which frees no pod.
+    #[new(default)]
+    unblockings: Mutex<HashMap<String, (SystemTime, Repair)>>,
     /// When each was last found due in `observe` mode, so that it counts once.
     #[new(default)]
     observed: Mutex<HashMap<FindingKey, Instant>>,
@@ -56,6 +60,26 @@ pub struct Recorder {
 impl Recorder {
     pub fn last_repair(&self, uid: &str) -> Option<Instant> {
         self.last_repairs.lock().get(uid).copied()
+    }
+
+    pub fn last_unblocking(&self, uid: &str) -> Option<(SystemTime, Repair)> {
+        self.unblockings.lock().get(uid).copied()
+    }
+
+    /// For a command, which has not seen what others did.
+    pub fn recall(&self, actions: &[Logged]) {
+        for action in actions.iter().filter(|action| action.outcome.as_deref() == Some("done")) {
+            if let Some((pod, repair)) = action.pod.as_ref().zip(action.repair.as_ref().and_then(|it| it.parse().ok()))
+            {
+                self.note_unblocking(&pod.uid, action.time.into(), repair);
+            }
+        }
+    }
+
+    fn note_unblocking(&self, uid: &str, at: SystemTime, repair: Repair) {
+        if repair != Repair::Park && is_recent(at) {
+            self.unblockings.lock().insert(uid.into(), (at, repair));
+        }
     }
 
     /// Tells of a finding that nothing is being done about. It may be called at every pass.
@@ -83,6 +107,7 @@ impl Recorder {
     /// `outcomes` has one for each finding, in order. It also calls for a sweep, since one repair uncovers the next.
     pub async fn end(&self, repairs: Vec<PodRepairs>, outcomes: Vec<Outcome>) -> Vec<Attempt> {
         self.last_repairs.lock().retain(|_, at| at.elapsed() < REPAIRS_REMEMBERED);
+        self.unblockings.lock().retain(|_, (at, _)| is_recent(*at));
         let mut outcomes = outcomes.into_iter();
         let mut attempts = Vec::new();
         for PodRepairs { target, findings } in repairs {
@@ -109,10 +134,15 @@ impl Recorder {
         if let Some(action) = finding.action() {
             self.metrics.repair_tried(action.repair(), outcome);
         }
-        if let (Some(pod), Outcome::Done) = (&finding.pod, outcome) {
+        if let (Some(pod), Some(action), Outcome::Done) = (&finding.pod, finding.action(), outcome) {
+            self.note_unblocking(&pod.uid, SystemTime::now(), action.repair());
             self.last_repairs.lock().insert(pod.uid.clone(), Instant::now());
         }
     }
+}
+
+fn is_recent(time: SystemTime) -> bool {
+    time + REPAIRS_REMEMBERED > SystemTime::now()
 }
 
 pub fn any_done(attempts: &[Attempt]) -> bool {

@@ -9,7 +9,7 @@ use nix::fcntl::{FallocateFlags, fallocate};
 use serde::{Deserialize, Serialize};
 
 use crate::kernel::{IoContext, read_file};
-use crate::model::{Cause, Finding, NodePath, Outcome, PodRef, Repair};
+use crate::model::{Action, Cause, Finding, NodePath, Outcome, PodRef, Repair};
 
 const LOG: &str = "actions.log";
 const OVERFLOW: &str = "actions.overflow";
@@ -24,6 +24,7 @@ pub struct Entry<'a> {
     pod: Option<&'a PodRef>,
     cause: Cause,
     path: Option<&'a NodePath>,
+    by: &'static str,
     #[serde(flatten)]
     phase: Phase<'a>,
 }
@@ -31,30 +32,36 @@ pub struct Entry<'a> {
 #[derive(Serialize)]
 #[serde(tag = "phase", rename_all = "lowercase")]
 enum Phase<'a> {
-    Intent { repair: Option<Repair>, action: String, detail: &'a str },
+    Intent { repair: Option<Repair>, action: String, detail: &'a str, item: Option<String> },
     Result(&'a Outcome),
 }
 
 impl<'a> Entry<'a> {
     pub fn intent(finding: &'a Finding) -> Self {
         let (repair, action) = finding.action().map(|action| (action.repair(), action.summary())).unzip();
-        Self::of(finding, Phase::Intent { repair, action: action.unwrap_or_default(), detail: &finding.detail })
+        let item = finding.action().and_then(Action::item).map(ToString::to_string);
+        Self::of(finding, Phase::Intent { repair, action: action.unwrap_or_default(), detail: &finding.detail, item })
     }
 
     pub fn result(finding: &'a Finding, outcome: &'a Outcome) -> Self {
         Self::of(finding, Phase::Result(outcome))
     }
 
-    /// An operator's `quarantine restore`.
-    pub fn restore(pod: &'a PodRef, cause: Cause, from: &'a NodePath, to: &NodePath) -> Self {
-        let phase = Phase::Intent { repair: None, action: format!("restore to {to}"), detail: "asked for by hand" };
-        Self { time: jiff::Timestamp::now(), pod: Some(pod), cause, path: Some(from), phase }
+    fn of(finding: &'a Finding, phase: Phase<'a>) -> Self {
+        Self::new(finding.pod.as_ref(), finding.cause, finding.path.as_ref(), phase)
     }
 
-    fn of(finding: &'a Finding, phase: Phase<'a>) -> Self {
-        let (pod, path) = (finding.pod.as_ref(), finding.path.as_ref());
-        Self { time: jiff::Timestamp::now(), pod, cause: finding.cause, path, phase }
+    fn new(pod: Option<&'a PodRef>, cause: Cause, path: Option<&'a NodePath>, phase: Phase<'a>) -> Self {
+        Self { time: jiff::Timestamp::now(), pod, cause, path, by: "", phase }
     }
+}
+
+/// An item of `quarantine list` that an operator moves.
+pub struct Item<'a> {
+    pub id: &'a str,
+    pub pod: &'a PodRef,
+    pub cause: Cause,
+    pub path: &'a NodePath,
 }
 
 /// An action, read back with its outcome. The names stay text, since a later version may have written them.
@@ -64,9 +71,13 @@ pub struct Logged {
     pub pod: Option<PodRef>,
     pub cause: String,
     path: Option<String>,
-    repair: Option<String>,
+    /// `proxy`, `agent` or `command`.
+    pub by: Option<String>,
+    pub repair: Option<String>,
     pub action: Option<String>,
-    detail: Option<String>,
+    pub detail: Option<String>,
+    /// Its ID in the quarantine.
+    pub item: Option<String>,
     /// None if it was cut short, or is under way.
     pub outcome: Option<String>,
     pub reason: Option<String>,
@@ -77,12 +88,33 @@ pub struct ActionLog {
     state_dir: PathBuf,
     /// Where the lines wait while the state folder is full.
     overflow_dir: PathBuf,
+    by: &'static str,
 }
 
 impl ActionLog {
     /// The folder of the proxy's `socket` is in memory on any usual node, and so has room when the disks have none.
     pub fn new(state_dir: &Path, socket: &Path) -> Self {
-        Self { state_dir: state_dir.into(), overflow_dir: socket.parent().unwrap_or(socket).into() }
+        Self { state_dir: state_dir.into(), overflow_dir: socket.parent().unwrap_or(socket).into(), by: "command" }
+    }
+
+    /// Names the writer in each line.
+    pub fn by(self, by: &'static str) -> Self {
+        Self { by, ..self }
+    }
+
+    /// Makes an operator's move, with its intent on disk before it and its result after it.
+    pub fn around(&self, item: &Item, action: String, work: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        let entry = |phase| [Entry::new(Some(item.pod), item.cause, Some(item.path), phase)];
+        self.append(entry(Phase::Intent {
+            repair: None,
+            action,
+            detail: "Asked for by hand",
+            item: Some(item.id.into()),
+        }))?;
+        let result = work();
+        let outcome = result.as_ref().map_or_else(|error| Outcome::Failed(error.to_string()), |()| Outcome::Done);
+        let _ = self.append([Entry::new(Some(item.pod), item.cause, Some(item.path), Phase::Result(&outcome))]);
+        result
     }
 
     /// Makes the log and takes its room, which is best done before the disk is full.
@@ -95,7 +127,7 @@ impl ActionLog {
         let (mut lines, mut durable) = (Vec::new(), false);
         for entry in entries {
             durable |= matches!(entry.phase, Phase::Intent { .. });
-            lines.extend(super::encode(&entry)?);
+            lines.extend(super::encode(&Entry { by: self.by, ..entry })?);
             lines.push(b'\n');
         }
         match self.write(&lines, durable) {
@@ -188,12 +220,29 @@ mod tests {
     use super::*;
 
     #[test]
+    fn format_1_lines_stay_readable() {
+        let state = tempfile::tempdir().unwrap();
+        let head = r#"{"format":1,"time":"2026-01-02T03:04:05Z","pod":null,"cause":"leftover-lease","path":"/a""#;
+        let intent = r#""phase":"intent","repair":"leases","action":"release","detail":"why"}"#;
+        let lines = format!("{head},{intent}\n{head},\"phase\":\"result\",\"outcome\":\"done\"}}\n");
+        std::fs::write(state.path().join(LOG), lines).unwrap();
+        let [action] = &ActionLog::new(state.path(), &state.path().join("socket")).read().unwrap()[..] else {
+            panic!()
+        };
+        assert_eq!(
+            (&action.by, action.detail.as_deref(), action.outcome.as_deref()),
+            (&None, Some("why"), Some("done"))
+        );
+    }
+
+    #[test]
     fn the_log_is_bounded_and_a_torn_line_spoils_no_other() {
         let state = tempfile::tempdir().unwrap();
         let (log, action_log) =
             (state.path().join("actions.log"), ActionLog::new(state.path(), &state.path().join("socket")));
         let (pod, path) = (PodRef::default(), NodePath::from("x".repeat(1 << 20)));
-        let entry = || [Entry::restore(&pod, Cause::ParkedVolume, &path, &"/to".into())];
+        let intent = || Phase::Intent { repair: None, action: String::new(), detail: "", item: None };
+        let entry = || [Entry::new(Some(&pod), Cause::ParkedVolume, Some(&path), intent())];
         std::fs::write(&log, "{\"torn").unwrap();
         action_log.append(entry()).unwrap();
         let line: serde_json::Value =

@@ -1,11 +1,12 @@
-//! The renames into and out of the janitor's own folder. None overwrites or deletes anything.
+//! The moves into and out of the janitor's own folder. None overwrites or deletes anything.
 
 use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
+use std::process::Command;
 
 use super::{home, quarantine};
-use crate::kernel::{Dir, flags, mountinfo, project};
-use crate::model::{HANDED_BACK, Layout, NodePath, PodRef};
+use crate::kernel::{Dir, IoContext, flags, mountinfo, project};
+use crate::model::{HANDED_BACK, ItemId, Layout, NodePath, PodRef, printable};
 
 /// Renames even if a flag pins the entry or its folder, or the new folder is another quota's. The flags stay as they
 /// were.
@@ -27,8 +28,8 @@ pub fn rename(from: &Dir, name: &OsStr, to: &Dir, new_name: &OsStr) -> io::Resul
     }
 }
 
-pub fn move_to_quarantine(layout: &Layout, pod: &PodRef, from: &Dir, name: &OsStr) -> io::Result<()> {
-    let item = quarantine::prepare(layout, pod, from.path().join(name))?;
+pub fn move_to_quarantine(layout: &Layout, pod: &PodRef, from: &Dir, name: &OsStr, id: &ItemId) -> io::Result<()> {
+    let item = quarantine::prepare(layout, pod, from.path().join(name), id)?;
     rename(from, name, &item, quarantine::DATA.as_ref()).inspect_err(|_| _ = quarantine::discard(&item))
 }
 
@@ -47,10 +48,12 @@ pub fn hand_back(layout: &Layout, uid: &str, scratch: &NodePath) -> io::Result<b
     rename(&from, name, &bin, "scratch".as_ref()).map(|()| true)
 }
 
-pub fn out_of_quarantine(layout: &Layout, item: &quarantine::Item, to: &NodePath) -> io::Result<()> {
-    let (folder, data) = Dir::trusted_parent_of(&item.path)?;
-    move_out(layout, &folder, data, to)?;
-    quarantine::discard(&folder)
+/// Hands an item that an operator no longer wants to the kubelet, which deletes it.
+pub fn discard(layout: &Layout, item: &NodePath) -> io::Result<()> {
+    match hand_back(layout, "dropped", item)? {
+        true => Ok(()),
+        false => Err(io::Error::other("something is mounted in it, and would be deleted through; unmount that first")),
+    }
 }
 
 /// Only an empty folder at `to` is replaced.
@@ -61,5 +64,31 @@ pub fn move_out(layout: &Layout, from: &Dir, name: &OsStr, to: &NodePath) -> io:
         Err(_) => Dir::trusted(parent)?,
     };
     let _ = parent.remove_empty(new_name);
-    rename(from, name, &parent, new_name)
+    match rename(from, name, &parent, new_name) {
+        Err(error) if error.kind() == ErrorKind::CrossesDevices => {
+            copy_out(layout, &from.path().join(name), &parent, new_name)
+        }
+        renamed => renamed,
+    }
+}
+
+/// The original goes only once the whole copy is on its disk, under its name.
+fn copy_out(layout: &Layout, item: &NodePath, parent: &Dir, name: &OsStr) -> io::Result<()> {
+    if mountinfo::of_volumes(layout)?.has_any_within(item) {
+        return Err(io::Error::other("something is mounted in it, so it can only be moved within its filesystem"));
+    }
+    if parent.has(name)? {
+        return Err(ErrorKind::AlreadyExists).doing("create", parent.path().join(name));
+    }
+    let draft = format!(".cri-janitor-{:08x}", fastrand::u32(..));
+    let copy = parent.path().join(&draft);
+    // It keeps owners, modes, times, links and attributes, and follows no symlink.
+    let copied = Command::new("cp").args(["-a", "--"]).args([&**item, &*copy]).output().doing("run", "cp")?;
+    if !copied.status.success() {
+        let why = printable(copied.stderr.split(|byte| *byte == b'\n').next().unwrap_or_default());
+        return Err(io::Error::other(format!("{why}; the item stays, and what was copied of it is at {copy}")));
+    }
+    parent.rename(draft.as_ref(), parent, name)?;
+    nix::unistd::syncfs(parent.open_plain("")?).doing("sync", parent.path())?;
+    discard(layout, item)
 }

@@ -1,11 +1,12 @@
-//! The mode and patience of the running proxy, so that `status` and `explain` say what it will really do.
+//! The mode and patience of the running proxy, so that `status` and `explain` say what it will really do, and the calls
+//! that it waits for.
 
 use std::path::Path;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::Mode;
+use crate::model::{Mode, PendingCall};
 
 const FILE: &str = "serving.json";
 
@@ -16,6 +17,8 @@ pub struct ProxyStatus {
     pub mode: Mode,
     pub patience: Duration,
     pub metrics_address: Option<std::net::SocketAddr>,
+    /// As of its last sweep. None if it does not tell.
+    pub calls: Option<Vec<PendingCall>>,
 }
 
 impl ProxyStatus {

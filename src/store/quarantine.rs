@@ -1,4 +1,4 @@
-//! Files that were moved aside, each in a folder with the record of its origin. Nothing here is ever deleted.
+//! Files that were moved aside, each in a folder with the record of its origin. They stay until an operator says otherwise.
 
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use serde::{Deserialize, Serialize};
 
 use crate::kernel::{Dir, if_present};
-use crate::model::{Layout, NodePath, PodRef};
+use crate::model::{ItemId, Layout, NodePath, PodRef};
 
 pub const DATA: &str = "data";
 const RECORD: &str = "record.json";
@@ -28,10 +28,9 @@ pub struct Item {
 }
 
 /// Makes the folder and the record for a new item. The item exists once its [`DATA`] does.
-pub fn prepare(layout: &Layout, pod: &PodRef, origin: NodePath) -> io::Result<Dir> {
+pub fn prepare(layout: &Layout, pod: &PodRef, origin: NodePath, id: &ItemId) -> io::Result<Dir> {
     let time = jiff::Timestamp::now();
-    let name = format!("{}-{:08x}", time.strftime("%Y%m%d-%H%M%S"), fastrand::u32(..));
-    let item = super::home::create(layout, &layout.quarantine().join(name))?;
+    let item = super::home::create(layout, &layout.quarantine().join(id.to_string()))?;
     item.write(RECORD, &super::encode(&Record { time, pod: pod.clone(), origin })?, false)?;
     Ok(item)
 }

@@ -1,19 +1,22 @@
 //! `explain`: all that is known about one pod's teardown.
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::views::{HolderView, NodeView, PodView};
-use super::{Common, as_served};
+use super::{Common, as_served, bundle, log};
 use crate::cli::output::{BAD, BOLD, FAINT, GOOD, WARN, exit_code, styled};
-use crate::faults::diagnosis::ForceDelete;
+use crate::faults::diagnosis::{ForceDelete, Stage};
 use crate::janitor::{Command, Plan};
-use crate::model::{Health, Inspected, Mount, NodePath, Pod, Snapshot, printable};
+use crate::model::{Cause, Inspected, Mount, NodePath, Pod, Snapshot, printable};
+use crate::store::action_log::Logged;
 
 /// A table that has doubled holds thousands. The JSON has them all.
 const MOUNTS_SHOWN: usize = 60;
+const ACTIONS_SHOWN: usize = 20;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -26,6 +29,9 @@ struct Report {
     /// Each mount comes before those that hang from it.
     mounts: Vec<MountView>,
     force_delete: ForceDelete,
+    /// What was done for it, oldest first.
+    history: Vec<Logged>,
+    bundle: Option<NodePath>,
 }
 
 #[derive(Serialize)]
@@ -34,36 +40,52 @@ struct MountView {
     path: NodePath,
     fs_type: String,
     depth: usize,
-    health: Option<Health>,
+    health: Option<&'static str>,
     holders: Vec<HolderView>,
 }
 
-pub async fn run(wanted: &str, common: &Common) -> Result<ExitCode> {
+pub async fn run(wanted: &str, bundle: Option<Option<PathBuf>>, common: &Common) -> Result<ExitCode> {
     let settings = as_served(&common.node)?;
     let janitor = Command::connect(&settings).await?;
     let uid = janitor.find_pod(wanted).await?;
     let Plan { snapshot, findings } = janitor.plan(Some(&uid)).await?;
     let pod = snapshot.pod(&uid).context("the pod has just gone")?;
-    let report = Report {
+    let is_its = |action: &Logged| action.pod.as_ref().is_some_and(|pod| pod.uid == uid);
+    let mut report = Report {
         node: NodeView::new(&settings, &snapshot),
         pod: PodView::new(&snapshot, pod, &findings),
         folder: snapshot.layout.pod(&uid),
         mounts: mounts(&snapshot, pod),
         force_delete: ForceDelete::of(&snapshot, pod, &findings),
+        history: log::named(janitor.history.into_iter().filter(is_its).collect()),
+        bundle: None,
     };
-    common.output.show(&report, text)?;
+    if let Some(logged) =
+        report.history.first().and_then(|action| action.pod.clone()).filter(|_| pod.id.name.is_empty())
+    {
+        report.pod.id = logged;
+    }
+    let written = bundle.map(|to| bundle::write(to, &report, &snapshot, pod)).transpose()?;
+    if written != Some(None) {
+        report.bundle = written.flatten().map(Into::into);
+        common.output.show(&report, text)?;
+    }
     Ok(exit_code(!findings.is_empty()))
 }
 
 fn mounts(snapshot: &Snapshot, pod: &Pod) -> Vec<MountView> {
-    let bases = snapshot.volume_trees(pod).into_iter().chain(snapshot.runtime_trees(pod));
+    let bases = snapshot
+        .volume_trees(pod)
+        .into_iter()
+        .chain(snapshot.block_device_trees(pod))
+        .chain(snapshot.runtime_trees(pod));
     let mut pending: Vec<(usize, &Mount)> = bases.rev().map(|base| (0, base)).collect();
     let (mut views, seen) = (Vec::new(), Inspected::check(snapshot, pod));
     while let Some((depth, mount)) = pending.pop().filter(|_| views.len() <= snapshot.mounts.all().len()) {
         pending.extend(snapshot.mounts.children(mount.id).rev().map(|child| (depth + 1, child)));
         let holders = seen.iter().flat_map(|seen| seen.holders(mount)).map(Into::into).collect();
         let (path, fs_type) = (mount.point.clone(), mount.fs_type.clone());
-        views.push(MountView { path, fs_type, depth, health: snapshot.health(mount), holders });
+        views.push(MountView { path, fs_type, depth, health: snapshot.health(mount).map(Into::into), holders });
     }
     views
 }
@@ -78,10 +100,15 @@ fn text(report: &Report) -> String {
         field("Node", report.node.text()),
         field("Folder", format!("$POD = {}", report.folder)),
         field("Stage", format!("{}{overdue}", pod.stage.description())),
-        field("Force delete", format!("{safe}: {}", report.force_delete.reason)),
-        String::new(),
-        if pod.findings.is_empty() { styled(GOOD, "Nothing blocks this pod.") } else { styled(BOLD, "Blocked by") },
     ];
+    if pod.stage != Stage::Gone {
+        lines.extend([field("Force delete", format!("{safe}: {}", report.force_delete.reason)), String::new()]);
+        lines.push(match pod.cause {
+            None => styled(GOOD, "Nothing blocks this pod."),
+            Some(Cause::AwaitingRetry) => styled(GOOD, "It is repaired."),
+            Some(_) => styled(BOLD, "Blocked by"),
+        });
+    }
     lines.extend(pod.findings.iter().map(|finding| finding.text(false)));
     if !report.mounts.is_empty() {
         lines.extend([String::new(), styled(BOLD, "Mounts")]);
@@ -90,18 +117,25 @@ fn text(report: &Report) -> String {
     if report.mounts.len() > MOUNTS_SHOWN {
         lines.push(styled(FAINT, format!("  … and {} more; -o json lists all", report.mounts.len() - MOUNTS_SHOWN)));
     }
+    if !report.history.is_empty() {
+        let latest = report.history.iter().skip(report.history.len().saturating_sub(ACTIONS_SHOWN));
+        lines.extend([String::new(), styled(BOLD, "What was done")].into_iter().chain(latest.map(log::action_text)));
+    }
+    lines.extend(report.bundle.iter().map(|file| format!("\nThe bundle for a bug report is in {file}")));
+    // A command keeps its whole paths, since it is there to be pasted.
     let inside = format!("{}/", printable(report.folder.bytes()));
-    lines.join("\n").replace(&inside, "$POD/")
+    let shortened = |line: &str| if line.contains("Next:") { line.into() } else { line.replace(&inside, "$POD/") };
+    Vec::from_iter(lines.join("\n").lines().map(shortened)).join("\n")
 }
 
 fn mount_text(mount: &MountView) -> String {
     let indent = "  ".repeat(1 + mount.depth.min(12));
     let branch = if mount.depth == 0 { "" } else { "└ " };
-    let health = match mount.health {
-        Some(Health::Dead) => styled(BAD, "  dead"),
-        Some(Health::Hung) => styled(BAD, "  hung"),
-        _ => String::new(),
-    };
+    let health = mount
+        .health
+        .filter(|health| *health != "answers")
+        .map(|health| styled(BAD, format!("  {health}")))
+        .unwrap_or_default();
     let held_by = |holder: &HolderView| styled(WARN, format!("\n{indent}  held by {}: {}", holder.text, holder.path));
     let holders = mount.holders.iter().map(held_by);
     format!("{indent}{branch}{}  {}{health}{}", mount.path, styled(FAINT, &mount.fs_type), String::from_iter(holders))

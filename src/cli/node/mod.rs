@@ -1,6 +1,7 @@
 //! The commands that look at a node and clean it. They need no proxy, and are safe beside one.
 
 mod all_nodes;
+mod bundle;
 mod explain;
 mod log;
 mod quarantine;
@@ -8,13 +9,14 @@ mod status;
 mod sweep;
 mod views;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
 
 use super::output::Output;
 use crate::config::{Config, Settings};
-use crate::model::Mode;
+use crate::model::{Actor, Mode};
 use crate::service::pod;
 use crate::store::{AgentStatus, ProxyStatus};
 
@@ -35,16 +37,21 @@ pub enum Command {
     },
     /// Show what blocks one pod, who holds it, what will be done, and whether a force delete is safe
     ///
+    /// For a pod that has gone it shows what was done.
     /// Exits with 3 if something blocks the pod.
     Explain {
         /// NAME, NAMESPACE/NAME or UID
         pod: String,
+        /// Also write all that is known to a file for a bug report, with no secret in it; - is the standard output
+        /// [default: cri-janitor-UID.json]
+        #[arg(long, value_name = "FILE", num_args = 0..=1, require_equals = true)]
+        bundle: Option<Option<PathBuf>>,
         #[command(flatten)]
         common: Common,
     },
     /// Look for leftovers on the whole node, and with --apply repair them
     ///
-    /// Exits with 3 if anything is left to do.
+    /// Exits with 3 if anything is left to do. A pod that is repaired, and waits only for the kubelet, does not count.
     Sweep {
         /// Make the repairs; without this nothing is changed
         #[arg(long)]
@@ -57,16 +64,12 @@ pub enum Command {
     },
     /// Show what was done on this node, oldest first
     Log {
-        /// Only for this pod: NAME, NAMESPACE/NAME or UID
-        #[arg(long)]
-        pod: Option<String>,
-        /// How many of the latest actions to show
-        #[arg(long, value_name = "COUNT", default_value_t = 50)]
-        tail: usize,
+        #[command(flatten)]
+        filter: log::Filter,
         #[command(flatten)]
         common: Common,
     },
-    /// List or restore quarantined files and parked volumes
+    /// List, restore or drop quarantined files and parked volumes
     #[command(subcommand)]
     Quarantine(quarantine::Command),
 }
@@ -81,21 +84,21 @@ pub struct Common {
 }
 
 pub async fn run(mut command: Command) -> Result<ExitCode> {
-    use quarantine::Command::{List, Restore};
+    use quarantine::Command::{Drop, List, Restore};
     let (Command::Status { common, .. }
     | Command::Explain { common, .. }
     | Command::Sweep { common, .. }
     | Command::Log { common, .. }
-    | Command::Quarantine(List { common } | Restore { common, .. })) = &mut command;
+    | Command::Quarantine(List { common } | Restore { common, .. } | Drop { common, .. })) = &mut command;
     common.node = on_the_host(&common.node)?;
     match command {
         Command::Status { all_nodes: true, context, common } => {
             all_nodes::run(super::cluster_client(common.node.kubeconfig, context).await?, common.output).await
         }
         Command::Status { common, .. } => status::run(&common).await,
-        Command::Explain { pod, common } => explain::run(&pod, &common).await,
+        Command::Explain { pod, bundle, common } => explain::run(&pod, bundle, &common).await,
         Command::Sweep { apply, pod, common } => sweep::run(apply, pod.as_deref(), &common).await,
-        Command::Log { pod, tail, common } => log::run(pod.as_deref(), tail, &common),
+        Command::Log { filter, common } => log::run(&filter, &common),
         Command::Quarantine(command) => quarantine::run(command),
     }
 }
@@ -108,13 +111,27 @@ pub(super) fn on_the_host(args: &Config) -> Result<Config> {
     Ok(Config { mode: args.mode, ..pod::enter_host_with(args.clone())? })
 }
 
+/// For a command that repairs nothing, which a typo in the config file must not disable.
+fn despite_a_typo(args: &Config) -> Result<Settings> {
+    Settings::resolve(args).or_else(|error| {
+        if args.config.as_ref().is_some_and(|file| !file.exists()) {
+            return Err(error);
+        }
+        eprintln!("cri-janitor: {error:#}. Going on with its other lines");
+        Ok(Settings::salvaged(args))
+    })
+}
+
 /// The settings under which a report tells what will really happen.
 fn as_served(args: &Config) -> Result<Settings> {
-    let mut settings = Settings::resolve(args)?;
+    let mut settings = despite_a_typo(args)?;
     let (proxy, agent) = (ProxyStatus::current(&settings.run_dir()), AgentStatus::current(&settings.run_dir()));
     let served = proxy.map(|it| (it.mode, it.patience)).or(agent.map(|it| (it.mode, it.patience)));
     let (mode, patience) = served.unwrap_or((Mode::Observe, settings.policy.patience));
     (settings.policy.mode, settings.policy.patience) = (args.mode.unwrap_or(mode), args.patience.unwrap_or(patience));
     settings.policy.parks_while_observing &= served.is_some();
+    if served.is_none() {
+        settings.policy.actor = Actor::Operator;
+    }
     Ok(settings)
 }

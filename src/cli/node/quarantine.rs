@@ -1,4 +1,4 @@
-//! `quarantine list` and `quarantine restore`.
+//! `quarantine list`, `restore` and `drop`.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -7,9 +7,8 @@ use anyhow::Result;
 use indicatif::HumanBytes;
 use serde::Serialize;
 
-use super::Common;
+use super::{Common, despite_a_typo};
 use crate::cli::output::{count, table};
-use crate::config::Settings;
 use crate::janitor::quarantine::{self, Item, Kind};
 use crate::model::NodePath;
 
@@ -24,9 +23,16 @@ pub enum Command {
     Restore {
         /// As `quarantine list` shows it
         id: String,
-        /// A new name or an empty folder on the same filesystem; needed once the item's pod is over
+        /// A new name or an empty folder, on any filesystem; needed once the item's pod is over
         #[arg(long, value_name = "PATH")]
         to: Option<PathBuf>,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Hand an item to the kubelet, which deletes it within seconds. This cannot be undone
+    Drop {
+        /// As `quarantine list` shows it
+        id: String,
         #[command(flatten)]
         common: Common,
     },
@@ -43,14 +49,25 @@ struct Restored {
     to: NodePath,
 }
 
+#[derive(Serialize)]
+struct Dropped {
+    id: String,
+}
+
 pub fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::List { common } => {
-            common.output.show(&List { items: quarantine::list(&Settings::resolve(&common.node)?)? }, text)?
+            common.output.show(&List { items: quarantine::list(&despite_a_typo(&common.node)?)? }, text)?
         }
         Command::Restore { id, to, common } => {
-            let to = quarantine::restore(&Settings::resolve(&common.node)?, &id, to.as_deref())?;
+            let to = quarantine::restore(&despite_a_typo(&common.node)?, &id, to.as_deref())?;
             common.output.show(&Restored { id, to }, |restored| format!("Restored to {}", restored.to))?;
+        }
+        Command::Drop { id, common } => {
+            quarantine::discard(&despite_a_typo(&common.node)?, &id)?;
+            common
+                .output
+                .show(&Dropped { id }, |it| format!("Dropped {}. The kubelet deletes it within seconds.", it.id))?;
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -67,5 +84,8 @@ fn text(List { items }: &List) -> String {
         vec![item.id.clone(), kind.into(), HumanBytes(item.bytes).to_string(), or_unknown(pod), or_unknown(origin)]
     };
     let table = table("", &["ID", "KIND", "SIZE", "POD", "ORIGIN"], &items.iter().map(row).collect::<Vec<_>>());
-    format!("{table}\n\n{}. `cri-janitor quarantine restore ID [--to PATH]` moves one out.", count(items.len(), "item"))
+    format!(
+        "{table}\n\n{}. `cri-janitor quarantine restore ID [--to PATH]` moves one out, and `drop ID` deletes it.",
+        count(items.len(), "item")
+    )
 }

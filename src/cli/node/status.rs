@@ -7,9 +7,9 @@ use serde::Serialize;
 
 use super::views::{FindingView, NodeView, PodView, abridged};
 use super::{Common, as_served};
-use crate::cli::output::{BAD, BOLD, GOOD, count, exit_code, styled, table};
+use crate::cli::output::{BAD, BOLD, GOOD, WARN, count, exit_code, styled, table};
 use crate::janitor::{Command, Plan};
-use crate::model::Finding;
+use crate::model::{Finding, STUCK_AFTER};
 
 #[derive(Serialize)]
 struct Report {
@@ -55,13 +55,24 @@ fn text(report: &Report) -> String {
         let list = abridged(&report.leftovers, |finding| finding.cause, |finding| finding.text(true));
         parts.push(format!("{}\n{list}", styled(BOLD, "Also on this node")));
     }
-    parts.push(match report.pods.iter().filter(|pod| pod.stuck).count() {
-        _ if report.node.api_error.is_some() => String::new(),
-        0 => styled(GOOD, "No pod is stuck."),
-        stuck => {
-            format!("{} `cri-janitor explain POD` tells more.", styled(BAD, format!("{} stuck.", count(stuck, "pod"))))
-        }
-    });
-    parts.retain(|part| !part.is_empty());
+    parts.extend(report.node.api_error.is_none().then(|| summary(report)));
     parts.join("\n\n")
+}
+
+fn summary(Report { pods, leftovers, .. }: &Report) -> String {
+    let stuck = pods.iter().filter(|pod| pod.stuck).count();
+    let more = "`cri-janitor explain POD` tells more.";
+    if stuck > 0 {
+        format!("{} {more}", styled(BAD, format!("{} stuck.", count(stuck, "pod"))))
+    } else if !pods.is_empty() {
+        let overdue = styled(WARN, format!("{} overdue.", count(pods.len(), "pod")));
+        format!("{overdue} A pod counts as stuck {} s after its grace period. {more}", STUCK_AFTER.as_secs())
+    } else if !leftovers.is_empty() {
+        styled(
+            WARN,
+            format!("No pod is past its grace period, but the node has {}.", count(leftovers.len(), "other finding")),
+        )
+    } else {
+        styled(GOOD, "No pod is stuck.")
+    }
 }

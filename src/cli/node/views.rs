@@ -58,7 +58,9 @@ pub struct FindingView {
     repair: Option<Repair>,
     pub action: Option<String>,
     pub verdict: Verdict,
-    next_step: String,
+    pub next_step: String,
+    /// The one with which `next_step` ends.
+    command: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -90,6 +92,7 @@ impl From<&Finding> for FindingView {
             action: finding.action().map(|action| action.summary()),
             verdict: finding.verdict,
             next_step: finding.next_step(),
+            command: finding.command(),
         }
     }
 }
@@ -97,8 +100,13 @@ impl From<&Finding> for FindingView {
 impl FindingView {
     pub fn text(&self, with_pod: bool) -> String {
         let pod = self.pod.as_ref().filter(|_| with_pod).map(|pod| format!("  {}", styled(BOLD, pod)));
-        let style =
-            if matches!(self.verdict, Verdict::Due | Verdict::Waiting | Verdict::Observed) { WARN } else { BAD };
+        let style = if matches!(self.verdict, Verdict::Due | Verdict::Waiting | Verdict::Observed)
+            || self.cause == Cause::AwaitingRetry
+        {
+            WARN
+        } else {
+            BAD
+        };
         let (cause, next) = (styled(style, self.cause), styled(FAINT, "Next:"));
         format!("  {cause}{}\n    {}.\n    {next} {}", pod.unwrap_or_default(), self.detail, self.next_step)
     }

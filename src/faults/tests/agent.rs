@@ -67,7 +67,11 @@ fn a_pod_needs_a_person_if_any_of_its_faults_does() {
     let secret = node.mount(SECRET, "tmpfs");
     node.hold(&secret);
     assert_eq!(need(&node), Need::Repair);
-    node.pod().presence =
-        ApiPresence::Listed(ApiPod { deadline: Some(ago(100)), terminal: true, finalizers: vec!["f".into()] });
+    node.pod().presence = ApiPresence::Listed(ApiPod {
+        deadline: Some(ago(100)),
+        terminal: true,
+        finalizers: vec!["f".into()],
+        ..ApiPod::default()
+    });
     assert_eq!(need(&node), Need::Person);
 }

@@ -242,5 +242,6 @@ fn add_flags_and_strays(rng: &mut Rng, node: &mut Node) {
     ];
     let (since, in_use) = (ago(pick(rng, &[5, 60, 600])), rarely(rng).then(|| "PID 7 is in it".into()));
     node.0.strays = Known::Is(vec![Stray { kind: pick(rng, &kinds), since, made_by_runtime: !rarely(rng), in_use }]);
+    node.0.list_overflow = rarely(rng).then(|| "larger than max".into());
     node.0.api_error = node.0.pods.iter().all(|pod| pod.presence == ApiPresence::Unknown).then(|| "down".into());
 }

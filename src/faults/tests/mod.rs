@@ -6,10 +6,14 @@ mod data;
 mod drivers;
 mod evidence;
 mod forcing;
+mod leftovers;
 mod nfs;
 mod oracle;
+mod static_pods;
 mod unmounting;
 mod unmounts_oracle;
+mod waits;
+mod words;
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -77,6 +81,26 @@ fn make_running(pod: &mut Pod) {
     (sandbox.state, sandbox.init, sandbox.stop) =
         (TaskState::Running, Known::Is(InitProcess::Present(7)), StopRecord::default());
     (cgroup(pod).populated, pod.finished_since) = (true, None);
+}
+
+/// Adds the container `c`, with PID 9, to a pod that then runs.
+fn add_container(pod: &mut Pod) -> &mut Task {
+    make_running(pod);
+    let cgroups = pod.cgroups.get_mut().unwrap();
+    cgroups.all.push(Cgroup { path: "/cgroup/pod/container".into(), populated: true, frozen: false });
+    cgroups.processes.push(Process { pid: 9, state: 'S', ..Process::default() });
+    let (sandbox, init) = (pod.tasks[0].id.clone(), Known::Is(InitProcess::Present(9)));
+    pod.tasks.push(Task { id: "container".into(), sandbox, name: "c".into(), init, ..Task::default() });
+    pod.tasks.last_mut().unwrap()
+}
+
+fn api(pod: &mut Pod) -> &mut ApiPod {
+    let ApiPresence::Listed(api) = &mut pod.presence else { panic!("it is not listed") };
+    api
+}
+
+fn process(pod: &mut Pod) -> &mut Process {
+    &mut pod.cgroups.get_mut().unwrap().processes[0]
 }
 
 /// A node in `force` mode with the kubelet's root at `/k`, and the finished pod `a`.
@@ -152,6 +176,10 @@ impl Node {
         self.steps().iter().map(|step| (step.target.id, step.mode)).collect()
     }
 
+    fn causes(&self) -> Vec<Cause> {
+        self.plan().iter().map(|finding| finding.cause).collect()
+    }
+
     #[track_caller]
     fn finding(&self, cause: Cause) -> Finding {
         let findings = self.plan();
@@ -164,6 +192,7 @@ fn unmounting(action: &Action) -> Option<&UnmountPlan> {
         Action::UnmountVolume(_, plan)
         | Action::UnmountRootfs(_, plan)
         | Action::UnmountShm(_, plan)
+        | Action::UnmountPropagated(_, plan)
         | Action::UnmountLeaked(_, plan) => Some(plan),
         _ => None,
     }

@@ -29,7 +29,7 @@ fn no_plan_breaks_a_safety_rule() {
     // A planner that did nothing would break no rule.
     let expected = "Park PutBack UnmountVolume AskDriver UnmountRootfs UnmountShm UnmountLeaked CollapseNetns \
                     RemoveNetns MoveCniCache Quarantine ClearFlags HandBack Release RestoreVolData Prune Thaw Kill \
-                    Abort ReleaseLease KillStrayShim Plain Lazy WholeTree cut";
+                    Abort Collect ReleaseLease KillStrayShim Plain Lazy WholeTree cut";
     for kind in expected.split(' ') {
         assert!(seen.get(kind) >= Some(&10), "too few plans have {kind}: {seen:?}");
     }
@@ -162,14 +162,28 @@ impl<'a> Judge<'a> {
                 rule(is_stopping, "a live pod's network is touched")
             }
             Action::RemoveNetns(..) => rule(self.is_dead() && sandbox.stop.succeeded, "removed before DEL"),
-            Action::Quarantine(_, path) => {
+            Action::Quarantine(_, path, _) => {
                 rule(self.is_finished() && is_bare(&folder.join(path)), "moved while live or mounted")
             }
             Action::HandBack(_, path) => rule(is_free(&folder.join(path)), "handed back while live, mounted or pinned"),
             Action::Release(_, parked) => rule(is_free(&parked.path(&node.layout)), "released while live or mounted"),
             Action::ClearFlags(_) | Action::RestoreVolData(..) => rule(self.is_finished(), "a live pod's files change"),
             Action::Prune(..) => rule(self.is_dropped() && is_free(&folder), "pruned too soon"),
-            Action::Thaw(..) | Action::Kill(..) => rule(self.is_doomed_by(now()), "the pod is not doomed"),
+            Action::UnmountPropagated(_, plan) => rule(
+                self.is_finished()
+                    && plan
+                        .steps
+                        .iter()
+                        .all(|step| step.mode == UnmountMode::Plain && pod.propagated.contains(&step.target.id)),
+                "a host's mount is taken that is in use, or not a finished pod's",
+            ),
+            Action::Collect(garbage) => rule(
+                garbage.sandboxes().is_empty() || (self.is_finished() && self.is_dropped()),
+                "a pod's last sandbox is removed too soon",
+            ),
+            Action::Thaw(..) | Action::Kill(..) | Action::EndHook(..) => {
+                rule(self.is_doomed_by(now()), "the pod is not doomed")
+            }
             Action::Abort(_, AbortPlan { target, mounts, .. }) => {
                 let mut users = self.mounts().filter(|mount| mount.device == target.device);
                 let is_doomed_too = |mount: &Mount| {

@@ -9,7 +9,7 @@ use kube::{Api, Client};
 use serde_json::{Value, json};
 
 use super::{Outcome, fail, ok, skip};
-use crate::apiserver;
+use crate::apiserver::{self, brief};
 use crate::config::Settings;
 
 const LIMIT: Duration = Duration::from_secs(10);
@@ -31,7 +31,7 @@ pub async fn examine(settings: &Settings) -> (Outcome, Outcome) {
         Err(error) => {
             let fix = "point --kubeconfig at the kubelet's own, or bring the API server back; until then no volume \
                        is repaired";
-            let detail = format!("cannot reach it through {}: {error:#}", settings.kubeconfig.display());
+            let detail = format!("cannot reach it through {}: {}", settings.kubeconfig.display(), brief(&error));
             return (fail(detail, fix), skip("needs the API server"));
         }
     };
@@ -39,7 +39,7 @@ pub async fn examine(settings: &Settings) -> (Outcome, Outcome) {
         Ok(node) if apiserver::is_ready(&node) => ok(format!("node {name} is Ready")),
         Ok(_) => fail(format!("node {name} is not Ready"), format!("see `kubectl describe node {name}`")),
         Err(error) => fail(
-            format!("cannot read node {name}: {error}"),
+            format!("cannot read node {name}: {}", brief(&error)),
             "set --node-name to this node's name in `kubectl get nodes`",
         ),
     };
@@ -47,7 +47,7 @@ pub async fn examine(settings: &Settings) -> (Outcome, Outcome) {
     let rights = match in_time(missing_rights(client, name)).await {
         Ok(missing) if missing.is_empty() => ok("may watch this node's pods, write events and set its condition"),
         Ok(missing) => fail(format!("may not {}", missing.join(", ")), fix),
-        Err(error) => fail(format!("cannot ask for its rights: {error}"), fix),
+        Err(error) => fail(format!("cannot ask for its rights: {}", brief(&error)), fix),
     };
     (server, rights)
 }

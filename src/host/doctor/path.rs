@@ -8,11 +8,19 @@ use crate::config::Settings;
 use crate::host::health;
 use crate::kubelet::{Kubelet, endpoint_of, same_socket};
 use crate::service::Record;
+use crate::store::ProxyStatus;
 
 const OLDEST_MINOR: u32 = 18;
 const NO_KUBELET: &str = "needs a running kubelet";
 
 pub async fn runtime(settings: &Settings) -> Outcome {
+    let running = ProxyStatus::last(&settings.run_dir()).map(|proxy| proxy.listen);
+    if running.iter().chain([&settings.listen]).any(|proxy| same_socket(proxy, &settings.runtime_socket)) {
+        return fail(
+            format!("{} is the proxy's own socket, so the proxy would call itself", settings.runtime_socket.display()),
+            "set runtime-endpoint to the runtime's socket, such as unix:///run/containerd/containerd.sock",
+        );
+    }
     match health::probe(&settings.runtime_socket).await {
         Ok(runtime) => ok(format!("{runtime} at {}", settings.runtime_socket.display())),
         Err(error) => fail(

@@ -91,7 +91,8 @@ pub fn mention(edits: &[Edit], kubelet: Option<&Kubelet>, listen: &Path) -> Resu
     for file in OTHER_FILES {
         paths.extend(list_folder(format!("{file}.d"))?);
     }
-    for unit in unit::USUAL.map(String::from).into_iter().chain(kubelet.map(unit::of).transpose()?.flatten()) {
+    for unit in crate::kubelet::UNITS.map(String::from).into_iter().chain(kubelet.map(unit::of).transpose()?.flatten())
+    {
         // What is on the disk, and what systemd has loaded. An edit of the unit replaces both.
         let on_disk = if systemctl::is_known(&unit)? { systemctl::run(&["cat", &unit])? } else { String::new() };
         let apply = |text: String, edit: &Edit| match text.contains(&format!("# {}\n", edit.path.display())) {

@@ -5,20 +5,17 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use crate::host::systemctl;
-use crate::kubelet::Kubelet;
+use crate::kubelet::{Kubelet, UNITS};
 use crate::store::files;
-
-pub const USUAL: [&str; 5] =
-    ["kubelet.service", "k3s.service", "k3s-agent.service", "rke2-server.service", "rke2-agent.service"];
 
 /// The unit whose restart brings a new kubelet. Any other unit may merely have been where someone started it by hand.
 pub fn of(kubelet: &Kubelet) -> Result<Option<String>> {
     let cgroups = files::read_text(format!("/proc/{}/cgroup", kubelet.pid))?.unwrap_or_default();
     let around: Vec<_> = cgroups.split(['/', '\n']).filter(|name| name.ends_with(".service")).collect();
-    if let Some(unit) = USUAL.into_iter().find(|unit| around.contains(unit)) {
+    if let Some(unit) = UNITS.into_iter().find(|unit| around.contains(unit)) {
         return Ok(Some(unit.into()));
     }
-    for unit in around.into_iter().chain(USUAL) {
+    for unit in around.into_iter().chain(UNITS) {
         if systemctl::run(&["show", "--property=MainPID", "--value", unit])? == kubelet.pid.to_string() {
             return Ok(Some(unit.into()));
         }

@@ -3,6 +3,7 @@
 
 mod identity;
 mod pods;
+mod spec;
 #[cfg(test)]
 mod tests;
 mod watch;

@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::Deserialize;
 
+use super::spec::{Spec, Status};
 use crate::model::{ApiPod, ApiPresence, Labels, OPT_OUT, PodRef};
 
 pub const URL: &str = "/api/v1/pods";
@@ -50,18 +51,6 @@ pub struct Metadata {
     finalizers: Vec<String>,
     deletion_timestamp: Option<jiff::Timestamp>,
     deletion_grace_period_seconds: Option<u32>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Spec {
-    termination_grace_period_seconds: Option<i64>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct Status {
-    phase: String,
 }
 
 impl SlimPod {
@@ -127,7 +116,10 @@ impl Pods {
             before.map_or(stated, |before| before.deadline.unwrap_or(from_now).min(from_now))
         });
         let terminal = matches!(status.phase.as_str(), "Succeeded" | "Failed");
-        let state = ApiPod { deadline, terminal, finalizers: metadata.finalizers };
+        let (hooks, claims) = (spec.hooks(&status), spec.claims());
+        let terminal_since =
+            before.and_then(|before| if before.terminal { before.terminal_since } else { terminal.then_some(now) });
+        let state = ApiPod { deadline, terminal, terminal_since, finalizers: metadata.finalizers, hooks, claims };
         let is_news = (deadline.is_some() || terminal) && before != Some(&state);
         let grace = spec.termination_grace_period_seconds.and_then(|seconds| u32::try_from(seconds).ok());
         let listed = Listed {

@@ -18,10 +18,15 @@ pub fn find(mounts: &[&Mount], own: &MountTable, processes: &Processes) -> io::R
     let points_by_id: HashMap<_, _> = mounts.iter().map(|mount| (mount.id, &mount.point)).collect();
     let points: HashSet<&Path> = mounts.iter().map(|mount| &*mount.point).collect();
     let is_inside = |path: &PathBuf| path.ancestors().any(|dir| points.contains(dir));
+    let mut loops = HashMap::new();
+    for (device, backing) in loop_devices()?.into_iter().filter(|(_, backing)| is_inside(backing)) {
+        let mount = own.resolve(&backing).map(|mount| mount.id).filter(|mount| points_by_id.contains_key(mount));
+        loops.extend(mount.map(|mount| (device, mount)));
+    }
     let mut tables = HashMap::<u64, MountTable>::new();
     let mut holders = Vec::new();
     for Member { process, thread, namespace } in &processes.all {
-        let Uses { mut held, paths } = Uses::of(thread.pid, is_inside)?;
+        let Uses { mut held, paths } = Uses::of(thread.pid, is_inside, &loops)?;
         for path in paths.into_iter().filter(is_inside) {
             let table = match tables.entry(*namespace) {
                 Entry::Occupied(read) => read.into_mut(),
@@ -39,9 +44,8 @@ pub fn find(mounts: &[&Mount], own: &MountTable, processes: &Processes) -> io::R
             holders.push(Holder { pid: process.pid, command: process.command.clone(), pod, path, mount });
         }
     }
-    for (command, path) in loop_devices()?.into_iter().filter(|(_, path)| is_inside(path)) {
-        let mount = own.resolve(&path).map(|mount| mount.id).filter(|mount| points_by_id.contains_key(mount));
-        holders.extend(mount.map(|mount| Holder { pid: 0, command, pod: None, path: path.into(), mount }));
+    for (device, mount) in loops {
+        holders.push(Holder { pid: 0, command: describe_loop_device(&device)?, pod: None, path: device.into(), mount });
     }
     Ok(holders)
 }
@@ -56,11 +60,14 @@ struct Uses {
 }
 
 impl Uses {
-    /// Of its open files, only those at a path that `is_inside` count.
-    fn of(pid: i32, is_inside: impl Fn(&PathBuf) -> bool) -> io::Result<Self> {
+    /// Of its open files only those count whose path `is_inside`, and the `loops`, which hold a mount for it.
+    fn of(pid: i32, is_inside: impl Fn(&PathBuf) -> bool, loops: &HashMap<PathBuf, MountId>) -> io::Result<Self> {
         let mut uses = Self::default();
         for fd in process::read(pid, "fd", process::numbers_in)?.unwrap_or_default() {
-            if let Some(path) = uses.follow(pid, &format!("fd/{fd}"))?.filter(&is_inside) {
+            let Some(path) = uses.follow(pid, &format!("fd/{fd}"))? else { continue };
+            if let Some(mount) = loops.get(&path) {
+                uses.held.insert(*mount, Some(path));
+            } else if is_inside(&path) {
                 let mount = |info: &Path| {
                     process::mount_id_in(&fs::read_to_string(info)?).ok_or(io::ErrorKind::InvalidData.into())
                 };
@@ -90,17 +97,26 @@ impl Uses {
     }
 }
 
-fn loop_devices() -> io::Result<Vec<(String, PathBuf)>> {
+/// With the devices that are stacked on it, such as those of a volume group that the host's LVM found on a guest's disk.
+fn describe_loop_device(device: &Path) -> io::Result<String> {
+    let name = |path: &Path| printable(path.file_name().unwrap_or_default().as_bytes());
+    let above = list_folder(Path::new("/sys/block").join(name(device)).join("holders"))?;
+    let above = above.iter().map(|holder| format!(" under /dev/{}", name(holder)));
+    Ok(format!("the loop device /dev/{}{}", name(device), String::from_iter(above.take(1))))
+}
+
+/// Each with its backing file.
+fn loop_devices() -> io::Result<Vec<(PathBuf, PathBuf)>> {
     let mut devices = Vec::new();
     for device in list_folder("/sys/block")? {
-        let name = printable(device.file_name().unwrap_or_default().as_bytes());
+        let node = Path::new("/dev").join(device.file_name().unwrap_or_default());
         let file = match read_file(device.join("loop/backing_file")) {
             // It was detached, or its file's path is too long to be read. The kernel still refuses a plain unmount.
             Err(_) if !device.join("loop/offset").try_exists()? => None,
             Err(error) if error.kind() == io::ErrorKind::InvalidFilename => None,
             read => read?,
         };
-        devices.extend(file.map(|file| (format!("the loop device /dev/{name}"), as_named(file.trim_ascii_end()))));
+        devices.extend(file.map(|file| (node, as_named(file.trim_ascii_end()))));
     }
     Ok(devices)
 }

@@ -1,6 +1,7 @@
 //! The reads of a pass that could block, and so run in a worker process: other processes' files, a pod's tree, and
 //! remote filesystems.
 
+mod blocked;
 mod holders;
 mod namespaces;
 
@@ -33,6 +34,7 @@ pub struct Subject {
     pub uid: String,
     /// A path that has one of these as a part is the pod's.
     pub names: Vec<String>,
+    pub is_doomed: bool,
     pub mounts: Vec<MountId>,
     /// Where to look for flags: its folder and parked volumes, once it is finished.
     pub pod_dirs: Vec<(NodePath, NodePath)>,
@@ -57,6 +59,7 @@ fn search(request: &Request) -> io::Result<Inspection> {
     let shared: HashSet<_> = network.map(|mount| mount.device).collect();
     mounts.extend(elsewhere().chain(own.all()).filter(|mount| shared.contains(&mount.device)));
     inspection.holders = holders::find(&mounts, &own, &processes)?;
+    inspection.blocked = blocked::find(request, &processes);
 
     let deadline = Instant::now() + WALK_TIME;
     for (done, subject) in request.subjects.iter().enumerate() {
