@@ -47,6 +47,14 @@ pub fn each_fault_is_named_with_its_fix(node: Host) {
     assert_fails(node, "", "--runtime-endpoint /run/none.sock", "kubelet-endpoint", "containerd.sock");
     assert_fails(node, "", "--kubelet-root /var/log", "kubelet-root", "--kubelet-root /var/lib/kubelet");
     assert_fails(node, "", "--node-name nowhere", "api-server", "--node-name");
+    let wrong_name = node.attempt(&format!("{BINARY} doctor --node-name nowhere")).stdout;
+    assert!(wrong_name.lines().all(|line| line.len() < 300), "{wrong_name}");
+    assert_fails(node, "", "--runtime-endpoint /run/cri-janitor/cri.sock", "runtime", "the runtime's socket");
+    node.sh(&format!("install {BINARY} /var/lib/doctor"));
+    let as_nobody = node.attempt("setpriv --reuid 65534 --regid 65534 --clear-groups /var/lib/doctor doctor").stdout;
+    let failed: Vec<_> =
+        as_nobody.lines().filter(|line| line.starts_with("FAIL") || line.starts_with("warn")).collect();
+    assert!(matches!(failed[..], [only] if only.contains("privileges")), "{as_nobody}");
     assert_fails(node, "", "--kubeconfig /run/none", "api-server", "--kubeconfig");
     node.sh("echo 'moed = 1' >/run/typo.toml");
     assert_fails(node, "", "--config /run/typo.toml", "config", "correct the file");

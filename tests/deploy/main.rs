@@ -2,6 +2,7 @@
 //!
 //! All but the Helm release share one control plane. The rollouts take turns on a pool of three nodes, and each other test has its own.
 
+mod advice;
 mod canary;
 mod chart;
 mod doctor;
@@ -27,7 +28,7 @@ use libtest_mimic::{Arguments, Trial};
 /// The tests mostly wait, so there are more at once than a small machine has cores.
 const AT_ONCE: usize = 4;
 /// These run only with `--ignored`, or if a filter names them.
-const SLOW: [&str; 2] = ["canary::", "platforms::"];
+const SLOW: [&str; 3] = ["advice::", "canary::", "platforms::"];
 
 static CLUSTER: OnceLock<Cluster> = OnceLock::new();
 static POOL: Mutex<Option<Pool>> = Mutex::new(None);
@@ -79,6 +80,7 @@ fn main() -> ExitCode {
         on_a_node(platforms::aks),
         on_a_node(platforms::gke),
         on_a_node(platforms::k3s),
+        on_a_node(advice::the_journal_is_read_and_the_named_restart_ends_a_hook),
         on_a_node(doctor::each_fault_is_named_with_its_fix),
         on_this_machine(packages::no_setting_of_the_service_makes_a_mount_namespace),
         on_this_machine(packages::the_deb_and_the_rpm_hold_the_same_program_and_units),

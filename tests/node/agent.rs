@@ -27,18 +27,13 @@ pub fn every_drill() -> Vec<Drill> {
 }
 
 pub fn judged(drills: Vec<Drill>) -> Vec<Scenario> {
-    drills::judged(drills, |fate, mut pod| {
-        // The plugin's own words are in an event, which only the token of the agent's pod may read.
-        if pod.name == "cni-del-fails" {
-            pod.blamed = vec!["CNI DEL".into()];
-        }
-        drills::in_force_mode(fate, pod);
-    })
+    drills::judged(drills, drills::in_force_mode)
 }
 
 pub fn it_stands_by_while_a_proxy_runs(name: &str) {
     assert_eq!(cli::json("status")["agentMode"], "force");
     janitor::start(&["--mode", "observe"]);
+    until("doctor shows the running mode", || cli::run("doctor").stdout.contains("the proxy runs in mode observe"));
     until("the proxy has the agent's port", || cli::http_get("/metrics").1.contains("cri_janitor_agent 0"));
     let pod = busy_secret(name);
     pod.delete();

@@ -1,15 +1,17 @@
 //! The operator's commands, beside a running proxy.
 
+use k8s_cri::v1::RemovePodSandboxRequest;
 use serde_json::{Value, json};
 
 use crate::drills::empty_dirs::nest_busy_disk;
 use crate::drills::held::{busy_block_volume, finalizer};
-use crate::drills::volumes::files_under_mountpoint;
+use crate::drills::volumes::{busy_secret, files_under_mountpoint};
 use crate::support::cli::{self, await_finding};
 use crate::support::pod::Pod;
 use crate::support::shell::sh;
 use crate::support::spec::Spec;
 use crate::support::wait::{eventually, until};
+use crate::support::{cri, node};
 
 /// Repeats a command until the list of that name has the pod's entry.
 #[track_caller]
@@ -89,10 +91,53 @@ pub fn quarantined_files_are_listed_and_restored(name: &str) {
     let (id, disk) = (await_item(&pod, "quarantined"), pod.disk.display());
     assert_fails(&format!("quarantine restore {id}"), 1, "its pod is gone");
     assert_fails(&format!("quarantine restore {id} --to {disk}/sub"), 1, "nothing is overwritten");
-    assert_fails(&format!("quarantine restore {id} --to /run/{name}"), 1, "within its filesystem");
-    assert_eq!(cli::run(&format!("quarantine restore {id} --to {disk}/rescued")).code, 0);
-    assert_eq!(pod.sh("cat $DISK/rescued/sub/file $DISK/sub/precious"), format!("only-copy-{}\nprecious", pod.uid));
+    pod.await_event(&["Repaired"], &[&id]);
+    // /run is another filesystem. One that takes no file must leave the item where it is.
+    pod.sh("mkdir /run/$NAME-full; mount -t tmpfs -o nr_inodes=2 tmpfs /run/$NAME-full");
+    assert_fails(&format!("quarantine restore {id} --to /run/{name}-full/rescued"), 1, "the item stays");
+    assert_eq!(cli::run(&format!("quarantine restore {id} --to /run/{name}")).code, 0);
+    assert_eq!(pod.sh("cat /run/$NAME/sub/file $DISK/sub/precious"), format!("only-copy-{}\nprecious", pod.uid));
     assert!(!cli::run("quarantine list").stdout.contains(&id));
+    let log = cli::json(&format!("log --pod {name}"));
+    let of_the_item = log["actions"].as_array().unwrap().iter().filter(|action| action["item"] == id);
+    let story: Vec<_> =
+        of_the_item.map(|action| format!("{} {}", action["by"], action["outcome"]).replace('"', "")).collect();
+    assert_eq!(story, ["proxy done", "command failed", "command failed", "command done"]);
+}
+
+pub fn an_item_is_dropped_but_never_through_a_mount(name: &str) {
+    let (files, disk) =
+        (files_under_mountpoint(name), nest_busy_disk(Spec::empty_dir(&format!("{name}-disk")).start()));
+    [&files, &disk].into_iter().for_each(Pod::delete);
+    until("the pods are deleted", || files.object().is_none() && disk.object().is_none());
+    assert_fails(&format!("quarantine drop {}", await_item(&disk, "parked")), 1, "something is mounted in it");
+    disk.assert_unharmed();
+    let id = await_item(&files, "quarantined");
+    assert_eq!(cli::json(&format!("quarantine drop {id}"))["id"], id);
+    assert_fails(&format!("quarantine drop {id}"), 1, "there is no item");
+    until("its files are deleted", || {
+        !files.succeeds("cd /var/lib/kubelet; grep -rqs only-copy-$POD cri-janitor/quarantine pods/dropped*")
+    });
+}
+
+pub fn the_log_and_explain_tell_of_a_freed_pod(name: &str) {
+    let pod = busy_secret(name);
+    pod.delete();
+    pod.await_gone();
+    let sandbox = RemovePodSandboxRequest { pod_sandbox_id: pod.running().sandbox.clone() };
+    cri::call(cri::v1(node::runtime_socket()).remove_pod_sandbox(sandbox)).unwrap();
+    let why = format!("held by PID {}", pod.holders[0]);
+    for arguments in [format!("explain {name}"), format!("log --pod default/{name} --since 1h")] {
+        let run = cli::run(&arguments);
+        assert!(
+            run.code == 0 && [name, &why, "by the proxy", "Done: unmount"].iter().all(|it| run.stdout.contains(it)),
+            "{run:?}"
+        );
+    }
+    assert_eq!(cli::json(&format!("explain {name}"))["stage"], "gone");
+    for period in ["--until 1h", "--since 2999-01-01T00:00Z"] {
+        assert_eq!(cli::json(&format!("log --pod {name} {period}"))["actions"], json!([]));
+    }
 }
 
 pub fn parked_volume_is_listed_and_restored(name: &str) {
@@ -125,6 +170,13 @@ pub fn bad_input_is_named(name: &str) {
     for (text, cause) in [("mode = 'force'\npatiense = '5s'", "line 2"), ("\n\npatience = 'soon'", "line 3")] {
         std::fs::write(&config, text).unwrap();
         assert_fails(&format!("sweep --config {config}"), 1, cause);
+    }
+    for command in ["status", "quarantine list", "log"] {
+        let run = cli::run(&format!("{command} --config {config}"));
+        assert!(run.code != 1 && !run.stdout.is_empty() && run.stderr.contains("line 3"), "{run:?}");
+    }
+    for (arguments, cause) in [("explain no-such-pod", "no pod"), ("log --since soon", "--since")] {
+        assert!(cli::json(arguments)["error"].as_str().unwrap().contains(cause));
     }
     std::fs::write(&config, "\u{feff}# From Windows\r\nnode-name = 'node'\r\n").unwrap();
     assert_eq!(cli::json(&format!("status --config {config}"))["node"], "node");

@@ -239,8 +239,11 @@ pub fn cni_del_fails_unseen(name: &str) {
     let mut pod = (crate::drills::named(&["cni_del_fails"])[0].plant)(name);
     pod.hold(pod.volume.join("key"));
     pod.delete();
+    await_finding(&format!("explain {name}"), "cni-del-fails", "agent is away");
+    // Without the kubelet's log, its events tell the same to whoever may read them.
+    node::stop("kubelet");
     await_finding(&format!("explain {name} --kubeconfig /etc/kubernetes/admin.conf"), "cni-del-fails", "agent is away");
-    await_finding(&format!("explain {name}"), "cni-del-fails", "FailedKillPod");
+    node::run_kubelet_on(node::runtime_socket());
     let report = cli::json(&format!("explain {name}"));
     assert_eq!((&report["stage"], &report["forceDelete"]["safe"]), (&json!("stopping-sandbox"), &json!(false)));
     cli::run(&format!("sweep --apply --pod {name}"));

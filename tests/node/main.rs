@@ -1,6 +1,8 @@
 //! End-to-end tests on a real node. docs/contributing/testing.md says how to run and extend them.
 
+mod advice;
 mod agent;
+mod causes;
 mod commands;
 mod control;
 mod credentials;
@@ -66,6 +68,8 @@ fn main() -> ExitCode {
                 commands::status_lists_a_stuck_pod_on_its_node_and_for_the_cluster,
                 commands::quarantined_files_are_listed_and_restored,
                 commands::parked_volume_is_listed_and_restored,
+                commands::an_item_is_dropped_but_never_through_a_mount,
+                commands::the_log_and_explain_tell_of_a_freed_pod,
                 commands::a_pods_names_stay_text,
                 commands::bad_input_is_named,
                 commands::sweep_shows_its_progress_on_a_terminal_alone,
@@ -86,7 +90,7 @@ fn main() -> ExitCode {
                 policy::rules_and_metrics_from_observe_to_force,
                 control::health_follows_the_runtime,
             ]),
-        Suite::new("sweep", stay_out).in_turn(scenarios![
+        Suite::new("sweep", stay_out).together(advice::followed(named(&advice::ONE_OF_EACH_STEP))).in_turn(scenarios![
             leftovers::netns_and_lease_of_no_sandbox,
             leftovers::shim_of_no_sandbox,
             leftovers::sandbox_that_is_being_created,
@@ -129,6 +133,21 @@ fn main() -> ExitCode {
             untouched::old_sandbox_is_collected,
             relaying::exec_logs_and_port_forward,
         ]),
+        repair("causes")
+            .together(scenarios![
+                causes::the_kubelets_error_is_passed_on_and_bundled,
+                causes::a_pending_call_is_named,
+                causes::dra_driver_is_gone
+            ])
+            .in_turn(scenarios![causes::lease_was_never_filled_in, causes::list_is_over_its_limit]),
+        repair("static_pods").with_cgroup_v1().in_turn(scenarios![
+            causes::frozen_static_pod_is_replaced_with_no_api_server,
+            causes::frozen_static_pod_is_listed_as_stuck_with_no_proxy,
+        ]),
+        Suite::new("advice_drills", stay_out)
+            .slow()
+            .together(advice::followed(advice::every_drill_with_a_step()))
+            .in_turn(scenarios![advice::a_restart_follows_a_sweep]),
         Suite::new("agent_drills", run_agent).slow().together(agent::judged(agent::every_drill())),
         Suite::new("agent", run_agent).together(agent::judged(named(&agent::ONE_OF_EACH_KIND))).in_turn(scenarios![
             agent::it_stands_by_while_a_proxy_runs,

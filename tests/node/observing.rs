@@ -6,7 +6,7 @@ use crate::support::janitor::{self, PARKED, QUARANTINE};
 use crate::support::runner::Scenario;
 use crate::support::wait::{WATCH, throughout, until};
 
-fn cause_of(drill: &str) -> &'static str {
+pub fn cause_of(drill: &str) -> &'static str {
     match drill {
         "busy_secret" | "busy_memory_volume" | "busy_file_subpath" | "busy_subpath_of_init_container" => "busy-mount",
         "busy_block_volume" | "busy_block_subpath" => "busy-mount",
@@ -33,6 +33,14 @@ fn cause_of(drill: &str) -> &'static str {
         "hung_fuse_volume" | "hung_fuse_with_reader" | "hung_fuse_of_the_host" => "hung-mount",
         "cni_del_fails" => "cni-del-fails",
         "finalizer" => "finalizer",
+        "signals_refused" => "signal-refused",
+        "dra_driver_fails" => "device-claim",
+        "raw_block_held" | "raw_blocks_loop_device_held" => "busy-block-device",
+        "pre_stop_outlasts_its_grace" | "post_start_of_a_sidecar_hangs" => "lifecycle-hook",
+        "volume_answers_eio" | "volume_answers_eacces" | "volume_answers_ehostdown" => "csi-mount-left",
+        "busy_image_volume" | "mount_in_image_volume" => "busy-image-volume",
+        "empty_plugin_file" => "corrupt-cni-cache",
+        "empty_dir_doubles" | "memory_volume_doubles" => "propagated-mount",
         _ => panic!("add the cause of {drill} here"),
     }
 }

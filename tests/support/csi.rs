@@ -40,6 +40,8 @@ pub enum Backing {
     Caching,
     /// The same, but the driver answers Aborted instead of waiting.
     CachingAborts,
+    /// A bind mount whose unpublish begins with a stat, and gives up if that fails.
+    Wary,
     /// An NFS mount for each pod, made with the arguments in NAME.nfs.
     Nfs,
     /// One such mount for the node, staged, and bound for each pod.
@@ -121,12 +123,13 @@ struct PluginInfo {
     versions: Vec<String>,
 }
 
+pub fn plugin_info(kind: &str, name: &str, version: &str) -> Vec<u8> {
+    PluginInfo { kind: kind.into(), name: name.into(), versions: vec![version.into()] }.encode_to_vec()
+}
+
 fn answer(method: &str, request: &[u8]) -> Result<Vec<u8>, String> {
     match method {
-        "GetInfo" => {
-            let info = PluginInfo { kind: "CSIPlugin".into(), name: NAME.into(), versions: vec!["1.0.0".into()] };
-            return Ok(info.encode_to_vec());
-        }
+        "GetInfo" => return Ok(plugin_info("CSIPlugin", NAME, "1.0.0")),
         "NodeGetInfo" => return Ok(String::from("node").encode_to_vec()),
         // capabilities { rpc { type: STAGE_UNSTAGE_VOLUME } }
         "NodeGetCapabilities" => return Ok(vec![0x0a, 4, 0x0a, 2, 0x08, 1]),
@@ -147,7 +150,7 @@ pub fn handle(backing: Backing, name: &str) -> String {
 fn parse(handle: &str) -> (Backing, String) {
     use Backing::*;
     let (kind, name) = handle.split_once(':').unwrap();
-    let mut backings = [Bind, Fuse, Block, Lying, LyingFuse, Caching, CachingAborts, Nfs, StagedNfs].into_iter();
+    let mut backings = [Bind, Fuse, Block, Lying, LyingFuse, Caching, CachingAborts, Wary, Nfs, StagedNfs].into_iter();
     (backings.find(|backing| format!("{backing:?}") == kind).unwrap(), format!("{DISKS}/{name}"))
 }
 
@@ -187,7 +190,7 @@ fn publish(request: &Mount) -> Result<(), String> {
         }
         (Backing::Nfs, disk) => mount_nfs(&disk, target),
         (Backing::Block | Backing::StagedNfs, _) => run("mount", &["--bind", &request.staging, target]),
-        (Backing::Bind | Backing::Lying, disk) => run("mount", &["--bind", &disk, target]),
+        (Backing::Bind | Backing::Lying | Backing::Wary, disk) => run("mount", &["--bind", &disk, target]),
     }
 }
 
@@ -198,6 +201,7 @@ fn unpublish(request: &Unmount) -> Result<(), String> {
         Backing::Lying | Backing::LyingFuse => return Ok(()),
         // The library that such drivers use begins with a stat, and goes on whatever its answer.
         Backing::Nfs | Backing::StagedNfs => drop(fs::metadata(&request.path)),
+        Backing::Wary => _ = fs::exists(&request.path).map_err(|error| format!("stat: {error}"))?,
         Backing::CachingAborts if is_uploading() => return Err(PENDING.into()),
         Backing::Caching | Backing::CachingAborts => {
             until("the upload ends", || !is_uploading());

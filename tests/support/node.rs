@@ -87,7 +87,7 @@ pub fn is_mounted(path: &Path) -> bool {
 }
 
 /// Chains a CNI plugin that holds ADD while /run/delay-POD_NAME exists, and refuses DEL while /run/refuse-SANDBOX does.
-/// At DEL it runs /run/on-del-SANDBOX.
+/// At DEL it runs /run/on-del-SANDBOX, and like flannel it fails on an empty file of its own.
 pub fn chain_obstructive_cni_plugin() {
     const PLUGIN: &str = r#"#!/bin/sh
 input=$(cat)
@@ -97,6 +97,8 @@ case $CNI_COMMAND in
        while [ -e "$delay" ]; do echo "$CNI_CONTAINERID $CNI_NETNS" >"$delay.seen"; sleep 1; done
        printf %s "$input" | jq .prevResult ;;
   DEL) test ! -e "/run/on-del-$CNI_CONTAINERID" || sh "/run/on-del-$CNI_CONTAINERID" >&2 || true
+       saved=/var/lib/cni/obstructive/$CNI_CONTAINERID
+       test ! -e "$saved" -o -s "$saved" || { echo '{"code":999,"msg":"unexpected end of JSON input"}'; exit 1; }
        test ! -e "/run/refuse-$CNI_CONTAINERID" || { echo '{"code":11,"msg":"network agent is away"}'; exit 1; } ;;
 esac
 "#;
@@ -107,6 +109,21 @@ esac
         sh(r#"cd /etc/cni && install obstructive bin/
               jq '.plugins += [{type: "obstructive"}]' net.d/10-pods.conflist >next
               mv next net.d/10-pods.conflist && echo >>net.d/10-pods.conflist && sleep 1"#);
+    });
+}
+
+/// Wraps runc, so that it may not signal a task while /run/no-signal-ID exists. A security profile has that effect.
+pub fn wrap_runc() {
+    const WRAPPER: &str = r#"#!/bin/sh
+case "$*" in *" kill "*) for word; do
+  [ ! -e "/run/no-signal-$word" ] || { echo 'unable to signal init: permission denied' >&2; exit 1; }
+done ;; esac
+exec /var/lib/runc "$@"
+"#;
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        fs::write("/var/lib/runc-wrapper", WRAPPER).unwrap();
+        sh(r#"cd /var/lib; cp "$(type -P runc)" runc; install runc-wrapper next; mount --bind next "$(type -P runc)""#);
     });
 }
 

@@ -142,7 +142,7 @@ fn run_outside(suites: Vec<Suite>) -> ExitCode {
     for suite in suites {
         let lacks_cgroup_v1 = suite.needs_cgroup_v1 && Path::new("/sys/fs/cgroup/cgroup.controllers").exists();
         if lacks_cgroup_v1 {
-            eprintln!("suite {} is ignored: its kubelet cannot start with cgroup v2 alone", suite.name);
+            eprintln!("suite {} is ignored: it needs cgroup v1", suite.name);
         }
         let Suite { name, node, minutes, needs_a_guest, .. } = suite;
         let cannot_run = lacks_cgroup_v1 || (needs_a_guest && !is_in_a_guest);

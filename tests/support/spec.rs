@@ -74,18 +74,40 @@ impl Spec {
         Self { folder: format!("kubernetes.io~nfs/{name}"), ..Self::claim(name, name) }
     }
 
+    /// A raw block volume at /dev/disk, which is a local one on a loop device.
+    pub fn raw_block(name: &str) -> Self {
+        let device = sh(&format!(
+            "cd {DISKS}; echo precious >{name}.raw; truncate -s 1M {name}.raw; losetup -f --show $PWD/{name}.raw"
+        ));
+        let here =
+            json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": ["node"]}]});
+        let affinity = json!({"required": {"nodeSelectorTerms": [here]}});
+        Self::bind_claim(name, json!({"local": {"path": device}, "volumeMode": "Block", "nodeAffinity": affinity}));
+        let container = json!({"volumeMounts": [], "volumeDevices": [{"name": "v", "devicePath": "/dev/disk"}]});
+        Self { folder: String::new(), ..Self::claim(name, name) }.container(container)
+    }
+
+    /// The test image as an image volume.
+    pub fn image_volume(name: &str) -> Self {
+        Self::new(name, json!({"image": {"reference": IMAGE, "pullPolicy": "Never"}}), String::new())
+    }
+
     fn bind_claim(name: &str, mut volume: Value) {
         let (size, modes) = (json!({"storage": "1Gi"}), json!(["ReadWriteOnce"]));
         let claims = "/api/v1/namespaces/default/persistentvolumeclaims";
         let claim = json!({"metadata": {"name": name}, "spec": {
             "accessModes": modes, "resources": {"requests": size}, "volumeName": name, "storageClassName": "",
+            "volumeMode": volume["volumeMode"],
         }});
         let claim = api::create(claims, &claim);
         (volume["accessModes"], volume["capacity"]) = (modes, size);
         volume["claimRef"] = json!({"namespace": "default", "name": name, "uid": claim["metadata"]["uid"]});
         api::create("/api/v1/persistentvolumes", &json!({"metadata": {"name": name}, "spec": volume}));
         // No controller manager runs to bind it.
-        api::patch(&format!("{claims}/{name}/status"), &json!({"status": {"phase": "Bound"}}));
+        api::patch(
+            &format!("{claims}/{name}/status"),
+            &json!({"status": {"phase": "Bound", "capacity": volume["capacity"]}}),
+        );
     }
 
     /// A further pod on the volume that `csi` made for another.

@@ -107,9 +107,7 @@ fn busy_but_running(name: &str) -> Pod {
 /// Someone froze it on purpose, for a checkpoint say, and nobody has deleted it.
 fn frozen_but_running(name: &str) -> Pod {
     let mut pod = super::runtime::frozen_cgroup(name);
-    pod.requires("a live pod was thawed", |pod| {
-        pod.succeeds("cd /sys/fs/cgroup; grep FROZEN freezer$CGROUP/freezer.state || grep 1 .$CGROUP/cgroup.freeze")
-    });
+    pod.requires("a live pod was thawed", super::runtime::is_frozen);
     gets_no_event(&mut pod);
     pod
 }

@@ -1,11 +1,13 @@
 //! Faults to plant. Each drill starts a pod, breaks something and returns the pod; a suite then judges its fate.
 
+pub mod corrupt;
 pub mod empty_dirs;
 pub mod held;
 pub mod hung;
 pub mod live;
 pub mod runtime;
 pub mod volumes;
+pub mod waits;
 
 use std::path::Path;
 
@@ -71,7 +73,9 @@ use drills;
 pub fn all() -> impl Iterator<Item = Drill> {
     // Under cgroup v2, SIGKILL ends a frozen task.
     let copes = |drill: &Drill| drill.name == "frozen_cgroup" && !Path::new("/sys/fs/cgroup/freezer").exists();
-    let all = [volumes::ALL, empty_dirs::ALL, runtime::ALL, hung::ALL, held::ALL, live::ALL].into_iter().flatten();
+    let all = [volumes::ALL, empty_dirs::ALL, runtime::ALL, hung::ALL, held::ALL, waits::ALL, corrupt::ALL, live::ALL]
+        .into_iter()
+        .flatten();
     all.map(move |drill| Drill { fate: if copes(drill) { Fate::Copes } else { drill.fate }, ..*drill })
 }
 
@@ -104,10 +108,11 @@ pub fn in_repair_mode(fate: Fate, mut pod: Pod) {
 
 /// The command that an event suggests, as an operator would copy it.
 fn force_command(message: &str) -> String {
-    let words: Vec<_> = message.split([' ', '`']).collect();
-    let is_command = |words: &&[&str]| matches!(words, ["cri-janitor", "sweep", "--pod", _, "--mode", "force", last] if last.starts_with("--apply"));
-    let command = words.windows(7).find(is_command).unwrap_or_else(|| panic!("no command in: {message}"));
-    command[..6].join(" ") + " --apply"
+    let command = message.rfind("cri-janitor sweep --pod ").map(|start| &message[start..]);
+    command
+        .filter(|it| it.ends_with(" --mode force --apply"))
+        .unwrap_or_else(|| panic!("no command in: {message}"))
+        .into()
 }
 
 pub fn in_force_mode(fate: Fate, mut pod: Pod) {

@@ -33,14 +33,22 @@ pub fn stacked_shm(name: &str) -> Pod {
     pod
 }
 
-/// Freezes with cgroup v1 where the node has it, and with v2 otherwise.
 pub fn frozen_cgroup(name: &str) -> Pod {
     let pod = Spec::secret(name).start();
+    freeze(&pod);
+    pod
+}
+
+/// With cgroup v1 where the node has it, and with v2 otherwise.
+pub fn freeze(pod: &Pod) {
     pod.sh(
         "cd /sys/fs/cgroup
             if [ -d freezer ]; then echo FROZEN >freezer$CGROUP/freezer.state; else echo 1 >.$CGROUP/cgroup.freeze; fi",
     );
-    pod
+}
+
+pub fn is_frozen(pod: &Pod) -> bool {
+    pod.succeeds("cd /sys/fs/cgroup; grep FROZEN freezer$CGROUP/freezer.state || grep 1 .$CGROUP/cgroup.freeze")
 }
 
 /// SIGKILL ends a task that v2 has frozen, so the runtime may cope.
