@@ -46,6 +46,9 @@ enum Question {
         /// The node to ask, for a pod that is gone from the API
         #[arg(long)]
         node: Option<String>,
+        /// Print all that is known instead, as JSON for a bug report, with no secret in it
+        #[arg(long)]
+        bundle: bool,
     },
     /// Show what was done on a node
     Log {
@@ -53,6 +56,12 @@ enum Question {
         /// Only for this pod: NAME, NAMESPACE/NAME or UID
         #[arg(long)]
         pod: Option<String>,
+        /// Only from this time on: an age such as 2h, or a time such as 2026-01-31T03:00Z
+        #[arg(long, value_name = "TIME")]
+        since: Option<String>,
+        /// Only up to this time
+        #[arg(long, value_name = "TIME")]
+        until: Option<String>,
         /// How many of the latest actions to show
         #[arg(long, value_name = "COUNT", default_value_t = 50)]
         tail: usize,
@@ -71,13 +80,15 @@ impl Cli {
         match &self.question {
             Question::Status { node: None } => self.show_nodes(),
             Question::Status { node: Some(node) } => self.ask(node, "status", &[]),
-            Question::Log { node, pod, tail } => {
-                let pod = pod.iter().map(|pod| format!("--pod={pod}"));
-                self.ask(node, "log", &Vec::from_iter(pod.chain([format!("--tail={tail}")])))
+            Question::Log { node, pod, since, until, tail } => {
+                let filters = [("pod", pod), ("since", since), ("until", until)].into_iter();
+                let filters = filters.filter_map(|(flag, value)| Some(format!("--{flag}={}", value.as_ref()?)));
+                self.ask(node, "log", &Vec::from_iter(filters.chain([format!("--tail={tail}")])))
             }
-            Question::Explain { pod, namespace, node } => {
+            Question::Explain { pod, namespace, node, bundle } => {
                 let (node, pod) = self.locate(pod, namespace.as_deref(), node.as_deref())?;
-                self.ask(&node, "explain", &["--".into(), pod])
+                let bundle = bundle.then(|| "--bundle=-".into());
+                self.ask(&node, "explain", &Vec::from_iter(bundle.into_iter().chain(["--".into(), pod])))
             }
         }
     }
