@@ -22,7 +22,8 @@ pub fn is_worth_a_warning(now: SystemTime, pod: Option<&Pod>, finding: &Finding,
     let is_stuck = pod.is_none_or(|pod| pod.stuck_from().is_some_and(|from| from <= now));
     // After a repair or a step of teardown the kubelet needs a moment to go on.
     let is_stalled = pod.is_none_or(|pod| {
-        let mut steps = pod.tasks.iter().filter_map(|task| task.dead_since).chain(pod.finished_since);
+        let mut steps =
+            pod.tasks.iter().filter_map(|task| task.dead_since).chain(pod.finished_since).chain(pod.reported_ended());
         steps.all(|step| step + HOUSEKEEPING <= now) && progress.since_last_repair.is_none_or(|ago| ago >= STUCK_AFTER)
     });
     // The folder of a pod that is gone keeps nobody waiting.
@@ -33,7 +34,7 @@ pub fn is_worth_a_warning(now: SystemTime, pod: Option<&Pod>, finding: &Finding,
         // Otherwise its outcome will tell.
         (Verdict::Due, _) => is_stuck && progress.is_backlogged && is_awaited,
         (Verdict::Waiting, _) => is_stuck && is_stalled && is_awaited,
-        // A pass during an abort sees a task that is on its way out, and one just after a stop sees the kubelet at work.
+        // A pass during an abort sees a task on its way out, and one just after a stop sees the kubelet at work.
         _ if matches!(finding.cause, Cause::BlockedTask | Cause::DeviceClaim | Cause::BusyBlockDevice)
             || finding.cause.is_kubelets_turn() =>
         {

@@ -115,8 +115,7 @@ fn diagnose(seen: Inspected, tree: &Tree, steps: &[UnmountStep], finished: &Fini
     let turn = finished.since() + FIRST_TURN;
     let patience = snapshot.kubelets_turn_from(finished.since()) + snapshot.policy.patience.max(FIRST_TURN);
     // However late the kubelet is, it reports the pod's end a moment before it unmounts.
-    let reported = if let ApiPresence::Listed(api) = &pod.presence { api.terminal_since } else { None };
-    let patience = reported.map_or(patience, |reported| patience.max(reported + HOUSEKEEPING));
+    let patience = pod.reported_ended().map_or(patience, |reported| patience.max(reported + HOUSEKEEPING));
     let the = |mount: &Mount, what: &str| format!("The {mount} {what}");
 
     let dead = mounts.iter().find(|mount| snapshot.health(mount) == Some(Health::Dead));

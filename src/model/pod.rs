@@ -155,6 +155,11 @@ impl Pod {
         !api.terminal && (!self.claims.is_empty() || (!api.claims.is_empty() && !self.teardown_begun))
     }
 
+    /// When the kubelet was seen to report its end to the API server.
+    pub fn reported_ended(&self) -> Option<SystemTime> {
+        if let ApiPresence::Listed(api) = &self.presence { api.terminal_since } else { None }
+    }
+
     /// From when it counts as stuck, if it still has work pending by then.
     pub fn stuck_from(&self) -> Option<SystemTime> {
         let stops = self.tasks.iter().filter_map(|task| task.stop.asked?.checked_add(task.stop.grace));

@@ -1,6 +1,7 @@
 //! What the kubelet waits for that is no mount: hooks, devices, signals and lists.
 
 use super::*;
+use crate::faults::timing;
 
 fn in_a_hook(event: HookEvent) -> Node {
     let mut node = Node::new();
@@ -95,6 +96,11 @@ fn a_kubelet_that_is_late_gets_its_turn_once_it_has_reported_the_end() {
         node
     };
     assert_guards(build, Repair::Unmount, &[("it has only just", |node| api(node.pod()).terminal_since = Some(now()))]);
+
+    let mut node = build();
+    (api(node.pod()).deadline, api(node.pod()).terminal_since) = (Some(ago(60)), Some(now()));
+    let progress = timing::Progress { is_backlogged: false, since_last_repair: None };
+    assert!(!timing::is_worth_a_warning(now(), Some(&node.0.pods[0]), &node.plan()[0], progress));
 }
 
 #[test]
