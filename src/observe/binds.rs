@@ -16,9 +16,6 @@ pub fn add(layout: &Layout, mounts: &MountTable, pods: &mut BTreeMap<&str, Pod>)
             pod.block_devices.push(BlockDevice { path: mount.point.clone(), csi_driver });
         }
     }
-    if !pods.values().any(|pod| pod.is_terminating() || !pod.has_ready_sandbox()) {
-        return;
-    }
     let sources = Sources::new(layout, mounts);
     for mount in mounts.all() {
         let pod = sources.owner(mount).filter(|_| is_the_hosts(layout, mount)).and_then(|uid| pods.get_mut(uid));
@@ -26,7 +23,19 @@ pub fn add(layout: &Layout, mounts: &MountTable, pods: &mut BTreeMap<&str, Pod>)
     }
 }
 
-/// The path is `…/volumeDevices/VOLUME/dev/UID` or `…/volumeDevices/publish/VOLUME/UID`. The name only goes into a message.
+/// Once the kubelet has unmounted a tmpfs volume, only an earlier pass can tell whose its copies are.
+pub fn recall(earlier: &mut Vec<Mount>, mounts: &MountTable, pod: &mut Pod) {
+    let is_still_there =
+        |old: &&Mount| mounts.get(old.id).is_some_and(|new| new.device == old.device && new.point == old.point);
+    pod.propagated.extend(earlier.iter().filter(is_still_there).map(|mount| mount.id));
+    pod.propagated.sort_unstable();
+    pod.propagated.dedup();
+    let binds = pod.propagated.iter().filter_map(|id| mounts.get(*id));
+    *earlier = binds.filter(|mount| mount.is_memory_volume()).cloned().collect();
+}
+
+/// The path is `…/volumeDevices/VOLUME/dev/UID` or `…/volumeDevices/publish/VOLUME/UID`.
+/// The name only goes into a message.
 fn csi_driver(layout: &Layout, path: &Path) -> Option<String> {
     let all = layout.staging().join("kubernetes.io/csi/volumeDevices");
     let volume = path.strip_prefix(&all).ok()?.iter().find(|name| *name != "publish")?;
@@ -84,6 +93,10 @@ mod tests {
 
     /// The IDs, from 2 on, of those mounts that count as propagated from pod `u`. Device 1 is the node's disk.
     fn propagated(mounts: &[(u32, &str, &str)]) -> Vec<u32> {
+        propagated_after(&mut Vec::new(), mounts)
+    }
+
+    fn propagated_after(earlier: &mut Vec<Mount>, mounts: &[(u32, &str, &str)]) -> Vec<u32> {
         let mount = |((device, root, point), id): (&(u32, &str, &str), u32)| Mount {
             id,
             parent: id.min(2) - 1,
@@ -93,10 +106,12 @@ mod tests {
             fs_type: if *device == 1 { "ext4" } else { "tmpfs" }.into(),
             ..Mount::default()
         };
-        let table: Vec<_> = [(1, "/", "/")].iter().chain(mounts).zip(1..).map(mount).collect();
+        let table = Vec::from_iter([(1, "/", "/")].iter().chain(mounts).zip(1..).map(mount)).into();
         let mut pods = BTreeMap::from([("u", Pod::default())]);
-        add(&Layout::at("/k"), &table.into(), &mut pods);
-        pods.remove("u").unwrap().propagated
+        add(&Layout::at("/k"), &table, &mut pods);
+        let mut pod = pods.remove("u").unwrap();
+        recall(earlier, &table, &mut pod);
+        pod.propagated
     }
 
     const VOLUME: &str = "/k/pods/u/volumes/kubernetes.io~empty-dir/v";
@@ -113,6 +128,14 @@ mod tests {
             (1, "/k/pods/u", "/data/d"),
         ];
         assert_eq!(propagated(&mounts), [2, 3]);
+    }
+
+    #[test]
+    fn a_copy_stays_the_pods_after_its_volume_is_unmounted_but_no_other_mount_in_its_place_does() {
+        let (earlier, other) = (&mut Vec::new(), (3, "/", "/other"));
+        assert_eq!(propagated_after(earlier, &[(2, "/", VOLUME), (2, "/", "/data")]), [3]);
+        assert_eq!(propagated_after(earlier, &[other, (2, "/", "/data")]), [3]);
+        assert_eq!(propagated_after(earlier, &[other, (4, "/", "/data")]), [0; 0]);
     }
 
     #[test]

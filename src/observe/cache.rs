@@ -60,6 +60,8 @@ pub(super) struct KnownPod {
     pub unseen_start: UnseenStart,
     pub finished_since: Option<SystemTime>,
     pub network_mounts: Vec<Mount>,
+    /// The binds of its tmpfs volumes on the host's own folders.
+    pub propagated: Vec<Mount>,
     /// By the mount point, relative to the pod's folder.
     pub drivers_answers: HashMap<NodePath, (DriverAnswer, SystemTime)>,
 }

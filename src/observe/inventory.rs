@@ -85,6 +85,7 @@ fn note_first_sightings(cache: &Cache, snapshot: &Snapshot, pod: &mut Pod) {
         let mounts = snapshot.mounts.within(&snapshot.layout.pod(&pod.id.uid));
         known.network_mounts = mounts.filter(|mount| mount.is_network()).cloned().collect();
         known.finished_since = pod.finished_since;
+        binds::recall(&mut known.propagated, &snapshot.mounts, pod);
     }
     let dead: Vec<_> = pod.tasks.iter().map(|task| Dead::check(pod, task).is_some()).collect();
     for (task, _) in pod.tasks.iter_mut().zip(dead).filter(|(_, dead)| *dead) {

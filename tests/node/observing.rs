@@ -1,10 +1,10 @@
 //! `observe` mode names each fault and changes nothing. That also shows that no drill passes without its repair.
 
 use crate::drills::{self, Drill, Fate};
-use crate::support::cli;
 use crate::support::janitor::{self, PARKED, QUARANTINE};
 use crate::support::runner::Scenario;
 use crate::support::wait::{WATCH, throughout, until};
+use crate::support::{cli, node};
 
 pub fn cause_of(drill: &str) -> &'static str {
     match drill {
@@ -60,6 +60,10 @@ fn observe(drill: Drill, name: &str) {
     };
     if drill.goes_on_crio() {
         until("the pod goes", || pod.object().is_none() && !pod.dir.exists());
+    } else if drill.name == "memory_volume_doubles" {
+        // The kubelet gets rid of this pod, but not of the copies.
+        pod.await_event(&["WouldRepair"], &pod.blamed);
+        assert!(node::is_mounted(&pod.disk.join("sub")), "the copies went");
     } else {
         pod.await_event(reasons, &[""; 0]);
         throughout(WATCH / 2, || assert!(pod.object().is_some() || pod.dir.exists(), "the pod went"));
