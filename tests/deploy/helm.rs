@@ -102,7 +102,9 @@ impl Release<'_> {
         self.control.sh("kubectl wait --for=delete pod/stuck --timeout=150s");
         self.await_agents();
         assert_eq!(pids(), before);
-        assert_has(&self.control.sh(&format!("{} log n1 --pod stuck", *PLUGIN)), "busy-mount  done");
+        let log = self.control.sh(&format!("{} log n1 --pod stuck", *PLUGIN));
+        assert_has(&log, "busy-mount  default/stuck  by the agent");
+        assert_has(&log, "Done: unmount");
 
         // Its pod has no copy of another pod's mount.
         let own = first.sh("for pid in $(pgrep -f 'cri-janitor agent'); do

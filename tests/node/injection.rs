@@ -218,6 +218,9 @@ pub fn no_failed_call_leads_a_sweep_to_harm(name: &str) {
 
     // A look costs a fifth of a whole sweep, so what fails in one is judged by the plan that follows from it.
     let orphans = [Orphan::plant(name), Orphan::plant(name).parked()];
+    until("the folders of the two finished pods count as orphaned", || {
+        planned(&cli::run(LOOK)).iter().filter(|repair| repair.contains("kubernetes.io~projected")).count() == 2
+    });
     let mut sound_plan = BTreeSet::new();
     let of_a_look = record(&injector, || sound_plan = planned(&injector.cover(|| cli::run(LOOK))));
     assert!(sound_plan.iter().any(|repair| repair.ends_with("after cutting propagation")), "{sound_plan:#?}");
