@@ -20,8 +20,8 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Option<Finding> {
     judge(snapshot, pod, own(snapshot, pod), inspected.collect()).filter(|_| !is_frozen)
 }
 
-/// The kubelet, a shim or an `umount` that is at work on the pod. Any of them sleeps for a moment now and then, so this is
-/// asked only when nothing else explains a stuck pod.
+/// The kubelet, a shim or an `umount` that is at work on the pod. Any of them sleeps for a moment now and then, so
+/// this is asked only when nothing else explains a stuck pod.
 pub fn find_on_the_host(snapshot: &Snapshot, pod: &Pod) -> Option<Finding> {
     let blocked: Vec<_> = Inspected::check(snapshot, pod).filter(|_| pod.is_stuck(snapshot.now))?.blocked().collect();
     judge(snapshot, pod, blocked.iter().copied().map(describe).collect(), blocked)

@@ -36,7 +36,8 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
             None => continue,
         };
         findings.push(Fault::new(Some(pod), Cause::CniDelFails, sandbox.netns_path(), detail).by_hand((
-            "The namespace and the address are kept until DEL succeeds. Mend the CNI plugin, or its agent among these pods",
+            "The namespace and the address are kept until DEL succeeds. Mend the CNI plugin, or its agent \
+             among these pods",
             advice::on_this_node(snapshot, "get"),
         )));
     }

@@ -11,7 +11,8 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     vec![match Doomed::check(snapshot, pod) {
         Some(doomed) => fault.act(Action::Thaw(doomed, frozen), snapshot.now),
         None if pod.origin == Origin::Api => fault.manual(
-            "Someone may have paused it on purpose. It may be thawed once the pod is deleted and its grace period is over",
+            "Someone may have paused it on purpose. It may be thawed once the pod is deleted and its grace \
+             period is over",
         ),
         None => fault.manual(
             "Someone may have paused it on purpose. It may be thawed once the static pod's manifest is changed or \

@@ -37,7 +37,8 @@ fn shorten(snapshot: &Snapshot) -> advice::Advice {
     if snapshot.list_overflow.is_some()
         && snapshot.pods.iter().any(|pod| !pod.opted_out && Garbage::check(snapshot, pod).is_some())
     {
-        let advice = "In repair mode the dead containers that the kubelet would collect are removed. To do that now, run on the node";
+        let advice = "In repair mode the dead containers that the kubelet would collect are removed. To do that \
+                      now, run on the node";
         return (advice.into(), Some("cri-janitor sweep --mode repair --apply".into()));
     }
     let delete = advice::on_this_node(snapshot, "delete").map(|delete| format!("{delete},status.phase=Succeeded"));

@@ -91,9 +91,13 @@ fn unpublished(snapshot: &Snapshot, pod: &Pod, known: &[Finding]) -> Vec<Finding
             format!("The kubelet waits for the CSI driver {driver} to unpublish {path}{}", kubelets_last_error(pod));
         let fault = Fault::at(pod, Cause::CsiUnpublishPending, &path, detail);
         findings.push(match !snapshot.kubelet_running || (csi.staged && pod.is_gone()) {
-            true => fault.by_hand(advice::restart_kubelet(snapshot, "Its disk is still staged. Mend the driver, then restart the kubelet")),
+            true => fault.by_hand(advice::restart_kubelet(
+                snapshot,
+                "Its disk is still staged. Mend the driver, then restart the kubelet",
+            )),
             false => fault.by_hand((
-                "The kubelet tries again within two minutes. If that fails too, mend the driver, whose pod is among these",
+                "The kubelet tries again within two minutes. If that fails too, mend the driver, whose pod is \
+                 among these",
                 advice::on_this_node(snapshot, "get"),
             )),
         });
@@ -156,7 +160,9 @@ fn with_no_rule(snapshot: &Snapshot, pod: &Pod, has_an_error: bool) -> Advice {
         has_an_error || !pod.calls.is_empty() || matches!(&pod.kubelet_errors, Known::Is(errors) if !errors.is_empty());
     match has_a_lead && snapshot.kubelet_running {
         true => (
-            "Mend what that names, and the kubelet tries again. cri-janitor has no rule for it; to report the case, attach the file that this writes".into(),
+            "Mend what that names, and the kubelet tries again. cri-janitor has no rule for it; to report the case, \
+             attach the file that this writes"
+                .into(),
             Some(format!("cri-janitor explain {} --bundle", pod.id.shell_word())),
         ),
         false => advice::restart_kubelet(snapshot, "If the pod is still there in two minutes, restart the kubelet"),

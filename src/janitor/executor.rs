@@ -1,6 +1,7 @@
 //! Starts a plan's due repairs, as far as the rate limit and the free workers allow.
 //!
-//! Parking goes to `parking`, calls to a CSI driver or to the runtime are made here, and everything else runs in a worker process.
+//! Parking goes to `parking`, calls to a CSI driver or to the runtime are made here, and everything else runs in
+//! a worker process.
 
 use std::collections::{HashMap, HashSet};
 use std::io::ErrorKind;

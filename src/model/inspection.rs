@@ -54,7 +54,7 @@ pub struct Holder {
     pub pid: i32,
     pub command: String,
     pub pod: Option<PodRef>,
-    /// What it has open, mapped, or as its working folder. A holder with PID 0 is a loop device, and has its own path here.
+    /// What it has open, mapped, or as its working folder. For a loop device, which has PID 0, the device.
     pub path: NodePath,
     pub mount: MountId,
 }

@@ -1,4 +1,4 @@
-//! The kubelet's warnings about a pod, from the API server. They hold the runtime's errors where its log is out of reach.
+//! The kubelet's warnings about a pod, from the API server. They stand in for its log.
 //!
 //! A kubelet's credentials may not read events. The agent's pod has a token that may, and a command can be given one.
 

@@ -68,13 +68,16 @@ impl Sources {
 
     /// For the sandboxes of pods in Terminating that had ended before they were first seen.
     pub async fn recover_netns_paths(&mut self, cache: &Cache, runtime: &RuntimeClient, reader: &Reader) {
+        let is_waiting = |uid: &str| match cache.cluster.presence(uid).0 {
+            ApiPresence::Listed(pod) => pod.deadline.is_some() && !pod.terminal,
+            _ => false,
+        };
         let is_wanted = |sandbox: &&PodSandbox| {
-            let is_waiting = || matches!(cache.cluster.presence(sandbox.uid()).0, ApiPresence::Listed(pod) if pod.deadline.is_some() && !pod.terminal);
             sandbox.state() == PodSandboxState::SandboxNotready
                 && self.uids.contains(sandbox.uid())
                 && !cache.memory().tasks.contains_key(&sandbox.id)
                 && self.notes.get(&sandbox.id).is_none_or(|note| note.netns.is_none())
-                && is_waiting()
+                && is_waiting(sandbox.uid())
         };
         let ask = |id: String| async move {
             let path = runtime.netns_of(&id).await?;

@@ -1,4 +1,4 @@
-//! Files that were moved aside, each in a folder with the record of its origin. They stay until an operator says otherwise.
+//! Files that were moved aside, each in a folder with the record of its origin. Only an operator removes one.
 
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};

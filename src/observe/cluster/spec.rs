@@ -1,5 +1,5 @@
-//! The parts of a pod's spec and status that bear on its end, such as its lifecycle hooks and resource claims. No command
-//! or URL is kept.
+//! The parts of a pod's spec and status that bear on its end, such as its lifecycle hooks and resource claims.
+//! No command or URL is kept.
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;

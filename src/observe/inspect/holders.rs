@@ -97,7 +97,7 @@ impl Uses {
     }
 }
 
-/// With the devices that are stacked on it, such as those of a volume group that the host's LVM found on a guest's disk.
+/// With the devices that are stacked on it, such as those that the host's LVM found on a guest's disk.
 fn describe_loop_device(device: &Path) -> io::Result<String> {
     let name = |path: &Path| printable(path.file_name().unwrap_or_default().as_bytes());
     let above = list_folder(Path::new("/sys/block").join(name(device)).join("holders"))?;
