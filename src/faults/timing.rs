@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
 
 use crate::model::{
-    Cause, Doomed, Finding, HOUSEKEEPING, HUNG_LASTS, Pod, Remedy, STUCK_AFTER, Snapshot, Verdict,
+    Cause, Doomed, FIRST_TURN, Finding, HOUSEKEEPING, HUNG_LASTS, Pod, Remedy, STUCK_AFTER, Snapshot, Verdict,
     needs_inspection_from,
 };
 
@@ -16,6 +16,8 @@ pub struct Progress {
     pub is_backlogged: bool,
     /// How long ago the finding's pod was last repaired.
     pub since_last_repair: Option<Duration>,
+    /// How long ago a pass first made this finding.
+    pub since_first_seen: Duration,
 }
 
 pub fn is_worth_a_warning(now: SystemTime, pod: Option<&Pod>, finding: &Finding, progress: Progress) -> bool {
@@ -33,7 +35,8 @@ pub fn is_worth_a_warning(now: SystemTime, pod: Option<&Pod>, finding: &Finding,
         (Verdict::SwitchedOff | Verdict::OptedOut, Remedy::Act { not_before, .. }) => is_stuck || *not_before <= now,
         // Otherwise its outcome will tell.
         (Verdict::Due, _) => is_stuck && progress.is_backlogged && is_awaited,
-        (Verdict::Waiting, _) => is_stuck && is_stalled && is_awaited,
+        // A single pass can catch the kubelet between two steps of a teardown.
+        (Verdict::Waiting, _) => is_stuck && is_stalled && is_awaited && progress.since_first_seen >= FIRST_TURN,
         // A pass during an abort sees a task on its way out, and one just after a stop sees the kubelet at work.
         _ if matches!(finding.cause, Cause::BlockedTask | Cause::DeviceClaim | Cause::BusyBlockDevice)
             || finding.cause.is_kubelets_turn() =>

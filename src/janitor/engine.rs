@@ -5,17 +5,22 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use super::executor::{Executor, Started};
 use super::handoff;
 use super::policy::LivePolicy;
 use crate::faults::{self, timing};
-use crate::model::{Action, Finding, Policy, Snapshot, Verdict};
+use crate::model::{Action, Finding, FindingKey, Policy, Snapshot, Verdict};
 use crate::observe::{Depth, Observer, Scope, Selection};
 use crate::report::{EventTarget, Recorder};
+
+/// Longer than any pause between two sweeps.
+const FINDINGS_REMEMBERED: Duration = Duration::from_secs(60);
 
 pub struct Plan {
     pub snapshot: Snapshot,
@@ -33,6 +38,9 @@ pub struct Engine {
     agent: Option<PathBuf>,
     #[new(default)]
     agent_stands_by: OnceCell<()>,
+    /// When each finding that waits was first and last made.
+    #[new(default)]
+    waiting: Mutex<HashMap<FindingKey, (Instant, Instant)>>,
 }
 
 impl Engine {
@@ -75,12 +83,18 @@ impl Engine {
 
     fn warn(&self, Plan { snapshot, findings }: &Plan, started: &Started, is_mid_call: bool) {
         let pods: HashMap<_, _> = snapshot.pods.iter().map(|pod| (&pod.id.uid, pod)).collect();
+        let (mut waiting, now) = (self.waiting.lock(), Instant::now());
+        waiting.retain(|_, (_, last)| now - *last < FINDINGS_REMEMBERED);
+        for finding in findings.iter().filter(|finding| finding.verdict == Verdict::Waiting) {
+            waiting.entry(finding.key()).or_insert((now, now)).1 = now;
+        }
         // Whatever blocks the pod during a call may be over when that returns.
         for finding in findings.iter().filter(|finding| !is_mid_call || finding.verdict == Verdict::Observed) {
             let pod = finding.pod.as_ref().and_then(|pod| pods.get(&pod.uid).copied());
             let progress = timing::Progress {
                 is_backlogged: started.over_limit || started.deferred,
                 since_last_repair: pod.and_then(|pod| self.recorder.last_repair(&pod.id.uid)).map(|at| at.elapsed()),
+                since_first_seen: waiting.get(&finding.key()).map_or(Duration::ZERO, |(first, _)| now - *first),
             };
             if timing::is_worth_a_warning(snapshot.now, pod, finding, progress) {
                 self.recorder.unrepaired(&EventTarget::of(pod), finding);

@@ -15,6 +15,8 @@ const JOURNAL_LINES: &str = "--lines=4000";
 const RKE2_LOG: &str = "/var/lib/rancher/rke2/agent/logs/kubelet.log";
 /// These say why a pod did not start, and may quote its spec or what a driver made of its secrets.
 const OF_A_START: [&str; 5] = ["StartContainer", "CreatePodSandbox", "MountVolume.", "MapVolume.", "Unhandled Error"];
+/// cAdvisor names the cgroup of each pod that has just ended.
+const OF_STATISTICS: &str = "RecentStats";
 /// From any of these on, the kubelet quotes a pod's spec or commands.
 const QUOTES_THE_POD: [&str; 7] =
     ["&Container{", "&Pod{", "SandboxConfig{", "command '", "hook (", "Get \"", "Mounting arguments"];
@@ -89,7 +91,8 @@ pub fn without_secrets(error: &str) -> Option<String> {
         error.split_once("). Error: ").map_or(error, |(_, cause)| cause).replace("\\\"", "\"").replace("\\n", " ");
     let end = QUOTES_THE_POD.iter().filter_map(|quote| error.find(quote)).min().unwrap_or(error.len());
     let kept = error[..end].split_whitespace().collect::<Vec<_>>().join(" ");
-    (!kept.is_empty() && !OF_A_START.iter().any(|word| error.contains(word))).then_some(kept)
+    let is_beside_the_point = OF_A_START.iter().chain([&OF_STATISTICS]).any(|word| error.contains(word));
+    (!kept.is_empty() && !is_beside_the_point).then_some(kept)
 }
 
 #[cfg(test)]
@@ -106,6 +109,7 @@ mod tests {
 E1231 05:04:54.1 7 pod_workers.go:1] "Error syncing pod, skipping" err="failed to \"KillPodSandbox\"" podUID="u"
 I1231 05:04:54.1 7 kubelet.go:1] "No error" err="not this"
  nor this
+E1231 05:04:54.1 7 stats.go:1] "Partial failure" err="partial failures: [\"/podu\": RecentStats: no data]"
 E1231 05:04:54.1 7 nested.go:1] Operation failed. No retries until then (4s). Error: UnmountVolume.TearDown failed
 Output: busy
 E1231 05:04:54.1 7 a.go:1] "Failed" err=<

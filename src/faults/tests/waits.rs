@@ -97,10 +97,15 @@ fn a_kubelet_that_is_late_gets_its_turn_once_it_has_reported_the_end() {
     };
     assert_guards(build, Repair::Unmount, &[("it has only just", |node| api(node.pod()).terminal_since = Some(now()))]);
 
-    let mut node = build();
-    (api(node.pod()).deadline, api(node.pod()).terminal_since) = (Some(ago(60)), Some(now()));
-    let progress = timing::Progress { is_backlogged: false, since_last_repair: None };
-    assert!(!timing::is_worth_a_warning(now(), Some(&node.0.pods[0]), &node.plan()[0], progress));
+    let warns = |reported, seen_for| {
+        let mut node = build();
+        node.0.policy.patience = Duration::from_secs(86_400);
+        (api(node.pod()).deadline, api(node.pod()).terminal_since) = (Some(ago(60)), Some(ago(reported)));
+        let since_first_seen = Duration::from_secs(seen_for);
+        let progress = timing::Progress { is_backlogged: false, since_last_repair: None, since_first_seen };
+        timing::is_worth_a_warning(now(), Some(&node.0.pods[0]), &node.plan()[0], progress)
+    };
+    assert_eq!([warns(10, 5), warns(0, 5), warns(10, 0)], [true, false, false]);
 }
 
 #[test]
