@@ -2,39 +2,16 @@
 
 use std::fs;
 
-use k8s_cri::v1::{ContainerConfig, ContainerMetadata, CreateContainerRequest, ImageSpec, ListContainersRequest};
-use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
+use crate::drills::node_wide::{empty_lease, frozen_static_pod, push_the_list_over_its_limit, runs, write_manifest};
 use crate::drills::waits::dra_driver_fails;
 use crate::support::cli::{self, await_finding};
 use crate::support::csi::Backing;
-use crate::support::pod::Pod;
-use crate::support::shell::{Process, sh};
-use crate::support::spec::{IMAGE, Spec};
+use crate::support::shell::sh;
+use crate::support::spec::Spec;
 use crate::support::wait::{WATCH, throughout, until};
-use crate::support::{api, cri, dra, janitor, node};
-
-/// Its collector is stopped meanwhile, or it would take the containers while they are still few.
-fn push_the_list_over_its_limit(pod: &Pod) {
-    let kubelet = Process::from_file("/run/kubelet.pid");
-    kubelet.suspend();
-    for attempt in 0..18 {
-        let config = ContainerConfig {
-            metadata: Some(ContainerMetadata { name: "old".into(), attempt }),
-            image: Some(ImageSpec { image: IMAGE.into(), ..Default::default() }),
-            annotations: [("large".into(), "x".repeat(1_000_000))].into(),
-            labels: [("io.kubernetes.pod.uid".into(), pod.uid.clone())].into(),
-            ..Default::default()
-        };
-        let (pod_sandbox_id, sandbox_config) = (pod.running().sandbox.clone(), cri::sandbox_config(pod));
-        let request = CreateContainerRequest { pod_sandbox_id, config: Some(config), sandbox_config };
-        cri::call(cri::v1(node::runtime_socket()).create_container(request)).unwrap();
-    }
-    kubelet.signal(Signal::SIGCONT);
-    let listed = cri::call(cri::v1(node::runtime_socket()).list_containers(ListContainersRequest::default()));
-    assert!(listed.unwrap_err().message().contains("trying to send message larger than max"));
-}
+use crate::support::{api, dra, janitor, node};
 
 pub fn list_is_over_its_limit(name: &str) {
     let (pod, live) = (Spec::secret(name).start(), Spec::secret(&format!("{name}-live")).start());
@@ -45,28 +22,6 @@ pub fn list_is_over_its_limit(name: &str) {
     pod.await_event(&["Repaired"], &["larger than max"]);
     pod.await_gone();
     assert!(live.running().process.is_alive() && live.restarts() == 0);
-}
-
-fn write_manifest(name: &str, version: &str, comment: &str) {
-    let manifest = Spec::memory(name).container(json!({"env": [{"name": "VERSION", "value": version}]})).manifest;
-    fs::write(format!("/etc/kubernetes/{name}"), format!("# {comment}\n{manifest}")).unwrap();
-    fs::rename(format!("/etc/kubernetes/{name}"), format!("/etc/kubernetes/manifests/{name}.yaml")).unwrap();
-}
-
-fn runs(version: &str) -> bool {
-    !sh(&format!("grep -slzx VERSION={version} /proc/[0-9]*/environ || true")).is_empty()
-}
-
-/// Freezes version 1 of a static pod, and returns it.
-fn frozen_static_pod(name: &str) -> Pod {
-    write_manifest(name, &format!("{name}-1"), "");
-    let mut mirror = Pod::new(&format!("{name}-node"), name, "");
-    mirror.await_ready();
-    let uid = mirror.object().unwrap()["metadata"]["annotations"]["kubernetes.io/config.hash"].clone();
-    let mut pod = Pod::new(&mirror.name, uid.as_str().unwrap(), "");
-    pod.runs_as(mirror.running().clone());
-    crate::drills::runtime::freeze(&pod);
-    pod
 }
 
 /// On a control plane the API server may be the very pod.
@@ -101,9 +56,9 @@ pub fn dra_driver_is_gone(name: &str) {
 
 pub fn lease_was_never_filled_in(name: &str) {
     let live = Spec::secret(name).start();
-    let (lost, in_use) = (live.running().lease.with_file_name("10.88.3.250"), &live.running().lease);
+    let (lost, in_use) = (empty_lease(), &live.running().lease);
     let owner = fs::read(in_use).unwrap();
-    sh(&format!(": >{lost:?}; : >{in_use:?}; touch -d yesterday {lost:?} {in_use:?}"));
+    sh(&format!(": >{in_use:?}; touch -d yesterday {in_use:?}"));
     until("the lease is released", || cli::run("sweep --apply").code != 1 && !lost.exists());
     assert!(in_use.exists(), "the address of a live pod was released");
     fs::write(in_use, owner).unwrap();

@@ -91,7 +91,7 @@ struct Strike {
     downtime: Duration,
 }
 
-/// Each kind comes up in turn, in a random order.
+/// Each kind of restart comes up in turn, in a random order. In a full run each fault of the node comes once.
 fn schedule(pods: usize, kills: bool, rng: &mut Rng) -> Vec<Strike> {
     let mut kinds = short_or_full(Vec::new(), Disruption::RESTARTS.to_vec());
     if kills {
@@ -101,6 +101,9 @@ fn schedule(pods: usize, kills: bool, rng: &mut Rng) -> Vec<Strike> {
     while !kinds.is_empty() && (strikes.is_empty() || strikes.len() < pods / if kills { 18 } else { 80 }) {
         rng.shuffle(&mut kinds);
         strikes.extend(kinds.iter().map(|kind| (*kind, Duration::from_millis(rng.u64(..short_or_full(300, 3000))))));
+    }
+    for fault in Disruption::FAULTS.into_iter().filter(|_| size::is_full()) {
+        strikes.insert(rng.usize(..=strikes.len()), (fault, Duration::ZERO));
     }
     // The last fifth is calm, so that the proxy that is measured has seen some pods first.
     let spacing = pods as f64 * 0.8 / strikes.len() as f64;
@@ -144,7 +147,7 @@ fn churn(lives: &[Life], strikes: &[Strike]) -> Vec<String> {
                     until("another pod has its fault", || planted.load(Relaxed) > count || is_paused());
                 }
                 await_no_pause();
-                strike.disruption.strike(strike.downtime);
+                strike.disruption.strike(&format!("strike{}", fastrand::u32(..)), strike.downtime);
             });
         }
     });
@@ -160,6 +163,8 @@ impl Life {
 
     /// Events are not awaited, since a killed proxy takes those that it has not sent along.
     fn live(&self, planted: &AtomicU64) {
+        let kubelet = kubelets_pid();
+        let is_restarted_with = |fault| self.drill.name.starts_with(fault) && kubelets_pid() != kubelet;
         let mut pod = (self.drill.plant)(&self.name);
         planted.fetch_add(1, Relaxed);
         thread::sleep(self.pause);
@@ -173,9 +178,18 @@ impl Life {
                 pod.delete();
                 // Past the grace period and the patience.
                 thread::sleep(Duration::from_secs(8) + self.pause);
-                assert!(self.drill.fate == Fate::Kept || pod.object().is_some(), "the pod was forced away");
+                let stays = self.drill.fate == Fate::Kept || pod.object().is_some();
+                // A new kubelet forgets a device that the last one was unmapping, and unmounts without waiting for DRA.
+                assert!(stays || is_restarted_with("raw_block"), "the pod was forced away");
+                if is_restarted_with("dra") {
+                    pod.allow_force();
+                }
                 pod.assert_unharmed();
                 until("the fault is lifted", || catch(|| pod.lift_fault()).is_ok());
+                until(&format!("{} leaves Terminating", pod.name), || pod.object().is_none());
+                if is_restarted_with("raw_block") {
+                    unmap(&pod);
+                }
             }
             Fate::Lives => pod = retire(pod),
         }
@@ -184,6 +198,17 @@ impl Life {
         assert!(precious.is_err() || precious.is_ok_and(|text| text == "precious"), "DATA CHANGED");
         tidy(&pod);
     }
+}
+
+/// As an operator would, for a device that the kubelet has forgotten.
+fn unmap(pod: &Pod) {
+    let bind = drills::waits::bind_of_the_device(pod);
+    pod.sh("losetup -nO NAME,BACK-FILE | awk -v uid=$POD '$2 ~ uid {print $1}' | xargs -r losetup -d");
+    until("the bind is gone", || !node::is_mounted(&bind) || pod.succeeds(&format!("umount {}", bind.display())));
+}
+
+fn kubelets_pid() -> Option<String> {
+    fs::read_to_string("/run/kubelet.pid").ok()
 }
 
 /// Checks a pod that had to live through its fault, and deletes it. Returns it without the checks of a live pod.

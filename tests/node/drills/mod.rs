@@ -5,6 +5,7 @@ pub mod empty_dirs;
 pub mod held;
 pub mod hung;
 pub mod live;
+pub mod node_wide;
 pub mod runtime;
 pub mod volumes;
 pub mod waits;

@@ -55,7 +55,7 @@ pub fn dra_driver_fails(name: &str) -> Pod {
 }
 
 /// The kubelet's bind of the device, on which it keeps a loop device as a lock.
-fn bind_of_the_device(pod: &Pod) -> PathBuf {
+pub fn bind_of_the_device(pod: &Pod) -> PathBuf {
     format!("/var/lib/kubelet/plugins/kubernetes.io~local-volume/volumeDevices/{}/{}", pod.name, pod.uid).into()
 }
 
