@@ -2,8 +2,7 @@
 
 use super::{Fault, first_few};
 use crate::model::{
-    Action, Cause, Dead, Doomed, Finding, HOUSEKEEPING, InitProcess, Known, Pod, Process, Snapshot, StopErrorKind,
-    Task, TaskState,
+    Action, Cause, Dead, Doomed, Finding, HOUSEKEEPING, InitProcess, Known, Pod, Process, Snapshot, StopErrorKind, Task,
 };
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
@@ -41,9 +40,7 @@ fn hung(pod: &Pod) -> Option<(Vec<Process>, String)> {
 fn wedged(pod: &Pod) -> Option<(Vec<Process>, String)> {
     let why = |task: &Task| match task.stop.error.as_ref()?.kind {
         StopErrorKind::LostState => Some("whose state crun has already deleted"),
-        StopErrorKind::Signal if task.state == TaskState::Running => {
-            Some("which is dead, since its signals are refused")
-        }
+        StopErrorKind::Signal if task.is_unended() => Some("which is dead, since its signals are refused"),
         _ => None,
     };
     let (task, why) = pod.tasks.iter().rev().find_map(|task| Some((task, Dead::check(pod, task).and(why(task))?)))?;

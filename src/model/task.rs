@@ -69,6 +69,12 @@ impl Task {
         cgroup.path.iter().any(|name| name.to_str().is_some_and(|name| name.contains(&self.id)))
     }
 
+    /// A sandbox that containerd could not load at its restart is listed as ended. Only its error tells otherwise.
+    pub fn is_unended(&self) -> bool {
+        let is_unknown = self.stop.error.as_ref().is_some_and(|error| error.text.contains("SANDBOX_UNKNOWN"));
+        self.state != TaskState::Ended || is_unknown
+    }
+
     pub fn failed_on(&self, kind: StopErrorKind) -> Option<&str> {
         self.stop.error.as_ref().filter(|error| error.kind == kind).map(|error| error.text.as_str())
     }

@@ -16,7 +16,7 @@ use super::scope::{Depth, Scope, Selection};
 use super::shims;
 use crate::kernel::{Role, Workers};
 use crate::model::{
-    Doomed, HOUSEKEEPING, Inspection, Known, Layout, Mode, Mount, Parked, Pod, PodRef, Shim, Snapshot, Task, TaskState,
+    Doomed, HOUSEKEEPING, Inspection, Known, Layout, Mode, Mount, Parked, Pod, PodRef, Shim, Snapshot, Task,
     VolumeKind, needs_inspection_from,
 };
 
@@ -112,7 +112,7 @@ impl Inspector<'_> {
         let is_stopping = |pod: &Pod| Doomed::check(snapshot, pod).is_some() || pod.is_stop_asked();
         let pods = troubled.iter().map(|index| (*index, &snapshot.pods[*index])).filter(|(_, pod)| is_stopping(pod));
         // CRI-O calls a container ended even if its hung shim has not collected the process.
-        let is_unended = |task: &Task| task.state != TaskState::Ended || task.pid().is_some();
+        let is_unended = |task: &Task| task.is_unended() || task.pid().is_some();
         let unended: Vec<_> = pods.filter(|(_, pod)| pod.tasks.iter().any(is_unended)).collect();
         if unended.is_empty() {
             return Vec::new();

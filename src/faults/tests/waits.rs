@@ -72,6 +72,11 @@ fn a_shim_goes_only_if_it_cannot_end_a_container_that_is_dead() {
             ("it has been ended since", |node| node.pod().tasks[0].state = TaskState::Ended),
         ],
     );
+
+    let mut node = build();
+    let error = RuntimeError::new(StopErrorKind::Signal, r#"in "SANDBOX_UNKNOWN" state: permission denied"#);
+    (node.pod().tasks[0].state, node.pod().tasks[0].stop.error) = (TaskState::Ended, Some(error));
+    assert!(node.due().contains(&Repair::Kill));
 }
 
 #[test]
