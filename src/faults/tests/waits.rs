@@ -76,7 +76,7 @@ fn a_shim_goes_only_if_it_cannot_end_a_container_that_is_dead() {
     let mut node = build();
     let error = RuntimeError::new(StopErrorKind::Signal, r#"in "SANDBOX_UNKNOWN" state: permission denied"#);
     (node.pod().tasks[0].state, node.pod().tasks[0].stop.error) = (TaskState::Ended, Some(error));
-    assert!(node.due().contains(&Repair::Kill));
+    assert!(node.due().iter().any(|action| action.repair() == Repair::Kill));
 }
 
 #[test]
