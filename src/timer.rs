@@ -7,7 +7,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
 pub const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
-const STRAY_INTERVAL: Duration = Duration::from_secs(20);
+pub const STRAY_INTERVAL: Duration = Duration::from_secs(20);
 
 #[derive(Default)]
 pub struct SweepTimer {
@@ -25,10 +25,12 @@ impl SweepTimer {
         }
     }
 
-    pub async fn wait(&self) {
-        let due = || self.sweep.lock().unwrap_or_else(|| Instant::now() + SWEEP_INTERVAL);
+    /// Says whether anyone has asked for a sweep.
+    pub async fn wait(&self, at_most: Duration) -> bool {
+        let latest = Instant::now() + at_most;
+        let due = || self.sweep.lock().map_or(latest, |due| due.min(latest));
         while timeout_at(due(), self.moved.notified()).await.is_ok() {}
-        *self.sweep.lock() = None;
+        self.sweep.lock().take().is_some()
     }
 
     pub fn look_for_strays_soon(&self) {

@@ -5,37 +5,15 @@ use std::future::poll_fn;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use h2::{Reason, RecvStream, SendStream};
-use http::HeaderMap;
 
 use super::grpc;
+use super::http2::{End, Reason, Receiver, Sender};
 use crate::cri::{Code, Status};
-
-/// This much is queued without asking for room, so that a small message leaves in one write with its headers.
-const SENT_WITHOUT_WAITING: usize = 64 << 10;
 
 /// Sees a response pass. It is dropped without an `end` if the caller gives up first.
 pub trait Watcher: Send + Sync + 'static {
     fn data(&mut self, _chunk: &Bytes) {}
     fn end(&mut self, code: Code);
-}
-
-#[derive(Clone, Debug)]
-pub(super) enum End {
-    Plain,
-    Trailers(HeaderMap),
-    Reset(Reason),
-    /// The connection was lost, for this reason.
-    Broken(String),
-}
-
-impl From<h2::Error> for End {
-    fn from(error: h2::Error) -> Self {
-        match error.reason() {
-            Some(reason) if error.is_reset() && error.is_remote() => Self::Reset(reason),
-            _ => Self::Broken(error.to_string()),
-        }
-    }
 }
 
 impl End {
@@ -59,7 +37,7 @@ impl End {
 }
 
 enum Rest {
-    Arriving(RecvStream),
+    Arriving(Receiver),
     Ended(End),
 }
 
@@ -70,8 +48,8 @@ pub struct Body {
     watchers: Vec<Box<dyn Watcher>>,
 }
 
-impl From<RecvStream> for Body {
-    fn from(stream: RecvStream) -> Self {
+impl From<Receiver> for Body {
+    fn from(stream: Receiver) -> Self {
         Self { held: VecDeque::new(), rest: Rest::Arriving(stream), watchers: Vec::new() }
     }
 }
@@ -94,7 +72,7 @@ impl Body {
     pub(super) fn bare_end(&self) -> Option<&End> {
         match &self.rest {
             _ if !self.held.is_empty() => None,
-            Rest::Arriving(stream) => stream.is_end_stream().then_some(&End::Plain),
+            Rest::Arriving(stream) => stream.is_at_plain_end().then_some(&End::Plain),
             Rest::Ended(end) => Some(end),
         }
     }
@@ -117,34 +95,27 @@ impl Body {
     }
 
     /// Relays the body at the reader's pace. Returns an end that was not sent, because it is no regular one.
-    pub(super) async fn copy_to(mut self, to: &mut SendStream<Bytes>) -> Option<End> {
-        let mut sent = 0;
+    pub(super) async fn copy_to(mut self, to: &mut Sender) -> Option<End> {
         loop {
             let next = poll_fn(|cx| match self.poll_chunk(cx) {
-                Poll::Pending => to.poll_reset(cx).map(|_| None),
+                Poll::Pending => to.poll_aborted(cx).map(|()| None),
                 chunk => chunk.map(Some),
             });
             let Some(chunk) = next.await? else { break };
-            if sent >= SENT_WITHOUT_WAITING {
-                to.reserve_capacity(1);
-                while to.capacity() == 0 {
-                    poll_fn(|cx| to.poll_capacity(cx)).await?.ok()?;
-                }
-            }
-            sent = chunk.len().saturating_add(sent);
-            let last = matches!(self.bare_end(), Some(End::Plain));
-            to.send_data(chunk, last).ok()?;
-            if last {
+            let is_last = matches!(self.bare_end(), Some(End::Plain));
+            // A failure to send means that the reader is gone, and there is nobody to tell.
+            to.send_data(chunk, is_last).await.then_some(())?;
+            if is_last {
                 self.finish();
                 return None;
             }
         }
-        // A failure to send means that the reader is gone, and there is nobody to tell.
         match self.finish() {
-            End::Plain => to.send_data(Bytes::new(), true).ok().and(None),
-            End::Trailers(trailers) => to.send_trailers(trailers).ok().and(None),
-            end => Some(end),
+            End::Plain => _ = to.send_data(Bytes::new(), true).await,
+            End::Trailers(trailers) => to.send_headers(&trailers, true),
+            end => return Some(end),
         }
+        None
     }
 
     /// Takes the end of a body that has no bytes left, and tells the watchers.
@@ -170,20 +141,11 @@ impl Body {
     }
 
     fn poll_arrival(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
-        while let Rest::Arriving(stream) = &mut self.rest {
-            self.rest = Rest::Ended(match ready!(stream.poll_data(cx)) {
-                Some(Ok(chunk)) if chunk.is_empty() => continue,
-                Some(Ok(chunk)) => {
-                    // This fails only for a stream that is closed and needs no more room.
-                    let _ = stream.flow_control().release_capacity(chunk.len());
-                    return Poll::Ready(Some(chunk));
-                }
-                Some(Err(error)) => error.into(),
-                None => match ready!(stream.poll_trailers(cx)) {
-                    Ok(trailers) => trailers.map_or(End::Plain, End::Trailers),
-                    Err(error) => error.into(),
-                },
-            });
+        if let Rest::Arriving(stream) = &mut self.rest {
+            match ready!(stream.poll_data(cx)) {
+                Ok(chunk) => return Poll::Ready(Some(chunk)),
+                Err(end) => self.rest = Rest::Ended(end),
+            }
         }
         Poll::Ready(None)
     }

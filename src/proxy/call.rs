@@ -6,27 +6,36 @@ use std::time::Duration;
 use futures_util::future::{BoxFuture, FutureExt};
 use tokio::time::Instant;
 
-use super::{Body, Watcher, grpc};
+use super::body::{Body, Watcher};
+use super::grpc;
+use super::http2::{Headers, Opener};
 use crate::cri::{Method, Status};
 
 /// What is known of a call before its body is read.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone)]
 pub struct Call {
     pub method: Method,
     /// `None` if the caller is in a PID namespace that the proxy cannot see.
     pub peer_pid: Option<i32>,
     pub first_of_connection: bool,
     pub received: Instant,
+    /// When the caller gives up, if it has said so.
+    pub deadline: Option<Instant>,
+    pub link: Link,
 }
+
+/// A client's connection to the runtime. It closes when the client and the last of its calls are gone.
+#[derive(Clone, Default)]
+pub struct Link(pub(super) Arc<tokio::sync::Mutex<Option<Arc<Opener>>>>);
 
 pub struct Request {
     pub call: Call,
-    pub head: http::request::Parts,
+    pub head: Headers,
     pub body: Body,
 }
 
 pub struct Response {
-    pub head: http::response::Parts,
+    pub head: Headers,
     pub body: Body,
     /// How long the runtime took over this answer; zero for one that the proxy made.
     pub runtime_time: Duration,
@@ -34,12 +43,12 @@ pub struct Response {
 
 impl Response {
     pub fn error(status: Status) -> Self {
-        Self { head: status.into_http::<()>().into_parts().0, body: Body::empty(), runtime_time: Duration::ZERO }
+        Self { head: grpc::trailers_only(&status), body: Body::empty(), runtime_time: Duration::ZERO }
     }
 
     /// Shows `watcher` the body as it is relayed, without holding any of it back.
     pub fn watch(&mut self, mut watcher: impl Watcher) {
-        match grpc::code(&self.head.headers) {
+        match grpc::code(&self.head) {
             Some(code) => watcher.end(code),
             None => self.body.watch(Box::new(watcher)),
         }

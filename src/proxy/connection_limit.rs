@@ -43,10 +43,10 @@ pub struct ConnectionLimit {
 }
 
 impl ConnectionLimit {
-    /// A connection takes two descriptors, and three quarters of them are left for the rest of the process.
+    /// A connection takes four descriptors with its link to the runtime. Three quarters of them are left for the rest of the process.
     pub fn within_descriptor_limit() -> Self {
         let descriptors = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft);
-        let limit = (descriptors / 8).clamp(8, MOST) as usize;
+        let limit = (descriptors / 16).clamp(8, MOST) as usize;
         Self { limit, clients: HashMap::new(), warning: LogThrottle::default() }
     }
 

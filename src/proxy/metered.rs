@@ -2,20 +2,19 @@
 
 use tokio::time::Instant;
 
-use super::{Next, Request, Watcher, grpc};
+use super::{Call, Next, Request, Watcher};
 use crate::cri::{Code, Method};
 use crate::report::Metrics;
 
 pub fn layer(metrics: Metrics) -> impl tower::Layer<Next, Service = Next> {
     super::layer(move |request: Request, next: &Next| {
-        let call = request.call;
-        let deadline = grpc::timeout(&request.head.headers).and_then(|timeout| call.received.checked_add(timeout));
-        metrics.call_began(call.method);
-        let meter = Meter { metrics: metrics.clone(), method: call.method, deadline, code: None };
+        let Call { method, received, deadline, .. } = request.call;
+        metrics.call_began(method);
+        let meter = Meter { metrics: metrics.clone(), method, deadline, code: None };
         let response = next.run(request);
         Box::pin(async move {
             let mut response = response.await;
-            meter.metrics.call_delayed(call.method, call.received.elapsed().saturating_sub(response.runtime_time));
+            meter.metrics.call_delayed(method, received.elapsed().saturating_sub(response.runtime_time));
             response.watch(meter);
             response
         })

@@ -6,21 +6,18 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
-use h2::server::SendResponse;
 use tokio::net::UnixListener;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::authority::Adapter;
-use super::batched::Batched;
-use super::body::End;
 use super::connection_limit::{Client, ConnectionLimit, LogThrottle};
-use super::{CONNECTION_WINDOW, Call, Listener, MAX_HEADER_LIST, Next, Request, Response, STREAM_WINDOW, grpc};
+use super::http2::{Connection, End, Error, Sender};
+use super::{Call, Link, Listener, Next, Request, Response, grpc};
 use crate::cri::{Method, Status};
+use crate::kernel::Socket;
 
-/// How long a client may take to say hello, and in a drain to take its last replies and leave.
+/// How long a client may take in a drain to take its last replies and leave.
 const CLIENT_GRACE: Duration = Duration::from_secs(5);
 /// How long a drained connection stays open. A client whose write fails may never read that its call was not taken.
 const LINGER: Duration = Duration::from_secs(1);
@@ -76,62 +73,48 @@ pub async fn serve(listener: Listener, stack: Next, shutdown: impl Future<Output
     Ok(())
 }
 
-async fn accept(listener: &UnixListener) -> io::Result<(Batched, Arc<Client>)> {
+async fn accept(listener: &UnixListener) -> io::Result<(Socket, Arc<Client>)> {
     let (stream, _) = listener.accept().await?;
     let peer_pid = stream.peer_cred().ok().and_then(|peer| peer.pid()).filter(|pid| *pid != 0);
-    Ok((Batched::new(stream)?, Client::new(peer_pid)))
+    Ok((Socket::new(stream)?, Client::new(peer_pid)))
 }
 
-async fn connection(mut stream: Batched, client: Arc<Client>, stack: Next, draining: CancellationToken) {
-    let peer_pid = client.pid;
-    let has_left = |error: &h2::Error| error.get_io().is_some_and(|error| error.kind() != io::ErrorKind::InvalidData);
-    match accept_calls(&mut stream, &client, stack, draining.clone()).await {
-        Ok(()) if draining.is_cancelled() => {
-            _ = timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await
+async fn connection(socket: Socket, client: Arc<Client>, stack: Next, draining: CancellationToken) {
+    let (mut connection, peer_pid) = (Connection::server(socket), client.pid);
+    match accept_calls(&mut connection, &client, stack, draining).await {
+        Ok(()) => _ = timeout(LINGER, connection.linger()).await,
+        Err(Error::Violation(error)) => {
+            tracing::warn!(peer_pid, %error, "closed a connection that broke the rules of HTTP/2");
         }
-        Ok(()) => {}
         // Health checks connect and leave, and clients exit without a goodbye.
-        Err(error) if has_left(&error) => tracing::debug!(peer_pid, %error, "a client left"),
-        Err(error) => tracing::warn!(peer_pid, %error, "closed a connection that broke the rules of HTTP/2"),
+        Err(error) => tracing::debug!(peer_pid, %error, "a client left"),
     }
 }
 
+/// Ends without an error only in a drain.
 async fn accept_calls(
-    stream: &mut Batched,
+    connection: &mut Connection,
     client: &Client,
     stack: Next,
     draining: CancellationToken,
-) -> Result<(), h2::Error> {
-    // There is no limit on calls: the kubelet has one connection, and hung calls must not starve Status.
-    let handshake = h2::server::Builder::new()
-        .initial_window_size(STREAM_WINDOW)
-        .initial_connection_window_size(CONNECTION_WINDOW)
-        .max_header_list_size(MAX_HEADER_LIST)
-        .max_pending_accept_reset_streams(usize::MAX)
-        .max_local_error_reset_streams(None)
-        .handshake(Adapter::new(stream));
-    let mut drain_begins = pin!(draining.cancelled());
-    let mut connection = tokio::select! {
-        connection = handshake => connection?,
-        () = async { draining.cancelled().await; sleep(CLIENT_GRACE).await } => return Ok(()),
-    };
-    let calls = &client.calls;
+) -> Result<(), Error> {
+    let (mut drain_begins, calls, link) = (pin!(draining.cancelled()), &client.calls, Link::default());
     loop {
         tokio::select! {
             biased;
             () = &mut drain_begins, if !calls.is_closed() => {
-                connection.graceful_shutdown();
+                connection.drain();
                 calls.close();
             }
             accepted = connection.accept() => {
-                let Some((request, respond)) = accepted.transpose()? else { return Ok(()) };
-                let (head, body) = request.into_parts();
-                let method = Method::from_path(head.uri.path());
-                let received = Instant::now();
-                let first_of_connection = client.call_began(received);
-                let call = Call { method, peer_pid: client.pid, first_of_connection, received };
-                let cut_off = drain_grace(method, &head).map(|grace| (draining.clone(), grace));
-                calls.spawn(answer(stack.clone(), Request { call, head, body: body.into() }, respond, cut_off));
+                let Some((head, sender, receiver)) = accepted? else { return Ok(()) };
+                let path = head.get(":path").and_then(|path| str::from_utf8(path).ok());
+                let (method, received) = (Method::from_path(path.unwrap_or_default()), Instant::now());
+                let deadline = grpc::timeout(&head).and_then(|timeout| received.checked_add(timeout));
+                let (peer_pid, first_of_connection) = (client.pid, client.call_began(received));
+                let call = Call { method, peer_pid, first_of_connection, received, deadline, link: link.clone() };
+                let cut_off = drain_grace(&call).map(|grace| (draining.clone(), grace));
+                calls.spawn(answer(stack.clone(), Request { call, head, body: receiver.into() }, sender, cut_off));
             }
             () = async { calls.wait().await; sleep(CLIENT_GRACE).await }, if calls.is_closed() => return Ok(()),
         }
@@ -139,49 +122,45 @@ async fn accept_calls(
 }
 
 /// How long a drain waits for a call that may never end by itself.
-fn drain_grace(method: Method, head: &http::request::Parts) -> Option<Duration> {
-    match method {
+fn drain_grace(call: &Call) -> Option<Duration> {
+    match call.method {
         Method::GetContainerEvents => Some(Duration::ZERO),
-        Method::Other if !head.headers.contains_key(grpc::TIMEOUT) => Some(UNKNOWN_CALL_GRACE),
+        Method::Other if call.deadline.is_none() => Some(UNKNOWN_CALL_GRACE),
         _ => None,
     }
 }
 
-/// A failure to send is ignored here: it means that the caller is gone.
-async fn answer(
-    stack: Next,
-    request: Request,
-    mut respond: SendResponse<Bytes>,
-    cut_off: Option<(CancellationToken, Duration)>,
-) {
+async fn answer(stack: Next, request: Request, mut sender: Sender, cut_off: Option<(CancellationToken, Duration)>) {
     let mut cut_off = pin!(async {
         let Some((draining, grace)) = cut_off else { return pending().await };
-        draining.cancelled().await;
-        sleep(grace).await;
+        Box::pin(async {
+            draining.cancelled().await;
+            sleep(grace).await
+        })
+        .await;
         Status::unavailable("cri-janitor is restarting; call again")
     });
     let Response { head, body, .. } = tokio::select! {
         biased;
-        _ = poll_fn(|cx| respond.poll_reset(cx)) => return,
+        () = poll_fn(|cx| sender.poll_aborted(cx)) => return,
         response = stack.run(request) => response,
         status = &mut cut_off => Response::error(status),
     };
-    let head = http::Response::from_parts(head, ());
     if let Some(End::Plain | End::Reset(_)) = body.bare_end() {
         return match body.finish() {
-            End::Reset(reason) => respond.send_reset(reason),
-            _ => drop(respond.send_response(head, true)),
+            End::Reset(reason) => sender.reset(reason),
+            _ => sender.send_headers(&head, true),
         };
     }
-    let Ok(mut stream) = respond.send_response(head, false) else { return };
+    sender.send_headers(&head, false);
     let status = tokio::select! {
         biased;
         status = cut_off => status,
-        unsent = body.copy_to(&mut stream) => match unsent {
+        unsent = body.copy_to(&mut sender) => match unsent {
             None => return,
-            Some(End::Reset(reason)) => return stream.send_reset(reason),
+            Some(End::Reset(reason)) => return sender.reset(reason),
             Some(broken) => broken.status(),
         },
     };
-    let _ = stream.send_trailers(grpc::trailers(&status));
+    sender.send_headers(&grpc::trailers(&status), true);
 }

@@ -3,35 +3,32 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::CONTENT_TYPE;
-use http::{HeaderValue, Uri};
 use prost::Message;
 use tokio::time::Instant;
 
-use super::body::End;
+use super::http2::{End, Headers};
 use super::{Body, Call, Next, Request, Response, grpc};
 use crate::cri::{Code, Method, Status};
 use crate::hooks::Answer;
 
 /// The most that is held of one request or reply, which is also the kubelet's limit. More passes unread.
 const MAX_HELD: usize = (16 << 20) + grpc::PREFIX;
+/// A request that is held for less keeps its deadline's header, as it would in a socket.
+const NO_DELAY: Duration = Duration::from_millis(1);
 
 /// A request that has arrived whole, and can be sent any number of times.
 #[derive(Clone)]
 pub struct Unary {
     pub call: Call,
-    head: http::request::Parts,
+    head: Headers,
     body: Bytes,
-    deadline: Option<Instant>,
 }
 
 impl Unary {
     /// None if it is too large or did not end as a unary request does. Only then is `request` still fit to relay.
     pub async fn read(request: &mut Request) -> Option<Self> {
         let (body, End::Plain) = request.body.read_ahead(MAX_HELD).await? else { return None };
-        let head = std::mem::replace(&mut request.head, http::Request::new(()).into_parts().0);
-        let deadline = grpc::timeout(&head.headers).and_then(|timeout| request.call.received.checked_add(timeout));
-        Some(Self { call: request.call, head, body, deadline })
+        Some(Self { call: request.call.clone(), head: std::mem::take(&mut request.head), body })
     }
 
     /// A copy of the message; `None` if it is compressed or does not decode.
@@ -44,37 +41,36 @@ impl Unary {
         grpc::only_message(&self.body)
     }
 
-    pub fn deadline(&self) -> Option<Instant> {
-        self.deadline
-    }
-
     /// The time until the caller gives up, if it has said so.
     pub fn remaining(&self) -> Option<Duration> {
-        self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
+        self.call.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
     }
 
     /// The same request with a deadline of the proxy's own.
-    pub fn with_timeout(self, timeout: Duration) -> Self {
-        Self { deadline: Some(Instant::now() + timeout), ..self }
+    pub fn with_timeout(mut self, timeout: Duration) -> Self {
+        self.head = self.head.replacing(grpc::TIMEOUT, None);
+        self.head.push(grpc::TIMEOUT.as_bytes(), grpc::timeout_value(timeout).as_bytes());
+        self.call.deadline = Some(Instant::now() + timeout);
+        self
     }
 
     /// A call of another method, with this one's service, CRI version, metadata and deadline.
     pub fn sibling(&self, method: Method, message: &impl Message) -> Self {
-        let mut head = self.head.clone();
-        let (service, _) = head.uri.path().rsplit_once('/').unwrap_or_default();
-        head.uri = Uri::try_from(format!("http://localhost{service}/{}", method.name())).unwrap_or_default();
-        head.headers.remove(http::header::CONTENT_LENGTH);
-        let call = Call { method, first_of_connection: false, ..self.call };
-        Self { call, head, body: grpc::frame(&message.encode_to_vec()), deadline: self.deadline }
+        let path = self.head.get(":path").unwrap_or_default();
+        let service = path.rsplitn(2, |byte| *byte == b'/').last().unwrap_or_default();
+        let path = [service, b"/", method.name().as_bytes()].concat();
+        let head = self.head.replacing(":path", Some(&path)).replacing("content-length", None);
+        let call = Call { method, first_of_connection: false, ..self.call.clone() };
+        Self { call, head, body: grpc::frame(&message.encode_to_vec()) }
     }
 
     /// The request as it came, with what is left of its deadline.
     pub fn request(&self) -> Request {
-        let mut head = self.head.clone();
-        if let Some(remaining) = self.remaining() {
-            head.headers.insert(grpc::TIMEOUT, grpc::timeout_value(remaining));
-        }
-        Request { call: self.call, head, body: Body::whole(self.body.clone(), End::Plain) }
+        let head = match self.remaining().filter(|_| self.call.received.elapsed() >= NO_DELAY) {
+            Some(remaining) => self.head.replacing(grpc::TIMEOUT, Some(grpc::timeout_value(remaining).as_bytes())),
+            None => self.head.clone(),
+        };
+        Request { call: self.call.clone(), head, body: Body::whole(self.body.clone(), End::Plain) }
     }
 
     /// The request exactly as it came, for a layer that has not held it up.
@@ -105,10 +101,10 @@ impl Reply {
     pub async fn read(mut response: Response) -> Self {
         let started = Instant::now();
         let outcome = match response.body.read_ahead(MAX_HELD).await {
-            Some((body, end)) if grpc::code(&response.head.headers).unwrap_or_else(|| end.code()) == Code::Ok => {
+            Some((body, end)) if grpc::code(&response.head).unwrap_or_else(|| end.code()) == Code::Ok => {
                 Ok(grpc::only_message(&body))
             }
-            Some((_, end)) => Err(grpc::status(&response.head.headers).unwrap_or_else(|| end.status())),
+            Some((_, end)) => Err(grpc::status(&response.head).unwrap_or_else(|| end.status())),
             None => Err(Status::resource_exhausted("the reply is too large to inspect")),
         };
         response.runtime_time += started.elapsed();
@@ -117,9 +113,7 @@ impl Reply {
 
     /// A success with this encoded message. That of a stop or a removal is empty.
     pub fn ok(message: impl Into<Bytes>) -> Self {
-        let message = message.into();
-        let (mut head, ()) = http::Response::new(()).into_parts();
-        head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+        let (head, message) = (grpc::response_head(), message.into());
         let body = Body::whole(grpc::frame(&message), End::Trailers(grpc::trailers(&Status::ok(""))));
         Self { response: Response { head, body, runtime_time: Duration::ZERO }, outcome: Ok(Some(message)) }
     }

@@ -1,24 +1,23 @@
-//! The bottom of the stack: one HTTP/2 connection to the runtime, made again whenever a call finds it gone.
+//! The bottom of the stack. Each client has a connection of its own to the runtime, as it would without the proxy, which
+//! is made again whenever a call finds it gone.
 
+use std::future::poll_fn;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Context, Waker};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use bytes::Bytes;
-use h2::client::{ResponseFuture, SendRequest};
-use h2::{Reason, SendStream};
-use http::Uri;
 use tokio::net::UnixStream;
-use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
-use super::batched::Batched;
-use super::body::End;
+use super::http2::{Connection, End, Headers, Opener, Reason, Receiver, Sender};
 use super::listener::same_file;
-use super::{Body, CONNECTION_WINDOW, Next, Request, Response, STREAM_WINDOW, grpc};
+use super::{Body, Link, Next, Request, Response, grpc};
 use crate::cri::Status;
+use crate::kernel::Socket;
 
 /// How long a runtime that listens may take to say anything. The kubelet allows the same.
 const GREETING: Duration = Duration::from_secs(5);
@@ -26,36 +25,24 @@ const GREETING: Duration = Duration::from_secs(5);
 struct Upstream {
     socket: PathBuf,
     own_socket: PathBuf,
-    link: Mutex<Link>,
-}
-
-#[derive(Default)]
-struct Link {
-    sender: Option<SendRequest<Bytes>>,
     /// So that an outage is logged once, not at every call.
-    down: bool,
+    is_down: AtomicBool,
 }
 
 pub fn upstream(socket: &Path, own_socket: &Path) -> Next {
-    let upstream = Arc::new(Upstream { socket: socket.into(), own_socket: own_socket.into(), link: Mutex::default() });
-    Next::new(move |request| {
-        let upstream = upstream.clone();
-        async move { upstream.forward(request).await }
-    })
+    let upstream = Arc::new(Upstream { socket: socket.into(), own_socket: own_socket.into(), is_down: false.into() });
+    Next::new(move |request| upstream.clone().forward(request))
 }
 
 impl Upstream {
-    async fn forward(&self, Request { mut head, body, .. }: Request) -> Response {
-        if head.uri.authority().is_none() {
-            head.uri = Uri::try_from(format!("http://localhost{}", head.uri)).unwrap_or(head.uri);
-        }
-        // It differs in every call, and would only push the other headers out of HPACK's table.
-        if let Some(timeout) = head.headers.get_mut(grpc::TIMEOUT) {
-            timeout.set_sensitive(true);
+    async fn forward(self: Arc<Self>, Request { call, mut head, body }: Request) -> Response {
+        // Kubelets up to 1.30 send the socket's path, which a strict server refuses.
+        if head.get(":authority").is_some_and(|host| host.iter().any(|byte| matches!(byte, b'/' | b'%'))) {
+            head = head.replacing(":authority", Some(b"localhost"));
         }
         let started = Instant::now();
         let bodiless = matches!(body.bare_end(), Some(End::Plain));
-        let (response, stream) = match self.open(http::Request::from_parts(head, ()), bodiless).await {
+        let (sender, mut receiver) = match self.open(&call.link, &head, bodiless).await {
             Ok(opened) => opened,
             Err(error) => {
                 // Never DeadlineExceeded: the kubelet would count that as a failed probe.
@@ -64,73 +51,59 @@ impl Upstream {
             }
         };
         if !bodiless {
-            send_body(body, stream);
+            send_body(body, sender);
         }
-        let (head, body) = match response.await.map_err(End::from) {
-            Ok(response) => response.map(Body::from),
-            Err(reset @ End::Reset(_)) => http::Response::new(Body::whole(Bytes::new(), reset)),
-            Err(broken) => broken.status().into_http::<()>().map(|()| Body::empty()),
-        }
-        .into_parts();
+        let (head, body) = match poll_fn(|cx| receiver.poll_head(cx)).await {
+            Ok(head) => (head, receiver.into()),
+            Err(reset @ End::Reset(_)) => (Headers::default(), Body::whole(Bytes::new(), reset)),
+            Err(broken) => (grpc::trailers_only(&broken.status()), Body::empty()),
+        };
         Response { head, body, runtime_time: started.elapsed() }
     }
 
-    async fn open(&self, request: http::Request<()>, bodiless: bool) -> Result<(ResponseFuture, SendStream<Bytes>)> {
-        let mut link = self.link.lock().await;
-        let mut sender = match link.sender.clone().take_if(takes_calls) {
-            Some(sender) => sender,
-            None => Box::pin(self.reconnect(&mut link)).await?,
+    async fn open(&self, link: &Link, head: &Headers, bodiless: bool) -> Result<(Sender, Receiver)> {
+        let mut current = link.0.lock().await;
+        let opener = match current.clone().filter(|opener| opener.takes_calls()) {
+            Some(opener) => opener,
+            None => current.insert(Box::pin(self.reconnect()).await?.into()).clone(),
         };
-        Ok(sender.send_request(request, bodiless)?)
+        drop(current);
+        opener.open(head, bodiless).await.map_err(|why| anyhow!(why))
     }
 
-    async fn reconnect(&self, link: &mut Link) -> Result<SendRequest<Bytes>> {
-        let connected = self.connect().await;
-        match &connected {
-            Ok(_) if link.down => tracing::info!(socket = %self.socket.display(), "the runtime is back"),
-            Err(error) if !link.down => {
-                tracing::warn!(socket = %self.socket.display(), %error, "cannot reach the runtime");
-            }
+    async fn reconnect(&self) -> Result<Opener> {
+        let (connected, socket) = (self.connect().await, self.socket.display());
+        match (&connected, self.is_down.swap(connected.is_err(), Relaxed)) {
+            (Ok(_), true) => tracing::info!(%socket, "the runtime is back"),
+            (Err(error), false) => tracing::warn!(%socket, %error, "cannot reach the runtime"),
             _ => {}
         }
-        *link = Link { sender: connected.as_ref().ok().cloned(), down: connected.is_err() };
         connected
     }
 
-    async fn connect(&self) -> Result<SendRequest<Bytes>> {
+    async fn connect(&self) -> Result<Opener> {
         ensure!(!same_file(&self.socket, &self.own_socket), "that is the proxy's own socket");
-        let stream = UnixStream::connect(&self.socket).await?;
-        let (sender, mut connection) = h2::client::Builder::new()
-            .initial_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(CONNECTION_WINDOW)
-            .max_local_error_reset_streams(None)
-            .enable_push(false)
-            // Calls wait in the proxy until the runtime's settings arrive, so one that fails here was never made.
-            .initial_max_send_streams(0)
-            .handshake(Batched::new(stream)?)
-            .await?;
+        let (mut connection, opener) = Connection::client(Socket::new(UnixStream::connect(&self.socket).await?)?);
         tokio::spawn(async move {
-            let ended = match timeout(GREETING, &mut connection).await {
+            let ended = match timeout(GREETING, connection.accept()).await {
                 Ok(ended) => ended,
-                Err(_) if connection.max_concurrent_send_streams() > 0 => connection.await,
-                Err(_) => return tracing::warn!("the runtime listens, but has not answered in {GREETING:?}"),
+                Err(_) if connection.has_been_greeted() => connection.accept().await,
+                Err(_) => {
+                    tracing::warn!("the runtime listens, but has not answered in {GREETING:?}");
+                    return connection.break_off("it listens, but does not answer");
+                }
             };
-            tracing::debug!(?ended, "the connection to the runtime is closed");
+            tracing::debug!(error = ?ended.err(), "a connection to the runtime is closed");
         });
-        Ok(sender)
+        Ok(opener)
     }
 }
 
-/// A fresh clone never has to wait, so no waker is needed.
-fn takes_calls(sender: &mut SendRequest<Bytes>) -> bool {
-    matches!(sender.poll_ready(&mut Context::from_waker(Waker::noop())), Poll::Ready(Ok(())))
-}
-
 /// Nearly every body is already here, and needs no task. A stream's goes on beside its response.
-fn send_body(body: Body, mut stream: SendStream<Bytes>) {
+fn send_body(body: Body, mut sender: Sender) {
     let mut sending = Box::pin(async move {
-        if body.copy_to(&mut stream).await.is_some() {
-            stream.send_reset(Reason::CANCEL);
+        if body.copy_to(&mut sender).await.is_some() {
+            sender.reset(Reason::CANCEL);
         }
     });
     if sending.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {

@@ -236,6 +236,60 @@ async fn oversized_headers_and_other_protocols_are_refused_alone() {
 }
 
 #[tokio::test]
+async fn each_client_has_a_connection_to_the_runtime_that_ends_with_it() {
+    let proxy = Proxy::start();
+    let runtime = tokio::net::UnixListener::bind(&proxy.runtime_socket).unwrap();
+    let mut pairs = Vec::new();
+    for _ in 0..2 {
+        let response = Caller::connect(&proxy.socket).await.send("/a.B/C", frame(b""));
+        let mut connection = h2::server::handshake(soon(runtime.accept()).await.unwrap().0).await.unwrap();
+        let call = soon(connection.accept()).await.unwrap().unwrap();
+        pairs.push((response, call, connection));
+    }
+    for (response, _call, mut connection) in pairs {
+        drop(response);
+        assert!(soon(connection.accept()).await.is_none_or(|call| call.is_err()));
+    }
+}
+
+#[tokio::test]
+async fn a_runtime_that_drains_finishes_its_calls_and_later_ones_reach_its_successor() {
+    let proxy = Proxy::start();
+    let (old, caller) =
+        (tokio::net::UnixListener::bind(&proxy.runtime_socket).unwrap(), Caller::connect(&proxy.socket).await);
+    let first = caller.send("/a.B/C", frame(b"first"));
+    let mut connection = h2::server::handshake(soon(old.accept()).await.unwrap().0).await.unwrap();
+    let (request, respond) = soon(connection.accept()).await.unwrap().unwrap();
+    let mut pings = connection.ping_pong().unwrap();
+    connection.graceful_shutdown();
+    tokio::spawn(async move { connection.accept().await.map(drop) });
+    // Its answer shows that the GOAWAY was read.
+    soon(pings.ping(h2::Ping::opaque())).await.unwrap();
+
+    let _new = proxy.runtime(Exchange::echo);
+    assert_eq!(caller.call("/a.B/C", frame(b"second")).await.body, frame(b"second"));
+    let (head, body) = request.into_parts();
+    Exchange { head, body, respond }.echo().await;
+    assert_eq!(Answer::read(first).await.body, frame(b"first"));
+}
+
+/// grpc-go probes again only after the answer, which nothing else may be there to carry.
+#[tokio::test]
+async fn a_bandwidth_probe_is_answered_in_the_end() {
+    let ping = |flags| [0, 0, 8, 6, flags, 0, 0, 0, 0, 2, 4, 16, 16, 9, 14, 7, 7];
+    let proxy = Proxy::start();
+    let mut stream = tokio::net::UnixStream::connect(&proxy.socket).await.unwrap();
+    stream.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0").await.unwrap();
+    for _ in 0..2 {
+        stream.write_all(&ping(0)).await.unwrap();
+        let mut answer = Vec::new();
+        while !answer.ends_with(&ping(1)) {
+            answer.push(soon(stream.read_u8()).await.unwrap());
+        }
+    }
+}
+
+#[tokio::test]
 async fn pings_are_answered_on_a_connection_that_carries_nothing_else() {
     let proxy = Proxy::start();
     let stream = tokio::net::UnixStream::connect(&proxy.socket).await.unwrap();

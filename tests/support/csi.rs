@@ -9,7 +9,6 @@ use std::{env, fs};
 
 use prost::Message;
 use serde_json::json;
-use tokio::net::UnixListener;
 use tonic::Status;
 
 use super::node::{DISKS, is_mounted};
@@ -78,18 +77,10 @@ pub fn uninstall() {
 
 pub fn serve() -> ExitCode {
     super::node::assert_inside();
-    TOKIO.block_on(async {
-        let handle = |request| async move {
-            let answer = tokio::task::spawn_blocking(move || answer(grpc::method(&request), grpc::message(&request)));
-            grpc::reply(
-                answer
-                    .await
-                    .unwrap()
-                    .map_err(|text| if text == PENDING { Status::aborted(text) } else { Status::internal(text) }),
-            )
-        };
-        grpc::serve(UnixListener::bind(SOCKET).unwrap(), handle).await;
-    });
+    TOKIO.block_on(grpc::serve_plugin(SOCKET, |method, message| {
+        answer(method, message)
+            .map_err(|text| if text == PENDING { Status::aborted(text) } else { Status::internal(text) })
+    }));
     ExitCode::SUCCESS
 }
 

@@ -6,7 +6,6 @@ use std::sync::Once;
 
 use prost::Message;
 use serde_json::json;
-use tokio::net::UnixListener;
 use tonic::Status;
 
 use super::pod::Pod;
@@ -58,8 +57,7 @@ fn answer(method: &str, request: &[u8]) -> Result<Vec<u8>, Status> {
 pub fn start_pod(spec: Spec) -> Pod {
     static DRIVER: Once = Once::new();
     DRIVER.call_once(|| {
-        let handle = |request| async move { grpc::reply(answer(grpc::method(&request), grpc::message(&request))) };
-        TOKIO.spawn(async move { grpc::serve(UnixListener::bind(SOCKET).unwrap(), handle).await });
+        TOKIO.spawn(grpc::serve_plugin(SOCKET, answer));
         until("the DRA driver is registered", || node::log("kubelet").contains("devices.sock"));
     });
     let name = spec.manifest["metadata"]["name"].as_str().unwrap().to_owned();

@@ -1,12 +1,9 @@
 //! Just enough of a gRPC server for the test's own stand-ins.
 
-use std::convert::Infallible;
-
-use bytes::{BufMut, Bytes};
-use cri_janitor::proxy::authority::Adapter;
-use http::{HeaderMap, HeaderValue, Request, Response};
-use http_body_util::{BodyExt, StreamBody};
-use hyper::body::Frame;
+use bytes::Bytes;
+use cri_janitor::proxy::{self, Listener, Next, Reply, Unary};
+use http::{Request, Response};
+use http_body_util::BodyExt;
 use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::net::UnixListener;
@@ -29,10 +26,20 @@ where
                 Ok::<_, hyper::Error>(handle(Request::from_parts(head, body)).await)
             }
         });
-        // Every kubelet registers a plugin with the socket's path as `:authority`.
-        let stream = TokioIo::new(Adapter::new(stream));
-        tokio::spawn(http2::Builder::new(TokioExecutor::new()).serve_connection(stream, service));
+        tokio::spawn(http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service));
     }
+}
+
+/// Every kubelet registers a plugin with the socket's path as `:authority`, which only the proxy's own server takes.
+pub async fn serve_plugin(socket: &str, answer: fn(&str, &[u8]) -> Result<Vec<u8>, Status>) {
+    let stack = Next::new(move |mut request| async move {
+        let path = String::from_utf8(request.head.get(":path").unwrap().into()).unwrap();
+        let message = Unary::read(&mut request).await.and_then(|unary| unary.message()).unwrap_or_default();
+        let answer = tokio::task::spawn_blocking(move || answer(path.rsplit('/').next().unwrap(), &message));
+        answer.await.unwrap().map_or_else(Reply::error, Reply::ok).into_response()
+    });
+    let listener = Listener::bind(socket.as_ref(), "/nonexistent".as_ref()).unwrap();
+    proxy::serve(listener, stack, std::future::pending()).await.unwrap();
 }
 
 pub fn method<B>(request: &Request<B>) -> &str {
@@ -42,18 +49,4 @@ pub fn method<B>(request: &Request<B>) -> &str {
 /// The message behind gRPC's five bytes of framing.
 pub fn message(request: &Request<Bytes>) -> &[u8] {
     request.body().get(5..).unwrap_or_default()
-}
-
-pub fn reply(result: Result<Vec<u8>, Status>) -> Response<Body> {
-    let message = match result {
-        Ok(message) => message,
-        Err(status) => return status.into_http(),
-    };
-    let mut framed = vec![0];
-    framed.put_u32(message.len().try_into().unwrap());
-    framed.extend(message);
-    let trailers = HeaderMap::from_iter([(Status::GRPC_STATUS, HeaderValue::from(0))]);
-    let frames = [Frame::data(Bytes::from(framed)), Frame::trailers(trailers)].map(Ok::<_, Infallible>);
-    let body = Body::new(StreamBody::new(tokio_stream::iter(frames)));
-    Response::builder().header("content-type", "application/grpc").body(body).unwrap()
 }

@@ -71,7 +71,7 @@ impl StatusLayer {
         if query.verbose {
             return Ok(probe.await);
         }
-        let mut attempt = self.probes.attempt(&query.subject, query.unary.deadline(), probe);
+        let mut attempt = self.probes.attempt(&query.subject, query.unary.call.deadline, probe);
         if let Some(reply) = attempt.wait(Duration::ZERO).await {
             return Ok(reply);
         }

@@ -96,7 +96,7 @@ impl StatusLayer {
             true => Box::pin(self.follow_list(kind, request, next)).await,
             false => next.run(request).await,
         };
-        if grpc::code(&response.head.headers).is_none() {
+        if grpc::code(&response.head).is_none() {
             self.memory.listed_in(asked.elapsed());
         }
         response
