@@ -71,12 +71,12 @@ fn perform(layout: &Layout, pod: &PodRef, lock: Option<&mut PodLock>, action: &A
             if let Some(lock) = lock {
                 unmount::mark_bare(layout, uid, lock, plan)?;
             }
-            unmount::run(layout, plan)
+            unmount::run(layout, uid, plan)
         }
         Action::UnmountRootfs(_, plan)
         | Action::UnmountShm(_, plan)
         | Action::UnmountLeaked(_, plan)
-        | Action::UnmountPropagated(_, plan) => unmount::run(layout, plan),
+        | Action::UnmountPropagated(_, plan) => unmount::run(layout, uid, plan),
         Action::Abort(_, plan) => abort::run(layout, plan),
         Action::CollapseNetns(_, path) => network::clear_netns(path, true),
         Action::RemoveNetns(_, path) => network::clear_netns(path, false),

@@ -4,13 +4,17 @@ use std::io::{self, ErrorKind};
 
 use nix::mount::MntFlags;
 
-use crate::kernel::{MountNamespace, mountinfo};
-use crate::model::{Layout, Mount, MountRef, MountTable, PathKind, UnmountMode, UnmountPlan, UnmountStep};
+use crate::kernel::{MountNamespace, mountinfo, subtree};
+use crate::model::{Layout, Mount, MountRef, MountTable, NodePath, PathKind, UnmountMode, UnmountPlan, UnmountStep};
 use crate::store::PodLock;
 
 /// Tells the pod's next start which volumes are about to be only bare folders.
 pub fn mark_bare(layout: &Layout, uid: &str, lock: &mut PodLock, plan: &UnmountPlan) -> io::Result<()> {
-    let (table, folder, known) = (mountinfo::own()?, layout.pod(uid), lock.record.bare.len());
+    let (folder, known) = (layout.pod(uid), lock.record.bare.len());
+    if !plan.steps.iter().any(|step| step.target.point.starts_with(&folder)) {
+        return Ok(());
+    }
+    let table = mountinfo::of_folders(layout, &[&folder])?;
     for mount in plan.steps.iter().filter_map(|step| table.get(step.target.id)) {
         let is_volume = match mount.point.strip_prefix(&folder).map(PathKind::of) {
             Ok(PathKind::Scratch) => mount.is_memory_volume(),
@@ -27,19 +31,28 @@ pub fn mark_bare(layout: &Layout, uid: &str, lock: &mut PodLock, plan: &UnmountP
     lock.save().inspect_err(|_| lock.record.bare.truncate(known))
 }
 
-pub fn run(layout: &Layout, plan: &UnmountPlan) -> io::Result<bool> {
+pub fn run(layout: &Layout, uid: &str, plan: &UnmountPlan) -> io::Result<bool> {
+    let (own, parked) = (layout.pod(uid), layout.parked());
+    let lies_in = |folders: &&[&NodePath]| {
+        let mut mounts = plan.steps.iter().flat_map(|step| step.cut.iter().chain([&step.target]));
+        plan.namespace.is_none() && mounts.all(|mount| folders.iter().any(|folder| mount.point.starts_with(folder)))
+    };
+    // The pod's folder comes first, so that a volume which is being parked is not missed.
+    let both = [&own, &parked];
+    let folders = [&both[1..], &both].into_iter().find(lies_in);
     MountNamespace::enter(plan.namespace.as_ref(), |namespace| {
-        let before = namespace.table()?;
+        let read = || folders.and_then(|folders| subtree::below(folders).ok()).map_or_else(|| namespace.table(), Ok);
+        let before = read()?;
         let (mut changed, mut first_error) = (false, None);
         for step in &plan.steps {
-            match take(layout, namespace, &before, step) {
+            match take(layout, namespace, &before, read, step) {
                 Ok(()) => changed = true,
                 // It went along with another, or someone else was quicker.
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 Err(error) => drop(first_error.get_or_insert(error)),
             }
         }
-        let after = namespace.table()?;
+        let after = read()?;
         let Some(left) = plan.steps.iter().find_map(|step| find(layout, &after, &step.target).ok()) else {
             return Ok(changed);
         };
@@ -47,14 +60,19 @@ pub fn run(layout: &Layout, plan: &UnmountPlan) -> io::Result<bool> {
     })
 }
 
-fn take(layout: &Layout, namespace: &MountNamespace, table: &MountTable, step: &UnmountStep) -> io::Result<()> {
+fn take(
+    layout: &Layout,
+    namespace: &MountNamespace,
+    table: &MountTable,
+    read_again: impl Fn() -> io::Result<MountTable>,
+    step: &UnmountStep,
+) -> io::Result<()> {
     let mount = find(layout, table, &step.target)?;
     if let Some(parent) = &step.cut {
         namespace.make_private(find(layout, table, parent)?, false)?;
     }
     // A lazy unmount takes all that is below, so that must be what the plan saw: nothing, or for a whole tree no more.
-    let holds_only_the_known =
-        |known: usize| Ok::<_, io::Error>(namespace.table()?.unmount_order(mount).len() <= known);
+    let holds_only_the_known = |known: usize| Ok::<_, io::Error>(read_again()?.unmount_order(mount).len() <= known);
     if step.mode == UnmountMode::WholeTree && holds_only_the_known(table.unmount_order(mount).len())? {
         namespace.make_private(mount, true)?;
         return namespace.unmount(mount, MntFlags::MNT_DETACH);

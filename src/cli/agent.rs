@@ -13,14 +13,13 @@ use super::block_on;
 use crate::config::{Config, Settings};
 use crate::report::metrics::{self, Metrics};
 use crate::service::{logging, pod};
-use crate::{cri, janitor, kernel};
+use crate::{cri, janitor};
 
 pub fn run(args: Config) -> Result<ExitCode> {
     if pod::is_away_from_the_host()? && !pod::is_supervised() {
         return block_on(pod::supervise());
     }
     let args = if pod::is_supervised() { pod::enter_host_with(args)? } else { args };
-    kernel::heap::share_between_threads();
     logging::start();
     let settings = Settings::resolve(&args)?;
     block_on(async {

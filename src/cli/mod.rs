@@ -85,6 +85,7 @@ fn work(role: Role) -> Result<ExitCode> {
 
 /// On one thread, so that a relayed call never waits for a wake-up on another core.
 fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    crate::kernel::heap::share_between_threads();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(work);
     // A thread may be blocked on a hung mount or a name server, and must not hold up the exit.

@@ -13,7 +13,6 @@ use tokio_util::sync::CancellationToken;
 use crate::config::{Config, Settings};
 use crate::cri;
 use crate::janitor::{self, Janitor};
-use crate::kernel::heap;
 use crate::proxy::{self, Drain, Listener, Next};
 use crate::report::metrics::{self, Metrics};
 use crate::service::handover::{self, Role};
@@ -32,7 +31,6 @@ pub fn run(args: &Config) -> Result<ExitCode> {
         Role::Successor => Some(handover::inherited_listener()?),
         Role::First => listenfd::ListenFd::from_env().take_unix_listener(0)?.map(OwnedFd::from),
     };
-    heap::share_between_threads();
     logging::start();
     super::block_on(async {
         let server = Server::start(args, inherited, role);

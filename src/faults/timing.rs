@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
 
 use crate::model::{
-    Cause, Doomed, FIRST_TURN, Finding, HOUSEKEEPING, HUNG_LASTS, Pod, Remedy, STUCK_AFTER, Snapshot, Verdict,
-    needs_inspection_from,
+    ApiPresence, Cause, Doomed, FIRST_TURN, Finding, HOUSEKEEPING, HUNG_LASTS, Known, Pod, Remedy, STUCK_AFTER,
+    Snapshot, Task, TaskState, Verdict, needs_inspection_from,
 };
 
 const QUICK_POLL: Duration = Duration::from_millis(300);
@@ -64,6 +64,20 @@ pub fn poll_interval(snapshot: &Snapshot) -> Option<Duration> {
         4..30 => Some(Duration::from_secs(1)),
         _ => None,
     }
+}
+
+/// Whether every pod simply runs or has ended whole, so that time alone can bring nothing up.
+pub fn is_calm(snapshot: &Snapshot, findings: &[Finding]) -> bool {
+    let is_calm = |pod: &Pod| {
+        let is_settled = |task: &Task| matches!(task.init, Known::Is(_)) && task.state != TaskState::Created;
+        let runs = pod.has_ready_sandbox() && !pod.is_terminating() && pod.manifest_changed.is_none();
+        (runs || (pod.finished_since.is_some() && pod.deadline().is_none()))
+            && pod.presence != ApiPresence::Unknown
+            && !pod.starting
+            && pod.tasks.iter().all(is_settled)
+            && needs_inspection_from(snapshot, pod).is_none()
+    };
+    findings.is_empty() && snapshot.api_error.is_none() && snapshot.pods.iter().all(is_calm)
 }
 
 /// Whether a stray was found so lately that it is about to be settled.

@@ -41,13 +41,15 @@ impl Maintenance {
         let work = move || {
             maintenance.tidy(caller, &settings, &snapshot);
             maintenance.measure(&metrics, &snapshot);
-            drop(snapshot);
-            if take_turn(&mut maintenance.next_trim, TRIM_INTERVAL) {
-                heap::return_free_pages();
-            }
             Ok(maintenance)
         };
         *self = blocking(work).await.unwrap_or_default();
+    }
+
+    pub fn trim_heap(&mut self) {
+        if take_turn(&mut self.next_trim, TRIM_INTERVAL) {
+            heap::return_free_pages();
+        }
     }
 
     fn tidy(&mut self, caller: Caller, settings: &Settings, snapshot: &Snapshot) {

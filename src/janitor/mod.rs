@@ -11,6 +11,7 @@ mod maintenance;
 mod policy;
 pub mod quarantine;
 mod reload;
+mod rest;
 mod sweeper;
 mod teardown;
 mod volumes;
@@ -30,7 +31,7 @@ use crate::observe::{Caller, Observer};
 use crate::parking::Parking;
 use crate::report::{Metrics, Recorder, Reporter};
 use crate::timer::SweepTimer;
-pub use command::{Command, Progress, Sweep};
+pub use command::{Command, Progress};
 use engine::Engine;
 pub use engine::Plan;
 use executor::Executor;
@@ -94,10 +95,15 @@ struct Parts {
 
 impl Parts {
     fn new(settings: &Settings, metrics: &Metrics, caller: Caller) -> Self {
+        Self::reporting_to(None, settings, metrics, caller)
+    }
+
+    /// Engines that share a reporter share its limit on events.
+    fn reporting_to(reporter: Option<Arc<Reporter>>, settings: &Settings, metrics: &Metrics, caller: Caller) -> Self {
         let is_command = caller == Caller::Command;
         let (settings, workers, timer) = (Arc::new(settings.clone()), Workers::default(), Arc::<SweepTimer>::default());
         let observer = Arc::new(Observer::new(settings.clone(), workers.clone(), caller));
-        let reporter = Arc::new(Reporter::new(&settings.node_name, observer.cluster().link()));
+        let reporter = reporter.unwrap_or_else(|| Reporter::new(&settings.node_name, observer.cluster().link()).into());
         let recorder = Arc::new(Recorder::new(
             reporter.clone(),
             metrics.clone(),
@@ -119,7 +125,6 @@ impl Parts {
 
     fn sweeper(self, metrics: &Metrics) -> Sweeper {
         let Self { settings, engine, observer, policy, reporter, timer, workers, caller, .. } = self;
-        let (cluster, metrics) = (observer.cluster().clone(), metrics.clone());
-        Sweeper { settings, engine, cluster, policy, reporter, metrics, timer, workers, caller }
+        Sweeper { settings, engine, observer, policy, reporter, metrics: metrics.clone(), timer, workers, caller }
     }
 }

@@ -1,4 +1,5 @@
-//! Makes a pass over the whole node every five seconds, and sooner whenever something is about to fall due.
+//! Makes a pass over the whole node every five seconds, and sooner whenever something is about to fall due. While
+//! nothing happens it leaves most of them out: see `rest`.
 //!
 //! From each it derives the metrics on stuck pods and the node's condition.
 
@@ -12,18 +13,19 @@ use super::engine::{Engine, Plan};
 use super::maintenance::Maintenance;
 use super::policy::LivePolicy;
 use super::reload::Reloader;
+use super::rest::{self, Rest};
 use crate::config::Settings;
 use crate::faults::diagnosis::{Need, stuck_pods};
 use crate::faults::timing;
 use crate::kernel::Workers;
-use crate::model::Pod;
-use crate::observe::{Caller, Cluster, Depth, Scope};
+use crate::model::Cause;
+use crate::observe::{Caller, Depth, Observer, Scope};
 use crate::report::condition::{self, State};
 use crate::report::{Metrics, Reporter};
 use crate::timer::{SWEEP_INTERVAL, SweepTimer, take_turn};
 
 /// Copies in other namespaces give no sign of themselves, and finding them means reading every process.
-const THOROUGH_INTERVAL: Duration = Duration::from_secs(5 * 60);
+const THOROUGH_INTERVAL: Duration = rest::LONGEST;
 const API_WAIT: Duration = Duration::from_secs(3);
 /// A runtime that restarts is no reason to change the node's condition.
 const UNKNOWN_AFTER: Duration = Duration::from_secs(30);
@@ -31,7 +33,7 @@ const UNKNOWN_AFTER: Duration = Duration::from_secs(30);
 pub struct Sweeper {
     pub settings: Arc<Settings>,
     pub engine: Arc<Engine>,
-    pub cluster: Cluster,
+    pub observer: Arc<Observer>,
     pub policy: Arc<LivePolicy>,
     pub reporter: Arc<Reporter>,
     pub metrics: Metrics,
@@ -40,73 +42,111 @@ pub struct Sweeper {
     pub caller: Caller,
 }
 
+/// What one sweep leaves for the next.
+#[derive(Default)]
+struct Sweeps {
+    maintenance: Maintenance,
+    next_thorough: Option<Instant>,
+    /// Since when they fail, and the last error.
+    failing: Option<(Instant, String)>,
+    is_paused: bool,
+    /// Each stuck pod's cause, and the end of its grace period.
+    stuck: Vec<(Cause, Option<SystemTime>)>,
+}
+
 impl Sweeper {
     pub async fn run(self) {
-        let condition = watch::Sender::new(None);
-        let keep_condition =
-            condition::keep(self.settings.node_name.clone(), self.cluster.link(), condition.subscribe());
+        let (condition, link) = (watch::Sender::new(None), self.observer.cluster().link());
+        let keep_condition = condition::keep(self.settings.node_name.clone(), link, condition.subscribe());
         tokio::join!(keep_condition, self.sweep_for_ever(&condition));
     }
 
     async fn sweep_for_ever(&self, condition: &watch::Sender<Option<State>>) {
-        let (mut reloader, mut maintenance) = (Reloader::new(self.settings.source.clone()), Maintenance::default());
-        let (mut next_thorough, mut last_good, mut last_error, mut was_paused) = (None, Instant::now(), None, false);
+        let (mut reloader, mut sweeps) = (Reloader::new(self.settings.source.clone()), Sweeps::default());
+        let (mut rest, mut was_asked) = (Rest::new(Instant::now()), true);
         loop {
             let began = Instant::now();
             reloader.reload(&self.policy, &self.reporter, &self.metrics);
-            let has_api = self.cluster.error().is_none();
-            let is_thorough = has_api && take_turn(&mut next_thorough, THOROUGH_INTERVAL);
-            let scope = Scope {
-                depth: if is_thorough { Depth::Thorough } else { Depth::Overdue },
-                strays: has_api && self.timer.take_turn_for_strays(),
-                api_wait: API_WAIT,
-                ..Scope::default()
-            };
-            // As a task of its own, so that a panic ends only this sweep.
-            let engine = self.engine.clone();
-            let passed = tokio::spawn(async move { engine.pass(scope).await }).await;
-            let state = match passed.unwrap_or_else(|panic| Err(panic.into())) {
-                Ok((plan, started)) => {
-                    if started.over_limit && !was_paused {
-                        self.reporter.paused(plan.snapshot.policy.max_repairs_per_minute);
-                    }
-                    (last_good, last_error, was_paused) = (Instant::now(), None, started.over_limit);
-                    self.metrics.repairs_paused.set(i64::from(was_paused));
-                    self.set_timer(&plan);
-                    let stuck = self.count_stuck_pods(&plan);
-                    let state = plan.snapshot.api_error.is_none().then_some(stuck);
-                    maintenance.after_sweep(self.caller, &self.settings, &self.metrics, plan.snapshot).await;
-                    state
+            let signs = self.observer.signs().await.map(|signs| (signs, self.policy.current()));
+            if rest.needs_a_sweep(signs, was_asked, began) {
+                let state = self.sweep(&mut sweeps, &mut rest).await;
+                if state.is_some() && state != *condition.borrow() {
+                    condition.send_replace(state);
                 }
-                Err(error) => {
-                    let error = format!("{error:#}");
-                    if last_error.as_ref() != Some(&error) {
-                        tracing::warn!(error, "cannot sweep");
-                        last_error = Some(error.clone());
-                    }
-                    self.timer.sweep_within(Duration::from_secs(1));
-                    (last_good.elapsed() >= UNKNOWN_AFTER).then_some(State::Unknown(error))
-                }
-            };
-            if state.is_some() && state != *condition.borrow() {
-                condition.send_replace(state);
+            } else {
+                self.publish_stuck_pods(&sweeps);
             }
-            self.metrics.api_server_reachable.set(i64::from(self.cluster.error().is_none()));
+            sweeps.maintenance.trim_heap();
+            self.metrics.api_server_reachable.set(i64::from(self.has_api()));
             self.metrics.blocked_workers.set(self.workers.blocked() as i64);
             let took = began.elapsed();
-            self.timer.sweep_within(SWEEP_INTERVAL + (took * 5).min(SWEEP_INTERVAL * 2));
             // However much is going on, sweeps leave the node at least as much time as they take.
-            sleep(took.clamp(Duration::from_millis(20), Duration::from_millis(300))).await;
-            self.timer.wait().await;
+            let pause = took.clamp(Duration::from_millis(20), Duration::from_millis(300));
+            sleep(pause).await;
+            was_asked = self.timer.wait(SWEEP_INTERVAL - pause + (took * 5).min(SWEEP_INTERVAL * 2)).await;
         }
     }
 
-    fn count_stuck_pods(&self, Plan { snapshot, findings }: &Plan) -> State {
+    /// Returns the node's condition, unless the last one stands.
+    async fn sweep(&self, sweeps: &mut Sweeps, rest: &mut Rest<impl PartialEq>) -> Option<State> {
+        let is_thorough = self.has_api() && take_turn(&mut sweeps.next_thorough, THOROUGH_INTERVAL);
+        let scope = Scope {
+            depth: if is_thorough { Depth::Thorough } else { Depth::Overdue },
+            strays: self.has_api() && self.timer.take_turn_for_strays(),
+            api_wait: API_WAIT,
+            ..Scope::default()
+        };
+        // As a task of its own, so that a panic ends only this sweep.
+        let (engine, began) = (self.engine.clone(), Instant::now());
+        let passed = tokio::spawn(async move { engine.pass(scope).await }).await;
+        let (plan, started) = match passed.unwrap_or_else(|panic| Err(panic.into())) {
+            Ok(passed) => passed,
+            Err(error) => return self.failed(sweeps, began, format!("{error:#}")),
+        };
+        if started.over_limit && !sweeps.is_paused {
+            self.reporter.paused(plan.snapshot.policy.max_repairs_per_minute);
+        }
+        (sweeps.failing, sweeps.is_paused) = (None, started.over_limit);
+        self.metrics.repairs_paused.set(i64::from(sweeps.is_paused));
+        self.metrics.sweeps.inc();
+        self.set_timer(&plan);
+        if started.over_limit || started.deferred {
+            self.timer.sweep_within(SWEEP_INTERVAL * 3);
+        }
+        self.observer.watch_processes_of(&plan.snapshot);
+        rest.swept(&plan.findings, timing::is_calm(&plan.snapshot, &plan.findings), Instant::now());
+        let stuck = self.count_stuck_pods(sweeps, &plan);
+        let state = plan.snapshot.api_error.is_none().then_some(stuck);
+        sweeps.maintenance.after_sweep(self.caller, &self.settings, &self.metrics, plan.snapshot).await;
+        state
+    }
+
+    fn failed(&self, sweeps: &mut Sweeps, began: Instant, error: String) -> Option<State> {
+        let (since, last) = sweeps.failing.get_or_insert((began, String::new()));
+        if *last != error {
+            tracing::warn!(error, "cannot sweep");
+            last.clone_from(&error);
+        }
+        self.timer.sweep_within(Duration::from_secs(1));
+        (since.elapsed() >= UNKNOWN_AFTER).then_some(State::Unknown(error))
+    }
+
+    fn has_api(&self) -> bool {
+        self.observer.cluster().error().is_none()
+    }
+
+    fn count_stuck_pods(&self, sweeps: &mut Sweeps, Plan { snapshot, findings }: &Plan) -> State {
         let stuck = stuck_pods(snapshot, findings);
-        let age = |pod: &Pod| pod.overdue(snapshot.now).unwrap_or_default();
-        self.metrics.set_stuck_pods(stuck.iter().map(|(pod, cause)| (cause.into(), age(pod))));
+        sweeps.stuck = stuck.iter().map(|(pod, cause)| (*cause, pod.deadline())).collect();
+        self.publish_stuck_pods(sweeps);
         self.metrics.set_needs(&Vec::from_iter(stuck.iter().map(|(pod, _)| Need::of(pod, findings))));
         State::Stuck(stuck.into_iter().map(|(pod, cause)| (pod.id.clone(), cause)).collect())
+    }
+
+    /// Their ages grow between sweeps too.
+    fn publish_stuck_pods(&self, sweeps: &Sweeps) {
+        let age = |deadline: &Option<SystemTime>| deadline.and_then(|it| it.elapsed().ok()).unwrap_or_default();
+        self.metrics.set_stuck_pods(sweeps.stuck.iter().map(|(cause, deadline)| (cause.into(), age(deadline))));
     }
 
     fn set_timer(&self, Plan { snapshot, findings }: &Plan) {
@@ -118,6 +158,7 @@ impl Sweeper {
         }
         if timing::has_new_strays(snapshot) {
             self.timer.look_for_strays_soon();
+            self.timer.sweep_within(SWEEP_INTERVAL);
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::hooks::{Teardown, TeardownHooks};
 use crate::model::{Mode, PodRef, RuntimeError, StopErrorKind, StopRecord};
 use crate::observe::{Cache, Depth, Observer, Scope, Selection};
 use crate::report::{Recorder, any_done};
-use crate::timer::SweepTimer;
+use crate::timer::{SWEEP_INTERVAL, SweepTimer};
 
 /// The longest that repairs may hold up a call. They go on without it.
 const HOLD: Duration = Duration::from_secs(5);
@@ -81,6 +81,10 @@ impl TeardownHooks for TeardownRepairs {
         Box::new(self.cache().calls.began(method.name(), subject))
     }
 
+    fn noticed_a_change(&self) {
+        self.timer.sweep_within(SWEEP_INTERVAL);
+    }
+
     /// The sandbox may well live on, so no trace stays.
     async fn repair_netns(&self, sandbox: &str) {
         let (engine, cache, sandbox) = (self.engine.clone(), self.cache().clone(), sandbox.to_owned());
@@ -112,7 +116,8 @@ impl TeardownRepairs {
     /// The kubelet begins its teardown with a stat, which on a hung mount lasts until the server is back, unmounted or
     /// not. So this is the last moment to free the pod, and it is worth a longer wait than any other repair.
     async fn detach_hung_volumes(&self, sandbox: &str) {
-        let Some(uid) = self.cache().uid_of(sandbox) else { return };
+        let has_any = |uid: &String| !self.cache().network_mounts(uid).is_empty();
+        let Some(uid) = self.cache().uid_of(sandbox).filter(has_any) else { return };
         let (engine, observer, sandbox) = (self.engine.clone(), self.observer.clone(), sandbox.to_owned());
         let work = async move {
             let pod = || observer.cache().cached_pod(PodRef::unnamed(uid.clone()));

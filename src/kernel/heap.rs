@@ -2,13 +2,16 @@
 //! proxy's memory.
 #![allow(unsafe_code)]
 
-/// Call it before any thread starts.
+/// Call it before any thread starts. Free pages then wait for [`return_free_pages`], or each buffer of a large reply would
+/// be mapped anew.
 pub fn share_between_threads() {
-    // SAFETY: it sets one of the allocator's limits, and takes no pointer.
     #[cfg(target_env = "gnu")]
-    unsafe {
-        nix::libc::mallopt(nix::libc::M_ARENA_MAX, 1)
-    };
+    for (limit, value) in
+        [(nix::libc::M_ARENA_MAX, 1), (nix::libc::M_MMAP_THRESHOLD, 1 << 20), (nix::libc::M_TRIM_THRESHOLD, 16 << 20)]
+    {
+        // SAFETY: it sets one of the allocator's limits, and takes no pointer.
+        unsafe { nix::libc::mallopt(limit, value) };
+    }
 }
 
 pub fn return_free_pages() {

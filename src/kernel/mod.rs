@@ -11,6 +11,7 @@ pub mod pod_files;
 pub mod process;
 pub mod project;
 mod socket;
+pub mod subtree;
 pub mod walk;
 pub mod worker;
 

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::IoContext;
+use super::{IoContext, subtree};
 use crate::model::{Device, Layout, Mount, MountTable, NodePath, printable};
 
 /// About 200,000 mounts of usual length, which is twice the kernel's default limit.
@@ -51,6 +51,29 @@ pub fn of_volumes(layout: &Layout) -> io::Result<MountTable> {
     undisturbed(|| File::open(OWN), |file| parse_volumes(file, layout)).doing("read", OWN)
 }
 
+/// Those of [`of_volumes`] that concern these folders, and on an old kernel the others too.
+pub fn of_folders(layout: &Layout, folders: &[&NodePath]) -> io::Result<MountTable> {
+    subtree::below(folders).or_else(|_| of_volumes(layout))
+}
+
+/// Tells whether anything was mounted or unmounted. A mount that a rename has moved is no such change.
+pub struct Changes(File);
+
+impl Changes {
+    pub fn watch() -> io::Result<Self> {
+        File::open(OWN).map(Self).doing("open", OWN)
+    }
+
+    /// Since the last call. It waits for one up to `timeout`.
+    pub fn any(&self, timeout: PollTimeout) -> nix::Result<bool> {
+        has_changed(&self.0, timeout)
+    }
+}
+
+fn has_changed(table: &File, timeout: PollTimeout) -> nix::Result<bool> {
+    Ok(poll(&mut [PollFd::new(table.as_fd(), PollFlags::POLLPRI)], timeout)? > 0)
+}
+
 fn undisturbed(
     open: impl Fn() -> io::Result<File>,
     parse: impl Fn(&File) -> io::Result<MountTable>,
@@ -59,9 +82,7 @@ fn undisturbed(
     loop {
         let file = open()?;
         let table = parse(&file)?;
-        // The kernel raises this if anything was mounted or unmounted since the open.
-        let mut changed = [PollFd::new(file.as_fd(), PollFlags::POLLPRI)];
-        if !*SKIPS_LINES || poll(&mut changed, PollTimeout::ZERO)? == 0 {
+        if !*SKIPS_LINES || !has_changed(&file, PollTimeout::ZERO)? {
             return Ok(table);
         }
         if Instant::now() > deadline {

@@ -156,6 +156,11 @@ impl Cache {
         self.memory().tasks.get(sandbox).map(|task| task.uid.clone())
     }
 
+    /// Those that the pod had at the last pass.
+    pub fn network_mounts(&self, uid: &str) -> Vec<Mount> {
+        self.memory().pods.get(uid).map(|known| known.network_mounts.clone()).unwrap_or_default()
+    }
+
     pub fn may_be_running(&self, sandbox: &str) -> bool {
         let known = self.memory().tasks.get(sandbox).cloned();
         known

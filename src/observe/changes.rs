@@ -2,19 +2,16 @@
 //!
 //! These are only hints. If one is missed, the next sweep finds the same a few seconds later.
 
-use std::fs::File;
 use std::io;
-use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, poll};
 use prost::Message;
 
 use crate::cri::{self, Code, Status};
-use crate::kernel::blocking;
+use crate::kernel::{blocking, mountinfo};
 
 const RETRY: Duration = Duration::from_secs(2);
 
@@ -67,13 +64,12 @@ pub async fn on_each_exit(runtime_socket: &Path, exited: impl Fn()) {
 }
 
 pub async fn on_each_mount_change(changed: impl Fn()) -> io::Result<()> {
-    let table = Arc::new(File::open("/proc/self/mountinfo")?);
+    let table = Arc::new(mountinfo::Changes::watch()?);
     loop {
         let table = table.clone();
         // In short turns, so that the thread ends soon after the agent has.
-        let wait = move || Ok(poll(&mut [PollFd::new(table.as_fd(), PollFlags::POLLPRI)], 500u16));
-        match blocking(wait).await? {
-            Ok(0) | Err(Errno::EINTR) => {}
+        match blocking(move || Ok(table.any(500u16.into()))).await? {
+            Ok(false) | Err(Errno::EINTR) => {}
             polled => polled.map(|_| changed())?,
         }
     }

@@ -72,8 +72,8 @@ impl Inspector<'_> {
     }
 
     async fn find_holders(&self, snapshot: &Snapshot, troubled: &[usize]) -> Known<Inspection> {
-        let mut request =
-            Request { all_uids: self.cache.memory().pods.keys().cloned().collect(), ..Request::default() };
+        let mut request = Request { all_uids: self.cache.cluster.listed().into_iter().collect(), ..Request::default() };
+        request.all_uids.extend(self.cache.memory().pods.keys().cloned());
         for pod in troubled.iter().map(|index| &snapshot.pods[*index]) {
             request.members.extend(pod.processes().iter().map(|process| (process.pid, pod.id.uid.clone())));
             let of_tasks = pod.tasks.iter().flat_map(Task::names).filter_map(|name| Some(name.to_str()?.to_owned()));
@@ -129,7 +129,8 @@ impl Inspector<'_> {
                 _ => found.iter().find(|shim| shim.id == task.id)?.process.clone(),
             };
             Some(async move {
-                let can_ask = snapshot.runtime.verbose_status_asks_shim() && task.is_sandbox();
+                let can_ask =
+                    snapshot.runtime.verbose_status_asks_shim() && task.is_sandbox() && !is_held_up(snapshot, task);
                 let hung =
                     matches!(process.state, 'T' | 't') || (can_ask && self.runtime.is_shim_silent(&task.id).await);
                 (pod, index, Shim { process, hung })
@@ -159,4 +160,11 @@ impl Inspector<'_> {
             |pod: &Pod| pod.opted_out || !policy.rules.force.is_empty() && policy.mode_for(pod) == Mode::Repair;
         leaving.map(|pod| (pod.id.uid.clone(), Doomed::time(&pod).filter(|_| !is_spared(&pod)))).collect()
     }
+}
+
+/// A shim answers nothing while it tries to unmount a dead task's busy rootfs, and asking would only delay that repair.
+fn is_held_up(snapshot: &Snapshot, task: &Task) -> bool {
+    let holders = snapshot.inspection.get().into_iter().flat_map(|inspection| &inspection.holders);
+    let mut held = holders.filter_map(|holder| snapshot.mounts.get(holder.mount));
+    task.dead_since.is_some() && held.any(|mount| task.rootfs.as_ref() == Some(&mount.point))
 }

@@ -21,11 +21,13 @@ mod reader;
 mod runtime;
 mod scope;
 mod shims;
+mod signs;
 mod sources;
 mod strays;
 mod tasks;
 mod unseen_start;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -47,6 +49,8 @@ use prober::Prober;
 use reader::Reader;
 pub use runtime::RuntimeClient;
 pub use scope::{Depth, Scope, Selection};
+use signs::SignReader;
+pub use signs::Signs;
 use sources::Sources;
 
 #[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr)]
@@ -68,6 +72,7 @@ pub struct Observer {
     prober: Prober,
     workers: Workers,
     reader: Reader,
+    signs: SignReader,
 }
 
 impl Observer {
@@ -84,6 +89,7 @@ impl Observer {
             prober: Prober::new(workers.clone()),
             workers,
             reader: Reader::new(),
+            signs: SignReader::default(),
             settings,
         }
     }
@@ -120,6 +126,29 @@ impl Observer {
             Inspector { cache, runtime, prober, workers, reader }.inspect(&mut snapshot, scope).await;
         }
         Ok(snapshot)
+    }
+
+    /// None if they cannot be read, or for a caller that does not hear of the kubelet's calls.
+    pub async fn signs(&self) -> Option<Signs> {
+        (self.caller == Caller::Proxy).then_some(())?;
+        let (signs, root) = (self.signs.clone(), self.settings.kubelet_root.clone());
+        let (has_api, blocked) = (self.cluster().error().is_none(), self.workers.blocked());
+        let calls = self.cache.calls.lasting(SystemTime::now());
+        self.reader.run(move || signs.read(&root, has_api, blocked, calls)).await.ok()
+    }
+
+    /// The names in the pods' folder that the API server's last list lacked. That proves nothing about them.
+    pub async fn unlisted_folders(&self) -> Result<Vec<String>> {
+        let (root, listed) =
+            (self.settings.kubelet_root.clone(), HashSet::<String>::from_iter(self.cluster().listed()));
+        let mut folders = self.reader.run(move || sources::pod_folders(&home::layout(&root)?)).await?;
+        folders.retain(|uid| !listed.contains(uid));
+        Ok(folders)
+    }
+
+    /// From now on it is a sign if one of them ends.
+    pub fn watch_processes_of(&self, snapshot: &Snapshot) {
+        self.signs.watch_processes_of(snapshot);
     }
 
     async fn inventory(&self, scope: &Scope, policy: Policy) -> Result<Snapshot> {
@@ -182,8 +211,7 @@ impl Observer {
 
     /// Whether a network volume that the pod had at the last pass does not answer. It makes no call to the runtime.
     pub async fn has_a_hung_network_volume(&self, uid: &str) -> bool {
-        let mounts = self.cache.memory().pods.get(uid).map(|known| known.network_mounts.clone()).unwrap_or_default();
-        self.prober.is_any_hung(uid, &mounts).await
+        self.prober.is_any_hung(uid, &self.cache.network_mounts(uid)).await
     }
 
     /// Whether a kubelet that has just started will keep the pod.

@@ -1,5 +1,6 @@
 //! Which pods a pass is about, and how closely it looks at them.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 #[derive(Clone, Debug, Default)]
@@ -20,6 +21,8 @@ pub enum Selection {
     Node,
     /// By its UID. It is inspected even if it is healthy.
     Pod(String),
+    /// By their UIDs. They are treated as in a pass over the node.
+    Pods(Arc<[String]>),
     /// By the ID of one of its sandboxes or containers, during a call about that one.
     PodOfTask(String),
 }

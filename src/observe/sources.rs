@@ -1,6 +1,7 @@
 //! The first reads of a pass: the notes, the pods' folders and the runtime's lists, and from them the pods in scope.
 
 use std::collections::{BTreeSet, HashMap};
+use std::io;
 
 use anyhow::Result;
 use futures_util::future::join_all;
@@ -37,10 +38,8 @@ impl Sources {
         let notes = cache.notes.all();
         let starting = cache.memory().starting.iter().cloned().collect();
         let (layout, is_node) = (layout.clone(), scope.pods == Selection::Node);
-        let on_disk = reader.run(move || {
-            let pods = if is_node { if_present(Dir::trusted(&layout.pods))? } else { None };
-            Ok((pods.map(|pods| pods.folders()).transpose()?.unwrap_or_default(), store::parked::list(&layout)?))
-        });
+        let on_disk = reader
+            .run(move || Ok((if is_node { pod_folders(&layout)? } else { Vec::new() }, store::parked::list(&layout)?)));
         let (folders, parked) = on_disk.await?;
         let lists = runtime.lists().await?;
         let Lists { sandboxes, containers, .. } = &lists;
@@ -48,6 +47,7 @@ impl Sources {
         let mut uids = BTreeSet::new();
         match &scope.pods {
             Selection::Pod(uid) => uids.extend([uid.clone()]),
+            Selection::Pods(some) => uids.extend(some.iter().cloned()),
             Selection::PodOfTask(id) => {
                 let container = containers.iter().find(|container| container.id == *id);
                 let sandbox_id = container.map_or(id, |container| &container.pod_sandbox_id);
@@ -55,8 +55,7 @@ impl Sources {
                 uids.extend(sandbox.map(PodSandbox::uid).or(container.map(Container::uid)).map(str::to_owned));
             }
             Selection::Node => {
-                let folders = folders.into_iter().filter_map(|name| name.into_string().ok());
-                uids.extend(folders.filter(|name| name != "lost+found" && name != STORE));
+                uids.extend(folders);
                 let listed = sandboxes.iter().map(PodSandbox::uid).chain(containers.iter().map(Container::uid));
                 uids.extend(listed.map(str::to_owned));
                 uids.extend(parked.iter().map(|parked| parked.uid.clone()).chain(cache.cluster.deleted()));
@@ -89,4 +88,10 @@ impl Sources {
             self.notes.entry(id).or_default().netns = netns;
         }
     }
+}
+
+pub fn pod_folders(layout: &Layout) -> io::Result<Vec<String>> {
+    let folders = if_present(Dir::trusted(&layout.pods))?.map(|pods| pods.folders()).transpose()?;
+    let names = folders.into_iter().flatten().filter_map(|name| name.into_string().ok());
+    Ok(names.filter(|name| name != "lost+found" && name != STORE).collect())
 }

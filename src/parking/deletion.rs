@@ -26,7 +26,7 @@ pub async fn park_for_ever(parking: Arc<Parking>, changed: Arc<Notify>) {
 async fn park_deleted(parking: &Parking) -> Result<()> {
     let Some(layout) = parking.layout().await? else { return Ok(()) };
     let mut outcome = Ok(());
-    for uid in exposed_pods(&layout).await? {
+    for uid in exposed_pods(&layout, None).await? {
         let pod = parking.observer.cache().cached_pod(PodRef::unnamed(uid));
         if let Some(deleted) = Deleted::check(&pod) {
             let locked = Locked { layout: &layout, pod: &pod, lock: &mut parking.lock(&pod.id.uid).await };

@@ -38,13 +38,13 @@ impl KubeletStarts {
     async fn park(self, parking: Arc<Parking>, peer: Option<i32>, pass: BoxFuture<'static, ()>) -> Result<()> {
         let Some(layout) = parking.layout().await? else { return Ok(()) };
         let is_new = self.note_if_new(peer).await;
-        if exposed_pods(&layout).await?.is_empty() {
+        if exposed_pods(&layout, None).await?.is_empty() {
             return Ok(());
         }
         // As a task of its own, since it must not be dropped between a rename and its record.
         let _ = timeout(PASS_TIME, tokio::spawn(pass)).await;
         if is_new && parking.policy().parks() {
-            let uids = exposed_pods(&layout).await?;
+            let uids = exposed_pods(&layout, None).await?;
             let parked = join_all(uids.into_iter().map(|uid| park_if_unconfirmed(&parking, &layout, uid))).await;
             parked.into_iter().collect::<Result<()>>()?;
         }

@@ -115,7 +115,7 @@ impl Parking {
 
     /// Parks each of the pod's volumes that is exposed now, or reports it if the policy parks nothing.
     async fn park(&self, locked @ Locked { layout, pod, .. }: Locked<'_>, proof: ParkProof) -> Result<()> {
-        let (mounts, policy) = (volume_mounts(layout).await?, self.policy());
+        let (mounts, policy) = (volume_mounts(layout, Some(&pod.id.uid)).await?, self.policy());
         let mut due = Vec::new();
         for exposure in exposures(&mounts, layout, Some(&pod.id.uid)) {
             let finding = exposed::parking(pod, layout, &policy, &exposure, proof.clone());
@@ -210,15 +210,17 @@ impl Parking {
     }
 }
 
-async fn volume_mounts(layout: &Layout) -> io::Result<MountTable> {
-    let layout = layout.clone();
-    blocking(move || mountinfo::of_volumes(&layout)).await
+/// Of one pod, or of all.
+async fn volume_mounts(layout: &Layout, only: Option<&str>) -> io::Result<MountTable> {
+    let (layout, folder) = (layout.clone(), only.map(|uid| layout.pod(uid)));
+    blocking(move || folder.map_or_else(|| mountinfo::of_volumes(&layout), |it| mountinfo::of_folders(&layout, &[&it])))
+        .await
 }
 
 /// The UIDs of the pods that have an exposed volume.
-async fn exposed_pods(layout: &Layout) -> io::Result<Vec<String>> {
-    let mounts = volume_mounts(layout).await?;
-    let mut uids: Vec<_> = exposures(&mounts, layout, None).iter().map(|exposure| exposure.uid.to_owned()).collect();
+async fn exposed_pods(layout: &Layout, only: Option<&str>) -> io::Result<Vec<String>> {
+    let mounts = volume_mounts(layout, only).await?;
+    let mut uids: Vec<_> = exposures(&mounts, layout, only).iter().map(|exposure| exposure.uid.to_owned()).collect();
     uids.dedup();
     Ok(uids)
 }

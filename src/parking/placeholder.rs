@@ -22,7 +22,8 @@ pub fn leave(layout: &Layout, parked: &Parked, still_runs: bool) -> io::Result<(
     }
     let (pod, plugin) = (Dir::trusted(&layout.pods)?.open(&parked.uid)?, Path::new("volumes").join(EMPTY_DIR));
     let (parking_dir, name) = (Dir::trusted(layout.parked())?, parked.name());
-    let mounts = parked.volume().is_none().then(|| mountinfo::of_volumes(layout)).transpose()?.unwrap_or_default();
+    let read_mounts = || mountinfo::of_folders(layout, &[parking_dir.path()]);
+    let mounts = parked.volume().is_none().then(read_mounts).transpose()?.unwrap_or_default();
     for volume in store::parked::volumes(layout, parked)? {
         let folder = if parked.volume().is_some() { name.clone().into() } else { Path::new(&name).join(&volume) };
         let root = parking_dir.path().join(&folder);

@@ -12,7 +12,9 @@ use super::{Locked, Parking, exposed_pods};
 use crate::cri::Status;
 use crate::cri::api::{PodSandbox, PodSandboxState};
 use crate::hooks::{Answer, Listing};
-use crate::model::{Layout, ParkProof, Pod, PodRef, Stopped, Task, TaskState, is_plain_name, printable};
+use crate::kernel::{blocking, mountinfo};
+use crate::model::{Layout, ParkProof, Pod, PodRef, Stopped, Task, TaskState, exposures, is_plain_name, printable};
+use crate::store::home;
 
 /// More than a node stops at once.
 const STOPS_REMEMBERED: usize = 1024;
@@ -34,7 +36,8 @@ impl Stops {
         if !answer.has_ended() {
             return Ok(answer);
         }
-        if let Err(error) = parking.detached(|parking| park_its_pod(parking, id.to_owned())).await
+        if !has_nothing_exposed(parking, id).await
+            && let Err(error) = parking.detached(|parking| park_its_pod(parking, id.to_owned())).await
             && parking.policy().parks()
         {
             let status = Status::internal(format!("cri-janitor cannot park: {error:#}"));
@@ -72,10 +75,20 @@ impl Stops {
     }
 }
 
+/// Nearly every stop ends here, without a wait for the janitor's thread. False if it cannot be told.
+async fn has_nothing_exposed(parking: &Parking, sandbox: &str) -> bool {
+    let Some(uid) = parking.observer.cache().uid_of(sandbox) else { return false };
+    let root = parking.settings.kubelet_root.clone();
+    let look = move || {
+        let layout = home::layout(&root)?;
+        Ok(exposures(&mountinfo::of_folders(&layout, &[&layout.pod(&uid)])?, &layout, Some(&uid)).is_empty())
+    };
+    blocking(look).await.unwrap_or(false)
+}
+
 async fn park_its_pod(parking: Arc<Parking>, sandbox: String) -> Result<()> {
     let Some(layout) = parking.layout().await? else { return Ok(()) };
-    let (remembered, mut exposed) = (parking.observer.cache().uid_of(&sandbox), exposed_pods(&layout).await?);
-    exposed.retain(|uid| remembered.as_ref().is_none_or(|remembered| remembered == uid));
+    let exposed = exposed_pods(&layout, parking.observer.cache().uid_of(&sandbox).as_deref()).await?;
     if exposed.is_empty() {
         return Ok(());
     }
@@ -92,7 +105,7 @@ async fn park_its_pod(parking: Arc<Parking>, sandbox: String) -> Result<()> {
 /// A pod without a sandbox may be deleted without any stop.
 pub async fn after_failed_start(parking: Arc<Parking>, uid: String) -> Result<()> {
     let Some(layout) = parking.layout().await? else { return Ok(()) };
-    if !exposed_pods(&layout).await?.contains(&uid) {
+    if exposed_pods(&layout, Some(&uid)).await?.is_empty() {
         return Ok(());
     }
     park_if_stopped(&parking, &layout, &uid, &list(&parking).await?, None, false).await
@@ -125,7 +138,7 @@ async fn park_if_stopped(
         }
         // A start may have ended since the list was made.
         drop(lock);
-        if !exposed_pods(layout).await?.iter().any(|exposed| exposed == uid) {
+        if exposed_pods(layout, Some(uid)).await?.is_empty() {
             return Ok(());
         }
         newer = Some(list(parking).await?);

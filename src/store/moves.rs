@@ -36,11 +36,13 @@ pub fn move_to_quarantine(layout: &Layout, pod: &PodRef, from: &Dir, name: &OsSt
 /// The kubelet deletes any folder in `pods` that is no pod's.
 pub fn hand_back(layout: &Layout, uid: &str, scratch: &NodePath) -> io::Result<bool> {
     let pods = Dir::trusted(&layout.pods)?;
-    let (from, name) = match scratch.strip_prefix(&layout.pods) {
-        Ok(relative) if !scratch.starts_with(&layout.store) => pods.parent_of(relative)?,
-        _ => Dir::trusted_parent_of(scratch)?,
+    let ((from, name), around) = match scratch.strip_prefix(&layout.pods) {
+        Ok(relative) if !scratch.starts_with(&layout.store) => {
+            (pods.parent_of(relative)?, layout.pods.join(relative.iter().next().unwrap_or_default()))
+        }
+        _ => (Dir::trusted_parent_of(scratch)?, scratch.parent().unwrap_or(scratch).into()),
     };
-    if !from.has(name)? || mountinfo::of_volumes(layout)?.has_any_within(scratch) {
+    if !from.has(name)? || mountinfo::of_folders(layout, &[&around])?.has_any_within(scratch) {
         return Ok(false);
     }
     // A level down, so that no name which the pod chose is taken for part of a pod's folder.

@@ -3,6 +3,8 @@
 use std::fs;
 use std::process::{Command, Stdio};
 
+use cri_janitor::kernel::{mountinfo, subtree};
+use cri_janitor::model::NodePath;
 use k8s_cri::v1::RunPodSandboxRequest;
 
 use crate::drills::empty_dirs::{bind_in_emptydir, rbind_in_emptydir};
@@ -11,7 +13,7 @@ use crate::relaying::pod_starts_and_goes;
 use crate::support::dying::DyingRuntime;
 use crate::support::janitor::{self, SOCKET};
 use crate::support::pod::Pod;
-use crate::support::shell::Process;
+use crate::support::shell::{Process, sh};
 use crate::support::spec::Spec;
 use crate::support::wait::{WATCH, throughout, until};
 use crate::support::{api, cli, cri, node};
@@ -20,6 +22,28 @@ use crate::support::{api, cli, cri, node};
 fn stop_sandbox(pod: &Pod) {
     node::stop("kubelet");
     cri::stop_sandbox(SOCKET, &pod.running().sandbox);
+}
+
+/// Where the kernel has `listmount`, the guard relies on it alone.
+pub fn a_folders_mounts_are_those_of_the_whole_table(_: &str) {
+    sh(r#"mkdir -p /var/lib/tree/{in/hidden,in/stacked,out/moved,in-2/other}; cd /var/lib/tree
+          for point in in/hidden/below in/hidden in/stacked in/stacked out/moved in-2/other $'in/a b\n\\\xff'; do
+            mount --mkdir -t tmpfs tmpfs "$point"
+          done
+          mount --mkdir --bind in/stacked in/slave; mount --make-slave in/slave; mount --mkdir --bind in-2 in/bind
+          mv out in/"#);
+    let (folder, whole) = (NodePath::from("/var/lib/tree/in"), mountinfo::own().unwrap());
+    let has_listmount = sh(r"printf '6.8\n%s\n' $(uname -r) | sort -V | head -n 1") == "6.8";
+    let part = subtree::below(&[&folder, &"/var/lib/tree/absent".into()]);
+    assert_eq!(part.is_ok(), has_listmount, "{part:?}");
+    if let Ok(part) = part {
+        assert_eq!(part.within(&folder).count(), 8);
+        assert!(part.within(&folder).eq(whole.within(&folder)), "{part:#?}");
+        assert_eq!(part.trees_within(&folder), whole.trees_within(&folder));
+        assert!(part.resolve(&folder).is_some() && !part.has_any_within("/var/lib/tree/in-2".as_ref()));
+    }
+    // The caller must not take a folder that a mount covers for one without mounts.
+    assert!(subtree::below(&[&folder.join("hidden")]).is_err());
 }
 
 /// The mount table from before the stop does not show it.

@@ -15,7 +15,7 @@ use crate::drills::volumes::{busy_secret, held};
 use crate::drills::{hung, named};
 use crate::support::csi::Backing;
 use crate::support::dying::DyingRuntime;
-use crate::support::inject::{Call, Injector};
+use crate::support::inject::{Call, Injector, without_calls_from};
 use crate::support::janitor::{self, PARKED, QUARANTINE, SOCKET};
 use crate::support::pod::Pod;
 use crate::support::runner::catch;
@@ -258,11 +258,22 @@ pub fn no_failed_call_leads_a_sweep_to_harm(name: &str) {
 
 /// Whatever fails, a stop succeeds only with the volume parked, and a container is made only with it back.
 pub fn no_failed_call_gets_past_the_guard(name: &str) {
+    fail_each_call_of_the_guard(name, u32::MAX);
+}
+
+/// There the guard reads the whole mount table.
+pub fn nor_on_a_kernel_without_listmount(name: &str) {
+    fail_each_call_of_the_guard(name, linux_raw_sys::general::__NR_statmount);
+}
+
+fn fail_each_call_of_the_guard(name: &str, first_missing_call: u32) {
     let pod = bind_in_emptydir(name);
     node::stop("kubelet");
     let (injector, _runtime) = (Injector::new(), DyingRuntime::start());
     // With no way to the runtime's namespaces it makes no sweep, which could make up for the guard.
-    let proxy = injector.cover(|| janitor::start(&["--runtime-endpoint", DyingRuntime::SOCKET]));
+    let proxy = injector.cover(|| {
+        without_calls_from(first_missing_call, || janitor::start(&["--runtime-endpoint", DyingRuntime::SOCKET]))
+    });
     let stop = || cri::try_stop_sandbox(SOCKET, &pod.running().sandbox).is_ok();
     let reaches_the_runtime = || cri::create_container_fails_with(SOCKET, &pod).contains("find sandbox");
     let is_in_place = || node::is_mounted(&pod.volume.join("data"));
@@ -301,7 +312,7 @@ pub fn an_old_kernels_table_is_read_again_after_an_unmount(name: &str) {
         if call.name == "read" && call.about.ends_with("/mountinfo") && is_at_its_end() {
             disturb.take().map(|mut script| output(&mut script).unwrap());
         }
-        None
+        (call.name == "listmount").then_some(Errno::ENOSYS)
     });
     cri::stop_sandbox(SOCKET, &pod.running().sandbox);
     assert_eq!(janitor::set_aside(PARKED, &pod.uid).len(), 1);

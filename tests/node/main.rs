@@ -6,6 +6,7 @@ mod causes;
 mod commands;
 mod control;
 mod credentials;
+mod delays;
 mod docker;
 mod drills;
 mod drivers;
@@ -20,6 +21,7 @@ mod policy;
 mod races;
 mod relaying;
 mod restarts;
+mod resting;
 mod runtimes;
 mod stock;
 #[path = "../support/mod.rs"]
@@ -125,6 +127,7 @@ fn main() -> ExitCode {
             races::node_reboots_with_a_memory_volume_parked,
             races::start_is_cancelled,
             injection::no_failed_call_gets_past_the_guard,
+            injection::nor_on_a_kernel_without_listmount,
             injection::an_old_kernels_table_is_read_again_after_an_unmount,
         ]),
         repair("repair").together(judged(drills::all(), in_repair_mode)).together(scenarios![
@@ -155,6 +158,13 @@ fn main() -> ExitCode {
             agent::it_takes_its_condition_along_when_it_stops,
         ]),
         Suite::new("observe", || serve_kubelet("observe")).slow().together(observing::every_drill_that_sticks()),
+        repair("delays").slow().in_turn(delays::every_drill_that_goes()),
+        repair("resting").slow().in_turn(scenarios![
+            resting::a_container_dies_on_a_busy_rootfs,
+            resting::a_mount_is_made,
+            resting::a_call_is_made,
+            resting::the_runtime_stops,
+        ]),
         Suite::new("stalls", relaying::serve_a_stalling_runtime)
             .together(scenarios![relaying::statuses_of_twenty_pods_hang]),
         Suite::new("stock_runtime", stock::without_the_proxy).slow().in_turn(stock::runtime_troubles()),
@@ -181,6 +191,7 @@ fn main() -> ExitCode {
         ]),
         force("force").together(drivers()).together(judged(drills::all().filter(may_tempt_force), in_force_mode)),
         repair("guards").in_turn(scenarios![
+            guards::a_folders_mounts_are_those_of_the_whole_table,
             guards::mount_made_during_the_stop_is_parked,
             guards::mount_moved_in_during_the_stop_is_parked,
             guards::no_start_on_a_volume_that_a_repair_unmounted,

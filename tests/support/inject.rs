@@ -40,6 +40,7 @@ const CALLS: &[(c_long, &str, About)] = &[
     (libc::SYS_pwrite64, "write", About::Descriptor),
     (libc::SYS_writev, "write", About::Descriptor),
     (libc::SYS_sendto, "write", About::Descriptor),
+    (libc::SYS_sendmsg, "write", About::Descriptor),
     (libc::SYS_fdatasync, "sync", About::Descriptor),
     (libc::SYS_ioctl, "ioctl", About::Descriptor),
     (libc::SYS_flock, "lock", About::Descriptor),
@@ -51,6 +52,9 @@ const CALLS: &[(c_long, &str, About)] = &[
     (libc::SYS_umount2, "umount", About::Nothing),
     (libc::SYS_setns, "setns", About::Nothing),
     (libc::SYS_unshare, "unshare", About::Nothing),
+    (libc::SYS_chroot, "chroot", About::Nothing),
+    (linux_raw_sys::general::__NR_listmount as c_long, "listmount", About::Nothing),
+    (linux_raw_sys::general::__NR_statmount as c_long, "statmount", About::Nothing),
     (libc::SYS_execve, "exec", About::Path(0)),
     (libc::SYS_connect, "connect", About::Address),
     (libc::SYS_pidfd_open, "pidfd_open", About::Nothing),
@@ -106,7 +110,7 @@ pub fn without_calls_from<T: Send>(first: u32, start: impl FnOnce() -> T + Send)
         let missing = libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32;
         filter(vec![step(libc::BPF_JMP | libc::BPF_JGE, 1, first), step(libc::BPF_RET, 0, missing)], 0);
         // SAFETY: a call with no valid argument changes nothing.
-        assert_eq!(Errno::result(unsafe { libc::syscall(libc::SYS_openat2, -1, 0, 0, 0) }), Err(Errno::ENOSYS));
+        assert_eq!(Errno::result(unsafe { libc::syscall(first.into(), -1, 0, 0, 0) }), Err(Errno::ENOSYS));
         start()
     };
     thread::scope(|scope| scope.spawn(covered).join()).unwrap()

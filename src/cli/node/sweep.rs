@@ -1,5 +1,6 @@
 //! `sweep`: one pass over the node or one pod.
 
+use std::collections::HashMap;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -8,12 +9,12 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 use super::Common;
-use super::views::{FindingView, NodeView, abridged};
-use crate::cli::output::{BAD, BOLD, GOOD, count, exit_code, styled};
+use super::views::{FindingView, NodeView, SHOWN_OF_A_CAUSE, abridged, abridged_from};
+use crate::cli::output::{BAD, BOLD, GOOD, Output, count, exit_code, styled};
 use crate::config::Settings;
-use crate::janitor::{Command, Plan, Progress, Sweep};
+use crate::janitor::{Command, Plan, Progress};
 use crate::model::{Action, Actor, Cause, Finding, Mode, Outcome};
-use crate::report::{Attempt, any_done};
+use crate::report::Attempt;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -21,7 +22,8 @@ struct Report {
     #[serde(flatten)]
     node: NodeView,
     applied: bool,
-    repairs: Vec<RepairView>,
+    #[serde(flatten)]
+    tried: Tried,
     /// What is left.
     findings: Vec<FindingView>,
     /// The pods that are repaired, and wait only for the kubelet's next try.
@@ -55,6 +57,29 @@ impl RepairView {
     }
 }
 
+/// For text only those are kept that will be shown, since a node can have tens of thousands.
+#[derive(Default, Serialize)]
+struct Tried {
+    repairs: Vec<RepairView>,
+    #[serde(skip)]
+    of_each_cause: HashMap<Cause, usize>,
+    #[serde(skip)]
+    done: usize,
+}
+
+impl Tried {
+    fn add(&mut self, attempts: Vec<Attempt>, output: Output) {
+        for Attempt { finding, outcome } in attempts.into_iter().filter(|it| it.outcome != Outcome::Unneeded) {
+            let count = self.of_each_cause.entry(finding.cause).or_default();
+            *count += 1;
+            self.done += usize::from(outcome == Outcome::Done);
+            if output == Output::Json || *count <= SHOWN_OF_A_CAUSE {
+                self.repairs.push(RepairView::new(&finding, outcome));
+            }
+        }
+    }
+}
+
 pub async fn run(apply: bool, wanted: Option<&str>, common: &Common) -> Result<ExitCode> {
     let mut settings = Settings::resolve(&common.node)?;
     ensure!(!apply || common.node.mode != Some(Mode::Observe), "--mode observe changes nothing: leave out --apply");
@@ -63,24 +88,26 @@ pub async fn run(apply: bool, wanted: Option<&str>, common: &Common) -> Result<E
     (settings.policy.parks_while_observing, settings.policy.actor) = (false, Actor::Operator);
     let janitor = Command::connect(&settings).await?;
     let uid = if let Some(wanted) = wanted { Some(janitor.find_pod(wanted).await?) } else { None };
-    let bar = progress_bar();
-    let swept = match apply {
-        true => janitor.apply(uid.as_deref(), |progress| advance(&bar, progress)).await,
-        false => janitor.plan(uid.as_deref()).await.map(|left| Sweep { attempts: Vec::new(), left }),
+    let (bar, mut tried) = (progress_bar(), Tried::default());
+    let note = |progress| {
+        advance(&bar, &progress);
+        if let Progress::Ended(attempts) = progress {
+            tried.add(attempts, common.output);
+        }
     };
+    let left = if apply { janitor.apply(uid.as_deref(), note).await } else { janitor.plan(uid.as_deref()).await };
     bar.finish_and_clear();
-    let Sweep { attempts, left: Plan { snapshot, findings } } = swept?;
+    let Plan { snapshot, findings } = left?;
     let (awaited, left): (Vec<_>, Vec<_>) = findings.iter().partition(|finding| finding.cause == Cause::AwaitingRetry);
-    let result = match (left.is_empty() && snapshot.api_error.is_none(), any_done(&attempts) || !awaited.is_empty()) {
+    let result = match (left.is_empty() && snapshot.api_error.is_none(), tried.done > 0 || !awaited.is_empty()) {
         (false, _) => Verdict::Left,
         (true, true) => Verdict::Repaired,
         (true, false) => Verdict::Clean,
     };
-    let tried = attempts.into_iter().filter(|attempt| attempt.outcome != Outcome::Unneeded);
     let report = Report {
         node: NodeView::new(&settings, &snapshot),
         applied: apply,
-        repairs: tried.map(|Attempt { finding, outcome }| RepairView::new(&finding, outcome)).collect(),
+        tried,
         findings: left.into_iter().map(Into::into).collect(),
         awaiting_kubelet: awaited.into_iter().map(Into::into).collect(),
         result,
@@ -98,21 +125,22 @@ fn progress_bar() -> ProgressBar {
     bar
 }
 
-fn advance(bar: &ProgressBar, progress: Progress) {
+fn advance(bar: &ProgressBar, progress: &Progress) {
     match progress {
         Progress::Begun(due) => {
             bar.set_message("Repairing");
-            bar.set_length(bar.position() + due as u64);
+            bar.set_length(bar.position() + *due as u64);
         }
-        Progress::Ended(ended) => bar.inc(ended as u64),
+        Progress::Ended(ended) => bar.inc(ended.len() as u64),
         Progress::Waiting => bar.set_message("Giving others a turn"),
     }
 }
 
 fn text(report: &Report) -> String {
     let mut parts = vec![format!("Node {}", report.node.text())];
-    if !report.repairs.is_empty() {
-        let list = abridged(&report.repairs, |repair| repair.finding.cause, repair_text);
+    let Tried { repairs, of_each_cause, done } = &report.tried;
+    if !repairs.is_empty() {
+        let list = abridged_from(repairs, |repair| repair.finding.cause, |cause, _| of_each_cause[&cause], repair_text);
         parts.push(format!("{}\n{list}", styled(BOLD, "Repairs")));
     }
     if !report.findings.is_empty() {
@@ -125,7 +153,7 @@ fn text(report: &Report) -> String {
     };
     parts
         .extend((!report.awaiting_kubelet.is_empty()).then(|| abridged(&report.awaiting_kubelet, |it| it.cause, next)));
-    let made = count(report.repairs.iter().filter(|repair| repair.outcome == Outcome::Done).count(), "repair");
+    let made = count(*done, "repair");
     let found = count(report.findings.len(), "finding");
     let can_repair = report.findings.iter().any(|finding| finding.action.is_some());
     parts.push(match (report.result, report.applied) {

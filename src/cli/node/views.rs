@@ -12,7 +12,7 @@ use crate::model::{Cause, Finding, Holder, Mode, NodePath, Pod, PodRef, Repair, 
 use crate::store::{AgentStatus, ProxyStatus};
 
 /// Of each cause in a list of the whole node. The JSON has them all.
-const SHOWN_OF_A_CAUSE: usize = 10;
+pub const SHOWN_OF_A_CAUSE: usize = 10;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -114,6 +114,16 @@ impl FindingView {
 
 /// The first few of each cause, in the order of teardown.
 pub fn abridged<T>(items: &[T], cause: impl Fn(&T) -> Cause, text: impl Fn(&T) -> String) -> String {
+    abridged_from(items, cause, |_, count| count, text)
+}
+
+/// `total` says how many of a cause there were, given how many are among `items`.
+pub fn abridged_from<T>(
+    items: &[T],
+    cause: impl Fn(&T) -> Cause,
+    total: impl Fn(Cause, usize) -> usize,
+    text: impl Fn(&T) -> String,
+) -> String {
     let mut by_cause = BTreeMap::<_, Vec<_>>::new();
     for item in items.iter() {
         by_cause.entry(cause(item)).or_default().push(item);
@@ -121,7 +131,7 @@ pub fn abridged<T>(items: &[T], cause: impl Fn(&T) -> Cause, text: impl Fn(&T) -
     let mut lines = Vec::new();
     for (cause, items) in by_cause {
         lines.extend(items.iter().take(SHOWN_OF_A_CAUSE).map(|item| text(item)));
-        if let Some(more @ 1..) = items.len().checked_sub(SHOWN_OF_A_CAUSE) {
+        if let Some(more @ 1..) = total(cause, items.len()).checked_sub(SHOWN_OF_A_CAUSE) {
             lines.push(styled(FAINT, format!("  … and {} ({cause}); -o json lists all", count(more, "other"))));
         }
     }

@@ -181,3 +181,26 @@ fn only_what_the_kubelet_would_collect_is_removed_and_only_when_it_cannot() {
     };
     assert_eq!(collected(&[("a", Ended)], is_gone), ["0", "sandbox-a"]);
 }
+
+#[test]
+fn a_node_is_calm_only_if_time_alone_can_bring_nothing_up() {
+    let is_calm = |change: fn(&mut Node)| {
+        let mut node = Node::new();
+        add_container(node.pod());
+        (api(node.pod()).deadline, node.pod().tasks[0].dead_since) = (None, None);
+        change(&mut node);
+        timing::is_calm(&node.0, &node.plan())
+    };
+    assert!(is_calm(|_| {}));
+    let changes: [fn(&mut Node); 8] = [
+        |node| api(node.pod()).deadline = Some(now() + Duration::from_secs(30)),
+        |node| node.pod().presence = ApiPresence::Unknown,
+        |node| node.pod().starting = true,
+        |node| node.pod().manifest_changed = Some(now()),
+        |node| node.pod().tasks[1].state = TaskState::Created,
+        |node| node.pod().tasks[1].init = Known::Failed("no".into()),
+        |node| node.pod().tasks[1].stop.asked = Some(now()),
+        |node| node.0.api_error = Some("down".into()),
+    ];
+    assert_eq!(changes.map(is_calm), [false; 8]);
+}

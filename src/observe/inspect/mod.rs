@@ -26,7 +26,7 @@ pub struct Request {
     pub subjects: Vec<Subject>,
     /// The pod of each process that is known to be in one.
     pub members: HashMap<i32, String>,
-    pub all_uids: Vec<String>,
+    pub all_uids: HashSet<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
