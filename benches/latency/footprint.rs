@@ -1,52 +1,60 @@
-//! What the proxy costs a node with 110 pods and a real kubelet: at rest, and for each healthy pod's stop.
+//! What the proxy costs a node with a real kubelet: at rest, for a healthy pod's stop, and to free pods.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io::Write;
 use std::net::TcpStream;
 use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use k8s_openapi::api::core::v1::Pod;
-use kube::Api;
-use kube::api::ListParams;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
-use nix::unistd::{SysconfVar, sysconf};
+use nix::time::ClockId;
+use nix::unistd::{Pid, SysconfVar, sysconf};
 use serde_json::json;
 use tokio::time::sleep;
 
-const PODS: usize = 110;
-const STOPPED: Range<usize> = 100..PODS;
-const FILLER: &str = "/run/filler";
+use super::pods::Pods;
+
+pub const PODS: usize = 110;
+const STOPPED: Range<usize> = 0..10;
+const NESTED: Range<usize> = 10..20;
+const STUCK: usize = 20;
+/// On the pods' own disk, which makes each of these mounts as costly to tell from a pod's as can be.
+const FILLER: &str = "/var/lib/filler";
 
 pub async fn measure(pid: &str) -> Result<()> {
-    let pods = Api::default_namespaced(kube::Client::try_default().await?);
-    eprintln!("Starting {PODS} pods");
-    start(&pods, 0..PODS).await?;
-    at_rest(pid).await?;
-    stops(&pods, pid).await?;
-    start(&pods, STOPPED).await?;
-    add_mounts()?;
-    stops(&pods, pid).await?;
-    Ok(umount2(FILLER, MntFlags::MNT_DETACH)?)
-}
+    let mut pods = Pods::connect().await?;
+    pods.start(STOPPED).await?;
+    let nested = pods.start_with(NESTED, json!({}), Some(json!({}))).await?;
+    let skip = json!({"cri-janitor/skip": "true"});
+    let stuck = pods.start_with(STUCK..STUCK + 1, skip, Some(json!({"medium": "Memory"}))).await?;
+    pods.start(STUCK + 1..PODS).await?;
+    at_rest(pid, &format!("{PODS} pods"), 30).await?;
 
-async fn start(pods: &Api<Pod>, numbers: Range<usize>) -> Result<()> {
-    for number in numbers {
-        let spec = json!({"nodeName": "node", "containers": [{"name": "main", "image": "localhost/busybox:1"}]});
-        let pod = serde_json::from_value(json!({"metadata": {"name": format!("pod-{number}")}, "spec": spec}))?;
-        pods.create(&Default::default(), &pod).await?;
+    let mut fillers = Vec::new();
+    for mounts in [0, 3_000] {
+        fill(&mut fillers, mounts)?;
+        stops(&mut pods, pid).await?;
+        pods.start(STOPPED).await?;
     }
-    await_count(pods, PODS, "status.phase=Running").await
-}
+    fill(&mut fillers, 20_000)?;
+    at_rest(pid, &format!("{PODS} pods"), 35).await?;
+    stops(&mut pods, pid).await?;
+    free(&mut pods, pid, &nested).await?;
+    fillers.iter().try_for_each(|point| umount2(point, MntFlags::MNT_DETACH))?;
+    pods.start(STOPPED.start..NESTED.end).await?;
 
-async fn await_count(pods: &Api<Pod>, count: usize, fields: &str) -> Result<()> {
-    let began = Instant::now();
-    while pods.list_metadata(&ListParams::default().fields(fields)).await?.items.len() != count {
-        ensure!(began.elapsed() < Duration::from_secs(600), "there are not {count} pods with {fields}");
-        sleep(Duration::from_millis(500)).await;
-    }
+    let _holder = File::open(&stuck[0])?;
+    pods.delete(STUCK).await?;
+    at_rest(pid, &format!("{PODS} pods, one of them stuck for 100 s"), 100).await?;
+    ensure!(value(&metrics()?, "cri_janitor_stuck_pods{cause=\"busy-mount\"}") == 1.0, "the pod is not stuck");
     Ok(())
+}
+
+pub async fn dense(pid: &str) -> Result<()> {
+    Pods::connect().await?.start(0..500).await?;
+    at_rest(pid, "500 pods", 40).await
 }
 
 /// The sum of some fields of `/proc/PID/stat`, counted from 1.
@@ -55,62 +63,112 @@ fn stat(pid: &str, fields: Range<usize>) -> Result<f64> {
     Ok(line.split(' ').skip(fields.start - 1).take(fields.len()).map(str::parse::<f64>).sum::<Result<_, _>>()?)
 }
 
+/// With that of the workers that have ended.
+fn cpu_seconds(pid: &str) -> Result<f64> {
+    let own = Duration::from(ClockId::pid_cpu_clock_id(Pid::from_raw(pid.parse()?))?.now()?);
+    Ok(own.as_secs_f64() + stat(pid, 16..18)? / sysconf(SysconfVar::CLK_TCK)?.context("no clock ticks")? as f64)
+}
+
 /// The number after `name` in the line that begins with it, or 0.
 fn value(text: &str, name: &str) -> f64 {
     text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok()).unwrap_or(0.0)
 }
 
-async fn at_rest(pid: &str) -> Result<()> {
-    const CPU: Range<usize> = 14..18;
-    sleep(Duration::from_secs(10)).await;
-    let (before, began) = (stat(pid, CPU)?, Instant::now());
+fn metrics() -> Result<String> {
+    let mut stream = TcpStream::connect("127.0.0.1:9464")?;
+    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
+    Ok(std::io::read_to_string(stream)?)
+}
+
+fn mounts() -> Result<usize> {
+    Ok(fs::read_to_string("/proc/self/mountinfo")?.lines().count())
+}
+
+async fn at_rest(pid: &str, what: &str, settling_seconds: u64) -> Result<()> {
+    sleep(Duration::from_secs(settling_seconds)).await;
+    let counts = || {
+        let text = metrics()?;
+        let calls = text.lines().filter_map(|line| line.strip_prefix("cri_janitor_calls_total")?.rsplit(' ').next());
+        anyhow::Ok([value(&text, "cri_janitor_sweeps_total"), calls.map(str::parse::<f64>).sum::<Result<_, _>>()?])
+    };
+    let ([swept, called], before, began) = (counts()?, cpu_seconds(pid)?, Instant::now());
     sleep(Duration::from_secs(60)).await;
-    let seconds = (stat(pid, CPU)? - before) / sysconf(SysconfVar::CLK_TCK)?.context("no clock ticks")? as f64;
-    let (share, status) = (seconds / began.elapsed().as_secs_f64(), fs::read_to_string(format!("/proc/{pid}/status"))?);
+    let share = 100.0 * (cpu_seconds(pid)? - before) / began.elapsed().as_secs_f64();
+    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
     let [resident, own, peak] = ["VmRSS:", "RssAnon:", "VmHWM:"].map(|name| value(&status, name) / 1024.0);
+    let [sweeps, calls] = counts()?;
     println!(
-        "At {PODS} pods with an idle kubelet: {:.2}% of a core, {resident:.1} MiB resident \
-         ({own:.1} not file-backed; peak {peak:.1})",
-        share * 100.0
+        "Idle with {what}, among {} mounts: {share:.2}% of a core, {} calls, {} sweeps, \
+         {resident:.1} MiB resident ({own:.1} not file-backed; peak {peak:.1})",
+        mounts()?,
+        calls - called,
+        sweeps - swept
     );
     Ok(())
 }
 
-/// How many stops the proxy has seen, how many it delayed by at most 5 ms, and the seconds that it added in all.
-fn stop_totals() -> Result<[f64; 3]> {
-    let mut stream = TcpStream::connect("127.0.0.1:9464")?;
-    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
-    let metrics = std::io::read_to_string(stream)?;
-    let series = |part| format!("cri_janitor_added_latency_seconds_{part}method=\"StopPodSandbox\"}}");
-    Ok(["count{", "bucket{le=\"0.005\",", "sum{"].map(|part| value(&metrics, &series(part))))
-}
-
-async fn stops(pods: &Api<Pod>, pid: &str) -> Result<()> {
+async fn stops(pods: &mut Pods, pid: &str) -> Result<()> {
     // Any child adds its page faults to its parent's count when it ends.
     const CHILD_FAULTS: Range<usize> = 11..12;
-    let (before, faults) = (stop_totals()?, stat(pid, CHILD_FAULTS)?);
-    for name in STOPPED.map(|number| format!("pod-{number}")) {
-        pods.delete(&name, &Default::default()).await?;
-        await_count(pods, 0, &format!("metadata.name={name}")).await?;
+    let totals = || {
+        let series = |part| format!("cri_janitor_added_latency_seconds_{part}{{method=\"StopPodSandbox\"}}");
+        metrics().map(|text| ["count", "sum"].map(|part| value(&text, &series(part))))
+    };
+    let (among, faults, mut added) = (mounts()?, stat(pid, CHILD_FAULTS)?, Vec::new());
+    for number in STOPPED {
+        let [calls, seconds] = totals()?;
+        pods.delete(number).await?;
+        pods.await_gone(number).await?;
+        let [calls_now, seconds_now] = totals()?;
+        added.push(1000.0 * (seconds_now - seconds) / (calls_now - calls));
     }
-    let after = stop_totals()?;
-    let [calls, quick, seconds] = std::array::from_fn(|index| after[index] - before[index]);
-    let mounts = fs::read_to_string("/proc/self/mountinfo")?.lines().count();
+    added.sort_by(f64::total_cmp);
     println!(
-        "{calls} StopPodSandbox calls among {mounts} mounts: {:.2} ms added on average, {} over 5 ms, {} process started",
-        1000.0 * seconds / calls,
-        calls - quick,
+        "A healthy pod's stop among {among} mounts: {:.1} ms added ({:.1} to {:.1}), {} process started",
+        added[added.len() / 2],
+        added[0],
+        added[added.len() - 1],
         if stat(pid, CHILD_FAULTS)? == faults { "no" } else { "a" }
     );
     Ok(())
 }
 
-/// Brings the node to about 3,000 mounts, with paths as long as a volume's.
-fn add_mounts() -> Result<()> {
-    let fillers = (0..2400).map(|number| format!("{FILLER}/{number:095}"));
-    for path in std::iter::once(FILLER.into()).chain(fillers) {
-        fs::create_dir(&path)?;
-        mount(Some("tmpfs"), path.as_str(), Some("tmpfs"), MsFlags::empty(), None::<&str>)?;
+/// From the deletion of all at once until their mounts are gone, and a little longer.
+async fn free(pods: &mut Pods, pid: &str, volumes: &[PathBuf]) -> Result<()> {
+    let disk = Path::new("/var/lib/disks/nested");
+    fs::create_dir_all(disk)?;
+    fs::write(disk.join("file"), "kept")?;
+    volumes.iter().try_for_each(|volume| bind(disk, &volume.join("nested")))?;
+    let (among, before, began) = (mounts()?, cpu_seconds(pid)?, Instant::now());
+    for number in NESTED {
+        pods.delete(number).await?;
     }
+    for number in NESTED {
+        pods.await_gone(number).await?;
+    }
+    while fs::read_to_string("/proc/self/mountinfo")?.contains("disks/nested") {
+        ensure!(began.elapsed() < Duration::from_secs(300), "the nested mounts stay");
+        sleep(Duration::from_millis(500)).await;
+    }
+    sleep(Duration::from_secs(3)).await;
+    ensure!(disk.join("file").exists(), "a file is lost");
+    println!("Freeing ten pods with nested mounts, among {among}: {:.2} s of CPU time", cpu_seconds(pid)? - before);
+    Ok(())
+}
+
+/// Brings the node to that many mounts, with paths as long and as deep as a volume's.
+fn fill(fillers: &mut Vec<PathBuf>, total: usize) -> Result<()> {
+    for _ in mounts()?..total {
+        let point =
+            PathBuf::from(format!("{FILLER}/{:036}/volumes/kubernetes.io~filler/kube-api-access", fillers.len()));
+        bind(Path::new("/run/filler"), &point)?;
+        fillers.push(point);
+    }
+    Ok(())
+}
+
+fn bind(source: &Path, point: &Path) -> Result<()> {
+    [source, point].iter().try_for_each(fs::create_dir_all)?;
+    mount(Some(source), point, None::<&str>, MsFlags::MS_BIND, None::<&str>)?;
     Ok(())
 }

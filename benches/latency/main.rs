@@ -2,8 +2,10 @@
 
 mod footprint;
 mod plot;
+mod pods;
 mod target;
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -40,27 +42,45 @@ impl Case {
     }
 }
 
+/// A figure is also worked out for each of this many parts of a run, which shows its spread.
+const PARTS: usize = 5;
+
 #[derive(Clone, Default)]
 struct Samples {
+    /// In the order of their turns.
     times: Vec<Duration>,
     usage: Usage,
 }
 
-impl Samples {
-    fn micros(&self, percentile: usize) -> f64 {
-        self.times[(self.times.len() - 1) * percentile / 100].as_secs_f64() * 1e6
-    }
-}
-
-/// A case with a number of callers, and the samples of each target. The first target is the runtime itself.
+/// A case with a number of callers, and the samples of each target. The first target is the runtime itself, the second
+/// the plain copy, and the last cri-janitor.
 struct Row {
     name: String,
     samples: Vec<Samples>,
 }
 
 impl Row {
-    fn added(&self, target: usize) -> f64 {
-        self.samples[target].micros(50) - self.samples[0].micros(50)
+    /// Of the whole run, or of one part.
+    fn micros(&self, target: usize, percentile: usize, part: Option<usize>) -> f64 {
+        let all = &self.samples[target].times;
+        let mut times =
+            part.map_or(&all[..], |part| &all[all.len() * part / PARTS..all.len() * (part + 1) / PARTS]).to_vec();
+        let place = (times.len() - 1) * percentile / 100;
+        times.select_nth_unstable(place).1.as_secs_f64() * 1e6
+    }
+
+    fn added(&self, target: usize, percentile: usize, part: Option<usize>) -> f64 {
+        self.micros(target, percentile, part) - self.micros(0, percentile, part)
+    }
+
+    /// What cri-janitor adds and what the best of `others` adds, as `compare` puts them together, with the spread.
+    fn against(&self, others: Range<usize>, percentile: usize, compare: fn(f64, f64) -> f64) -> [f64; 3] {
+        let of = |part| {
+            let best = others.clone().map(|other| self.added(other, percentile, part)).fold(f64::MAX, f64::min);
+            compare(self.added(self.samples.len() - 1, percentile, part), best)
+        };
+        let parts = || (0..PARTS).map(|part| of(Some(part)));
+        [of(None), parts().fold(f64::MAX, f64::min), parts().fold(f64::MIN, f64::max)]
     }
 }
 
@@ -72,15 +92,16 @@ async fn measure(case: &Case, callers: usize, targets: &[Target], time: Duration
     eprintln!("Measuring {name}");
     let batch = if callers == 1 { case.batch } else { case.batch.div_ceil(4) };
     let (mut samples, mut order) = (vec![Samples::default(); targets.len()], Vec::from_iter(0..targets.len()));
-    let (started, mut random) = (Instant::now(), fastrand::Rng::with_seed(1));
-    for round in (0..).take_while(|round| *round < 4 || started.elapsed() < time) {
+    let (started, mut random, mut left_out) = (Instant::now(), fastrand::Rng::with_seed(1), 0);
+    for round in (0..).take_while(|round| *round <= PARTS || started.elapsed() < time) {
         random.shuffle(&mut order);
         for &index in &order {
             let (target, before) = (&targets[index], targets[index].usage());
             let turn = (0..callers).map(|caller| case.calls(target, (round + caller) * batch, batch));
             let times = match try_join_all(turn).await {
                 // HAProxy 2.6 now and then ends a large reply without its status.
-                Err(error) if target.name == "HAProxy" && round > 0 => {
+                Err(error) if target.name == "HAProxy" && left_out <= 1 + round / 2 => {
+                    left_out += 1;
                     println!("A turn of HAProxy is left out of {name}: {error:#}");
                     continue;
                 }
@@ -93,7 +114,6 @@ async fn measure(case: &Case, callers: usize, targets: &[Target], time: Duration
             }
         }
     }
-    samples.iter_mut().for_each(|samples| samples.times.sort());
     Ok(Row { name, samples })
 }
 
@@ -116,13 +136,27 @@ fn print_table(title: &str, targets: &[Target], rows: &[Row], skip: usize, cell:
     }
 }
 
+fn print_comparisons(rows: &[Row], proxies: Range<usize>) {
+    println!("\n| Added | Median ÷ the better proxy's | Median ÷ socat's | 99th percentile − the better proxy's, µs |");
+    println!("|---|--:|--:|--:|");
+    for row in rows {
+        // Noise can make it seem that the other adds nothing.
+        let ratio = |others| row.against(others, 50, |ours, theirs| ours / theirs.max(0.0));
+        let [of_proxies, of_copy] =
+            [proxies.clone(), 1..2].map(ratio).map(|[all, low, high]| format!("{all:.2} ({low:.2} to {high:.2})"));
+        let [all, low, high] = row.against(proxies.clone(), 99, |ours, theirs| ours - theirs);
+        println!("| {} | {of_proxies} | {of_copy} | {all:+.0} ({low:+.0} to {high:+.0}) |", row.name);
+    }
+}
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
-    if let [part, pid] = &arguments[..]
-        && part == "footprint"
-    {
-        return footprint::measure(pid).await;
+    match &Vec::from_iter(arguments.iter().map(String::as_str))[..] {
+        ["footprint", pid] => return footprint::measure(pid).await,
+        ["dense", pid] => return footprint::dense(pid).await,
+        ["start"] => return pods::Pods::connect().await?.start(0..footprint::PODS).await,
+        _ => {}
     }
     let [seconds, plot_path, targets @ ..] = &arguments[..] else { bail!("run this through benches/run") };
     let time = Duration::from_secs(seconds.parse()?);
@@ -165,13 +199,13 @@ async fn main() -> Result<()> {
     }
     direct.typed::<()>("RemoveContainer", RemoveContainerRequest { container_id: id }).await?;
 
-    print_table("Median, µs", &targets, &rows, 0, |row, target| match target {
-        0 => format!("{:.0}", row.samples[0].micros(50)),
-        _ => format!("{:+.0}", row.added(target)),
-    });
-    print_table("99th percentile, µs", &targets, &rows, 0, |row, target| {
-        format!("{:.0}", row.samples[target].micros(99))
-    });
+    for (title, percentile) in [("Median, µs", 50), ("99th percentile, µs", 99)] {
+        print_table(title, &targets, &rows, 0, |row, target| match target {
+            0 => format!("{:.0}", row.micros(0, percentile, None)),
+            _ => format!("{:+.0}", row.added(target, percentile, None)),
+        });
+    }
+    print_comparisons(&rows, 2..targets.len() - 1);
     print_table("CPU µs / wake-ups for each call", &targets, &rows, 1, |row, target| {
         let Samples { times, usage } = &row.samples[target];
         let calls = times.len() as f64;

@@ -14,10 +14,10 @@ pub fn added_latency(targets: &[Target], rows: &[Row]) -> String {
     );
     for (index, row) in rows.iter().enumerate() {
         let (left, top) = (10 + index % 2 * width, 52 + index / 2 * height);
-        let most = (1..targets.len()).map(|target| row.added(target)).fold(1.0, f64::max);
+        let most = (1..targets.len()).map(|target| row.added(target, 50, None)).fold(1.0, f64::max);
         svg += &format!("<text x='{left}' y='{top}' font-weight='bold'>{}</text>\n", row.name);
         for (index, Target { name, .. }) in targets.iter().enumerate().skip(1) {
-            let (x, y, added) = (left + 80, top + 22 * index, row.added(index));
+            let (x, y, added) = (left + 80, top + 22 * index, row.added(index, 50, None));
             let length = (210.0 * added / most).max(0.0) as usize;
             let colour = if name == "cri-janitor" { "#1f6feb" } else { "#afb8c1" };
             svg += &format!(

@@ -66,7 +66,7 @@ impl Target {
             take(&chunk);
         }
         let end = body.trailers().await?.unwrap_or(head.headers);
-        ensure!(grpc::code(&end) == Some(tonic::Code::Ok), "{method} failed: {end:?}");
+        ensure!(end.get(grpc::STATUS).is_some_and(|code| code == "0"), "{method} failed: {end:?}");
         Ok(())
     }
 

@@ -61,5 +61,5 @@ fn answer(replies: &Replies, method: &str, mut respond: SendResponse<Bytes>) -> 
         };
         stream.send_data(grpc::frame(&message), false)?;
     }
-    Ok(stream.send_trailers(grpc::trailers(&Status::ok("")))?)
+    Ok(stream.send_trailers([(Status::GRPC_STATUS, 0.into())].into_iter().collect())?)
 }
