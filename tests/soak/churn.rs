@@ -18,6 +18,7 @@ use crate::size::{self, short_or_full};
 use crate::support::pod::Pod;
 use crate::support::runner::{attempt, catch};
 use crate::support::shell::sh;
+use crate::support::spec::Spec;
 use crate::support::wait::{eventually, none_of, until};
 use crate::support::{api, cri, janitor, node};
 use crate::writers;
@@ -58,6 +59,10 @@ pub fn pods_churn_while_services_restart(_: &str) {
 
     let writers = writers::start();
     let mut failures = churn(first, &schedules[0]);
+    // The proxy connects to the runtime at a client's first call, and the kubelet asks about images only now and then.
+    let pod = Spec::secret("half-time").start();
+    pod.delete();
+    pod.await_gone();
     let (proxy, before) = (janitor::proxy(), Footprint::at_rest());
     failures.extend(churn(second, &schedules[1]));
     assert!(proxy.is_alive(), "the proxy ended by itself");
