@@ -44,6 +44,8 @@ pub fn a_folders_mounts_are_those_of_the_whole_table(_: &str) {
     }
     // The caller must not take a folder that a mount covers for one without mounts.
     assert!(subtree::below(&[&folder.join("hidden")]).is_err());
+    // Other scenarios read the table as text.
+    sh(r"umount $'/var/lib/tree/in/a b\n\\\xff'");
 }
 
 /// The mount table from before the stop does not show it.
