@@ -8,6 +8,9 @@ use crate::kernel::{MountNamespace, mountinfo, subtree};
 use crate::model::{Layout, Mount, MountRef, MountTable, NodePath, PathKind, UnmountMode, UnmountPlan, UnmountStep};
 use crate::store::PodLock;
 
+/// A pod that shares a parked volume can rename a folder in it between the read of the table and the unmount.
+const TRIES_IF_MOVED: u32 = 8;
+
 /// Tells the pod's next start which volumes are about to be only bare folders.
 pub fn mark_bare(layout: &Layout, uid: &str, lock: &mut PodLock, plan: &UnmountPlan) -> io::Result<()> {
     let (folder, known) = (layout.pod(uid), lock.record.bare.len());
@@ -42,21 +45,30 @@ pub fn run(layout: &Layout, uid: &str, plan: &UnmountPlan) -> io::Result<bool> {
     let folders = [&both[1..], &both].into_iter().find(lies_in);
     MountNamespace::enter(plan.namespace.as_ref(), |namespace| {
         let read = || folders.and_then(|folders| subtree::below(folders).ok()).map_or_else(|| namespace.table(), Ok);
-        let before = read()?;
-        let (mut changed, mut first_error) = (false, None);
-        for step in &plan.steps {
-            match take(layout, namespace, &before, read, step) {
-                Ok(()) => changed = true,
-                // It went along with another, or someone else was quicker.
-                Err(error) if error.kind() == ErrorKind::NotFound => {}
-                Err(error) => drop(first_error.get_or_insert(error)),
+        let (mut table, mut changed) = (read()?, false);
+        // A whole tree is compared with the first table, so it gets no second.
+        let mut tries =
+            1..if plan.steps.iter().any(|step| step.mode == UnmountMode::WholeTree) { 1 } else { TRIES_IF_MOVED };
+        loop {
+            let mut first_error = None;
+            for step in &plan.steps {
+                match take(layout, namespace, &table, read, step) {
+                    Ok(()) => changed = true,
+                    // It went along with another, or someone else was quicker.
+                    Err(error) if error.kind() == ErrorKind::NotFound => {}
+                    Err(error) => drop(first_error.get_or_insert(error)),
+                }
+            }
+            table = read()?;
+            let Some(left) = plan.steps.iter().find_map(|step| find(layout, &table, &step.target).ok()) else {
+                return Ok(changed);
+            };
+            let may_have_moved = left.point.starts_with(&parked)
+                && first_error.as_ref().is_none_or(|error| error.kind() == ErrorKind::NotADirectory);
+            if !may_have_moved || tries.next().is_none() {
+                return Err(first_error.unwrap_or_else(|| io::Error::other(format!("no path reaches {}", left.point))));
             }
         }
-        let after = read()?;
-        let Some(left) = plan.steps.iter().find_map(|step| find(layout, &after, &step.target).ok()) else {
-            return Ok(changed);
-        };
-        Err(first_error.unwrap_or_else(|| io::Error::other(format!("no path reaches {}", left.point))))
     })
 }
 

@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 
 use nix::errno::Errno;
 use serde_json::{Value, json};
@@ -316,6 +316,30 @@ pub fn an_old_kernels_table_is_read_again_after_an_unmount(name: &str) {
     });
     cri::stop_sandbox(SOCKET, &pod.running().sandbox);
     assert_eq!(janitor::set_aside(PARKED, &pod.uid).len(), 1);
+}
+
+pub fn an_unmount_follows_a_rename_in_a_parked_volume(name: &str) {
+    let (mut pod, injector) = (Spec::empty_dir(name).start(), Injector::new());
+    pod.make_disk();
+    pod.sh("mount --mkdir --bind $DISK $VOLUME/old/data");
+    injector.cover_only(|call| call == "open", || janitor::start(&[]));
+    let ((renamed, renames), uid) = (mpsc::channel(), pod.uid.clone());
+    let unmounts = move || {
+        let is_one =
+            |it: &serde_json::Value| it["repair"] == "unmount" && it["phase"] == "intent" && it["pod"]["uid"] == uid;
+        janitor::action_log().into_iter().filter(is_one).count()
+    };
+    let begun = unmounts.clone();
+    injector.set(move |call| {
+        if call.caller == "act" && call.about.ends_with(",v/old") && begun() > 0 {
+            let old = Path::new(&call.about);
+            renamed.send(fs::rename(old, old.with_file_name("new")).is_ok()).ok();
+        }
+        None
+    });
+    pod.delete();
+    pod.await_gone();
+    assert_eq!((renames.try_recv(), unmounts()), (Ok(true), 1));
 }
 
 /// An NFS folder that the node itself has removed answers so even to an `O_PATH` open.

@@ -128,6 +128,7 @@ fn main() -> ExitCode {
             races::start_is_cancelled,
             injection::no_failed_call_gets_past_the_guard,
             injection::nor_on_a_kernel_without_listmount,
+            injection::an_unmount_follows_a_rename_in_a_parked_volume,
             injection::an_old_kernels_table_is_read_again_after_an_unmount,
         ]),
         repair("repair").together(judged(drills::all(), in_repair_mode)).together(scenarios![
