@@ -28,7 +28,7 @@ use libtest_mimic::{Arguments, Trial};
 /// The tests mostly wait, so there are more at once than a small machine has cores.
 const AT_ONCE: usize = 4;
 /// These run only with `--ignored`, or if a filter names them.
-const SLOW: [&str; 3] = ["advice::", "canary::", "platforms::"];
+const SLOW: [&str; 4] = ["advice::", "canary::", "helm::", "platforms::"];
 
 static CLUSTER: OnceLock<Cluster> = OnceLock::new();
 static POOL: Mutex<Option<Pool>> = Mutex::new(None);
