@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::mount::{MsFlags, mount};
 use nix::time::ClockId;
 use nix::unistd::{Pid, SysconfVar, sysconf};
 use serde_json::json;
@@ -19,7 +19,8 @@ use super::pods::Pods;
 pub const PODS: usize = 110;
 const STOPPED: Range<usize> = 0..10;
 const NESTED: Range<usize> = 10..20;
-const STUCK: usize = 20;
+const MANY_MOUNTS: usize = 20_000;
+const MINUTE: Duration = Duration::from_secs(60);
 /// On the pods' own disk, which makes each of these mounts as costly to tell from a pod's as can be.
 const FILLER: &str = "/var/lib/filler";
 
@@ -27,10 +28,8 @@ pub async fn measure(pid: &str) -> Result<()> {
     let mut pods = Pods::connect().await?;
     pods.start(STOPPED).await?;
     let nested = pods.start_with(NESTED, json!({}), Some(json!({}))).await?;
-    let skip = json!({"cri-janitor/skip": "true"});
-    let stuck = pods.start_with(STUCK..STUCK + 1, skip, Some(json!({"medium": "Memory"}))).await?;
-    pods.start(STUCK + 1..PODS).await?;
-    at_rest(pid, &format!("{PODS} pods"), 30).await?;
+    pods.start(NESTED.end..PODS).await?;
+    at_rest(pid, &format!("{PODS} pods"), MINUTE).await?;
 
     let mut fillers = Vec::new();
     for mounts in [0, 3_000] {
@@ -38,23 +37,32 @@ pub async fn measure(pid: &str) -> Result<()> {
         stops(&mut pods, pid).await?;
         pods.start(STOPPED).await?;
     }
-    fill(&mut fillers, 20_000)?;
-    at_rest(pid, &format!("{PODS} pods"), 35).await?;
+    fill(&mut fillers, MANY_MOUNTS)?;
+    sleep(MINUTE).await;
     stops(&mut pods, pid).await?;
-    free(&mut pods, pid, &nested).await?;
-    fillers.iter().try_for_each(|point| umount2(point, MntFlags::MNT_DETACH))?;
-    pods.start(STOPPED.start..NESTED.end).await?;
+    free(&mut pods, pid, &nested).await
+}
 
-    let _holder = File::open(&stuck[0])?;
-    pods.delete(STUCK).await?;
-    at_rest(pid, &format!("{PODS} pods, one of them stuck for 100 s"), 100).await?;
-    ensure!(value(&metrics()?, "cri_janitor_stuck_pods{cause=\"busy-mount\"}") == 1.0, "the pod is not stuck");
+/// A whole cycle of the proxy's longest rest, so that its sweep counts.
+pub async fn idle(case: &str, pid: &str) -> Result<()> {
+    let (mut pods, skip) = (Pods::connect().await?, json!({"cri-janitor/skip": "true"}));
+    let volumes = pods.start_with(0..1, skip, Some(json!({"medium": "Memory"}))).await?;
+    let _holder = File::open(&volumes[0])?;
+    pods.start(1..PODS).await?;
+    match case {
+        "mounts" => fill(&mut Vec::new(), MANY_MOUNTS)?,
+        "stuck" => pods.delete(0).await?,
+        _ => {}
+    }
+    at_rest(pid, &format!("{PODS} pods ({case})"), 5 * MINUTE).await?;
+    let stuck = value(&metrics()?, "cri_janitor_stuck_pods{cause=\"busy-mount\"}");
+    ensure!(stuck == f64::from(case == "stuck"), "{stuck} pods are stuck");
     Ok(())
 }
 
 pub async fn dense(pid: &str) -> Result<()> {
     Pods::connect().await?.start(0..500).await?;
-    at_rest(pid, "500 pods", 40).await
+    at_rest(pid, "500 pods", MINUTE).await
 }
 
 /// The sum of some fields of `/proc/PID/stat`, counted from 1.
@@ -84,21 +92,22 @@ fn mounts() -> Result<usize> {
     Ok(fs::read_to_string("/proc/self/mountinfo")?.lines().count())
 }
 
-async fn at_rest(pid: &str, what: &str, settling_seconds: u64) -> Result<()> {
-    sleep(Duration::from_secs(settling_seconds)).await;
+/// The node first settles for as long as it is then measured.
+async fn at_rest(pid: &str, what: &str, time: Duration) -> Result<()> {
+    sleep(time).await;
     let counts = || {
         let text = metrics()?;
         let calls = text.lines().filter_map(|line| line.strip_prefix("cri_janitor_calls_total")?.rsplit(' ').next());
         anyhow::Ok([value(&text, "cri_janitor_sweeps_total"), calls.map(str::parse::<f64>).sum::<Result<_, _>>()?])
     };
     let ([swept, called], before, began) = (counts()?, cpu_seconds(pid)?, Instant::now());
-    sleep(Duration::from_secs(60)).await;
+    sleep(time).await;
     let share = 100.0 * (cpu_seconds(pid)? - before) / began.elapsed().as_secs_f64();
     let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
     let [resident, own, peak] = ["VmRSS:", "RssAnon:", "VmHWM:"].map(|name| value(&status, name) / 1024.0);
     let [sweeps, calls] = counts()?;
     println!(
-        "Idle with {what}, among {} mounts: {share:.2}% of a core, {} calls, {} sweeps, \
+        "Idle for {time:?} with {what}, among {} mounts: {share:.2}% of a core, {} calls, {} sweeps, \
          {resident:.1} MiB resident ({own:.1} not file-backed; peak {peak:.1})",
         mounts()?,
         calls - called,

@@ -154,6 +154,7 @@ async fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     match &Vec::from_iter(arguments.iter().map(String::as_str))[..] {
         ["footprint", pid] => return footprint::measure(pid).await,
+        ["idle", case, pid] => return footprint::idle(case, pid).await,
         ["dense", pid] => return footprint::dense(pid).await,
         ["start"] => return pods::Pods::connect().await?.start(0..footprint::PODS).await,
         _ => {}
