@@ -20,6 +20,7 @@ mod prober;
 mod reader;
 mod runtime;
 mod scope;
+mod shared_read;
 mod shims;
 mod signs;
 mod sources;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::watch;
 
+use super::shared_read::SharedRead;
 use crate::cri::api::{Container, PodSandbox};
 use crate::cri::{self, Code, Failure, Status};
 use crate::kernel::process;
@@ -46,6 +47,7 @@ pub struct RuntimeClient {
     client: cri::Client,
     socket: PathBuf,
     kind: OnceLock<Runtime>,
+    lists: SharedRead<Result<Arc<Lists>, Status>>,
     is_slow: watch::Sender<bool>,
     /// When its lists were last slow or failed.
     unhealthy_at: Mutex<Option<SystemTime>>,
@@ -54,18 +56,25 @@ pub struct RuntimeClient {
 
 impl RuntimeClient {
     pub(super) fn new(socket: &Path, client: cri::Client) -> Self {
-        let (kind, is_slow, unhealthy_at, silent_shims) = Default::default();
-        Self { client, socket: socket.into(), kind, is_slow, unhealthy_at, silent_shims }
+        let (kind, lists, is_slow, unhealthy_at, silent_shims) = Default::default();
+        Self { client, socket: socket.into(), kind, lists, is_slow, unhealthy_at, silent_shims }
     }
 
     pub async fn sandboxes(&self) -> Result<Vec<PodSandbox>, Status> {
         match self.client.sandboxes().await {
-            Err(status) => self.despite(status).await.map(|lists| lists.sandboxes),
+            Err(status) if Failure::of(&status) == Failure::TooLarge => {
+                self.lists.get(self.read_lists()).await.map(|lists| lists.sandboxes.clone())
+            }
             listed => listed,
         }
     }
 
-    pub(super) async fn lists(&self) -> Result<Lists> {
+    pub(super) async fn lists(&self) -> Result<Arc<Lists>> {
+        let lists = self.lists.get(self.read_lists()).await;
+        lists.map_err(|status| anyhow!("the runtime at {}: {}", self.socket.display(), printable(status.message())))
+    }
+
+    async fn read_lists(&self) -> Result<Arc<Lists>, Status> {
         let lists = async {
             let runtime = self.kind().await?;
             match async { Ok((self.client.sandboxes().await?, self.client.containers().await?)) }.await {
@@ -77,12 +86,12 @@ impl RuntimeClient {
         let prompt = tokio::time::timeout(PROMPT, &mut lists).await;
         self.is_slow.send_replace(prompt.is_err());
         let lists: Result<_, Status> = match prompt {
-            Ok(Ok(lists)) if lists.overflow.is_none() => return Ok(lists),
+            Ok(Ok(lists)) if lists.overflow.is_none() => return Ok(lists.into()),
             Ok(troubled) => troubled,
             Err(_) => lists.await,
         };
         *self.unhealthy_at.lock() = Some(SystemTime::now());
-        lists.map_err(|status| anyhow!("the runtime at {}: {}", self.socket.display(), printable(status.message())))
+        lists.map(Arc::new)
     }
 
     /// Gets round a list that is too large, and passes any other error on.

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;
+use std::sync::Arc;
 
 use anyhow::Result;
 use futures_util::future::join_all;
@@ -22,7 +23,7 @@ pub struct Sources {
     pub notes: HashMap<String, Note>,
     pub starting: BTreeSet<String>,
     pub parked: Vec<Parked>,
-    pub lists: Lists,
+    pub lists: Arc<Lists>,
     /// The pods in scope.
     pub uids: BTreeSet<String>,
 }
@@ -42,7 +43,7 @@ impl Sources {
             .run(move || Ok((if is_node { pod_folders(&layout)? } else { Vec::new() }, store::parked::list(&layout)?)));
         let (folders, parked) = on_disk.await?;
         let lists = runtime.lists().await?;
-        let Lists { sandboxes, containers, .. } = &lists;
+        let Lists { sandboxes, containers, .. } = &*lists;
 
         let mut uids = BTreeSet::new();
         match &scope.pods {

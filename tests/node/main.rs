@@ -167,7 +167,8 @@ fn main() -> ExitCode {
             resting::the_runtime_stops,
         ]),
         Suite::new("stalls", relaying::serve_a_stalling_runtime)
-            .together(scenarios![relaying::statuses_of_twenty_pods_hang]),
+            .together(scenarios![relaying::statuses_of_twenty_pods_hang])
+            .in_turn(scenarios![relaying::passes_do_not_pile_up_on_a_slow_runtime]),
         Suite::new("stock_runtime", stock::without_the_proxy).slow().in_turn(stock::runtime_troubles()),
         Suite::new("proxied_runtime", stock::with_the_proxy).in_turn(stock::runtime_troubles()),
         Suite::new("proxied_api", stock::with_the_proxy).in_turn(stock::api_troubles()).in_turn(scenarios![

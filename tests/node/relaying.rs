@@ -2,11 +2,13 @@
 
 use std::process::Stdio;
 
+use k8s_cri::v1::RemovePodSandboxRequest;
+
 use crate::support::pod::Pod;
 use crate::support::shell::Process;
 use crate::support::spec::Spec;
-use crate::support::wait::{eventually, until};
-use crate::support::{api, janitor, node, stall};
+use crate::support::wait::{WATCH, eventually, throughout, until};
+use crate::support::{api, cri, janitor, node, stall};
 
 pub fn exec_logs_and_port_forward(name: &str) {
     let pod = Spec::secret(name).script("echo hello; httpd -h /v; trap exit TERM; sleep 9999 & wait").start();
@@ -58,4 +60,16 @@ pub fn statuses_of_twenty_pods_hang(name: &str) {
 
     stall::only(Vec::new());
     pods.iter().for_each(|pod| pod.await_restart(1));
+}
+
+/// The kubelet's collector removes many sandboxes in a row, and no call waits for its pass behind a slow runtime.
+pub fn passes_do_not_pile_up_on_a_slow_runtime(_: &str) {
+    node::stop("kubelet");
+    stall::cycle(&[stall::Phase::Takes(1)]);
+    for number in 0..30 {
+        let request = RemovePodSandboxRequest { pod_sandbox_id: format!("gone{number}") };
+        cri::call(cri::v1(janitor::SOCKET).remove_pod_sandbox(request)).unwrap();
+    }
+    until("the runtime is asked for a list", || stall::most_lists_at_once() > 0);
+    throughout(WATCH / 2, || assert_eq!(stall::most_lists_at_once(), 1));
 }

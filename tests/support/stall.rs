@@ -19,6 +19,8 @@ pub const SOCKET: &str = "/run/stalling-runtime.sock";
 
 static STALLED: Mutex<Vec<String>> = Mutex::new(Vec::new());
 static HELD: AtomicUsize = AtomicUsize::new(0);
+static SLOW_LISTS: AtomicUsize = AtomicUsize::new(0);
+static MOST_SLOW_LISTS: AtomicUsize = AtomicUsize::new(0);
 static PHASES: Mutex<Option<(Instant, &[Phase])>> = Mutex::new(None);
 
 /// What becomes of the status and list calls that arrive in one second.
@@ -64,6 +66,11 @@ pub fn calls_held() -> usize {
     HELD.load(Ordering::Relaxed)
 }
 
+/// Of the slow lists of the whole node.
+pub fn most_lists_at_once() -> usize {
+    MOST_SLOW_LISTS.load(Ordering::Relaxed)
+}
+
 fn is_stalled(request: &Request<Bytes>) -> bool {
     let message = String::from_utf8_lossy(grpc::message(request));
     matches!(grpc::method(request), "PodSandboxStatus" | "ContainerStatus")
@@ -79,6 +86,8 @@ async fn relay(runtime: Channel, request: Request<Bytes>) -> Response<Body> {
         Phase::Quick => {}
         Phase::StatusTakes(_) if grpc::method(&request).starts_with("List") => {}
         Phase::Takes(_) if grpc::method(&request).starts_with("List") && grpc::message(&request).len() < 16 => {
+            MOST_SLOW_LISTS.fetch_max(SLOW_LISTS.fetch_add(1, Ordering::Relaxed) + 1, Ordering::Relaxed);
+            let _ends = scopeguard::guard((), |()| _ = SLOW_LISTS.fetch_sub(1, Ordering::Relaxed));
             tokio::time::sleep(Duration::from_millis(1100)).await;
         }
         Phase::Takes(seconds) | Phase::StatusTakes(seconds) => tokio::time::sleep(Duration::from_secs(seconds)).await,
