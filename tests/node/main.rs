@@ -170,8 +170,8 @@ fn main() -> ExitCode {
             .together(scenarios![relaying::statuses_of_twenty_pods_hang])
             .in_turn(scenarios![relaying::passes_do_not_pile_up_on_a_slow_runtime]),
         Suite::new("stock_runtime", stock::without_the_proxy).slow().in_turn(stock::runtime_troubles()),
-        Suite::new("proxied_runtime", stock::with_the_proxy).in_turn(stock::runtime_troubles()),
-        Suite::new("proxied_api", stock::with_the_proxy).in_turn(stock::api_troubles()).in_turn(scenarios![
+        Suite::new("proxied_runtime", stock::with_the_proxy).slow().in_turn(stock::runtime_troubles()),
+        Suite::new("proxied_api", stock::with_the_proxy).slow().in_turn(stock::api_troubles()).in_turn(scenarios![
             credentials::https_proxy_is_used_as_the_kubelet_uses_it,
             credentials::credential_plugin_hangs_and_recovers,
         ]),
@@ -203,7 +203,7 @@ fn main() -> ExitCode {
             guards::many_namespaces_follow_the_hosts_mounts,
         ]),
         old_containerd("containerd_1_7", "--containerd 1.7", || serve_on_an_old_kernel(AFTER_LINUX_5_4)).slow(),
-        old_containerd("containerd_1_6", "--containerd 1.6", || serve_on_an_old_kernel(AFTER_LINUX_4_18)),
+        old_containerd("containerd_1_6", "--containerd 1.6", || serve_on_an_old_kernel(AFTER_LINUX_4_18)).slow(),
         Suite::new("runtimes", runtimes::serve_kubelet).slow().node("--runtimes").together(runtimes::scenarios()),
         force("cgroup2").node("--cgroup2").together(judged(
             named(&["frozen_unified_cgroup", "frozen_but_running", "busy_secret", "busy_rootfs", "hung_shim"]),
@@ -226,7 +226,7 @@ fn main() -> ExitCode {
             ])
             .in_turn(scenarios![docker::dead_sandbox_is_probed_once]),
         old_kubelet("kubelet_1_30", "--kubelet 1.30.3").slow(),
-        old_kubelet("kubelet_1_23", "--kubelet 1.23.6 --containerd 1.7"),
+        old_kubelet("kubelet_1_23", "--kubelet 1.23.6 --containerd 1.7").slow(),
         old_kubelet("kubelet_1_18", "--kubelet 1.18.8 --containerd 1.6").with_cgroup_v1().slow(),
         matrix::suite(),
     ])
