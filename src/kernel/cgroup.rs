@@ -48,6 +48,28 @@ pub fn pod_uids(name: &str) -> impl Iterator<Item = String> {
         .map(move |(at, _)| if systemd { name[at + 3..].replace('_', "-") } else { name[at + 3..].into() })
 }
 
+/// For the text of `/proc/PID/cgroup`.
+pub fn names_a_pod(cgroups: &str) -> bool {
+    cgroups.split(['/', '\n']).flat_map(pod_uids).any(|uid| uid.len() >= 32)
+}
+
+/// Moves this process to where PID 1 is, in each hierarchy that is mounted at its usual place.
+pub fn join_those_of_init() -> io::Result<()> {
+    let top = Path::new("/sys/fs/cgroup");
+    let unified = if top.join("cgroup.procs").exists() { "" } else { "unified" };
+    let join = |line: &str| {
+        let [_, controllers, path] = line.splitn(3, ':').collect::<Vec<_>>()[..] else { return Ok(()) };
+        let hierarchy = if controllers.is_empty() { unified } else { controllers.trim_start_matches("name=") };
+        let members = top.join(hierarchy).join(path.trim_start_matches('/')).join("cgroup.procs");
+        let opened = super::if_present(fs::File::options().write(true).open(&members));
+        let joined = opened.and_then(|file| file.map_or(Ok(()), |mut file| io::Write::write_all(&mut file, b"0")));
+        joined.doing("write", members.display())
+    };
+    // One that fails does not hold back the others.
+    let joined: Vec<_> = super::process::cgroups(1)?.unwrap_or_default().lines().map(join).collect();
+    joined.into_iter().collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::pod_uids;

@@ -2,17 +2,20 @@
 
 pub mod cgroup;
 mod dir;
+pub mod fanotify;
 pub mod flags;
 pub mod heap;
 pub mod mountinfo;
 mod namespace;
 pub mod network;
 pub mod pod_files;
+pub mod presence;
 pub mod process;
 pub mod project;
 mod socket;
 pub mod subtree;
 pub mod walk;
+pub mod watchdog;
 pub mod worker;
 
 pub use dir::{Dir, Entry, Kind, mount_behind};
