@@ -1,11 +1,10 @@
 //! The moments of a pod's life cycle that the proxy offers. It knows nothing else of the janitor.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::Result;
 use tokio::time::Instant;
 
-use crate::cri::api::PodSandbox;
 use crate::cri::{Code, Method, Status};
 use crate::model::PodRef;
 
@@ -19,16 +18,8 @@ pub trait Answer: Send {
     }
 }
 
-/// The runtime's list of sandboxes.
-pub struct Listing {
-    pub asked: SystemTime,
-    pub sandboxes: Vec<PodSandbox>,
-}
-
 /// Keeps volumes out of the kubelet's recursive delete. An error fails the call. `call` is sent when it is awaited.
 pub trait VolumeHooks: Send + Sync + 'static {
-    /// The process `peer` has made a first call such as a kubelet makes.
-    fn kubelet_connected(&self, peer: Option<i32>) -> impl Future<Output = ()> + Send;
     fn run_sandbox<A: Answer>(
         &self,
         pod: PodRef,
@@ -40,8 +31,6 @@ pub trait VolumeHooks: Send + Sync + 'static {
         id: &str,
         call: impl Future<Output = A> + Send,
     ) -> impl Future<Output = Result<A>> + Send;
-    /// The kubelet has listed all sandboxes of this one pod.
-    fn after_pod_list(&self, uid: String, listing: Listing) -> impl Future<Output = Result<()>> + Send;
 }
 
 /// A call that ends a sandbox or a container.

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 /// Each may use only those before it. So the planner is pure, the rollout needs nothing of a node, and the proxy knows
 /// nothing of the janitor.
 const LAYERS: &str = "model faults apiserver rollout cri hooks timer kernel store kubelet config report proxy service \
-                      observe parking act janitor host cli";
+                      observe parking gate act janitor host cli";
 
 /// What the modules of `folder` say, by their names and without their tests.
 fn modules(folder: &Path) -> BTreeMap<String, String> {

@@ -8,6 +8,7 @@ pub mod cli;
 pub mod config;
 pub mod cri;
 pub mod faults;
+pub mod gate;
 pub mod hooks;
 pub mod host;
 #[cfg(test)]

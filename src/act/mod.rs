@@ -47,7 +47,7 @@ pub fn work(job: Job, reply: &mut dyn FnMut(Outcome)) {
         let mut lock = order.pod.as_ref().map(|pod| PodLock::take(&job.run_dir, &pod.uid, LOCK_WAIT)).transpose();
         for action in &order.actions {
             reply(match &mut lock {
-                Ok(Some(lock)) if lock.record.starting || lock.changed_since(job.observed) => Outcome::Unneeded,
+                Ok(Some(lock)) if lock.is_starting || lock.changed_since(job.observed) => Outcome::Unneeded,
                 Ok(Some(lock)) if !lock.held && !action.frees_a_worker() => {
                     Outcome::Failed("another repair of this pod has not ended".into())
                 }

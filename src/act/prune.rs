@@ -14,7 +14,7 @@ pub fn run(layout: &crate::model::Layout, uid: &str) -> io::Result<bool> {
     let pods = Dir::trusted(&layout.pods)?;
     let folder = pods.open(uid)?;
     if let Some(plugin) = folder.try_open(Path::new("volumes").join(EMPTY_DIR))? {
-        crate::parking::remove_placeholders(&plugin, |_| true)?;
+        crate::parking::remove_old_placeholders(&plugin, |_| true)?;
     }
     let removed = clear(&folder, Path::new(""));
     match pods.remove_empty(uid) {

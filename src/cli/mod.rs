@@ -4,6 +4,7 @@
 mod agent;
 mod deploy;
 mod generate;
+mod layers;
 mod node;
 mod output;
 mod serve;
@@ -16,7 +17,7 @@ use clap::{Parser, Subcommand};
 use crate::apiserver::operator_client as cluster_client;
 use crate::config::Config;
 use crate::kernel::worker::{self, Role};
-use crate::{act, observe};
+use crate::{act, gate, observe};
 
 const EXIT_CODES: &str = "Exit codes: 0 all is well, 1 the command failed, 2 bad usage, 3 it found problems.";
 
@@ -46,6 +47,9 @@ enum Command {
     /// What the janitor runs for anything that can block
     #[command(hide = true)]
     Worker { role: Role },
+    /// What the janitor runs to hold the kubelet's deletes
+    #[command(hide = true)]
+    Gate,
 }
 
 pub fn run() -> ExitCode {
@@ -65,6 +69,7 @@ pub fn run() -> ExitCode {
         Command::Deploy(command) => deploy::run(command),
         Command::Generate(command) => generate::run(command).map(|()| ExitCode::SUCCESS),
         Command::Worker { role } => work(role),
+        Command::Gate => block_on(gate::run()).map(|()| ExitCode::SUCCESS),
     };
     result.unwrap_or_else(|error| {
         eprintln!("cri-janitor: {error:#}");

@@ -8,12 +8,11 @@ use anyhow::Result;
 use futures_util::future::OptionFuture;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio_util::sync::CancellationToken;
 
+use super::layers::{Duty, Layers};
 use crate::config::{Config, Settings};
 use crate::cri;
-use crate::janitor::{self, Janitor};
-use crate::proxy::{self, Drain, Listener, Next};
+use crate::proxy::{self, Drain, Listener};
 use crate::report::metrics::{self, Metrics};
 use crate::service::handover::{self, Role};
 use crate::service::{self, Record, logging};
@@ -44,10 +43,8 @@ pub fn run(args: &Config) -> Result<ExitCode> {
 struct Server {
     settings: Settings,
     listener: Listener,
-    stack: Next,
+    layers: Layers,
     metrics: Metrics,
-    /// Cancelled when the drain begins.
-    shutdown: CancellationToken,
     stops: Stops,
     /// Only under systemd.
     record: Option<Record>,
@@ -79,22 +76,21 @@ impl Server {
         // The janitor tries again, and reports a failure.
         let _ = settings.source.save();
 
-        let (metrics, shutdown) = (Metrics::default(), CancellationToken::new());
+        let metrics = Metrics::default();
         metrics.config_unusable.set(i64::from(settings.source.trouble().is_some()));
-        let (stack, status) = match record.as_ref().and_then(|record| record.relay_only.as_ref()) {
-            None => {
-                let Janitor { policies, volumes, repairs } =
-                    Janitor::start(&settings, metrics.clone(), shutdown.clone())?;
-                (proxy::stack(&settings, &metrics, policies, volumes, repairs), "Relaying".to_owned())
-            }
+        let relay_only = record.as_ref().and_then(|record| record.relay_only.as_ref());
+        let status = match relay_only {
+            None => "Relaying".to_owned(),
             Some(reason) => {
                 let parks = if settings.policy.parks() { ". Volumes are still parked" } else { "" };
                 let status = format!("Relaying only, with no repairs, because {reason}{parks}");
                 tracing::error!("{status}. Remove the cause, then run `systemctl reload cri-janitor`");
                 metrics.relay_only.set(i64::from(true));
-                (proxy::fallback(&settings, &metrics, janitor::parking_only(&settings, metrics.clone())), status)
+                status
             }
         };
+        let layers =
+            Layers::start(&settings, &metrics, if relay_only.is_some() { Duty::ParkOnly } else { Duty::Repair })?;
         let (listen, runtime, mode) =
             (settings.listen.display(), settings.runtime_socket.display(), settings.policy.mode);
         tracing::info!(%listen, %runtime, %mode, version = env!("CARGO_PKG_VERSION"), "relaying");
@@ -102,21 +98,21 @@ impl Server {
         if role == Role::First {
             service::notify(&[NotifyState::Ready]);
         }
-        Ok(Self { settings, listener, stack, metrics, shutdown, stops, record })
+        Ok(Self { settings, listener, layers, metrics, stops, record })
     }
 
     async fn run(self) -> Result<()> {
-        let Self { settings, listener, stack, metrics, shutdown, mut stops, record } = self;
+        let Self { settings, listener, layers, metrics, mut stops, record } = self;
         let for_successor = listener.as_fd().try_clone_to_owned()?;
+        let stack = layers.stack();
         // All of this is polled by the accept loop, and ends when the drain begins.
         let until_drain = async move {
-            let drain = tokio::select! {
+            tokio::select! {
                 drain = stops.await_drain(&for_successor, record.as_ref()) => drain,
                 never = service::feed_watchdog() => match never {},
                 never = metrics::serve(metrics, settings.metrics_address, cri::Client::new(&settings.listen)) => match never {},
-            };
-            shutdown.cancel();
-            drain
+                never = layers.follow_the_kubelet() => match never {},
+            }
         };
         let mut terminate = signal(SignalKind::terminate())?;
         tokio::select! {

@@ -3,7 +3,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::installed;
+use super::{Settings, installed};
 use crate::kubelet::{Kubelet, Source, host_name, k3s, same_socket};
 
 /// Each runtime's socket, with its program. Docker comes first, since it brings a containerd of its own.
@@ -64,6 +64,27 @@ impl Discovery {
 
     pub fn kubelet_root(&self) -> PathBuf {
         self.0.root_dir().into()
+    }
+}
+
+impl Settings {
+    /// The settings for a kubelet that has started since these were made, if they differ. It calls `endpoint`.
+    pub fn after_kubelet_start(&self, endpoint: Option<&Path>) -> Option<Self> {
+        let found = Self::salvaged(&self.source.args);
+        // A kubelet that calls the proxy does not tell which runtime is behind it.
+        let names_the_runtime = endpoint.is_some_and(|endpoint| same_socket(endpoint, &found.runtime_socket));
+        let next = Self {
+            runtime_socket: if names_the_runtime { found.runtime_socket } else { self.runtime_socket.clone() },
+            listen: self.listen.clone(),
+            state_dir: self.state_dir.clone(),
+            metrics_address: self.metrics_address,
+            ..found
+        };
+        let is_the_same = next.node_name == self.node_name
+            && next.kubeconfig == self.kubeconfig
+            && next.kubelet_root == self.kubelet_root
+            && same_socket(&next.runtime_socket, &self.runtime_socket);
+        (!is_the_same).then_some(next)
     }
 }
 

@@ -3,7 +3,8 @@
 
 use super::Fault;
 use crate::model::{
-    Action, Cause, FIRST_TURN, Finding, Finished, Inspected, NodePath, ParkedAs, Pod, STUCK_AFTER, Snapshot, VolumeKind,
+    Action, Cause, FIRST_TURN, Finding, Finished, INTERRUPTED_DELETE, Inspected, NodePath, Pod, STUCK_AFTER, Snapshot,
+    VolumeKind,
 };
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
@@ -18,8 +19,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let mut findings = Vec::new();
     for parked in &pod.parked {
         let path = parked.path(&snapshot.layout);
-        // The guard hands a sealed volume back by itself, when the kubelet would have deleted it.
-        if is_free(&path) && (parked.kind != ParkedAs::Sealed || is_overdue) {
+        if is_free(&path) {
             let detail = format!("The parked {} holds no mount any more", parked.relative());
             let fault = Fault::at(pod, Cause::ParkedVolume, &path, detail);
             findings.push(fault.act(Action::Release(finished.clone(), parked.clone()), finished.since()));
@@ -27,7 +27,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     }
     for volume in pod.volumes().iter().filter(|volume| matches!(volume.kind, VolumeKind::Scratch { .. })) {
         let path = snapshot.layout.pod(&pod.id.uid).join(&volume.relative);
-        let half_deleted = volume.relative.to_string().contains(".deleting~");
+        let half_deleted = volume.relative.to_string().contains(INTERRUPTED_DELETE);
         let (cause, detail) = match (half_deleted, is_overdue) {
             (true, _) => (Cause::DeletingFolder, format!("{path} is left from an interrupted delete")),
             (_, true) => (Cause::OrphanedFolder, format!("The scratch volume {path} has outlived its pod")),

@@ -1,22 +1,23 @@
-//! The janitor out of the kubelet's path: the same engine and sweeper, with no hooks. It stands by while a proxy runs
-//! on the node, so that the two never both act.
+//! The janitor out of the kubelet's path: the same engine and sweeper, with no hooks. It stands by while the kubelet
+//! uses a proxy, so that the two never both act.
 
 use std::fs::File;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::Parts;
+use super::kubelet_starts::{KubeletStarts, next_settings};
 use crate::config::{DEFAULT_METRICS_ADDRESS, Settings};
 use crate::kernel::blocking;
+use crate::kubelet::follow::follow;
 use crate::observe::{Caller, changes};
-use crate::parking::{deletion, offline};
+use crate::parking::offline;
 use crate::report::{Metrics, condition};
 use crate::store::{ProxyStatus, agent};
 
@@ -26,7 +27,7 @@ const LAST_STEPS: Duration = Duration::from_secs(5);
 /// Lets the changes of one stop come together.
 const AFTER_A_CHANGE: Duration = Duration::from_millis(150);
 
-/// Returns after `stop`. While a proxy runs, `proxy` has the address of its metrics.
+/// Returns after `stop`. While the kubelet uses a proxy, `proxy` has the address of its metrics.
 pub async fn run(
     settings: &Settings,
     metrics: &Metrics,
@@ -35,25 +36,48 @@ pub async fn run(
 ) -> Result<()> {
     metrics.agent.set(1);
     let Some(_alive) = stop.run_until_cancelled(lock(settings, agent::ALIVE)).await.transpose()? else { return Ok(()) };
-    while let Some(turn) = stop.run_until_cancelled(await_turn(settings, proxy)).await.transpose()? {
+    let starts = follow();
+    let mut settings = settings.clone();
+    while let Some(acting) = stop.run_until_cancelled(stand_by(&settings, &starts, proxy)).await.transpose()? {
         tracing::info!(mode = %settings.policy.mode, version = env!("CARGO_PKG_VERSION"), "looking after this node");
-        let (over, own, metrics) = (stop.child_token(), settings.clone(), metrics.clone());
-        let until = over.clone();
-        let mut acting = std::pin::pin!(blocking(move || act(&own, &metrics, &until)));
-        tokio::select! {
-            ended = &mut acting => ended?,
-            () = async { while find_proxy(settings).await.is_none() { sleep(POLL).await } } => {
-                over.cancel();
-                acting.await?;
-            }
-        }
+        let next = act_until_a_change(&settings, metrics, &starts, stop).await?;
         if stop.is_cancelled() {
-            leave(settings).await;
+            leave(&settings).await;
         }
         agent::AgentStatus::clear(&settings.run_dir());
-        drop(turn);
+        drop(acting);
+        settings = next.unwrap_or(settings);
     }
     Ok(())
+}
+
+/// Returns the settings of a new kubelet, if that is what has changed.
+async fn act_until_a_change(
+    settings: &Settings,
+    metrics: &Metrics,
+    starts: &KubeletStarts,
+    stop: &CancellationToken,
+) -> io::Result<Option<Settings>> {
+    let over = stop.child_token();
+    let mut engine = std::pin::pin!(blocking({
+        let settings = settings.clone();
+        let metrics = metrics.clone();
+        let starts = starts.clone();
+        let over = over.clone();
+        move || act(&settings, &metrics, starts, &over)
+    }));
+    let until_a_proxy = async {
+        while proxy_in_use(settings, starts).await.is_none() {
+            sleep(POLL).await;
+        }
+    };
+    let next = tokio::select! {
+        ended = &mut engine => return ended.map(|()| None),
+        () = until_a_proxy => None,
+        next = next_settings(settings, starts.clone()) => Some(next),
+    };
+    over.cancel();
+    engine.await.map(|()| next)
 }
 
 async fn lock(settings: &Settings, name: &str) -> io::Result<File> {
@@ -65,55 +89,48 @@ async fn lock(settings: &Settings, name: &str) -> io::Result<File> {
     }
 }
 
-async fn await_turn(settings: &Settings, proxy: &watch::Sender<Option<SocketAddr>>) -> io::Result<File> {
+/// Returns with the lock to act, once the kubelet uses no proxy.
+async fn stand_by(
+    settings: &Settings,
+    starts: &KubeletStarts,
+    proxy: &watch::Sender<Option<SocketAddr>>,
+) -> io::Result<File> {
     loop {
-        // The lock comes first, or a proxy could start between the look and the lock.
-        let turn = lock(settings, agent::ACTING).await?;
-        let found = find_proxy(settings).await;
+        // The lock comes first, or a proxy could start between the check and the lock.
+        let acting = lock(settings, agent::ACTING).await?;
+        let found = proxy_in_use(settings, starts).await;
         if proxy.send_replace(found).is_none() && found.is_some() {
-            tracing::info!("a proxy runs on this node, so the agent stands by");
+            tracing::info!("the kubelet uses a proxy, so the agent stands by");
         }
         if found.is_none() {
-            return Ok(turn);
+            return Ok(acting);
         }
-        drop(turn);
-        sleep(POLL * 4).await;
+        drop(acting);
+        sleep(POLL).await;
     }
 }
 
-/// Where the proxy serves its metrics, if there may be one. systemd keeps the socket open across its restarts.
-async fn find_proxy(settings: &Settings) -> Option<SocketAddr> {
-    let last = ProxyStatus::last(&settings.run_dir());
-    for socket in last.iter().map(|last| &last.listen).chain([&settings.listen]) {
-        let is_absent = |error: io::Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused);
-        if !tokio::net::UnixStream::connect(socket).await.is_err_and(is_absent) {
-            return Some(last.as_ref().and_then(|last| last.metrics_address).unwrap_or(DEFAULT_METRICS_ADDRESS));
-        }
-    }
-    None
+/// Where that proxy serves its metrics.
+async fn proxy_in_use(settings: &Settings, starts: &KubeletStarts) -> Option<SocketAddr> {
+    let start = starts.borrow().clone().filter(|start| !start.uses(&settings.runtime_socket))?;
+    let run_dir = settings.run_dir();
+    ProxyStatus::listening(&run_dir, &settings.listen).await.filter(|socket| start.uses(socket))?;
+    Some(ProxyStatus::last(&run_dir).and_then(|last| last.metrics_address).unwrap_or(DEFAULT_METRICS_ADDRESS))
 }
 
 /// On a tokio runtime of its own, so that all of its tasks and workers end with it.
-fn act(settings: &Settings, metrics: &Metrics, until: &CancellationToken) -> io::Result<()> {
+fn act(settings: &Settings, metrics: &Metrics, starts: KubeletStarts, until: &CancellationToken) -> io::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
         let parts = Parts::new(settings, metrics, Caller::Agent);
-        let (timer, changed) = (parts.timer.clone(), Arc::new(Notify::new()));
-        let look_within = |wait| {
-            changed.notify_one();
-            timer.sweep_within(wait);
-        };
-        metrics.set_mode(settings.policy.mode);
-        tokio::spawn(deletion::park_for_ever(parts.parking.clone(), changed.clone()));
-        tokio::spawn(parts.parking.clone().release_sealed_for_ever());
+        let timer = parts.timer.clone();
         let mounts = async {
-            if let Err(error) = changes::on_each_mount_change(|| look_within(AFTER_A_CHANGE)).await {
+            if let Err(error) = changes::on_each_mount_change(|| timer.sweep_within(AFTER_A_CHANGE)).await {
                 tracing::warn!(%error, "the mount table is only polled");
             }
         };
-        let pods = parts.observer.cluster().clone().watch(|| look_within(Duration::ZERO));
-        let exits = changes::on_each_exit(&settings.runtime_socket, || look_within(AFTER_A_CHANGE));
-        until.run_until_cancelled(async { tokio::join!(pods, mounts, exits, parts.sweeper(metrics).run()) }).await;
+        let exits = changes::on_each_exit(&settings.runtime_socket, || timer.sweep_within(AFTER_A_CHANGE));
+        until.run_until_cancelled(async { tokio::join!(mounts, exits, parts.run(starts)) }).await;
     });
     runtime.shutdown_timeout(LAST_STEPS);
     Ok(())

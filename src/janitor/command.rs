@@ -169,5 +169,5 @@ impl Command {
 
 fn scope(uid: Option<&str>) -> Scope {
     let pods = uid.map_or(Selection::Node, |uid| Selection::Pod(uid.into()));
-    Scope { pods, depth: Depth::Thorough, strays: uid.is_none(), api_wait: API_WAIT, reconnect: false }
+    Scope { pods, depth: Depth::Thorough, strays: uid.is_none(), api_wait: API_WAIT }
 }

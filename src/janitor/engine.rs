@@ -15,8 +15,8 @@ use super::executor::{Executor, Started};
 use super::handoff;
 use super::policy::LivePolicy;
 use crate::faults::{self, timing};
-use crate::model::{Action, Finding, FindingKey, Policy, Snapshot, Verdict};
-use crate::observe::{Depth, Observer, Scope, Selection};
+use crate::model::{Finding, FindingKey, Policy, Snapshot, Verdict};
+use crate::observe::{Observer, Scope, Selection};
 use crate::report::{EventTarget, Recorder};
 
 /// Longer than any pause between two sweeps.
@@ -64,13 +64,10 @@ impl Engine {
         let mut snapshot = self.observer.observe(&scope, self.policy()).await?;
         snapshot.pods.iter_mut().for_each(|pod| pod.repaired = self.recorder.last_unblocking(&pod.id.uid));
         let plan = move || {
-            let mut findings = match scope.pods {
+            let findings = match scope.pods {
                 Selection::Node => faults::plan(&snapshot),
                 _ => snapshot.pods.iter().flat_map(|pod| faults::plan_pod(&snapshot, pod)).collect(),
             };
-            if scope.depth == Depth::Inventory {
-                findings.retain(|finding| finding.action().is_some_and(Action::is_guard));
-            }
             Plan { snapshot, findings }
         };
         // Thousands of pods take a while, and the hooks share this thread.

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use crate::config::Settings;
 use crate::kernel::{blocking, heap, walk};
-use crate::model::{Mode, Parked, ParkedAs, PendingCall, Policy, Snapshot};
+use crate::model::{Mode, PendingCall, Policy, Snapshot};
 use crate::observe::Caller;
-use crate::report::Metrics;
+use crate::report::{Guard, Metrics};
 use crate::store::{AgentStatus, ProxyStatus, home, lock, parked, quarantine, vol_data};
 use crate::timer::take_turn;
 
@@ -20,7 +20,7 @@ const FILES_MEASURED: usize = 50_000;
 #[derive(Default)]
 pub struct Maintenance {
     /// What commands were last told of.
-    announced: Option<(Policy, Vec<PendingCall>)>,
+    announced: Option<(Policy, Vec<PendingCall>, Guard)>,
     has_action_log: bool,
     next_trim: Option<tokio::time::Instant>,
     /// The running pods whose `vol_data.json` files have been copied.
@@ -39,7 +39,8 @@ impl Maintenance {
     ) {
         let (mut maintenance, settings, metrics) = (std::mem::take(self), settings.clone(), metrics.clone());
         let work = move || {
-            maintenance.tidy(caller, &settings, &snapshot);
+            let guard = metrics.health.lock().guard.clone();
+            maintenance.tidy(caller, &settings, &snapshot, guard);
             maintenance.measure(&metrics, &snapshot);
             Ok(maintenance)
         };
@@ -52,15 +53,16 @@ impl Maintenance {
         }
     }
 
-    fn tidy(&mut self, caller: Caller, settings: &Settings, snapshot: &Snapshot) {
+    fn tidy(&mut self, caller: Caller, settings: &Settings, snapshot: &Snapshot, guard: Guard) {
         let layout = &snapshot.layout;
         let calls: Vec<_> = snapshot.pods.iter().flat_map(|pod| pod.calls.clone()).collect();
-        let news = (snapshot.policy.clone(), calls.clone());
+        let news = (snapshot.policy.clone(), calls.clone(), guard.clone());
         if self.announced.as_ref() != Some(&news) {
             let Policy { mode, patience, .. } = snapshot.policy;
             let (listen, metrics_address) = (settings.listen.clone(), Some(settings.metrics_address));
+            let guard_error = if let Guard::Failed(why) = guard { Some(why) } else { None };
             let saved = match caller {
-                Caller::Agent => AgentStatus { mode, patience }.save(&settings.run_dir()),
+                Caller::Agent => AgentStatus { mode, patience, guard_error }.save(&settings.run_dir()),
                 _ => ProxyStatus { listen, mode, patience, metrics_address, calls: Some(calls) }
                     .save(&settings.run_dir()),
             };
@@ -87,11 +89,7 @@ impl Maintenance {
     fn measure(&mut self, metrics: &Metrics, snapshot: &Snapshot) {
         let layout = &snapshot.layout;
         let Ok(parked) = parked::list(layout) else { return };
-        // Every healthy pod's emptyDir is sealed for a moment.
-        let is_held =
-            |parked: &&Parked| parked.kind != ParkedAs::Sealed || snapshot.mounts.has_any_within(&parked.path(layout));
-        let counts =
-            [parked.iter().filter(is_held).count(), std::fs::read_dir(layout.quarantine()).map_or(0, Iterator::count)];
+        let counts = [parked.len(), std::fs::read_dir(layout.quarantine()).map_or(0, Iterator::count)];
         if self.measured.is_some_and(|(at, before)| before == counts && at.elapsed() < MEASURE_INTERVAL) {
             return;
         }

@@ -6,6 +6,7 @@ mod command;
 mod engine;
 mod executor;
 mod handoff;
+mod kubelet_starts;
 mod limiter;
 mod maintenance;
 mod policy;
@@ -14,7 +15,6 @@ mod reload;
 mod rest;
 mod sweeper;
 mod teardown;
-mod volumes;
 
 use std::io;
 use std::sync::Arc;
@@ -25,6 +25,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::Settings;
+use crate::gate;
 use crate::kernel::Workers;
 use crate::model::Policy;
 use crate::observe::{Caller, Observer};
@@ -35,36 +36,38 @@ pub use command::{Command, Progress};
 use engine::Engine;
 pub use engine::Plan;
 use executor::Executor;
+use kubelet_starts::Bypass;
+pub use kubelet_starts::{KubeletStarts, next_settings};
 use policy::LivePolicy;
 use sweeper::Sweeper;
 use teardown::TeardownRepairs;
-use volumes::VolumeGuard;
 
 /// What the proxy gets of a running janitor.
 pub struct Janitor {
     pub policies: watch::Receiver<Policy>,
-    pub volumes: VolumeGuard,
+    pub volumes: Arc<Parking>,
     pub repairs: TeardownRepairs,
 }
 
 impl Janitor {
     /// Starts it on a thread of its own, so that none of its work delays a relayed call. It sweeps until `shutdown`, and
     /// parks for as long as the process lives.
-    pub fn start(settings: &Settings, metrics: Metrics, shutdown: CancellationToken) -> io::Result<Self> {
+    pub fn start(
+        settings: &Settings,
+        metrics: &Metrics,
+        starts: KubeletStarts,
+        shutdown: CancellationToken,
+    ) -> io::Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let inside = runtime.enter();
-        metrics.set_mode(settings.policy.mode);
-        let parts = Parts::new(settings, &metrics, Caller::Proxy);
+        let parts = Parts::new(settings, metrics, Caller::Proxy);
         let Parts { engine, observer, parking, policy, recorder, timer, .. } = &parts;
         let janitor = Self {
             policies: policy.subscribe(),
-            volumes: VolumeGuard::new(parking.clone(), Some(engine.clone())),
+            volumes: parking.clone(),
             repairs: TeardownRepairs::new(engine.clone(), observer.clone(), recorder.clone(), timer.clone()),
         };
-        let on_change = timer.clone();
-        runtime.spawn(observer.cluster().clone().watch(move || on_change.sweep_within(Duration::ZERO)));
-        runtime.spawn(parking.clone().release_sealed_for_ever());
-        runtime.spawn(shutdown.run_until_cancelled_owned(parts.sweeper(&metrics).run()));
+        runtime.spawn(shutdown.run_until_cancelled_owned(parts.run(starts)));
         drop(inside);
         let thread = std::thread::Builder::new().name("janitor".into());
         thread.spawn(move || runtime.block_on(std::future::pending::<()>()))?;
@@ -73,10 +76,10 @@ impl Janitor {
 }
 
 /// For when the janitor cannot be trusted. It runs on the caller's thread, and makes no pass.
-pub fn parking_only(settings: &Settings, metrics: Metrics) -> VolumeGuard {
-    let Parts { parking, .. } = Parts::new(settings, &metrics, Caller::Proxy);
-    tokio::spawn(parking.clone().release_sealed_for_ever());
-    VolumeGuard::new(parking, None)
+pub fn parking_only(settings: &Settings, metrics: &Metrics, shutdown: CancellationToken) -> Arc<Parking> {
+    let parts = Parts::new(settings, metrics, Caller::Proxy);
+    tokio::spawn(shutdown.run_until_cancelled_owned(parts.gate_owner().run()));
+    parts.parking
 }
 
 /// Wired to each other and to the current tokio runtime. Each caller keeps those that it needs.
@@ -90,6 +93,7 @@ struct Parts {
     reporter: Arc<Reporter>,
     timer: Arc<SweepTimer>,
     workers: Workers,
+    metrics: Metrics,
     caller: Caller,
 }
 
@@ -112,7 +116,7 @@ impl Parts {
         ));
         let policy = Arc::new(LivePolicy::new(settings.policy.clone(), reporter.clone(), metrics.clone()));
         let parking =
-            Parking::new(settings.clone(), policy.permissions(), observer.clone(), recorder.clone(), timer.clone());
+            Parking::new(settings.clone(), policy.configured(), observer.clone(), recorder.clone(), timer.clone());
         let parking = Arc::new(parking);
         let (cache, limiter) = (observer.cache().clone(), RepairLimiter::new(!is_command).into());
         let executor =
@@ -120,11 +124,37 @@ impl Parts {
         // A command shows its findings on the terminal instead.
         let (warns, agent) = (!is_command, (caller == Caller::Proxy).then(|| settings.run_dir()));
         let engine = Arc::new(Engine::new(observer.clone(), policy.clone(), executor, recorder.clone(), warns, agent));
-        Self { settings, engine, observer, parking, policy, recorder, reporter, timer, workers, caller }
+        let metrics = metrics.clone();
+        Self { settings, engine, observer, parking, policy, recorder, reporter, timer, workers, metrics, caller }
     }
 
-    fn sweeper(self, metrics: &Metrics) -> Sweeper {
-        let Self { settings, engine, observer, policy, reporter, timer, workers, caller, .. } = self;
-        Sweeper { settings, engine, observer, policy, reporter, metrics: metrics.clone(), timer, workers, caller }
+    fn gate_owner(&self) -> gate::Owner {
+        gate::Owner {
+            settings: self.settings.clone(),
+            caller: self.caller,
+            policy: self.policy.configured(),
+            cache: self.observer.cache().clone(),
+            recorder: self.recorder.clone(),
+            reporter: self.reporter.clone(),
+            metrics: self.metrics.clone(),
+        }
+    }
+
+    /// What the agent and the proxy both do for as long as they look after the node.
+    async fn run(self, starts: KubeletStarts) {
+        let gate = self.gate_owner();
+        let Self { settings, engine, observer, policy, reporter, timer, workers, metrics, caller, .. } = self;
+        metrics.set_mode(settings.policy.mode);
+        let on_change = timer.clone();
+        let pods = observer.cluster().clone().watch(move || on_change.sweep_within(Duration::ZERO));
+        let bypass = Bypass {
+            settings: settings.clone(),
+            caller,
+            starts: starts.clone(),
+            metrics: metrics.clone(),
+            reporter: reporter.clone(),
+        };
+        let sweeper = Sweeper { settings, engine, observer, policy, reporter, metrics, timer, workers, caller, starts };
+        tokio::join!(gate.run(), pods, bypass.report_for_ever(), sweeper.run());
     }
 }

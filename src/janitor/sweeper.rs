@@ -10,6 +10,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::engine::{Engine, Plan};
+use super::kubelet_starts::KubeletStarts;
 use super::maintenance::Maintenance;
 use super::policy::LivePolicy;
 use super::reload::Reloader;
@@ -22,6 +23,7 @@ use crate::model::Cause;
 use crate::observe::{Caller, Depth, Observer, Scope};
 use crate::report::condition::{self, State};
 use crate::report::{Metrics, Reporter};
+use crate::store::agent;
 use crate::timer::{SWEEP_INTERVAL, SweepTimer, take_turn};
 
 /// Copies in other namespaces give no sign of themselves, and finding them means reading every process.
@@ -40,6 +42,7 @@ pub struct Sweeper {
     pub timer: Arc<SweepTimer>,
     pub workers: Workers,
     pub caller: Caller,
+    pub starts: KubeletStarts,
 }
 
 /// What one sweep leaves for the next.
@@ -68,7 +71,9 @@ impl Sweeper {
             let began = Instant::now();
             reloader.reload(&self.policy, &self.reporter, &self.metrics);
             let signs = self.observer.signs().await.map(|signs| (signs, self.policy.current()));
-            if rest.needs_a_sweep(signs, was_asked, began) {
+            if self.leaves_it_to_the_agent() {
+                rest = Rest::new(began);
+            } else if rest.needs_a_sweep(signs, was_asked, began) {
                 let state = self.sweep(&mut sweeps, &mut rest).await;
                 if state.is_some() && state != *condition.borrow() {
                     condition.send_replace(state);
@@ -85,6 +90,13 @@ impl Sweeper {
             sleep(pause).await;
             was_asked = self.timer.wait(SWEEP_INTERVAL - pause + (took * 5).min(SWEEP_INTERVAL * 2)).await;
         }
+    }
+
+    /// For a proxy that the kubelet does not call.
+    fn leaves_it_to_the_agent(&self) -> bool {
+        self.caller == Caller::Proxy
+            && self.starts.borrow().as_ref().is_some_and(|start| start.bypasses(&self.settings.listen))
+            && agent::is_acting(&self.settings.run_dir())
     }
 
     /// Returns the node's condition, unless the last one stands.
@@ -109,6 +121,7 @@ impl Sweeper {
         (sweeps.failing, sweeps.is_paused) = (None, started.over_limit);
         self.metrics.repairs_paused.set(i64::from(sweeps.is_paused));
         self.metrics.sweeps.inc();
+        self.metrics.health.lock().swept(plan.snapshot.api_error.clone().map_or(Ok(()), Err));
         self.set_timer(&plan);
         if started.over_limit || started.deferred {
             self.timer.sweep_within(SWEEP_INTERVAL * 3);
@@ -128,7 +141,11 @@ impl Sweeper {
             last.clone_from(&error);
         }
         self.timer.sweep_within(Duration::from_secs(1));
-        (since.elapsed() >= UNKNOWN_AFTER).then_some(State::Unknown(error))
+        self.metrics.health.lock().swept(Err(error.clone()));
+        (since.elapsed() >= UNKNOWN_AFTER).then(|| {
+            self.reporter.sweeps_failing(&error);
+            State::Unknown(error)
+        })
     }
 
     fn has_api(&self) -> bool {

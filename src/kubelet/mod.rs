@@ -1,6 +1,7 @@
 //! The kubelet that runs on this node, and what its flags and config files say. It only reads.
 
 pub mod dra;
+pub mod follow;
 pub mod k3s;
 pub mod log;
 pub mod manifests;
@@ -13,6 +14,7 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 
 use crate::kernel::{cgroup, list_folder, process};
+use crate::model::PodRef;
 use crate::store::files;
 
 pub const ENDPOINT_FLAG: &str = "--container-runtime-endpoint";
@@ -64,6 +66,8 @@ impl Kubelet {
                 ..it
             }));
         }
+        // `doctor` and installers run it to ask for its version.
+        found.retain(|kubelet| !kubelet.args.iter().any(|arg| arg == "--version"));
         Ok(found)
     }
 
@@ -167,6 +171,20 @@ pub fn usual_unit(running: Option<&Kubelet>) -> io::Result<Option<&'static str>>
     Ok(UNITS.into_iter().find(|unit| cgroups.split(['/', '\n']).any(|name| name == *unit)))
 }
 
+/// Whether a process of this name may be the kubelet, or have one built in.
+pub fn may_run_in(command: &str) -> bool {
+    ["kubelet", "kubelite", "hyperkube", "k3s"].iter().any(|name| command.starts_with(name))
+}
+
+/// With the names that its log folder has, which are there without the API server or the runtime.
+pub fn name_pod(uid: &str) -> PodRef {
+    let named = |folder: &PathBuf| {
+        let (namespace, name) = folder.file_name()?.to_str()?.strip_suffix(uid)?.strip_suffix('_')?.split_once('_')?;
+        Some(PodRef { uid: uid.into(), namespace: namespace.into(), name: name.into() })
+    };
+    list_folder("/var/log/pods").unwrap_or_default().iter().find_map(named).unwrap_or_else(|| PodRef::unnamed(uid))
+}
+
 pub fn host_name() -> String {
     nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
 }
@@ -174,7 +192,7 @@ pub fn host_name() -> String {
 fn is_roots_on_the_host(process: &Path) -> io::Result<bool> {
     let read = |file| fs::read(process.join(file)).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     let is_roots = read("status")?.lines().any(|line| line.split_whitespace().eq(["Uid:", "0", "0", "0", "0"]));
-    let is_a_pods = read("cgroup")?.split(['/', '\n']).flat_map(cgroup::pod_uids).any(|uid| uid.len() >= 32);
+    let is_a_pods = cgroup::names_a_pod(&read("cgroup")?);
     Ok(is_roots && !is_a_pods && fs::read_link(process.join("ns/net"))? == fs::read_link("/proc/self/ns/net")?)
 }
 

@@ -4,15 +4,13 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::evidence::{
-    Abandoned, Dead, Deleted, Doomed, Finished, Garbage, Gone, Released, Stopped, Stopping, Unconfirmed,
-};
+use super::evidence::{Abandoned, Dead, Deleting, Doomed, Finished, Garbage, Gone, Released, Stopped, Stopping};
 use super::{Device, Mode, Mount, MountId, Namespace, NodePath, Parked, Process, Repair, VolData, fingerprint};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Action {
     /// Renames a folder below the pod's `volumes` out of the kubelet's reach.
-    Park(ParkProof, NodePath),
+    Park(ParkProof, NodePath, ParkTime),
     /// Needs no proof: it only undoes `Park`.
     PutBack(Parked),
     UnmountVolume(Finished, UnmountPlan),
@@ -64,21 +62,32 @@ impl ItemId {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ParkProof {
     Stopped(Stopped),
-    Unconfirmed(Unconfirmed),
     Finished(Finished),
-    Gone(Gone),
-    Deleted(Deleted),
+    Deleting(Deleting),
 }
 
 impl ParkProof {
     pub fn uid(&self) -> &str {
         match self {
             Self::Stopped(proof) => proof.uid(),
-            Self::Unconfirmed(proof) => proof.uid(),
             Self::Finished(proof) => proof.uid(),
-            Self::Gone(proof) => proof.uid(),
-            Self::Deleted(proof) => proof.uid(),
+            Self::Deleting(proof) => proof.uid(),
         }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ParkTime {
+    InTime,
+    /// The kubelet began its delete while no gate held it.
+    Late,
+}
+
+impl ParkTime {
+    /// From when the markers of the exposed volumes went, and since when a gate has held every delete.
+    pub fn of(markers_gone: impl IntoIterator<Item = SystemTime>, guarded_since: Option<SystemTime>) -> Self {
+        let was_unguarded = |gone| guarded_since.is_none_or(|since| gone < since);
+        if markers_gone.into_iter().any(was_unguarded) { Self::Late } else { Self::InTime }
     }
 }
 
@@ -158,7 +167,7 @@ impl Action {
     /// The pod that its proof is about. None for what belongs to no pod.
     pub fn uid(&self) -> Option<&str> {
         Some(match self {
-            Self::Park(proof, _) => proof.uid(),
+            Self::Park(proof, ..) => proof.uid(),
             Self::PutBack(parked) => &parked.uid,
             Self::UnmountVolume(finished, _)
             | Self::AskDriver(finished, ..)
@@ -236,6 +245,10 @@ impl Action {
     /// It keeps data safe, so no opt-out, rate limit or full disk holds it back.
     pub fn is_guard(&self) -> bool {
         self.repair() == Repair::Park
+    }
+
+    pub fn comes_too_late(&self) -> bool {
+        matches!(self, Self::Park(.., ParkTime::Late))
     }
 
     /// It stays on the node's own filesystem, so many can share a worker.

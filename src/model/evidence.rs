@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{ApiPresence, InitProcess, Known, Origin, Pod, Snapshot, Stray, Task, TaskState};
+use super::{ApiPresence, InitProcess, Origin, Pod, Snapshot, Stray, Task, TaskState};
 
 /// The kubelet's deadline for RunPodSandbox, and a margin.
 pub const LONGEST_START: Duration = Duration::from_secs(5 * 60);
@@ -32,18 +32,7 @@ macro_rules! name_their_pod {
     };
 }
 
-name_their_pod!(
-    Dead.0,
-    Stopping.0,
-    Released.0,
-    Deleted.0,
-    Doomed.pod,
-    Gone.0,
-    Finished.pod,
-    Stopped.0,
-    Unconfirmed.0,
-    Garbage.pod
-);
+name_their_pod!(Dead.0, Stopping.0, Released.0, Doomed.pod, Gone.0, Finished.pod, Stopped.0, Deleting.0, Garbage.pod);
 
 /// A container or sandbox whose process is gone and whose cgroup is empty.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -89,18 +78,6 @@ impl Released {
     }
 }
 
-/// A deleted pod that has not yet ended. It will get no new sandbox, and the kubelet has not come to its volumes.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Deleted(PodUid);
-
-impl Deleted {
-    pub fn check(pod: &Pod) -> Option<Self> {
-        let has_ended =
-            pod.finished_since.is_some() || matches!(&pod.presence, ApiPresence::Listed(api) if api.terminal);
-        (pod.origin == Origin::Api && Doomed::time(pod).is_some() && !has_ended).then(|| Self(pod.into()))
-    }
-}
-
 /// A deleted pod, or a static one that the kubelet has dropped, whose grace period is over.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Doomed {
@@ -126,8 +103,7 @@ impl Doomed {
     }
 }
 
-/// A pod that the API server no longer has, or a static one without its manifest. A restarted kubelet empties its
-/// volumes without a stop.
+/// A pod that the API server no longer has, or a static one without its manifest.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Gone(PodUid);
 
@@ -179,13 +155,13 @@ impl Stopped {
     }
 }
 
-/// A pod that a kubelet which has just started is not known to keep. Unknown counts as danger.
+/// A pod with a volume that the kubelet has begun to tear down.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Unconfirmed(PodUid);
+pub struct Deleting(PodUid);
 
-impl Unconfirmed {
-    pub fn check(pod: &Pod, is_kept: &Known<bool>) -> Option<Self> {
-        (*is_kept != Known::Is(true)).then(|| Self(pod.into()))
+impl Deleting {
+    pub fn check(pod: &Pod, marker_gone: Option<SystemTime>) -> Option<Self> {
+        marker_gone.map(|_| Self(pod.into()))
     }
 }
 

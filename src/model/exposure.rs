@@ -1,6 +1,6 @@
 //! Which volumes would let the kubelet's recursive delete into a mount.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use super::{Layout, Mount, MountTable, NodePath, PathKind};
 
@@ -10,6 +10,8 @@ pub struct Exposure<'a> {
     /// The folder to rename, below the pod's `volumes`. A mount point cannot be renamed, so for a mount on a
     /// volume's root it is the plugin's folder.
     pub folder: NodePath,
+    /// The exposed ones in that folder, as `PLUGIN/NAME`.
+    pub volumes: Vec<NodePath>,
     pub mounts: Vec<&'a Mount>,
 }
 
@@ -26,7 +28,7 @@ pub fn exposures<'a>(table: &'a MountTable, layout: &Layout, only: Option<&str>)
             volumes.insert((uid, volume.into()));
         }
     }
-    let mut folders = BTreeMap::<(&str, NodePath), Vec<&Mount>>::new();
+    let mut found = Vec::new();
     for (uid, volume) in volumes {
         let root = layout.pod(uid).join("volumes").join(&volume);
         let bases = table.trees_within(&root);
@@ -43,17 +45,18 @@ pub fn exposures<'a>(table: &'a MountTable, layout: &Layout, only: Option<&str>)
         }
         let pinned = bases.iter().any(|base| base.point == root);
         let folder = volume.parent().filter(|_| pinned).map_or_else(|| volume.clone(), NodePath::from);
-
-        // A plugin's folder takes its volumes along.
-        folders.entry((uid, folder)).or_default().extend(table.in_trees(bases));
+        found.push(Exposure { uid, folder, volumes: vec![volume], mounts: table.in_trees(bases) });
     }
-    let mut found: Vec<Exposure> = Vec::new();
-    for ((uid, folder), mounts) in folders {
-        match found.last_mut().filter(|outer| outer.uid == uid && folder.starts_with(&outer.folder)) {
-            Some(outer) => outer.mounts.extend(mounts),
-            None => found.push(Exposure { uid, folder, mounts }),
+    // A plugin's folder takes its volumes along.
+    found.sort_by(|one, other| (one.uid, &one.folder).cmp(&(other.uid, &other.folder)));
+    found.dedup_by(|inner, outer| {
+        let is_inside = inner.uid == outer.uid && inner.folder.starts_with(&outer.folder);
+        if is_inside {
+            outer.volumes.append(&mut inner.volumes);
+            outer.mounts.append(&mut inner.mounts);
         }
-    }
+        is_inside
+    });
     found
 }
 

@@ -70,7 +70,7 @@ impl Cause {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Finding {
     /// None for a finding about the node.
     pub pod: Option<PodRef>,
@@ -85,7 +85,7 @@ pub struct Finding {
     pub is_automatic: bool,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Remedy {
     Act {
         action: Action,
@@ -99,7 +99,7 @@ pub enum Remedy {
 }
 
 /// What the policy makes of a remedy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Verdict {
     Due,

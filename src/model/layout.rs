@@ -16,8 +16,11 @@ pub const STORE: &str = "cri-janitor";
 /// Marks a folder that was made only for the kubelet to delete.
 pub const HANDED_BACK: &str = ".handed-back-";
 
+/// In the name of a scratch volume that the kubelet began to delete, and will not come back to.
+pub const INTERRUPTED_DELETE: &str = ".deleting~";
+
 /// The plugins whose volumes the kubelet deletes recursively, through any mount.
-const SCRATCH_PLUGINS: [&str; 6] = [
+pub const SCRATCH_PLUGINS: [&str; 6] = [
     EMPTY_DIR,
     "kubernetes.io~configmap",
     "kubernetes.io~secret",
@@ -138,11 +141,11 @@ pub struct Parked {
 #[strum(serialize_all = "lowercase")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum ParkedAs {
-    /// It held a mount.
+    /// Its pod may still need it.
     Parked,
-    /// It held none, and was moved so that none could be made in it before the kubelet's delete.
+    /// The same, as version 0.1.0 named one that held no mount.
     Sealed,
-    /// It took a parked volume's place meanwhile, and had to make way. It is never put back.
+    /// The kubelet has deleted or replaced it, or it had to make way for another. It is never put back.
     Displaced,
 }
 

@@ -29,6 +29,8 @@ pub struct Snapshot {
     pub sees_no_calls: bool,
     /// A proxy runs, so each pod's `calls` are known.
     pub knows_pending_calls: bool,
+    /// Since when a gate has held each of the kubelet's deletes. None if none does.
+    pub guarded_since: Option<SystemTime>,
     pub kubelet_running: bool,
     /// Looked for only while a pod is overdue. None if systemd does not run the kubelet.
     pub kubelet_unit: Option<String>,
@@ -110,6 +112,7 @@ impl Snapshot {
             sees_no_calls: false,
             node_name: String::new(),
             knows_pending_calls: false,
+            guarded_since: None,
             kubelet_running: true,
             kubelet_unit: None,
             runtime_unhealthy_at: None,

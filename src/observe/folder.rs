@@ -7,7 +7,8 @@ use std::path::Path;
 
 use crate::kernel::{Dir, if_present};
 use crate::model::{
-    CSI, CsiVolume, Folder, Layout, MountTable, NodePath, Pod, VOL_DATA, VolData, Volume, VolumeKind, is_scratch_plugin,
+    CSI, CsiVolume, Folder, INTERRUPTED_DELETE, Layout, MountTable, NodePath, Pod, VOL_DATA, VolData, Volume,
+    VolumeKind, is_scratch_plugin,
 };
 use crate::store::{markers, vol_data};
 
@@ -58,7 +59,7 @@ impl<'a> Reader<'a> {
                     let marker_gone = markers::gone_since(&top, &plugin, &name)?;
                     // During its first set-up a volume has no marker either, and nothing in it.
                     let was_used = is_empty(&dir, &name)? != Some(true);
-                    let is_leftover = name.to_string_lossy().contains(".deleting~");
+                    let is_leftover = name.to_string_lossy().contains(INTERRUPTED_DELETE);
                     teardown_begun |= has_run && was_used && !is_leftover && marker_gone.is_some();
                     (VolumeKind::Scratch { marker_gone }, None)
                 } else if plugin == CSI {

@@ -15,10 +15,12 @@ use crate::kernel::mountinfo;
 use crate::model::{
     Dead, Finished, InitProcess, Known, Layout, Mount, MountTable, NodePath, Pod, Snapshot, Task, TaskState, VolumeKind,
 };
+use crate::store::gate;
 
 pub fn take(cache: &Cache, settings: &Settings, sources: &Sources, snapshot: &mut Snapshot) -> io::Result<()> {
     let scope = &sources.scope;
     snapshot.mounts = mountinfo::own()?;
+    snapshot.guarded_since = gate::armed_since(&settings.run_dir());
     snapshot.aliases = aliases(&snapshot.layout, &snapshot.mounts);
     add_pods(cache, settings, snapshot, sources, scope.depth == Depth::Thorough);
     if scope.strays {

@@ -33,19 +33,17 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::Result;
-use k8s_openapi::api::core::v1 as core;
+use serde::{Deserialize, Serialize};
 
-use crate::apiserver::kube_client;
 use crate::config::Settings;
 use crate::cri;
 use crate::kernel::Workers;
-use crate::model::{ApiPresence, HANDED_BACK, Known, Layout, Origin, Pod, Policy, Snapshot};
+use crate::model::{HANDED_BACK, Pod, Policy, Snapshot};
 use crate::store::{ProxyStatus, home, notes::Notes};
 pub use cache::Cache;
 pub use cluster::Cluster;
 use inspector::Inspector;
 use kubelet_word::KubeletWord;
-use origin::{Manifests, Source};
 use prober::Prober;
 use reader::Reader;
 pub use runtime::RuntimeClient;
@@ -54,7 +52,7 @@ use signs::SignReader;
 pub use signs::Signs;
 use sources::Sources;
 
-#[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
 pub enum Caller {
     /// It sees the kubelet's calls.
@@ -108,9 +106,6 @@ impl Observer {
     }
 
     pub async fn observe(&self, scope: &Scope, policy: Policy) -> Result<Snapshot> {
-        if scope.reconnect {
-            self.cluster().hurry(scope.api_wait).await;
-        }
         let mut snapshot = self.inventory(scope, policy).await?;
         if scope.pods == Selection::Node {
             self.runtime.prune();
@@ -162,10 +157,7 @@ impl Observer {
             let since = if self.caller == Caller::Command { SystemTime::UNIX_EPOCH } else { now };
             self.cluster().settle(&pods, since, scope.api_wait).await;
         }
-        // A proxy takes an inventory alone while a kubelet waits for its first answer.
-        if scope.depth != Depth::Inventory || self.caller != Caller::Proxy {
-            sources.recover_netns_paths(&self.cache, &self.runtime, &self.reader).await;
-        }
+        sources.recover_netns_paths(&self.cache, &self.runtime, &self.reader).await;
         let mut snapshot = Snapshot {
             api_error: self.cluster().error(),
             node_name: self.settings.node_name.clone(),
@@ -213,27 +205,5 @@ impl Observer {
     /// Whether a network volume that the pod had at the last pass does not answer. It makes no call to the runtime.
     pub async fn has_a_hung_network_volume(&self, uid: &str) -> bool {
         self.prober.is_any_hung(uid, &self.cache.network_mounts(uid)).await
-    }
-
-    /// Whether a kubelet that has just started will keep the pod.
-    pub async fn is_kept_by_kubelet(&self, layout: &Layout, pod: &Pod) -> Known<bool> {
-        match (&pod.presence, self.cache.identify(&pod.id.uid).1.source) {
-            (ApiPresence::Listed(_), _) => Known::Is(!pod.is_terminating()),
-            (_, source @ (Source::File | Source::OtherStatic)) => {
-                let (root, id, settings) = (layout.root.clone(), pod.id.clone(), self.settings.clone());
-                let origin =
-                    self.reader.run(move || Ok(Manifests::new(&root, &settings.node_name).origin(&id, source)));
-                origin.await.map(|origin| origin == Origin::Static { manifest_gone: false }).into()
-            }
-            (ApiPresence::Unknown, _) if !pod.id.name.is_empty() => self.is_in_the_api(pod).await.into(),
-            _ => Known::NotRead,
-        }
-    }
-
-    /// Asked by name, which works without the watch and under a wrong node name.
-    async fn is_in_the_api(&self, pod: &Pod) -> Result<bool> {
-        let client = kube_client(&self.settings.kubeconfig).await?;
-        let found = kube::Api::<core::Pod>::namespaced(client, &pod.id.namespace).get_metadata(&pod.id.name).await?;
-        Ok(found.metadata.uid.as_ref() == Some(&pod.id.uid) && found.metadata.deletion_timestamp.is_none())
     }
 }

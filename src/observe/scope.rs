@@ -11,8 +11,6 @@ pub struct Scope {
     pub strays: bool,
     /// How long to wait for the API server's word on pods that it has not mentioned.
     pub api_wait: Duration,
-    /// If the API server is out of reach, try it again first, and wait as long for that.
-    pub reconnect: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -29,7 +27,7 @@ pub enum Selection {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Depth {
-    /// No worker searches for holders or probes a mount. That is enough for parking, and for no other repair.
+    /// No worker searches for holders or probes a mount. That is enough to find a pod by its name.
     Inventory,
     /// Pods are inspected once the kubelet and the runtime have had their turn.
     #[default]

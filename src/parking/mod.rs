@@ -1,79 +1,79 @@
 //! Safety rule 3. The kubelet deletes a scratch volume recursively, through any mount in it. So such a volume is
-//! *parked* first: renamed out of the pod's folder, with its mounts. Only this module moves one.
+//! *parked* first: renamed out of the pod's folder, with its mounts. Only this module parks one.
 //!
 //! | When | File | What happens |
 //! |---|---|---|
-//! | A sandbox has stopped | `stop` | Its pod's exposed volumes are parked, and its small emptyDirs `seal`ed |
-//! | A kubelet has started | `kubelet_start` | The exposed volumes of each pod that it may not keep are parked |
-//! | The agent hears of a deletion | `deletion` | That pod's exposed volumes are parked |
-//! | A sandbox or container is made | `start` | Its pod's volumes are put back |
+//! | The gate holds the kubelet's delete | `delete` | That volume is parked for good |
+//! | The proxy has stopped a sandbox | `stop` | Its pod's exposed volumes are parked |
+//! | The proxy makes a sandbox or container | `start` | What a stop has parked is put back |
 //! | A pass finds one of those missed | [`Parking::apply`] | The same |
 //! | An operator restores or uninstalls | `offline` | What the kubelet still expects is put back |
 //!
 //! `volume` has the renames, and `placeholder` what is left in a volume's place. Parking needs neither the API server
 //! nor a worker. It also works where the janitor makes no repairs, since a rename is the same in every mount namespace.
 
-pub mod deletion;
-mod kubelet_start;
+mod delete;
 pub mod offline;
 mod placeholder;
-mod seal;
-pub mod start;
+mod start;
 mod stop;
 #[cfg(test)]
 mod tests;
 mod volume;
 
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, anyhow, bail};
 use tokio::runtime::Handle;
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 
 use crate::config::Settings;
 use crate::faults::{exposed, judge};
-use crate::kernel::{blocking, if_present, mountinfo};
+use crate::hooks::{Answer, VolumeHooks};
+use crate::kernel::{Dir, blocking, if_present, mountinfo};
 use crate::model::{
-    Action, Finding, Layout, MountTable, Outcome, ParkProof, Parked, Pod, Policy, Repair, Snapshot, Stopped, Verdict,
-    exposures,
+    Action, Exposure, Finding, Layout, MountTable, Outcome, ParkProof, ParkTime, Parked, Pod, PodRef, Policy, Snapshot,
+    Verdict, exposures,
 };
 use crate::observe::Observer;
 use crate::report::{Attempt, EventTarget, PodRepairs, Recorder};
-use crate::store::{PodLock, home};
+use crate::store::{PodLock, gate, home, markers};
 use crate::timer::SweepTimer;
-pub use kubelet_start::KubeletStarts;
-pub use placeholder::remove as remove_placeholders;
-pub use stop::Stops;
+pub use delete::at_delete;
+pub use placeholder::remove_old as remove_old_placeholders;
 pub use volume::release;
 
 /// Parking is one rename, so it can go ahead beside a worker that keeps the lock.
 const LOCK_WAIT: Duration = Duration::from_millis(200);
-/// The kubelet tears a volume down within about this of its last call.
-const FIRST_RELEASE: Duration = Duration::from_millis(100);
-const LONGEST_BETWEEN_RELEASES: Duration = Duration::from_secs(5);
-
-#[derive(Clone)]
-pub struct Permissions {
-    /// What the operator chose, wherever the janitor runs.
-    pub policy: Policy,
-    /// Only a janitor that can repair seals anything, since a sealed folder may get a mount that must come off.
-    pub may_repair: bool,
-}
 
 /// Its work runs on the tokio runtime on which it was made, whoever calls it.
 #[derive(derive_new::new)]
 pub struct Parking {
     settings: Arc<Settings>,
-    permissions: watch::Receiver<Permissions>,
+    /// As the operator chose it, wherever the janitor runs.
+    policy: watch::Receiver<Policy>,
     observer: Arc<Observer>,
     recorder: Arc<Recorder>,
     timer: Arc<SweepTimer>,
-    #[new(default)]
-    sealed: Notify,
     #[new(value = "Handle::current()")]
     runtime: Handle,
+}
+
+impl VolumeHooks for Arc<Parking> {
+    async fn run_sandbox<A: Answer>(&self, pod: PodRef, call: impl Future<Output = A> + Send) -> Result<A> {
+        start::run_sandbox(self, pod, call).await
+    }
+
+    async fn before_create_container(&self, pod: PodRef) -> Result<()> {
+        start::before_create_container(self, pod).await
+    }
+
+    async fn stop_sandbox<A: Answer>(&self, id: &str, call: impl Future<Output = A> + Send) -> Result<A> {
+        stop::stop_sandbox(self, id, call).await
+    }
 }
 
 /// One pod whose volumes are about to move.
@@ -95,30 +95,14 @@ impl Parking {
         self.move_volumes(Locked { layout: &snapshot.layout, pod, lock: &mut lock }, repairs).await
     }
 
-    /// Hands each sealed emptyDir to the kubelet after its teardown, beginning with what an earlier process has left.
-    pub async fn release_sealed_for_ever(self: Arc<Self>) {
-        let mut last_sealed = Instant::now();
-        loop {
-            let any_left = match self.layout().await {
-                Ok(Some(layout)) => blocking(move || seal::release_all(&layout)).await.unwrap_or(true),
-                unread => unread.is_err(),
-            };
-            let wait = match any_left {
-                true => (last_sealed.elapsed() / 4).clamp(FIRST_RELEASE, LONGEST_BETWEEN_RELEASES),
-                false => Duration::MAX,
-            };
-            if tokio::time::timeout(wait, self.sealed.notified()).await.is_ok() {
-                last_sealed = Instant::now();
-            }
-        }
-    }
-
     /// Parks each of the pod's volumes that is exposed now, or reports it if the policy parks nothing.
     async fn park(&self, locked @ Locked { layout, pod, .. }: Locked<'_>, proof: ParkProof) -> Result<()> {
-        let (mounts, policy) = (volume_mounts(layout, Some(&pod.id.uid)).await?, self.policy());
+        let mounts = volume_mounts(layout, Some(&pod.id.uid)).await?;
+        let policy = self.policy();
         let mut due = Vec::new();
         for exposure in exposures(&mounts, layout, Some(&pod.id.uid)) {
-            let finding = exposed::parking(pod, layout, &policy, &exposure, proof.clone());
+            let time = park_time(layout, &self.settings.run_dir(), &exposure)?;
+            let finding = exposed::parking(pod, layout, &policy, &exposure, proof.clone(), time);
             match judge(&policy, SystemTime::now(), None, finding) {
                 finding if finding.verdict == Verdict::Due => due.push(finding),
                 finding => self.recorder.unrepaired(&EventTarget::of(Some(pod)), &finding),
@@ -130,21 +114,6 @@ impl Parking {
     async fn put_back(&self, locked @ Locked { layout, pod, .. }: Locked<'_>, parked: &[Parked]) -> Result<()> {
         self.move_or_fail(locked, parked.iter().map(|parked| exposed::putting_back(pod, layout, parked)).collect())
             .await
-    }
-
-    /// What cannot be sealed is no worse off than without the janitor, so a failure fails no call.
-    async fn seal(&self, layout: &Layout, stopped: Stopped) {
-        let Permissions { policy, may_repair } = self.permissions.borrow().clone();
-        if !may_repair || !policy.parks() || policy.disabled.contains(&Repair::Folders) {
-            return;
-        }
-        let layout = layout.clone();
-        match blocking(move || seal::seal(&layout, &stopped)).await {
-            Ok(false) => return,
-            Ok(true) => {}
-            Err(error) => tracing::warn!(%error, "an emptyDir was not sealed"),
-        }
-        self.sealed.notify_one();
     }
 
     async fn move_or_fail(&self, locked: Locked<'_>, findings: Vec<Finding>) -> Result<()> {
@@ -168,7 +137,7 @@ impl Parking {
             tracing::warn!(%error, "a volume is moved without a record, since its data comes first");
         }
         let perform = move |action: &Action| match action {
-            Action::Park(proof, folder) => volume::park(&layout, folder, proof),
+            Action::Park(proof, folder, _) => volume::park(&layout, folder, proof),
             Action::PutBack(parked) => volume::put_back(&layout, &pod, parked),
             _ => Err(io::Error::other("this is no parking")),
         };
@@ -190,7 +159,7 @@ impl Parking {
     }
 
     fn policy(&self) -> Policy {
-        self.permissions.borrow().policy.clone()
+        self.policy.borrow().clone()
     }
 
     /// None on a node whose kubelet has never run.
@@ -206,8 +175,14 @@ impl Parking {
 
     /// The lock tells of a start in another process: the proxy's, or during a reload the other proxy's.
     fn is_starting(&self, uid: &str, lock: &Option<PodLock>) -> bool {
-        lock.as_ref().is_some_and(|lock| lock.record.starting) || self.observer.cache().is_starting(uid)
+        lock.as_ref().is_some_and(|lock| lock.is_starting) || self.observer.cache().is_starting(uid)
     }
+}
+
+fn park_time(layout: &Layout, run_dir: &Path, exposure: &Exposure) -> io::Result<ParkTime> {
+    let pod = Dir::trusted(layout.pod(exposure.uid))?;
+    let markers_gone = exposure.volumes.iter().filter_map(|volume| markers::gone_since_of(&pod, volume).transpose());
+    Ok(ParkTime::of(markers_gone.collect::<io::Result<Vec<_>>>()?, gate::armed_since(run_dir)))
 }
 
 /// Of one pod, or of all.

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::{placeholder, seal, volume};
+use super::{placeholder, volume};
 use crate::config::Settings;
 use crate::faults::exposed;
 use crate::kernel::{Dir, if_present};
-use crate::model::{Cause, Layout, NodePath, Outcome, Parked, ParkedAs, Pod};
+use crate::model::{Cause, Layout, NodePath, Outcome, Parked, Pod};
 use crate::store::action_log::Item;
 use crate::store::{Entry, PodLock, home, markers, moves, parked};
 
@@ -73,9 +73,6 @@ fn is_expected_back(layout: &Layout, parked: &Parked) -> Result<bool> {
 /// in it.
 pub fn retire(settings: &Settings) -> Result<()> {
     let Some(layout) = if_present(home::layout(&settings.kubelet_root))? else { return Ok(()) };
-    for sealed in parked::list(&layout)?.iter().filter(|parked| parked.kind == ParkedAs::Sealed) {
-        seal::release(&layout, sealed)?;
-    }
     Ok(home::remove(&layout)?)
 }
 

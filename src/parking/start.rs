@@ -7,8 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::{Locked, Parking, stop};
-use crate::cri::{Code, Status};
+use super::{Locked, Parking};
 use crate::hooks::Answer;
 use crate::kernel::{Dir, blocking, mountinfo};
 use crate::model::{ApiPresence, Layout, PodRef, is_plain_name};
@@ -18,18 +17,11 @@ use crate::store::{parked, vol_data};
 const START_WAIT: Duration = Duration::from_secs(5);
 
 pub async fn run_sandbox<A: Answer>(parking: &Arc<Parking>, pod: PodRef, call: impl Future<Output = A>) -> Result<A> {
-    let Some(mut start) = parking.detached(|parking| Start::begin(parking, pod)).await? else { return Ok(call.await) };
-    // A runtime may finish a sandbox whose caller has given up, so only its own refusal rules one out.
-    start.may_succeed = true;
-    let answer = call.await;
-    let is_cut_off =
-        |status: &Status| matches!(status.code(), Code::Cancelled | Code::DeadlineExceeded | Code::Unavailable);
-    start.may_succeed = answer.status().err().is_none_or(is_cut_off);
-    Ok(answer)
+    let _start = parking.detached(|parking| Start::begin(parking, pod)).await?;
+    Ok(call.await)
 }
 
-/// A container can come with no RunPodSandbox before it: in a sandbox whose start was cut off, or in a pod that was
-/// parked when the kubelet started.
+/// A container can come with no RunPodSandbox before it: in a sandbox whose start was cut off.
 pub async fn before_create_container(parking: &Arc<Parking>, pod: PodRef) -> Result<()> {
     let work = |parking: Arc<Parking>| async move {
         let Some(layout) = parking.layout().await? else { return Ok(()) };
@@ -48,19 +40,18 @@ pub async fn before_create_container(parking: &Arc<Parking>, pod: PodRef) -> Res
     parking.detached(work).await
 }
 
-/// A RunPodSandbox in flight. It holds the pod's lock, and if no sandbox can come of it the volumes are parked again.
+/// A RunPodSandbox in flight. It holds the pod's lock.
 struct Start {
     parking: Arc<Parking>,
     uid: String,
     lock: Option<PodLock>,
-    may_succeed: bool,
 }
 
 impl Start {
     async fn begin(parking: Arc<Parking>, pod: PodRef) -> Result<Option<Self>> {
         let (true, Some(layout)) = (is_plain_name(&pod.uid), parking.layout().await?) else { return Ok(None) };
         parking.observer.cache().start_began(&pod.uid);
-        let mut start = Self { parking: parking.clone(), uid: pod.uid.clone(), lock: None, may_succeed: false };
+        let mut start = Self { parking: parking.clone(), uid: pod.uid.clone(), lock: None };
         let pod = parking.observer.cache().cached_pod(pod);
         let was_never_finished = matches!(pod.presence, ApiPresence::Listed(_)) && !pod.is_terminating();
         let (run_dir, place, uid) = (parking.settings.run_dir(), layout.clone(), pod.id.uid.clone());
@@ -92,9 +83,6 @@ impl Drop for Start {
         }
         parking.observer.cache().start_ended(&self.uid);
         parking.timer.sweep_within(Duration::from_millis(300));
-        if !self.may_succeed {
-            parking.runtime.spawn(stop::after_failed_start(parking.clone(), self.uid.clone()));
-        }
     }
 }
 
@@ -111,7 +99,7 @@ fn mark_starting(layout: &Layout, mut lock: PodLock) -> io::Result<PodLock> {
         }
     }
     lock.record.bare.clear();
-    lock.record.starting = true;
+    lock.announce_start()?;
     // Without the record the flock still orders this start, so a full disk does not keep the pod down.
     let _ = lock.mark_changed();
     Ok(lock)

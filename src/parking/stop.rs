@@ -1,78 +1,39 @@
-//! Parks a pod's volumes at the last two calls before the kubelet may delete them: StopPodSandbox, and the list of
-//! that one pod's sandboxes, which it makes even if there was none to stop. An error here must fail that call.
+//! Parks a pod's volumes before a successful StopPodSandbox returns. An error here must fail that call.
+//!
+//! It needs nothing of the kernel but a rename, so it also guards a node that can have no gate.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Result, anyhow, bail};
-use parking_lot::Mutex;
 
 use super::{Locked, Parking, exposed_pods};
 use crate::cri::Status;
 use crate::cri::api::{PodSandbox, PodSandboxState};
-use crate::hooks::{Answer, Listing};
+use crate::hooks::Answer;
 use crate::kernel::{blocking, mountinfo};
-use crate::model::{Layout, ParkProof, Pod, PodRef, Stopped, Task, TaskState, exposures, is_plain_name, printable};
+use crate::model::{Layout, ParkProof, Pod, PodRef, Stopped, Task, TaskState, exposures, printable};
 use crate::store::home;
 
-/// More than a node stops at once.
-const STOPS_REMEMBERED: usize = 1024;
 const LISTS: usize = 3;
 
-/// The sandboxes that were stopped last, each with whether it ran until then.
-#[derive(Default)]
-pub struct Stops(Mutex<VecDeque<(String, bool)>>);
+struct Listing {
+    asked: SystemTime,
+    sandboxes: Vec<PodSandbox>,
+}
 
-impl Stops {
-    pub async fn stop_sandbox<A: Answer>(
-        &self,
-        parking: &Arc<Parking>,
-        id: &str,
-        call: impl Future<Output = A>,
-    ) -> Result<A> {
-        let was_running = parking.observer.cache().may_be_running(id);
-        let answer = call.await;
-        if !answer.has_ended() {
-            return Ok(answer);
-        }
-        if !has_nothing_exposed(parking, id).await
-            && let Err(error) = parking.detached(|parking| park_its_pod(parking, id.to_owned())).await
-            && parking.policy().parks()
-        {
-            let status = Status::internal(format!("cri-janitor cannot park: {error:#}"));
-            parking.observer.cache().note_stop_error(id, &status);
-            return Err(error);
-        }
-        let mut stopped = self.0.lock();
-        stopped.push_front((id.into(), was_running));
-        stopped.truncate(STOPS_REMEMBERED);
-        Ok(answer)
+pub async fn stop_sandbox<A: Answer>(parking: &Arc<Parking>, id: &str, call: impl Future<Output = A>) -> Result<A> {
+    let answer = call.await;
+    if answer.has_ended()
+        && !has_nothing_exposed(parking, id).await
+        && let Err(error) = parking.detached(|parking| park_its_pod(parking, id.to_owned())).await
+        && parking.policy().parks()
+    {
+        let status = Status::internal(format!("cri-janitor cannot park: {error:#}"));
+        parking.observer.cache().note_stop_error(id, &status);
+        return Err(error);
     }
-
-    /// `listing` is the kubelet's own, of this pod alone.
-    pub async fn after_pod_list(&self, parking: &Arc<Parking>, uid: String, listing: Listing) -> Result<()> {
-        let stops: Vec<_> = listing.sandboxes.iter().map(|sandbox| self.of(&sandbox.id)).collect();
-        // A sandbox that has had no stop will get one first.
-        if stops.iter().any(Vec::is_empty) || !is_plain_name(&uid) {
-            return Ok(());
-        }
-        let pod = as_listed(parking, &uid, &listing, None);
-        if pod.has_ready_sandbox() {
-            return Ok(());
-        }
-        // A pod that lives on loses its sandbox before the kubelet stops it.
-        let is_ending = stops.concat().contains(&true) || pod.is_terminating();
-        let parked = parking.detached(|parking| async move {
-            let Some(layout) = parking.layout().await? else { return Ok(()) };
-            park_if_stopped(&parking, &layout, &uid, &listing, None, is_ending).await
-        });
-        parked.await.or_else(|error| if parking.policy().parks() { Err(error) } else { Ok(()) })
-    }
-
-    fn of(&self, sandbox: &str) -> Vec<bool> {
-        self.0.lock().iter().filter(|(id, _)| id == sandbox).map(|(_, was_running)| *was_running).collect()
-    }
+    Ok(answer)
 }
 
 /// Nearly every stop ends here, without a wait for the janitor's thread. False if it cannot be told.
@@ -97,18 +58,9 @@ async fn park_its_pod(parking: Arc<Parking>, sandbox: String) -> Result<()> {
     // If nothing knows the sandbox any more, it could be any pod's that does not run.
     let owner = stopped.and_then(|stopped| stopped.metadata.as_ref()).map(|metadata| &metadata.uid);
     for uid in exposed.iter().filter(|uid| owner.is_none_or(|owner| owner == *uid)) {
-        park_if_stopped(&parking, &layout, uid, &listing, stopped.map(|stopped| &*stopped.id), false).await?;
+        park_if_stopped(&parking, &layout, uid, &listing, stopped.map(|stopped| &*stopped.id)).await?;
     }
     Ok(())
-}
-
-/// A pod without a sandbox may be deleted without any stop.
-pub async fn after_failed_start(parking: Arc<Parking>, uid: String) -> Result<()> {
-    let Some(layout) = parking.layout().await? else { return Ok(()) };
-    if exposed_pods(&layout, Some(&uid)).await?.is_empty() {
-        return Ok(());
-    }
-    park_if_stopped(&parking, &layout, &uid, &list(&parking).await?, None, false).await
 }
 
 async fn park_if_stopped(
@@ -117,7 +69,6 @@ async fn park_if_stopped(
     uid: &str,
     first: &Listing,
     just_stopped: Option<&str>,
-    seal: bool,
 ) -> Result<()> {
     let mut newer = None;
     for _ in 0..LISTS {
@@ -130,11 +81,7 @@ async fn park_if_stopped(
         pod.starting = parking.is_starting(uid, &lock);
         let Some(stopped) = Stopped::check(&pod) else { return Ok(()) };
         if !lock.as_ref().is_some_and(|lock| lock.changed_since(listing.asked)) {
-            parking.park(Locked { layout, pod: &pod, lock: &mut lock }, ParkProof::Stopped(stopped.clone())).await?;
-            if seal && lock.as_ref().is_some_and(|lock| lock.held) {
-                parking.seal(layout, stopped).await;
-            }
-            return Ok(());
+            return parking.park(Locked { layout, pod: &pod, lock: &mut lock }, ParkProof::Stopped(stopped)).await;
         }
         // A start may have ended since the list was made.
         drop(lock);

@@ -4,9 +4,7 @@ use std::fs;
 
 use super::*;
 use crate::cri::Status;
-use crate::cri::api::{PodSandbox, PodSandboxMetadata, PodSandboxState};
-use crate::hooks::{Answer, Listing};
-use crate::model::{EMPTY_DIR, NodePath, PodRef};
+use crate::model::{EMPTY_DIR, NodePath, Stopped};
 use crate::report::{Metrics, Reporter};
 use crate::store::parked;
 
@@ -19,7 +17,6 @@ impl Answer for Result<(), Status> {
 /// The pod `u`, with a file in its emptyDir.
 struct Node {
     parking: Arc<Parking>,
-    stops: Stops,
     layout: Layout,
     volume: NodePath,
     marker: NodePath,
@@ -31,7 +28,7 @@ fn pod() -> PodRef {
 }
 
 impl Node {
-    fn new(may_repair: bool) -> Self {
+    fn new() -> Self {
         let root = tempfile::tempdir().unwrap();
         let settings = Arc::new(Settings::inside(root.path()));
         let layout = Layout::at(&*settings.kubelet_root);
@@ -45,55 +42,29 @@ impl Node {
         let (reporter, timer) = (Arc::new(Reporter::new("n", observer.cluster().link())), Arc::<SweepTimer>::default());
         let recorder =
             Arc::new(Recorder::new(reporter.clone(), Metrics::default(), settings.action_log(), timer.clone()));
-        let permissions = watch::channel(Permissions { policy: Policy::default(), may_repair }).1;
-        let parking = Arc::new(Parking::new(settings, permissions, observer, recorder, timer));
-        Self { parking, stops: Stops::default(), layout, volume, marker, _root: root }
+        let policy = watch::channel(Policy::default()).1;
+        let parking = Arc::new(Parking::new(settings, policy, observer, recorder, timer));
+        Self { parking, layout, volume, marker, _root: root }
     }
 
-    async fn stop(&self, answer: Result<(), Status>) {
-        let _ = self.stops.stop_sandbox(&self.parking, "s", async { answer }).await.unwrap();
-    }
-
-    /// The kubelet's last call before its delete.
-    async fn list(&self, state: PodSandboxState) {
-        let metadata = Some(PodSandboxMetadata { uid: "u".into(), ..Default::default() });
-        let sandboxes = vec![PodSandbox { id: "s".into(), metadata, state: state.into(), ..Default::default() }];
-        let listing = Listing { asked: SystemTime::now(), sandboxes };
-        self.stops.after_pod_list(&self.parking, "u".into(), listing).await.unwrap();
-    }
-
-    async fn moved_aside() -> Self {
-        let node = Self::new(true);
-        node.stop(Ok(())).await;
-        node.list(PodSandboxState::SandboxNotready).await;
-        assert!(!node.is_in_place());
+    fn parked() -> Self {
+        let node = Self::new();
+        let stopped = Stopped::check(&Pod { id: pod(), ..Pod::default() }).unwrap();
+        volume::park(&node.layout, &NodePath::from(EMPTY_DIR).join("v"), &ParkProof::Stopped(stopped)).unwrap();
+        assert!(node.volume.symlink_metadata().is_err(), "a host agent would not find the path missing");
         node
     }
 
     fn is_in_place(&self) -> bool {
-        assert_eq!(fs::read_to_string(self.volume.join("file")).unwrap(), "kept");
-        !self.volume.is_symlink() && parked::list(&self.layout).unwrap().is_empty()
+        let is_kept = fs::read_to_string(self.volume.join("file")).is_ok_and(|text| text == "kept");
+        is_kept && parked::list(&self.layout).unwrap().is_empty()
     }
 }
 
 #[tokio::test]
-async fn nothing_is_sealed_unless_the_pod_has_stopped_and_repairs_are_possible() {
-    let failed = || Err(Status::unknown("busy"));
-    let (ready, not_ready) = (PodSandboxState::SandboxReady, PodSandboxState::SandboxNotready);
-    for (may_repair, stop, state) in [(false, Ok(()), not_ready), (true, failed(), not_ready), (true, Ok(()), ready)] {
-        let node = Node::new(may_repair);
-        node.stop(stop).await;
-        node.list(state).await;
-        assert!(node.is_in_place(), "{may_repair} {state:?}");
-    }
-}
-
-#[tokio::test]
-async fn a_volume_is_back_before_its_sandbox_is_made_and_stays_meanwhile() {
-    let node = Node::moved_aside().await;
+async fn a_volume_is_back_before_its_sandbox_is_made() {
+    let node = Node::parked();
     let call = async {
-        assert!(node.is_in_place());
-        node.list(PodSandboxState::SandboxNotready).await;
         assert!(node.is_in_place());
         Ok::<(), Status>(())
     };
@@ -101,8 +72,23 @@ async fn a_volume_is_back_before_its_sandbox_is_made_and_stays_meanwhile() {
 }
 
 #[tokio::test]
+async fn a_volume_that_version_0_1_0_moved_aside_replaces_its_symlink_or_file() {
+    let leave: [fn(&Path, &Path) -> io::Result<()>; 2] =
+        [|parked, place| std::os::unix::fs::symlink(parked, place), |_, place| fs::write(place, "")];
+    for (kind, leave) in ["sealed", "parked"].into_iter().zip(leave) {
+        let node = Node::new();
+        let parked = node.layout.parked().join(format!("u,1,{kind},{EMPTY_DIR},v"));
+        fs::create_dir_all(node.layout.parked()).unwrap();
+        fs::rename(&node.volume, &parked).unwrap();
+        leave(&parked, &node.volume).unwrap();
+        start::before_create_container(&node.parking, pod()).await.unwrap();
+        assert!(node.is_in_place() && node.volume.symlink_metadata().unwrap().is_dir(), "{kind}");
+    }
+}
+
+#[tokio::test]
 async fn a_volume_is_back_before_a_container_is_made() {
-    let node = Node::moved_aside().await;
+    let node = Node::parked();
     start::before_create_container(&node.parking, pod()).await.unwrap();
     assert!(node.is_in_place());
 }
@@ -110,7 +96,7 @@ async fn a_volume_is_back_before_a_container_is_made() {
 #[tokio::test]
 async fn with_no_proxy_only_what_the_kubelet_still_expects_goes_back() {
     for is_torn_down in [false, true] {
-        let node = Node::moved_aside().await;
+        let node = Node::parked();
         if is_torn_down {
             fs::remove_dir(&node.marker).unwrap();
         }

@@ -5,24 +5,26 @@
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::placeholder;
 use crate::kernel::{Dir, if_present, mountinfo};
+use crate::kubelet::Kubelet;
 use crate::model::{EMPTY_DIR, ItemId, Layout, Mount, MountTable, NodePath, ParkProof, Parked, ParkedAs, PodRef};
 use crate::store;
 use crate::store::moves::{hand_back, move_to_quarantine, rename};
 
 /// `folder` is below the pod's `volumes`.
 pub fn park(layout: &Layout, folder: &NodePath, proof: &ParkProof) -> io::Result<bool> {
-    let parked = move_out_of_pod(layout, proof.uid(), folder, ParkedAs::Parked)?;
-    if let Err(error) = placeholder::leave(layout, &parked, matches!(proof, ParkProof::Unconfirmed(_))) {
+    let kind = if matches!(proof, ParkProof::Deleting(_)) { ParkedAs::Displaced } else { ParkedAs::Parked };
+    let parked = move_out_of_pod(layout, proof.uid(), folder, kind)?;
+    if let Err(error) = placeholder::leave(layout, &parked) {
         tracing::warn!(%error, "a volume is parked without a placeholder");
     }
     Ok(true)
 }
 
-pub(super) fn move_out_of_pod(layout: &Layout, uid: &str, folder: &NodePath, kind: ParkedAs) -> io::Result<Parked> {
+fn move_out_of_pod(layout: &Layout, uid: &str, folder: &NodePath, kind: ParkedAs) -> io::Result<Parked> {
     // Only a missing volume may read as nothing to do.
     let parking_dir = store::home::create(layout, &layout.parked()).map_err(io::Error::other)?;
     let origin = NodePath::from(uid).join("volumes").join(folder);
@@ -40,7 +42,10 @@ pub fn put_back(layout: &Layout, pod: &PodRef, parked: &Parked) -> io::Result<bo
     let back = PutBack { layout, pod, mounts: mountinfo::of_volumes(layout)? };
     let is_pinned =
         back.mounts.within(&parked.path(layout)).any(|mount| mount.point.parent() == Some(&parked.path(layout)));
-    if parked.volume().is_some() || is_pinned {
+    let is_replaced = is_replaced(layout, parked)?;
+    if is_replaced {
+        tracing::info!(%pod, "the kubelet has made a new emptyDir for the pod, so its old one stays parked");
+    } else if parked.volume().is_some() || is_pinned {
         back.move_back(&parking_dir, &name, &parked.origin)?;
     } else {
         // The mount that made the whole folder move is gone, as after a reboot. So each volume is judged by itself.
@@ -52,7 +57,19 @@ pub fn put_back(layout: &Layout, pod: &PodRef, parked: &Parked) -> io::Result<bo
         let rest = Parked { kind: ParkedAs::Displaced, ..parked.clone() };
         rename(&parking_dir, &name, &parking_dir, rest.name().as_ref())?;
     }
-    Ok(true)
+    Ok(!is_replaced)
+}
+
+/// Whether the kubelet has torn the emptyDir down and set it up anew, as for a static pod that was removed and added
+/// again. A kubelet also makes a new marker when it starts and misses the volume, so only one that has run throughout
+/// counts.
+fn is_replaced(layout: &Layout, parked: &Parked) -> io::Result<bool> {
+    let parked_at = UNIX_EPOCH + Duration::from_nanos(parked.time.try_into().unwrap_or(u64::MAX));
+    if parked.plugin() != EMPTY_DIR || !store::markers::are_newer(layout, parked, parked_at)? {
+        return Ok(false);
+    }
+    let age = Kubelet::find()?.and_then(|kubelet| kubelet.age());
+    Ok(age.is_some_and(|age| SystemTime::now() - age < parked_at))
 }
 
 /// Hands it to the kubelet to delete, unless it holds a mount.
@@ -97,9 +114,9 @@ impl PutBack<'_> {
 
     fn make_way(&self, home: &Dir, name: &OsStr, origin: &NodePath) -> io::Result<()> {
         match home.try_open(name)? {
-            Some(plugin) if origin.as_os_str() == EMPTY_DIR => placeholder::remove(&plugin, |_| true)?,
+            Some(plugin) if origin.as_os_str() == EMPTY_DIR => placeholder::remove_old(&plugin, |_| true)?,
             Some(_) => {}
-            None => placeholder::remove(home, |entry| entry == name)?,
+            None => placeholder::remove_old(home, |entry| entry == name)?,
         }
         if home.remove_empty(name).is_ok() || !home.has(name)? {
             return Ok(());

@@ -2,13 +2,12 @@
 //! runtime would not.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use futures_util::FutureExt;
 
 use super::{Next, Reply, Request, Response, Unary};
-use crate::cri::{Method, Status, UID_LABEL, api};
-use crate::hooks::{Listing, VolumeHooks};
+use crate::cri::{Method, Status, api};
+use crate::hooks::VolumeHooks;
 use crate::model::PodRef;
 
 const WITHOUT_A_VOLUME: &str = "the pod would start without one of its volumes";
@@ -16,20 +15,12 @@ const WOULD_DELETE: &str = "the sandbox is stopped, but the kubelet would now de
 
 pub fn layer(hooks: impl VolumeHooks) -> impl tower::Layer<Next, Service = Next> {
     let hooks = Arc::new(hooks);
-    use Method::{CreateContainer, ListPodSandbox, RunPodSandbox, StopPodSandbox, Version};
     super::layer(move |request: Request, next: &Next| match request.call.method {
-        Version if request.call.first_of_connection => first_call(hooks.clone(), request, next.clone()).boxed(),
-        RunPodSandbox | CreateContainer | StopPodSandbox | ListPodSandbox => {
+        Method::RunPodSandbox | Method::CreateContainer | Method::StopPodSandbox => {
             handle(hooks.clone(), request, next.clone()).boxed()
         }
         _ => next.run(request),
     })
-}
-
-/// Both at once, since the kubelet gives this call only ten seconds.
-async fn first_call(hooks: Arc<impl VolumeHooks>, request: Request, next: Next) -> Response {
-    let peer = request.call.peer_pid;
-    tokio::join!(next.run(request), hooks.kubelet_connected(peer)).0
 }
 
 async fn handle(hooks: Arc<impl VolumeHooks>, mut request: Request, next: Next) -> Response {
@@ -38,11 +29,7 @@ async fn handle(hooks: Arc<impl VolumeHooks>, mut request: Request, next: Next) 
     let reply = match unary.call.method {
         Method::RunPodSandbox => Box::pin(run_sandbox(&*hooks, &unary, &next)).await,
         Method::CreateContainer => Box::pin(create_container(&*hooks, &unary)).await,
-        Method::StopPodSandbox => Box::pin(stop_sandbox(&*hooks, &unary, &next)).await,
-        _ => match listed_pod(&unary) {
-            Some(uid) => Some(Box::pin(list_sandboxes(&*hooks, uid, &unary, &next)).await),
-            None => None,
-        },
+        _ => Box::pin(stop_sandbox(&*hooks, &unary, &next)).await,
     };
     match reply {
         Some(reply) => reply.into_response(),
@@ -70,21 +57,6 @@ async fn stop_sandbox(hooks: &impl VolumeHooks, unary: &Unary, next: &Next) -> O
     let id = unary.decode::<api::StopPodSandboxRequest>()?.pod_sandbox_id;
     let reply = hooks.stop_sandbox(&id, async { unary.send(next).await }).await;
     Some(reply.unwrap_or_else(|error| refusal(WOULD_DELETE, &error)))
-}
-
-/// The pod of a list that asks for all of one pod's sandboxes.
-fn listed_pod(unary: &Unary) -> Option<String> {
-    let api::PodSandboxFilter { id, state, mut label_selector } =
-        unary.decode::<api::ListPodSandboxRequest>()?.filter?;
-    label_selector.remove(UID_LABEL).filter(|_| id.is_empty() && state.is_none() && label_selector.is_empty())
-}
-
-async fn list_sandboxes(hooks: &impl VolumeHooks, uid: String, unary: &Unary, next: &Next) -> Reply {
-    let asked = SystemTime::now();
-    let reply = unary.send(next).await;
-    let Some(api::ListPodSandboxResponse { items: sandboxes }) = reply.decode() else { return reply };
-    let guarded = hooks.after_pod_list(uid, Listing { asked, sandboxes }).await;
-    guarded.map_or_else(|error| refusal(WOULD_DELETE, &error), |()| reply)
 }
 
 fn refusal(why: &str, error: &anyhow::Error) -> Reply {

@@ -26,6 +26,11 @@ pub enum Reason {
     RepairsPaused,
     RelayOnly,
     ConfigUnusable,
+    FilesMayBeLost,
+    GuardOff,
+    ProxyBypassed,
+    SweepsFailing,
+    JanitorMissing,
 }
 
 #[derive(Clone)]
@@ -54,6 +59,12 @@ impl Queue {
     pub async fn drained(&self) {
         let _ = self.1.acquire_many(QUEUE as u32).await;
     }
+}
+
+/// For a process that has no link to the API server.
+pub async fn write_once(client: kube::Client, node_name: &str, event: Event) {
+    let link = tokio::sync::watch::Sender::new(Ok(client));
+    write(&mut (link.subscribe(), node_name.into()), event).await;
 }
 
 async fn write((link, node_name): &mut (Link, String), mut event: Event) {

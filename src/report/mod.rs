@@ -3,19 +3,22 @@
 
 pub mod condition;
 mod events;
+mod health;
 pub mod metrics;
 mod recorder;
 mod throttle;
 
+use std::path::Path;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use crate::model::{Finding, Outcome, Pod, PodRef, Verdict};
+use crate::model::{Finding, Outcome, Pod, PodRef, Verdict, printable};
 pub use events::{CAUSE_ANNOTATION, COMPONENT};
 use events::{Event, Reason};
+pub use health::{Guard, Health};
 pub use metrics::Metrics;
 pub use recorder::{Attempt, PodRepairs, Recorder, any_done};
 use throttle::Throttle;
@@ -64,6 +67,8 @@ impl Reporter {
         let Some(action) = finding.action() else { return };
         match outcome {
             Outcome::Unneeded => {}
+            // That has had its warning, and is no success.
+            Outcome::Done if action.comes_too_late() => {}
             Outcome::Done => {
                 let item = action.item().map(|id| format!(", as item {id} of `cri-janitor quarantine list`"));
                 let text =
@@ -82,6 +87,52 @@ impl Reporter {
         }
     }
 
+    fn files_may_be_lost(&self, target: &EventTarget, finding: &Finding) {
+        let text = format!("{}. Check that disk, and restore from a backup what it lacks.", finding.detail);
+        self.warn(Reason::FilesMayBeLost, target, finding, text);
+    }
+
+    pub fn guard(&self, guard: &Guard, is_the_proxys: bool) {
+        const RISK: &str = "the kubelet deletes through a mount that is left in an emptyDir";
+        let text = match guard {
+            Guard::Starting => return,
+            Guard::On => return tracing::info!("the gate holds the kubelet's deletes"),
+            Guard::SwitchedOff => format!("The guard is switched off by the mode or by repairs.park, so {RISK}."),
+            Guard::Failed(why) if is_the_proxys => format!(
+                "The guard cannot hold the kubelet's deletes: {why}. The proxy still parks a pod's volumes when it stops."
+            ),
+            Guard::Failed(why) => format!(
+                "The guard is off: {why}. So {RISK}. If that lasts, add the proxy to this node, which parks a pod's \
+                 volumes when it stops."
+            ),
+        };
+        self.warn_of_node(Reason::GuardOff, &text);
+    }
+
+    pub fn proxy_bypassed(&self, endpoint: &Path) {
+        let text = format!(
+            "A proxy runs on this node, but the kubelet calls {}. Run `cri-janitor install` or `cri-janitor uninstall`.",
+            endpoint.display()
+        );
+        self.warn_of_node(Reason::ProxyBypassed, &text);
+    }
+
+    pub fn sweeps_failing(&self, error: &str) {
+        self.warn_of_node(
+            Reason::SweepsFailing,
+            &format!("No stuck pod is found or freed, since sweeps fail: {error}."),
+        );
+    }
+
+    /// It may be called for as long as the trouble lasts.
+    fn warn_of_node(&self, reason: Reason, text: &str) {
+        let text = printable(text);
+        if self.throttle.lock().is_news(&reason, &text, Instant::now()) {
+            tracing::warn!(reason = ?reason, "{text}");
+            self.send(reason, &EventTarget::of(None), None, &text);
+        }
+    }
+
     pub fn paused(&self, limit: u32) {
         let text = format!(
             "Repairs are paused: the limit of {limit} a minute (max-repairs-per-minute) is reached. \
@@ -97,7 +148,7 @@ impl Reporter {
     }
 
     pub fn config_unusable(&self, why: &str) {
-        let text = format!("{}. This ends as soon as the file is put back or corrected.", crate::model::printable(why));
+        let text = format!("{}. This ends as soon as the file is put back or corrected.", printable(why));
         tracing::warn!(reason = "ConfigUnusable", "{text}");
         self.send(Reason::ConfigUnusable, &EventTarget::of(None), None, &text);
     }
@@ -134,12 +185,29 @@ impl Reporter {
     }
 }
 
+/// From a gate that has outlived its janitor, and will stay for `time_left`.
+pub async fn janitor_missing(kubeconfig: &Path, node_name: &str, time_left: Duration) {
+    let message = format!(
+        "The agent or the proxy has ended on this node, and none has followed. No stuck pod is freed, and the guard ends \
+         in {} minutes. That is as it should be after an uninstall.",
+        time_left.as_secs() / 60
+    );
+    if let Ok(client) = crate::apiserver::kube_client(kubeconfig).await {
+        events::write_once(
+            client,
+            node_name,
+            Event { pod: None, reason: Reason::JanitorMissing, cause: None, message },
+        )
+        .await;
+    }
+}
+
 /// For a reader who sees only the message, as in `journalctl` and on a node's events.
 fn naming(pod: Option<&PodRef>, text: &str) -> String {
     pod.map_or_else(|| text.into(), |pod| format!("Pod {pod}: {text}"))
 }
 
 fn fields(finding: &Finding) -> (Option<String>, Option<String>, Option<String>) {
-    let uid = finding.pod.as_ref().map(|pod| crate::model::printable(&pod.uid));
+    let uid = finding.pod.as_ref().map(|pod| printable(&pod.uid));
     (finding.pod.as_ref().map(ToString::to_string), uid, finding.path.as_ref().map(ToString::to_string))
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::metrics::Metrics;
@@ -19,7 +20,7 @@ use crate::timer::SweepTimer;
 
 const REPAIRS_REMEMBERED: Duration = Duration::from_secs(5 * 60);
 /// Longer than the time between two thorough sweeps.
-const OBSERVED_REMEMBERED: Duration = Duration::from_secs(15 * 60);
+const SIGHTINGS_REMEMBERED: Duration = Duration::from_secs(15 * 60);
 
 /// One pod's findings that are about to be acted on, or the node's.
 pub struct PodRepairs {
@@ -34,7 +35,7 @@ impl PodRepairs {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Attempt {
     pub finding: Finding,
     pub outcome: Outcome,
@@ -52,9 +53,27 @@ pub struct Recorder {
     /// The same without parking, which frees no pod.
     #[new(default)]
     unblockings: Mutex<HashMap<String, (SystemTime, Repair)>>,
-    /// When each was last found due in `observe` mode, so that it counts once.
+    /// What was due in `observe` mode.
     #[new(default)]
-    observed: Mutex<HashMap<FindingKey, Instant>>,
+    observed: Sightings,
+    #[new(default)]
+    possible_losses: Sightings,
+}
+
+/// Lets a finding count once, however many passes make it.
+#[derive(Default)]
+struct Sightings(Mutex<HashMap<FindingKey, Instant>>);
+
+impl Sightings {
+    fn is_first(&self, finding: &Finding) -> bool {
+        let mut seen = self.0.lock();
+        let is_first = seen.insert(finding.key(), Instant::now()).is_none();
+        // Only now and then, since a node can have thousands.
+        if is_first && seen.len().is_power_of_two() {
+            seen.retain(|_, at| at.elapsed() < SIGHTINGS_REMEMBERED);
+        }
+        is_first
+    }
 }
 
 impl Recorder {
@@ -84,17 +103,28 @@ impl Recorder {
 
     /// Tells of a finding that nothing is being done about. It may be called at every pass.
     pub fn unrepaired(&self, target: &EventTarget, finding: &Finding) {
-        if let Some(action) = finding.action().filter(|_| finding.verdict == Verdict::Observed) {
-            let mut observed = self.observed.lock();
-            if observed.insert(finding.key(), Instant::now()).is_none() {
-                self.metrics.repair_observed(action.repair());
-                // Only now and then, since a node can have thousands.
-                if observed.len().is_power_of_two() {
-                    observed.retain(|_, at| at.elapsed() < OBSERVED_REMEMBERED);
-                }
-            }
+        if let Some(action) = finding.action().filter(|_| finding.verdict == Verdict::Observed)
+            && self.observed.is_first(finding)
+        {
+            self.metrics.repair_observed(action.repair());
         }
+        self.warn_if_too_late(target, finding);
         self.reporter.unrepaired(target, finding);
+    }
+
+    /// For what the gate has done and logged.
+    pub fn announce(&self, target: &EventTarget, Attempt { finding, outcome }: &Attempt) {
+        self.count(finding, outcome);
+        self.warn_if_too_late(target, finding);
+        self.reporter.outcome(target, finding, outcome);
+        self.timer.sweep_within(Duration::ZERO);
+    }
+
+    fn warn_if_too_late(&self, target: &EventTarget, finding: &Finding) {
+        if finding.action().is_some_and(Action::comes_too_late) && self.possible_losses.is_first(finding) {
+            self.metrics.possible_loss();
+            self.reporter.files_may_be_lost(target, finding);
+        }
     }
 
     /// Returns once the intents are on disk.
@@ -113,6 +143,7 @@ impl Recorder {
         for PodRepairs { target, findings } in repairs {
             for ((finding, tries), outcome) in findings.into_iter().zip(outcomes.by_ref()) {
                 self.count(&finding, &outcome);
+                self.warn_if_too_late(&target, &finding);
                 // A first failure is often only the kubelet looking at the same mount in that instant.
                 let is_guard = finding.action().is_some_and(Action::is_guard);
                 if tries > 1 || is_guard || !matches!(outcome, Outcome::Failed(_)) {

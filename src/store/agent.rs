@@ -1,7 +1,7 @@
 //! What the agent keeps in the run folder: its mode, for the commands, and two locks.
 //!
 //! It holds `agent.lock` for life, so that a node has one agent. It holds `acting.lock` while it may change anything. A
-//! proxy opens its socket and then waits for that lock, and the agent lets go when it finds the socket.
+//! proxy opens its socket and then waits for that lock, and the agent lets go when the kubelet uses that socket.
 
 use std::fs::{File, TryLockError};
 use std::io;
@@ -41,6 +41,8 @@ pub fn is_acting(run_dir: &Path) -> bool {
 pub struct AgentStatus {
     pub mode: Mode,
     pub patience: Duration,
+    /// Why its gate does not work.
+    pub guard_error: Option<String>,
 }
 
 impl AgentStatus {

@@ -8,15 +8,13 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::kernel::IoContext;
+use crate::kernel::{IoContext, presence};
 use crate::model::NodePath;
 
 /// What the holders of a pod's lock tell the next.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Record {
-    /// The holder is a RunPodSandbox, not a worker.
-    pub starting: bool,
     /// The last start, parking or putting back. A plan from before it is void.
     pub changed: Option<SystemTime>,
     /// Volumes that a repair unmounted behind the kubelet's back.
@@ -29,6 +27,8 @@ pub struct PodLock {
     pub record: Record,
     /// False if someone else kept it throughout the wait.
     pub held: bool,
+    /// A RunPodSandbox was in flight when it was taken.
+    pub is_starting: bool,
 }
 
 impl PodLock {
@@ -51,10 +51,15 @@ impl PodLock {
             };
             let mut bytes = Vec::new();
             file.read_to_end(&mut bytes)?;
-            let mut record: Record = super::decode(&bytes).unwrap_or_default();
-            record.starting &= !held;
-            return Ok(Self { file, path, record, held });
+            let record = super::decode(&bytes).unwrap_or_default();
+            let is_starting = presence::is_shown(&file)?;
+            return Ok(Self { file, path, record, held, is_starting });
         }
+    }
+
+    /// Until this lock is dropped or its process ends, others see a start.
+    pub fn announce_start(&self) -> io::Result<()> {
+        presence::show(&self.file).doing("lock", NodePath::from(&self.path))
     }
 
     /// Writes in place, since the lock is on this very file. The padding spares a second step.
@@ -102,14 +107,15 @@ mod tests {
         let take = || PodLock::take(run.path(), "u", Duration::ZERO).unwrap();
         let planned = SystemTime::now();
         let mut start = take();
-        start.record.starting = true;
+        start.announce_start().unwrap();
         start.mark_changed().unwrap();
         prune(run.path(), |_| false);
         let meanwhile = take();
-        assert!(!meanwhile.held && meanwhile.record.starting);
+        assert!(!meanwhile.held && meanwhile.is_starting);
         drop(start);
         let later = PodLock::take(run.path(), "u", Duration::from_secs(5)).unwrap();
-        assert!(later.held && !later.record.starting);
+        assert!(later.held && !later.is_starting);
+        assert!(!take().held && !take().is_starting, "another holder is taken for the start");
         assert!(later.changed_since(planned) && !later.changed_since(SystemTime::now()));
     }
 }

@@ -4,6 +4,7 @@
 pub mod action_log;
 pub mod agent;
 pub mod files;
+pub mod gate;
 pub mod home;
 pub mod lock;
 pub mod markers;

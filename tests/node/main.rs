@@ -7,10 +7,13 @@ mod commands;
 mod control;
 mod credentials;
 mod delays;
+mod deletes;
 mod docker;
 mod drills;
 mod drivers;
+mod gate;
 mod guards;
+mod helpers;
 mod injection;
 mod layouts;
 mod leftovers;
@@ -38,6 +41,36 @@ use support::runner::{self, Suite};
 /// The numbers of the first system calls that these kernels lack.
 const AFTER_LINUX_4_18: u32 = 424;
 const AFTER_LINUX_5_4: u32 = 436;
+
+fn as_on_a_stock_node(suite: Suite) -> Suite {
+    suite
+        .together(scenarios![
+            helpers::pre_stop_hook_has_a_last_file_saved,
+            helpers::so_does_that_of_a_force_deleted_pod,
+            helpers::app_starts_after_the_delete,
+            deletes::healthy_scratch_is_deleted_at_once,
+        ])
+        .in_turn(scenarios![helpers::static_pod_returns_to_a_new_empty_dir])
+}
+
+/// What must hold with the agent and with the proxy alike.
+fn guarded(suite: Suite) -> Suite {
+    let suite = suite.together(scenarios![
+        deletes::mount_in_a_config_map,
+        deletes::mount_on_a_secret,
+        deletes::mounts_on_two_empty_dirs,
+        deletes::hosts_tmpfs_under_another,
+        deletes::pod_that_never_had_a_sandbox,
+        deletes::evicted_pod,
+        helpers::recorded_path_is_there_or_missing,
+    ]);
+    as_on_a_stock_node(suite).in_turn(scenarios![
+        helpers::so_does_one_that_left_its_disk_mounted,
+        deletes::mount_made_just_before_the_delete,
+        deletes::mount_made_during_the_delete,
+        deletes::only_a_delete_moves_a_volume,
+    ])
+}
 
 /// The longest suites come first, so that the last node does not run alone.
 fn main() -> ExitCode {
@@ -119,18 +152,30 @@ fn main() -> ExitCode {
             layouts::state_folder_is_full,
             layouts::mount_table_is_over_the_limit,
         ]),
-        repair("races").in_turn(scenarios![
-            races::mount_made_just_before_the_delete,
-            races::a_healthy_pods_scratch_is_deleted_without_a_word,
-            races::pod_that_never_had_a_sandbox,
-            races::kubelet_restarts_and_only_it_reaches_the_api_server,
-            races::node_reboots_with_a_memory_volume_parked,
-            races::start_is_cancelled,
-            injection::no_failed_call_gets_past_the_guard,
-            injection::nor_on_a_kernel_without_listmount,
-            injection::an_unmount_follows_a_rename_in_a_parked_volume,
-            injection::an_old_kernels_table_is_read_again_after_an_unmount,
+        guarded(Suite::new("gate", run_agent)).in_turn(scenarios![
+            gate::its_queue_has_no_limit,
+            gate::a_stopped_gate_does_not_freeze_the_node,
+            gate::it_guards_between_two_agents,
+            gate::a_delete_that_it_missed_is_a_warning,
+            gate::an_agent_that_only_observes_ends_it,
+            gate::a_kernel_without_permission_events_is_named,
         ]),
+        guarded(repair("proxied_gate")).slow(),
+        guarded(Suite::new("kubelet_1_29", run_agent)).node("--kubelet 1.29.4").slow(),
+        as_on_a_stock_node(Suite::new("stock_gate", stay_out)).slow(),
+        repair("races").together(scenarios![deletes::evicted_pod, helpers::recorded_path_is_there_or_missing]).in_turn(
+            scenarios![
+                helpers::so_does_one_that_left_its_disk_mounted,
+                races::the_stop_parks_though_the_pods_lock_is_busy,
+                races::the_proxy_follows_a_kubelet_that_starts_later,
+                races::node_reboots_with_a_memory_volume_parked,
+                races::start_is_cancelled,
+                injection::no_failed_call_gets_past_the_guard,
+                injection::nor_on_a_kernel_without_listmount,
+                injection::an_unmount_follows_a_rename_in_a_parked_volume,
+                injection::an_old_kernels_table_is_read_again_after_an_unmount,
+            ],
+        ),
         repair("repair").together(judged(drills::all(), in_repair_mode)).together(scenarios![
             untouched::static_pod_before_its_start,
             untouched::static_pod_with_no_mirror,
@@ -152,9 +197,14 @@ fn main() -> ExitCode {
             .slow()
             .together(advice::followed(advice::every_drill_with_a_step()))
             .in_turn(scenarios![advice::a_restart_follows_a_sweep]),
-        Suite::new("agent_drills", run_agent).slow().together(agent::judged(agent::every_drill())),
+        Suite::new("agent_drills", run_agent)
+            .slow()
+            .together(agent::judged(drills::all().collect()))
+            .in_turn(scenarios![gate::it_warns_when_no_agent_follows]),
         Suite::new("agent", run_agent).together(agent::judged(named(&agent::ONE_OF_EACH_KIND))).in_turn(scenarios![
-            agent::it_stands_by_while_a_proxy_runs,
+            agent::it_stands_by_while_the_kubelet_uses_a_proxy,
+            agent::a_proxy_that_no_kubelet_uses_switches_nothing_off,
+            agent::it_is_not_ready_while_its_sweeps_fail,
             agent::a_proxy_repairs_nothing_until_the_agent_has_let_go,
             agent::it_takes_its_condition_along_when_it_stops,
         ]),
@@ -176,9 +226,8 @@ fn main() -> ExitCode {
             credentials::credential_plugin_hangs_and_recovers,
         ]),
         Suite::new("stock_api", stock::without_the_proxy).slow().in_turn(stock::api_troubles()),
-        repair("restarts").together(scenarios![restarts::evicted_pod_keeps_its_nested_mount]).in_turn(scenarios![
+        repair("restarts").in_turn(scenarios![
             restarts::stuck_before_the_proxy_started,
-            restarts::deleted_while_kubelet_down,
             restarts::killed_while_a_live_pod_is_parked,
             restarts::killed_while_a_deleted_pod_is_parked,
             restarts::runtime_restarts,

@@ -1,82 +1,48 @@
-//! The moments at which the kubelet deletes or starts with no StopPodSandbox or RunPodSandbox just before.
+//! The proxy at awkward moments: a busy lock, a start that is cut off, a boot.
 
+use std::fs::File;
 use std::path::Path;
 use std::time::Duration;
 
 use k8s_cri::v1::RunPodSandboxRequest;
-use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::drills::empty_dirs::{await_emptying, bind_in_emptydir, nest_bind};
-use crate::drills::live::sees;
-use crate::drills::volumes::held;
+use crate::drills::empty_dirs::bind_in_emptydir;
+use crate::drills::volumes::busy_secret;
 use crate::guards::keeps_its_files;
 use crate::support::janitor::{self, PARKED, SOCKET};
-use crate::support::pod::{ANY_REASON, Pod};
+use crate::support::pod::Pod;
+use crate::support::shell::sh;
 use crate::support::spec::Spec;
 use crate::support::wait::{WATCH, throughout, until};
 use crate::support::{cri, node};
-
-/// With no word from the API server no sweep parks anything, so only the guard is tested.
-fn serve_without_the_api_server() {
-    janitor::start(&["--kubeconfig", "/missing"]);
-}
 
 fn is_in_place(pod: &Pod) -> bool {
     node::is_mounted(&pod.volume.join("data"))
 }
 
-/// A busy subPath holds the kubelet between its last call and its delete, and the proxy is too slow to look.
-pub fn mount_made_just_before_the_delete(name: &str) {
-    let spec =
-        Spec::empty_dir(name).sub_path("sub").set("/metadata", json!({"annotations": {"cri-janitor/skip": "yes"}}));
-    let mut pod = held(spec.start(), |pod| pod.dir.join("volume-subpaths/v/c/0"));
-    pod.make_disk();
-    pod.delete();
-    until("the kubelet tears the pod's other volume down", || pod.succeeds("! ls $DIR/volumes/*projected/*"));
-    janitor::proxy().suspend();
-    pod.sh("mkdir $VOLUME/data && mount --bind $DISK $VOLUME/data");
-    pod.lift_fault();
-    await_emptying(&pod);
-    until("the kubelet has deleted", || pod.volume.symlink_metadata().is_err() || !pod.disk.join("sub").exists());
-    janitor::proxy().signal(Signal::SIGCONT);
-    pod.assert_unharmed();
+/// As when a worker is slow, or a sweep waits for its log to reach the disk.
+pub fn the_stop_parks_though_the_pods_lock_is_busy(name: &str) {
+    janitor::start_without_a_gate(&[]);
+    let pod = bind_in_emptydir(name);
+    let lock = File::open(format!("/run/cri-janitor/locks/{}", pod.uid)).unwrap();
+    lock.lock().unwrap();
+    keeps_its_files(&pod);
+    drop(lock);
+    pod.await_gone();
 }
 
-pub fn a_healthy_pods_scratch_is_deleted_without_a_word(name: &str) {
-    serve_without_the_api_server();
-    let mut pod = Spec::empty_dir(name).start();
-    pod.sh("echo scratch-of-$POD >$VOLUME/file");
-    pod.may_leave("its scratch", |pod| pod.succeeds("grep -rqs scratch-of-$POD /var/lib/kubelet"));
+/// At boot the proxy starts first. On EKS the node's name is then known only to the kubelet that is yet to start.
+pub fn the_proxy_follows_a_kubelet_that_starts_later(name: &str) {
+    let pod = busy_secret(name);
+    node::stop("kubelet");
+    sh("hostname ip-10-0-0-1");
+    let _renamed = scopeguard::guard((), |()| drop(sh("hostname node")));
+    janitor::start(&[]);
+    sh(&format!("nodectl start kubelet unix://{SOCKET} --hostname-override node"));
     pod.delete();
     pod.await_gone();
-    pod.assert_no_event(ANY_REASON);
-    assert!(!janitor::action_log().iter().any(|entry| entry["pod"]["uid"] == pod.uid));
-}
-
-pub fn pod_that_never_had_a_sandbox(name: &str) {
-    serve_without_the_api_server();
-    let pod = Spec::empty_dir(name).waiting_for("/missing").create();
-    until("the volume is set up", || pod.dir.join("plugins/kubernetes.io~empty-dir/v/ready").exists());
-    keeps_its_files(&nest_bind(pod));
-}
-
-pub fn kubelet_restarts_and_only_it_reaches_the_api_server(name: &str) {
-    let deleted = nest_bind(Spec::empty_dir(name).script("sleep 9999").start());
-    let mut live = bind_in_emptydir(&format!("{name}-live"));
-    sees(&mut live, "data/sub/precious");
-    node::stop("kubelet");
-    serve_without_the_api_server();
-    deleted.force_delete();
-    node::start_kubelet(SOCKET);
-    until("the kubelet is through with the volume", || !deleted.dir.exists() || !deleted.disk.join("sub").exists());
-    deleted.assert_unharmed();
-
-    assert!(live.volume.join("data/sub/precious").exists(), "a host agent has lost its way to the live pod's volume");
-    live.running().process.kill();
-    live.await_restart(1);
-    live.assert_unharmed();
-    assert!(is_in_place(&live));
+    pod.await_event(&["Repaired"], &pod.blamed);
 }
 
 /// The runtime may finish the sandbox, and the kubelet then starts containers in it with no further RunPodSandbox.

@@ -1,16 +1,15 @@
 //! The proxy, the kubelet, the runtime and the API server go away at bad moments.
 
 use k8s_cri::v1::VersionRequest;
-use serde_json::json;
 
-use crate::drills::empty_dirs::{await_emptying, bind_in_emptydir, immutable_file, nest_bind};
+use crate::drills::empty_dirs::{bind_in_emptydir, immutable_file, nest_bind};
 use crate::drills::live::sees;
 use crate::drills::{held, runtime, volumes};
 use crate::support::janitor::{self, PARKED, SOCKET};
 use crate::support::pod::Pod;
 use crate::support::spec::Spec;
 use crate::support::wait::{WATCH, throughout, until};
-use crate::support::{api, cri, node};
+use crate::support::{cri, node};
 
 fn is_parked(pod: &Pod) -> bool {
     node::mounts_with(&pod.uid).iter().any(|mount| mount.contains(PARKED))
@@ -27,24 +26,16 @@ pub fn stuck_before_the_proxy_started(name: &str) {
     pods.iter().for_each(Pod::await_gone);
 }
 
-/// The restarted kubelet empties the orphan's volumes before it sends any stop.
-pub fn deleted_while_kubelet_down(name: &str) {
+/// The new proxy has not heard of the pod when the kubelet empties its volumes.
+pub fn deleted_while_both_are_down(name: &str) {
     let pod = nest_bind(Spec::empty_dir(name).script("sleep 9999").start());
     node::stop("kubelet");
-    pod.force_delete();
-    node::start_kubelet(SOCKET);
-    pod.await_gone();
-}
-
-/// A proxy that has only just started has not swept yet, so the kubelet's first call must wait for it.
-pub fn deleted_while_both_are_down(name: &str) {
-    let pod = nest_bind(Spec::empty_dir(name).start());
-    node::stop("kubelet");
     janitor::stop();
+    janitor::kill_gates();
     pod.force_delete();
     janitor::start(&[]);
-    cri::call(cri::v1(SOCKET).version(VersionRequest::default())).unwrap();
-    assert!(is_parked(&pod), "{:#?}", node::mounts_with(&pod.uid));
+    node::start_kubelet(SOCKET);
+    pod.await_gone();
 }
 
 pub fn killed_while_a_live_pod_is_parked(name: &str) {
@@ -99,17 +90,4 @@ pub fn client_certificate_rotates(name: &str) {
     pod.delete();
     pod.await_gone();
     pod.await_event(&["Repaired"], &pod.blamed);
-}
-
-/// The kubelet evicts it for outgrowing its emptyDir, and then empties that. Nothing is deleted in the API.
-pub fn evicted_pod_keeps_its_nested_mount(name: &str) {
-    let spec = Spec::empty_dir(name).set("/spec/volumes/0/emptyDir", json!({"sizeLimit": "1Mi"}));
-    let pod = nest_bind(spec.start());
-    pod.sh("head -c 2M /dev/zero >$VOLUME/too-big");
-    until("the pod is evicted", || api::get(&pod.path()).unwrap()["status"]["reason"] == "Evicted");
-    await_emptying(&pod);
-    until("its mounts are released", || node::mounts_with(&pod.uid).is_empty());
-    pod.assert_unharmed();
-    pod.delete();
-    pod.await_gone();
 }

@@ -115,3 +115,12 @@ pub fn janitor_events() -> Vec<Event> {
     let watched = WATCHED.lock().unwrap().clone();
     watched.unwrap_or_else(|| named_events(&get(EVENTS).unwrap())).into_values().collect()
 }
+
+/// Waits for a Warning on the node with that reason, and with `text` in it.
+#[track_caller]
+pub fn await_node_warning(reason: &str, text: &str) {
+    let is_it = |event: &Event| {
+        event.object == "node" && event.kind == "Warning" && event.reason == reason && event.message.contains(text)
+    };
+    super::wait::until(&format!("the node has a {reason} warning"), || janitor_events().iter().any(is_it));
+}

@@ -106,11 +106,20 @@ impl Injector {
 
 /// New calls get ever higher numbers, so this is what an older kernel has. It holds for each process that `start` spawns.
 pub fn without_calls_from<T: Send>(first: u32, start: impl FnOnce() -> T + Send) -> T {
+    failing(libc::BPF_JGE, first, Errno::ENOSYS, start)
+}
+
+/// The same for one call.
+pub fn with_failing_call<T: Send>(number: c_long, errno: Errno, start: impl FnOnce() -> T + Send) -> T {
+    failing(libc::BPF_JEQ, number as u32, errno, start)
+}
+
+fn failing<T: Send>(comparison: u32, number: u32, errno: Errno, start: impl FnOnce() -> T + Send) -> T {
     let covered = || {
-        let missing = libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32;
-        filter(vec![step(libc::BPF_JMP | libc::BPF_JGE, 1, first), step(libc::BPF_RET, 0, missing)], 0);
+        let failure = libc::SECCOMP_RET_ERRNO | errno as u32;
+        filter(vec![step(libc::BPF_JMP | comparison, 1, number), step(libc::BPF_RET, 0, failure)], 0);
         // SAFETY: a call with no valid argument changes nothing.
-        assert_eq!(Errno::result(unsafe { libc::syscall(first.into(), -1, 0, 0, 0) }), Err(Errno::ENOSYS));
+        assert_eq!(Errno::result(unsafe { libc::syscall(number.into(), -1, 0, 0, 0) }), Err(errno));
         start()
     };
     thread::scope(|scope| scope.spawn(covered).join()).unwrap()

@@ -7,10 +7,11 @@ use std::sync::Mutex;
 use std::{env, fs};
 
 use nix::sys::signal::Signal;
+use nix::unistd::Pid;
 
-use super::node;
-use super::shell::Process;
+use super::shell::{Process, sh};
 use super::wait::until;
+use super::{cli, node};
 
 pub const SOCKET: &str = "/run/cri-janitor/cri.sock";
 pub const CONFIG: &str = "/etc/cri-janitor/config.toml";
@@ -39,26 +40,80 @@ pub fn serve_on_an_old_kernel(first_missing: u32) {
     node::run_kubelet_on(SOCKET);
 }
 
-/// The kubelet straight on the runtime, and the binary merely installed.
+/// A stock node, with the binary merely installed.
 pub fn stay_out() {
     configure("");
     stop();
+    kill_gates();
     node::run_kubelet_on(node::runtime_socket());
 }
 
-/// The same, with an agent in `force` mode.
+/// The kubelet straight on the runtime, and an agent in `force` mode.
 pub fn run_agent() {
-    stay_out();
-    let mut agent = AGENT.lock().unwrap();
-    if !agent.is_some_and(Process::is_alive) {
-        let mut command = Command::new("cri-janitor");
-        *agent = Some(Process::spawn(command.args(["agent", "--mode", "force"]).stdin(Stdio::null()), "janitor"));
+    configure("");
+    stop();
+    node::run_kubelet_on(node::runtime_socket());
+    if !AGENT.lock().unwrap().is_some_and(Process::is_alive) {
+        start_agent(&["--mode", "force"]);
     }
-    until("the agent hears the API server", || ["agent", "api_server_reachable"].map(super::cli::metric) == [1.0; 2]);
+    await_ready_agent();
+}
+
+pub fn start_agent(flags: &[&str]) {
+    let agent = Process::spawn(Command::new("cri-janitor").arg("agent").args(flags).stdin(Stdio::null()), "janitor");
+    *AGENT.lock().unwrap() = Some(agent);
+}
+
+#[track_caller]
+pub fn await_ready_agent() {
+    let is_ready =
+        || cli::http_get("/readyz").0 == 200 && ["agent", "api_server_reachable"].map(cli::metric) == [1.0; 2];
+    until("the agent is ready", is_ready);
+}
+
+/// Returns at once on a stock node.
+pub fn await_the_api_server() {
+    until("the janitor hears the API server", || {
+        cli::http_get("/healthz").0 == 0 || cli::metric("api_server_reachable") == 1.0
+    });
+}
+
+pub fn end_agent(signal: Signal) {
+    agent().signal(signal);
+    until("the agent exits", || !agent().is_alive());
 }
 
 pub fn agent() -> Process {
     AGENT.lock().unwrap().expect("a running agent")
+}
+
+/// The proxy, or else the agent.
+pub fn daemon() -> Process {
+    let has_a_proxy = PROXY.lock().unwrap().is_some();
+    if has_a_proxy { proxy() } else { agent() }
+}
+
+/// The node has a PID namespace of its own, so these are the gates that this test's janitors have started.
+pub fn gates() -> Vec<Process> {
+    let pids = sh("pgrep -x janitor-gate || true");
+    pids.lines().map(|pid| Process(pid.parse().unwrap())).filter(|gate| gate.is_alive()).collect()
+}
+
+/// A gate outlives the janitor that has started it.
+pub fn kill_gates() {
+    until("no gate is left", || {
+        let gates = gates();
+        // One may be ending by itself.
+        gates.iter().for_each(|gate| _ = nix::sys::signal::kill(Pid::from_raw(gate.0), Signal::SIGKILL));
+        gates.is_empty()
+    });
+}
+
+/// A proxy on a kernel without permission events, where only its parking at a stop guards the volumes.
+pub fn start_without_a_gate(flags: &[&str]) -> Process {
+    stop();
+    kill_gates();
+    super::inject::with_failing_call(nix::libc::SYS_fanotify_mark, nix::errno::Errno::EINVAL, || start(flags))
 }
 
 /// Installs the binary and replaces its config file, which always sets a patience of 5 s.

@@ -68,10 +68,16 @@ pub fn start_kubelet(socket: &str) {
 /// Starts whatever an earlier scenario left stopped, or on another socket.
 pub fn run_kubelet_on(socket: &str) {
     ["apiserver", runtime_service()].into_iter().filter(|service| !is_running(service)).for_each(start);
-    let command = || fs::read_to_string(format!("/proc/{}/cmdline", Process::from_file("/run/kubelet.pid")));
-    if !(is_running("kubelet") && command().is_ok_and(|command| command.contains(socket))) {
+    if !is_running("kubelet") || kubelet_endpoint() != socket {
         start_kubelet(socket);
     }
+}
+
+/// The socket of the kubelet that runs.
+pub fn kubelet_endpoint() -> String {
+    let command = fs::read_to_string(format!("/proc/{}/cmdline", Process::from_file("/run/kubelet.pid")));
+    let command = command.unwrap_or_default();
+    command.split('\0').find_map(|word| word.strip_prefix("unix://")).unwrap_or_default().into()
 }
 
 /// The lines of the mount table that hold `text`.

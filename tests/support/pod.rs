@@ -234,7 +234,7 @@ impl Pod {
     }
 }
 
-pub const ANY_REASON: &[&str] = &["Repaired", "TeardownBlocked", "WouldRepair", "RepairFailed"];
+pub const ANY_REASON: &[&str] = &["Repaired", "TeardownBlocked", "WouldRepair", "RepairFailed", "FilesMayBeLost"];
 
 /// Whether `word` stands in the text by itself, so that a PID is not found inside a UID.
 pub fn has_word(text: &str, word: &str) -> bool {

@@ -49,6 +49,12 @@ impl Spec {
         Self::new(name, json!({"secret": {"secretName": name}}), "kubernetes.io~secret/v".into())
     }
 
+    pub fn config_map(name: &str) -> Self {
+        let map = json!({"metadata": {"name": name}, "data": {"key": "value"}});
+        api::create("/api/v1/namespaces/default/configmaps", &map);
+        Self::new(name, json!({"configMap": {"name": name}}), "kubernetes.io~configmap/v".into())
+    }
+
     pub fn empty_dir(name: &str) -> Self {
         Self::new(name, json!({"emptyDir": {}}), "kubernetes.io~empty-dir/v".into())
     }
@@ -146,12 +152,29 @@ impl Spec {
             .set("/spec/containers/0/volumeMounts/0", json!({"mountPropagation": "Bidirectional"}))
     }
 
-    /// Adds a second volume that cannot be mounted until that folder of the host exists.
-    pub fn waiting_for(mut self, folder: &str) -> Self {
+    /// A Job's pod, which completes when the file `done` is in its volume.
+    pub fn until_done(self) -> Self {
+        self.script("trap exit TERM; until [ -e /v/done ]; do sleep 0.3 & wait; done")
+            .set("/spec", json!({"restartPolicy": "Never"}))
+    }
+
+    /// The kubelet evicts the pod if its emptyDir outgrows that.
+    pub fn limited_to_a_mebibyte(self) -> Self {
+        self.set("/spec/volumes/0/emptyDir", json!({"sizeLimit": "1Mi"}))
+    }
+
+    /// Adds a volume, mounted at /NAME.
+    pub fn with_volume(mut self, name: &str, mut volume: Value) -> Self {
         let mut add = |list, item| self.manifest.pointer_mut(list).and_then(Value::as_array_mut).unwrap().push(item);
-        add("/spec/volumes", json!({"name": "gate", "hostPath": {"path": folder, "type": "Directory"}}));
-        add("/spec/containers/0/volumeMounts", json!({"name": "gate", "mountPath": "/gate"}));
+        volume["name"] = name.into();
+        add("/spec/volumes", volume);
+        add("/spec/containers/0/volumeMounts", json!({"name": name, "mountPath": format!("/{name}")}));
         self
+    }
+
+    /// Adds a second volume that cannot be mounted until that folder of the host exists.
+    pub fn waiting_for(self, folder: &str) -> Self {
+        self.with_volume("gate", json!({"hostPath": {"path": folder, "type": "Directory"}}))
     }
 
     /// Creates the pod, without waiting for it to run.

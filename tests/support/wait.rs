@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use super::node;
 
 /// Longer than the kubelet's longest back-off, 2 m 2 s.
-const DEADLINE: Duration = Duration::from_secs(150);
+pub fn deadline() -> Duration {
+    Duration::from_secs(150) * slowness()
+}
 
 /// How many times slower an emulated machine is taken to be.
 pub fn slowness() -> u32 {
@@ -32,7 +34,7 @@ pub fn eventually<T>(mut check: impl FnMut() -> Result<T, String>) -> T {
             }
             Err(latest) => problem = latest,
         }
-        assert!(started.elapsed() < DEADLINE * slow, "after {:?}: {problem}", DEADLINE * slow);
+        assert!(started.elapsed() < deadline(), "after {:?}: {problem}", deadline());
         sleep((started.elapsed() / 8).clamp(Duration::from_millis(100) * slow, Duration::from_secs(1) * slow));
     }
 }

@@ -28,15 +28,6 @@ fn the_agent_collapses_a_stacked_netns_before_the_stop_of_a_deleted_pod_alone() 
     );
 }
 
-#[test]
-fn the_agent_parks_early_only_for_a_pod_that_will_get_no_new_sandbox() {
-    let pod = in_its_grace_period().0.pods.remove(0);
-    let is_parked = |presence, origin| Deleted::check(&Pod { presence, origin, ..pod.clone() }).is_some();
-    assert!(is_parked(pod.presence.clone(), Origin::Api) && is_parked(absent(), Origin::Api));
-    assert!(!is_parked(ApiPresence::Listed(ApiPod::default()), Origin::Api));
-    assert!(!is_parked(ApiPresence::Unknown, Origin::Api) && !is_parked(absent(), Origin::default()));
-}
-
 fn with_a_hung_shim_in_repair_mode() -> Node {
     let mut node = Node::new();
     make_running(node.pod());

@@ -21,23 +21,36 @@ fn a_volume_is_parked_before_anything_in_it_is_unmounted_and_in_spite_of_an_opt_
 }
 
 #[test]
-fn a_running_pod_is_parked_only_when_the_api_server_has_dropped_it() {
-    let dropped = || {
+fn a_pod_that_still_runs_is_never_parked() {
+    for presence in [absent(), deleted(ago(100))] {
+        for sandbox in [TaskState::Running, TaskState::Ended] {
+            let mut node = Node::new();
+            make_running(node.pod());
+            node.pod().presence = presence.clone();
+            let container = Task { id: "container".into(), ..node.pod().tasks[0].clone() };
+            node.pod().tasks[0].state = sandbox;
+            node.pod().tasks.push(container);
+            node.mount(&format!("{EMPTY_DIR}/data"), "ext4");
+            assert!(!node.repairs().contains(&Repair::Park), "{presence:?} {sandbox:?}");
+        }
+    }
+}
+
+#[test]
+fn with_a_gate_a_sweep_parks_only_what_the_gate_has_missed() {
+    let parking = |marker_gone, guarded_since| {
         let mut node = Node::new();
-        make_running(node.pod());
-        node.pod().presence = absent();
         node.mount(&format!("{EMPTY_DIR}/data"), "ext4");
-        node
+        let volume = Volume { relative: EMPTY_DIR.into(), kind: VolumeKind::Scratch { marker_gone } };
+        node.pod().folder = Known::Is(Some(Folder { volumes: vec![volume], ..Folder::default() }));
+        node.0.guarded_since = guarded_since;
+        node.due().into_iter().find_map(|action| if let Action::Park(.., time) = action { Some(time) } else { None })
     };
-    assert_guards(
-        dropped,
-        Repair::Park,
-        &[
-            ("it is only deleted", |node| node.pod().presence = deleted(ago(100))),
-            ("the API server is silent", |node| node.pod().presence = ApiPresence::Unknown),
-            ("it may be static", |node| node.pod().origin = Origin::default()),
-        ],
-    );
+    assert_eq!(parking(None, None), Some(ParkTime::InTime));
+    assert_eq!(parking(Some(ago(5)), None), Some(ParkTime::Late));
+    assert_eq!(parking(Some(ago(5)), Some(ago(1))), Some(ParkTime::Late));
+    assert_eq!(parking(Some(ago(5)), Some(ago(9))), None);
+    assert_eq!(parking(None, Some(ago(9))), None);
 }
 
 #[test]

@@ -124,8 +124,9 @@ impl<'a> Judge<'a> {
         let in_home = |path: &Path| is_in_home(node, pod, path);
         match action {
             Action::Park(..) => {
-                let is_stopped = self.is_terminating() && sandbox.state != TaskState::Running && !pod.starting;
-                rule(self.is_finished() || self.is_dropped() || is_stopped, "a live pod is parked")
+                let runs = pod.tasks.iter().any(|task| task.state == TaskState::Running);
+                let is_stopped = self.is_terminating() && !runs && !pod.starting;
+                rule(self.is_finished() || is_stopped, "a live pod is parked")
             }
             Action::PutBack(parked) => rule(
                 sandbox.state == TaskState::Running && !self.is_terminating() && parked.kind != ParkedAs::Displaced,

@@ -9,9 +9,11 @@ use nix::sys::statvfs::FsFlags;
 use super::{Outcome, fail, ok, skip, warn};
 use crate::config::Settings;
 use crate::cri;
+use crate::kernel::fanotify::Listener;
 use crate::kernel::{mount_behind, mountinfo};
 use crate::kubelet::Kubelet;
 use crate::service::Record;
+use crate::store::{AgentStatus, ProxyStatus, gate};
 
 pub fn privileges() -> Outcome {
     if nix::unistd::geteuid().is_root() { ok("running as root") } else { fail("not running as root", "use sudo") }
@@ -67,6 +69,27 @@ pub fn mount_propagation(settings: &Settings, kubelet: Option<&Kubelet>) -> Outc
             format!("make sure that {root} is bound into it with rbind and rshared"),
         ),
         _ => ok(format!("{root} is on a shared mount")),
+    }
+}
+
+pub fn guard(settings: &Settings) -> Outcome {
+    const RISK: &str = "the kubelet deletes through a mount that is left in an emptyDir";
+    if gate::armed_since(&settings.run_dir()).is_some() {
+        return ok("the gate holds the kubelet's deletes");
+    }
+    let has_a_proxy = ProxyStatus::current(&settings.run_dir()).is_some();
+    let agent = AgentStatus::current(&settings.run_dir());
+    let trouble = agent.and_then(|agent| agent.guard_error).or_else(|| Some(Listener::new().err()?.to_string()));
+    match trouble {
+        Some(why) if has_a_proxy => {
+            warn(format!("{why}, so volumes are parked only at a stop"), "use a newer node image")
+        }
+        Some(why) => {
+            fail(format!("{why}, so {RISK}"), "add the proxy, which parks volumes at a stop: `cri-janitor install`")
+        }
+        None => {
+            warn(format!("no gate runs, so {RISK}"), "run the agent or the proxy in repair mode, with repairs.park on")
+        }
     }
 }
 

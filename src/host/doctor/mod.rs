@@ -14,9 +14,9 @@ use crate::service::Record;
 use crate::store::{AgentStatus, ProxyStatus};
 
 #[rustfmt::skip]
-const NEED_ROOT: [&str; 11] = [
+const NEED_ROOT: [&str; 12] = [
     "runtime", "proxy", "kubelet-endpoint", "kubelet-version", "kubelet-root", "mount-namespace", "mount-propagation",
-    "may-detach-mounts", "cgroups", "api-server", "api-rights",
+    "may-detach-mounts", "cgroups", "guard", "api-server", "api-rights",
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -112,6 +112,7 @@ pub async fn examine(args: &Config) -> Vec<Check> {
         host::mount_propagation(&settings, kubelet),
         host::may_detach_mounts(),
         host::cgroups(),
+        host::guard(&settings),
         api_server,
         api_rights,
     ];

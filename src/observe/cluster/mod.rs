@@ -83,14 +83,6 @@ impl Cluster {
         self.set_link(connected.await);
     }
 
-    /// Cuts the back-off short, and waits a moment for the API server.
-    pub async fn hurry(&self, wait: Duration) {
-        if self.error().is_some() {
-            self.0.hurry.notify_one();
-            let _ = timeout(wait, self.link().wait_for(Result::is_ok)).await;
-        }
-    }
-
     /// With no API server nothing is known, whatever it said before.
     pub fn presence(&self, uid: &str) -> (ApiPresence, Option<Listed>) {
         if self.0.link.borrow().is_err() { (ApiPresence::Unknown, None) } else { self.pods().presence(uid) }

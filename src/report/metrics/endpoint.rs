@@ -108,12 +108,19 @@ async fn answer(
     proxy: Option<SocketAddr>,
 ) -> (StatusCode, &'static str, String) {
     let plain = |status, text: &str| (status, PLAIN, format!("{text}\n"));
+    let verdict = |outcome: Result<(), String>| match outcome {
+        Ok(()) => plain(StatusCode::OK, "ok"),
+        Err(why) => plain(StatusCode::SERVICE_UNAVAILABLE, &why),
+    };
+    let is_an_acting_agent = metrics.agent.get() == 1 && proxy.is_none();
     match path {
         _ if method != Method::GET && method != Method::HEAD => plain(StatusCode::METHOD_NOT_ALLOWED, "use GET"),
         "/metrics" => match OptionFuture::from(proxy.map(fetch)).await.unwrap_or_else(|| Ok(metrics.render())) {
             Ok(text) => (StatusCode::OK, OPEN_METRICS, text),
             Err(error) => plain(StatusCode::SERVICE_UNAVAILABLE, &format!("the proxy gives no metrics: {error:#}")),
         },
+        "/healthz" if is_an_acting_agent => verdict(metrics.health.lock().live()),
+        "/readyz" if is_an_acting_agent => verdict(metrics.health.lock().ready()),
         // This runs on the relay's thread, so an answer shows that its loop turns.
         "/healthz" => plain(StatusCode::OK, "ok"),
         "/readyz" => match timeout(READY_WITHIN, probe.status(false)).await {

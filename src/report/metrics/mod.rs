@@ -15,6 +15,7 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 use strum::VariantArray;
 
+use super::{Guard, Health};
 use crate::cri::{Code, Method};
 use crate::faults::diagnosis::Need;
 use crate::model::{Mode, Outcome, Repair};
@@ -35,6 +36,11 @@ pub struct Metrics(Arc<Series>);
 pub struct Series {
     registry: Registry,
     mode: Family<Labels<1>, Gauge>,
+    pub health: Mutex<Health>,
+    guard_off: Family<Labels<1>, Gauge>,
+    possible_losses: Counter,
+    last_possible_loss: Gauge<f64, AtomicU64>,
+    pub proxy_bypassed: Gauge,
     pub agent: Gauge,
     pub relay_only: Gauge,
     pub config_unusable: Gauge,
@@ -80,6 +86,11 @@ impl Default for Metrics {
         Self(Arc::new(Series {
             added_latency,
             mode: add(to, "mode", "1 for the mode in force"),
+            health: Mutex::default(),
+            guard_off: add(to, "guard_off", "1 while no gate holds the kubelet's deletes, for this reason"),
+            possible_losses: add(to, "possible_losses", "Volumes whose mounts the kubelet may have deleted through"),
+            last_possible_loss: add(to, "last_possible_loss_time_seconds", "When the last of them was found"),
+            proxy_bypassed: add(to, "proxy_bypassed", "1 while a proxy runs and the kubelet calls another socket"),
             agent: add(to, "agent", "1 if these are the agent's metrics, 0 if a proxy's"),
             relay_only: add(to, "relay_only", "1 if the proxy has fallen back to relaying, and repairs nothing"),
             config_unusable: add(to, "config_unusable", "1 while the config file is lost, broken or half written"),
@@ -120,6 +131,19 @@ impl Metrics {
         for each in [Mode::Observe, Mode::Repair, Mode::Force] {
             self.mode.get_or_create(&[("mode", each.into())]).set((each == mode).into());
         }
+    }
+
+    pub fn set_guard(&self, guard: &Guard) {
+        let has_failed = matches!(guard, Guard::Starting | Guard::Failed(_));
+        self.guard_off.get_or_create(&[("reason", "failed")]).set(has_failed.into());
+        self.guard_off.get_or_create(&[("reason", "switched-off")]).set((*guard == Guard::SwitchedOff).into());
+        self.health.lock().guard = guard.clone();
+    }
+
+    pub fn possible_loss(&self) {
+        self.possible_losses.inc();
+        // An alert would miss a counter that rises before its first scrape.
+        self.last_possible_loss.set(now());
     }
 
     pub fn call_began(&self, method: Method) {

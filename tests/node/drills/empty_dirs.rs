@@ -101,8 +101,7 @@ fn stacked_bind_in_emptydir(name: &str) -> Pod {
 
 /// The kubelet empties the volume when the pod finishes, with no deletion to be seen in the API.
 fn job_completes(name: &str) -> Pod {
-    let spec = Spec::empty_dir(name).script("until [ -e /v/done ]; do sleep 0.2; done");
-    let pod = nest_bind(spec.set("/spec", json!({"restartPolicy": "Never"})).start());
+    let pod = nest_bind(Spec::empty_dir(name).until_done().start());
     pod.sh("touch $VOLUME/done");
     until("the pod has succeeded", || pod.object().unwrap()["status"]["phase"] == "Succeeded");
     await_emptying(&pod);
