@@ -3,8 +3,8 @@
 
 use bytes::Bytes;
 use cri_janitor::proxy::grpc;
-use cri_janitor::proxy::http2::Headers;
 use cri_janitor::proxy::status::IdScanner;
+use http::{HeaderMap, HeaderValue};
 use prost::Message;
 use prost::encoding::{WireType, decode_key, decode_varint};
 
@@ -27,7 +27,9 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
             assert_eq!(ids, decoded_ids(stream));
         }
     }
-    headers(data);
+    if let Ok(value) = HeaderValue::from_bytes(data) {
+        headers(value);
+    }
 });
 
 fn skim(stream: &[u8], chunk: usize) -> (Vec<String>, bool) {
@@ -50,13 +52,14 @@ fn decoded_ids(mut stream: Bytes) -> Vec<String> {
     ids
 }
 
-fn headers(value: &[u8]) {
-    let timeout = |value: &[u8]| grpc::timeout(&Headers::from_iter([(grpc::TIMEOUT, value)]));
-    if let Some(asked) = timeout(value) {
-        assert!(timeout(grpc::timeout_value(asked).as_bytes()).unwrap() >= asked, "a deadline came nearer");
+fn headers(value: HeaderValue) {
+    let timeout = |value| grpc::timeout(&[(grpc::TIMEOUT, value)].into_iter().collect());
+    if let Some(asked) = timeout(value.clone()) {
+        assert!(timeout(grpc::timeout_value(asked)).unwrap() >= asked, "a deadline came nearer");
     }
-    for (code, message) in [(value, &b"m"[..]), (b"5", value)] {
-        let headers = Headers::from_iter([(grpc::STATUS, code), ("grpc-message", message)]);
+    for (code, message) in [(value.clone(), HeaderValue::from_static("m")), (HeaderValue::from(5), value)] {
+        let headers: HeaderMap =
+            [(grpc::STATUS, code), ("grpc-message".parse().unwrap(), message)].into_iter().collect();
         let status = grpc::status(&headers).unwrap();
         assert_eq!(Some(status.code()), grpc::code(&headers), "a message changed the code");
         let again = grpc::status(&grpc::trailers(&status)).unwrap();

@@ -12,7 +12,6 @@ pub mod pod_files;
 pub mod presence;
 pub mod process;
 pub mod project;
-mod socket;
 pub mod subtree;
 pub mod walk;
 pub mod watchdog;
@@ -20,7 +19,6 @@ pub mod worker;
 
 pub use dir::{Dir, Entry, Kind, mount_behind};
 pub use namespace::MountNamespace;
-pub use socket::Socket;
 pub use worker::{Role, Slot, Workers};
 
 use std::fmt::Display;

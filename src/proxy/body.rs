@@ -2,18 +2,45 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use h2::{Reason, RecvStream, SendStream};
+use http::HeaderMap;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::grpc;
-use super::http2::{End, Reason, Receiver, Sender};
+use super::limits::{BUFFER_BUDGET, MAX_BUFFERED_BODY};
 use crate::cri::{Code, Status};
+
+/// This much is queued without asking for room, so that a small message leaves in one write with its headers.
+const SENT_WITHOUT_WAITING: usize = 16 << 10;
 
 /// Sees a response pass. It is dropped without an `end` if the caller gives up first.
 pub trait Watcher: Send + Sync + 'static {
     fn data(&mut self, _chunk: &Bytes) {}
     fn end(&mut self, code: Code);
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum End {
+    Plain,
+    Trailers(HeaderMap),
+    Reset(Reason),
+    /// The connection was lost, for this reason.
+    Broken(String),
+    /// A layer had to buffer the body, and the client's budget had no room for it.
+    OverBudget,
+}
+
+impl From<h2::Error> for End {
+    fn from(error: h2::Error) -> Self {
+        match error.reason() {
+            Some(reason) if error.is_reset() && error.is_remote() => Self::Reset(reason),
+            _ => Self::Broken(error.to_string()),
+        }
+    }
 }
 
 impl End {
@@ -32,26 +59,39 @@ impl End {
             Self::Reset(Reason::REFUSED_STREAM) => Status::unavailable("the runtime refused the call"),
             Self::Reset(reason) => Status::internal(format!("the runtime reset the call: {reason}")),
             Self::Broken(why) => Status::unavailable(format!("cri-janitor lost its connection to the runtime: {why}")),
+            Self::OverBudget => Status::resource_exhausted(format!(
+                "cri-janitor already buffers {} MiB for this connection",
+                BUFFER_BUDGET >> 20
+            )),
         }
     }
 }
 
-enum Rest {
-    Arriving(Receiver),
+enum Source {
+    /// With the budget of the client that it belongs to.
+    Arriving(RecvStream, Arc<Semaphore>),
     Ended(End),
+}
+
+/// Buffered bytes. They count against the client's budget until the last slice of them is dropped.
+struct Charged {
+    bytes: Bytes,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl AsRef<[u8]> for Charged {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
 }
 
 /// What has been read ahead, and what is still to come.
 pub struct Body {
     held: VecDeque<Bytes>,
-    rest: Rest,
+    /// The charge for `held`, while the body is not whole.
+    permit: Option<OwnedSemaphorePermit>,
+    source: Source,
     watchers: Vec<Box<dyn Watcher>>,
-}
-
-impl From<Receiver> for Body {
-    fn from(stream: Receiver) -> Self {
-        Self { held: VecDeque::new(), rest: Rest::Arriving(stream), watchers: Vec::new() }
-    }
 }
 
 impl Body {
@@ -59,9 +99,13 @@ impl Body {
         Self::whole(Bytes::new(), End::Plain)
     }
 
+    pub(super) fn arriving(stream: RecvStream, budget: Arc<Semaphore>) -> Self {
+        Self { held: VecDeque::new(), permit: None, source: Source::Arriving(stream, budget), watchers: Vec::new() }
+    }
+
     pub(super) fn whole(bytes: Bytes, end: End) -> Self {
         let held = if bytes.is_empty() { VecDeque::new() } else { [bytes].into() };
-        Self { held, rest: Rest::Ended(end), watchers: Vec::new() }
+        Self { held, permit: None, source: Source::Ended(end), watchers: Vec::new() }
     }
 
     pub(super) fn watch(&mut self, watcher: Box<dyn Watcher>) {
@@ -70,57 +114,86 @@ impl Body {
 
     /// The end, if it has arrived and no bytes stand before it.
     pub(super) fn bare_end(&self) -> Option<&End> {
-        match &self.rest {
+        match &self.source {
             _ if !self.held.is_empty() => None,
-            Rest::Arriving(stream) => stream.is_at_plain_end().then_some(&End::Plain),
-            Rest::Ended(end) => Some(end),
+            Source::Arriving(stream, _) => stream.is_end_stream().then_some(&End::Plain),
+            Source::Ended(end) => Some(end),
         }
     }
 
-    /// Reads to the end, unless that is more than `limit` bytes away. Either way the body can still be relayed.
-    pub(super) async fn read_ahead(&mut self, limit: usize) -> Option<(Bytes, &End)> {
+    /// Reads to the end, unless the body is too large to inspect. Either way it can still be relayed.
+    ///
+    /// A body that is over the client's budget is dropped and ends in an error. To relay it unread would skip the guard.
+    pub(super) async fn read_ahead(&mut self) -> Option<(Bytes, &End)> {
         let mut size: usize = self.held.iter().map(Bytes::len).sum();
         while let Some(chunk) = poll_fn(|cx| self.poll_arrival(cx)).await {
             size += chunk.len();
-            self.held.push_back(chunk);
-            if size > limit {
+            self.hold(chunk);
+            if size > MAX_BUFFERED_BODY && !self.held.is_empty() {
                 return None;
             }
         }
-        if self.held.len() > 1 {
-            self.held = [self.held.make_contiguous().concat().into()].into();
+        if let Some(permit) = self.permit.take() {
+            let bytes = match self.held.make_contiguous() {
+                [only] => only.clone(),
+                chunks => chunks.concat().into(),
+            };
+            self.held.clear();
+            self.held.push_back(Bytes::from_owner(Charged { bytes, _permit: permit }));
         }
-        let Rest::Ended(end) = &self.rest else { return None };
+        let Source::Ended(end) = &self.source else { return None };
         Some((self.held.front().cloned().unwrap_or_default(), end))
     }
 
+    fn hold(&mut self, chunk: Bytes) {
+        let Source::Arriving(_, budget) = &self.source else { return };
+        let Ok(permit) = budget.clone().try_acquire_many_owned(chunk.len() as u32) else {
+            self.held.clear();
+            self.permit = None;
+            self.source = Source::Ended(End::OverBudget);
+            return;
+        };
+        match &mut self.permit {
+            Some(earlier) => earlier.merge(permit),
+            None => self.permit = Some(permit),
+        }
+        self.held.push_back(chunk);
+    }
+
     /// Relays the body at the reader's pace. Returns an end that was not sent, because it is no regular one.
-    pub(super) async fn copy_to(mut self, to: &mut Sender) -> Option<End> {
+    pub(super) async fn copy_to(mut self, to: &mut SendStream<Bytes>) -> Option<End> {
+        let mut sent = 0;
         loop {
             let next = poll_fn(|cx| match self.poll_chunk(cx) {
-                Poll::Pending => to.poll_aborted(cx).map(|()| None),
+                Poll::Pending => to.poll_reset(cx).map(|_| None),
                 chunk => chunk.map(Some),
             });
             let Some(chunk) = next.await? else { break };
+            if sent >= SENT_WITHOUT_WAITING {
+                to.reserve_capacity(1);
+                while to.capacity() == 0 {
+                    poll_fn(|cx| to.poll_capacity(cx)).await?.ok()?;
+                }
+            }
+            sent = chunk.len().saturating_add(sent);
             let is_last = matches!(self.bare_end(), Some(End::Plain));
-            // A failure to send means that the reader is gone, and there is nobody to tell.
-            to.send_data(chunk, is_last).await.then_some(())?;
+            to.send_data(chunk, is_last).ok()?;
             if is_last {
                 self.finish();
                 return None;
             }
         }
+        // A failure to send means that the reader is gone, and there is nobody to tell.
         match self.finish() {
-            End::Plain => _ = to.send_data(Bytes::new(), true).await,
-            End::Trailers(trailers) => to.send_headers(&trailers, true),
-            end => return Some(end),
+            End::Plain => to.send_data(Bytes::new(), true).ok().and(None),
+            End::Trailers(trailers) => to.send_trailers(trailers).ok().and(None),
+            end => Some(end),
         }
-        None
     }
 
     /// Takes the end of a body that has no bytes left, and tells the watchers.
     pub(super) fn finish(self) -> End {
-        let end = if let Rest::Ended(end) = self.rest { end } else { End::Plain };
+        let end = if let Source::Ended(end) = self.source { end } else { End::Plain };
         for mut watcher in self.watchers {
             watcher.end(end.code());
         }
@@ -141,11 +214,20 @@ impl Body {
     }
 
     fn poll_arrival(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
-        if let Rest::Arriving(stream) = &mut self.rest {
-            match ready!(stream.poll_data(cx)) {
-                Ok(chunk) => return Poll::Ready(Some(chunk)),
-                Err(end) => self.rest = Rest::Ended(end),
-            }
+        while let Source::Arriving(stream, _) = &mut self.source {
+            self.source = Source::Ended(match ready!(stream.poll_data(cx)) {
+                Some(Ok(chunk)) if chunk.is_empty() => continue,
+                Some(Ok(chunk)) => {
+                    // This fails only for a stream that is closed and needs no more room.
+                    let _ = stream.flow_control().release_capacity(chunk.len());
+                    return Poll::Ready(Some(chunk));
+                }
+                Some(Err(error)) => error.into(),
+                None => match ready!(stream.poll_trailers(cx)) {
+                    Ok(trailers) => trailers.map_or(End::Plain, End::Trailers),
+                    Err(error) => error.into(),
+                },
+            });
         }
         Poll::Ready(None)
     }

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::body::{Body, Watcher};
 use super::grpc;
-use super::http2::{Headers, Opener};
+use super::link::{Delivery, Link};
 use crate::cri::{Method, Status};
 
 /// What is known of a call before its body is read.
@@ -21,21 +21,18 @@ pub struct Call {
     pub received: Instant,
     /// When the caller gives up, if it has said so.
     pub deadline: Option<Instant>,
-    pub link: Link,
+    pub link: Arc<Link>,
+    pub delivery: Delivery,
 }
-
-/// A client's connection to the runtime. It closes when the client and the last of its calls are gone.
-#[derive(Clone, Default)]
-pub struct Link(pub(super) Arc<tokio::sync::Mutex<Option<Arc<Opener>>>>);
 
 pub struct Request {
     pub call: Call,
-    pub head: Headers,
+    pub head: http::request::Parts,
     pub body: Body,
 }
 
 pub struct Response {
-    pub head: Headers,
+    pub head: http::response::Parts,
     pub body: Body,
     /// How long the runtime took over this answer; zero for one that the proxy made.
     pub runtime_time: Duration,
@@ -43,19 +40,21 @@ pub struct Response {
 
 impl Response {
     pub fn error(status: Status) -> Self {
-        Self { head: grpc::trailers_only(&status), body: Body::empty(), runtime_time: Duration::ZERO }
+        let mut head = grpc::response_head();
+        head.headers.extend(grpc::trailers(&status));
+        Self { head, body: Body::empty(), runtime_time: Duration::ZERO }
     }
 
     /// Shows `watcher` the body as it is relayed, without holding any of it back.
     pub fn watch(&mut self, mut watcher: impl Watcher) {
-        match grpc::code(&self.head) {
+        match grpc::code(&self.head.headers) {
             Some(code) => watcher.end(code),
             None => self.body.watch(Box::new(watcher)),
         }
     }
 }
 
-/// The rest of the stack. It cannot fail: an error is a response with a gRPC status. Clones are cheap.
+/// The layers below. It cannot fail: an error is a response with a gRPC status. Clones are cheap.
 #[derive(Clone)]
 pub struct Next(Arc<dyn Fn(Request) -> BoxFuture<'static, Response> + Send + Sync>);
 

@@ -43,7 +43,7 @@ pub struct ConnectionLimit {
 }
 
 impl ConnectionLimit {
-    /// A connection takes four descriptors with its link to the runtime. Three quarters of them are left for the rest of the process.
+    /// A client takes up to three descriptors, so over three quarters of them are left for the janitor.
     pub fn within_descriptor_limit() -> Self {
         let descriptors = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft);
         let limit = (descriptors / 16).clamp(8, MOST) as usize;

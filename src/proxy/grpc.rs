@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
+use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::http2::Headers;
 use crate::cri::{Code, Status};
 
-pub const TIMEOUT: &str = "grpc-timeout";
-pub const STATUS: &str = "grpc-status";
-const MESSAGE: &str = "grpc-message";
+pub const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
+pub const STATUS: HeaderName = HeaderName::from_static("grpc-status");
+const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 
 /// A flag for compression, then the length.
 pub const PREFIX: usize = 5;
@@ -46,46 +46,43 @@ const UNITS: [(char, Duration); 6] = [
 /// A timeout has at most eight digits.
 const MAX_COUNT: u32 = 99_999_999;
 
-pub fn timeout(headers: &Headers) -> Option<Duration> {
-    let text = str::from_utf8(headers.get(TIMEOUT)?).ok()?;
+pub fn timeout(headers: &HeaderMap) -> Option<Duration> {
+    let text = headers.get(TIMEOUT)?.to_str().ok()?;
     let (count, unit) = UNITS.iter().find_map(|(letter, unit)| Some((text.strip_suffix(*letter)?, unit)))?;
     unit.checked_mul(count.parse().ok().filter(|count| *count <= MAX_COUNT)?)
 }
 
 /// Rounds up, so that the runtime's deadline never comes before the caller's.
-pub fn timeout_value(timeout: Duration) -> String {
+pub fn timeout_value(timeout: Duration) -> HeaderValue {
     let mut counts = UNITS.iter().map(|(letter, unit)| (timeout.as_nanos().div_ceil(unit.as_nanos()).max(1), *letter));
     let (count, letter) = counts.find(|(count, _)| *count <= MAX_COUNT.into()).unwrap_or((MAX_COUNT.into(), 'H'));
-    format!("{count}{letter}")
+    HeaderValue::try_from(format!("{count}{letter}")).expect("digits and a letter are a header value")
 }
 
-pub fn code(headers: &Headers) -> Option<Code> {
-    headers.get(STATUS).map(Code::from_bytes)
+pub fn code(headers: &HeaderMap) -> Option<Code> {
+    headers.get(STATUS).map(|value| Code::from_bytes(value.as_bytes()))
 }
 
 /// The code and the message alone: the details are not needed, and may not decode.
-pub fn status(headers: &Headers) -> Option<Status> {
-    let field = |name| Some((HeaderName::from_static(name), HeaderValue::from_bytes(headers.get(name)?).ok()?));
-    let read = Status::from_header_map(&[field(STATUS), field(MESSAGE)].into_iter().flatten().collect());
+pub fn status(headers: &HeaderMap) -> Option<Status> {
+    let field = |name| headers.get(&name).map(|value| (name, value.clone()));
+    let read = Status::from_header_map(&[field(STATUS), field(MESSAGE)].into_iter().flatten().collect())?;
     // tonic turns any code into Unknown if the message is not UTF-8.
-    Some(Status::new(code(headers)?, read.as_ref().map_or("", Status::message)))
+    Some(Status::new(code(headers)?, read.message()))
 }
 
-pub fn response_head() -> Headers {
-    Headers::from_iter([(":status", "200"), ("content-type", "application/grpc")])
+pub fn response_head() -> http::response::Parts {
+    let (mut head, ()) = http::Response::new(()).into_parts();
+    head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+    head
 }
 
-pub fn trailers(status: &Status) -> Headers {
+pub fn trailers(status: &Status) -> HeaderMap {
     let mut trailers = HeaderMap::new();
     if status.add_header(&mut trailers).is_err() {
         trailers.insert(STATUS, (status.code() as i32).into());
     }
-    trailers.iter().collect()
-}
-
-/// A whole response that has no message.
-pub fn trailers_only(status: &Status) -> Headers {
-    response_head().iter().chain(trailers(status).iter()).collect()
+    trailers
 }
 
 #[cfg(test)]
@@ -95,29 +92,29 @@ mod tests {
 
     use super::*;
 
-    fn parse(value: &str) -> Option<Duration> {
-        timeout(&Headers::from_iter([(TIMEOUT, value)]))
+    fn parse(value: HeaderValue) -> Option<Duration> {
+        timeout(&[(TIMEOUT, value)].into_iter().collect())
     }
 
     #[test]
     fn a_malformed_timeout_is_none() {
         for text in ["", "S", "5", "5s", "-5S", "123456789S", "1.5S"] {
-            assert_eq!(parse(text), None, "{text}");
+            assert_eq!(parse(HeaderValue::from_static(text)), None, "{text}");
         }
     }
 
     #[test]
     fn a_status_is_read_whatever_its_details() {
         let mut headers = trailers(&Status::not_found("100% \"gone\"\n"));
-        headers.push(b"grpc-status-details-bin", b"not base64!");
+        headers.insert("grpc-status-details-bin", HeaderValue::from_static("not base64!"));
         let status = status(&headers).unwrap();
         assert_eq!((status.code(), status.message()), (Code::NotFound, "100% \"gone\"\n"));
     }
 
     #[test]
     fn a_message_that_is_not_utf_8_leaves_the_code_alone() {
-        for message in [&b"1\xff\xff\xff999m"[..], b"%FF", b"\0"] {
-            let headers = [(STATUS, &b"5"[..]), (MESSAGE, message)];
+        for message in [&b"1\xff\xff\xff999m"[..], b"%FF"] {
+            let headers = [(STATUS, 5.into()), (MESSAGE, HeaderValue::from_bytes(message).unwrap())];
             assert_eq!(status(&headers.into_iter().collect()).unwrap().code(), Code::NotFound);
         }
     }
@@ -137,7 +134,7 @@ mod tests {
         #[test]
         fn a_timeout_is_never_shortened_and_barely_lengthened(nanos: u64, shift in 0..64_u32) {
             let exact = Duration::from_nanos((nanos >> shift).max(1));
-            let sent = parse(&timeout_value(exact)).unwrap();
+            let sent = parse(timeout_value(exact)).unwrap();
             prop_assert!(sent >= exact && sent - exact <= exact / 50_000, "{sent:?} for {exact:?}");
         }
     }

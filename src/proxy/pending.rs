@@ -39,7 +39,7 @@ pub fn layer(hooks: Arc<impl TeardownHooks>) -> impl tower::Layer<Next, Service 
         ListPodSandbox | ListContainers | StreamPodSandboxes | StreamContainers => {
             let hooks = hooks.clone();
             let note_a_failure = move |response: &Response| {
-                if grpc::code(&response.head).is_some_and(|code| code != Code::Ok) {
+                if grpc::code(&response.head.headers).is_some_and(|code| code != Code::Ok) {
                     hooks.noticed_a_change();
                 }
             };

@@ -6,16 +6,21 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::net::UnixListener;
+use bytes::Bytes;
+use h2::server::SendResponse;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use super::authority::Adapter;
+use super::body::End;
 use super::connection_limit::{Client, ConnectionLimit, LogThrottle};
-use super::http2::{Connection, End, Error, Sender};
-use super::{Call, Link, Listener, Next, Request, Response, grpc};
+use super::limits::{CONNECTION_WINDOW, MAX_HEADER_LIST, MAX_STREAMS, SEND_BUFFER, STREAM_WINDOW};
+use super::link::{Delivery, Link};
+use super::{Body, Call, Listener, Next, Request, Response, grpc, socket};
 use crate::cri::{Method, Status};
-use crate::kernel::Socket;
 
 /// How long a client may take in a drain to take its last replies and leave.
 const CLIENT_GRACE: Duration = Duration::from_secs(5);
@@ -49,7 +54,7 @@ pub async fn serve(listener: Listener, stack: Next, shutdown: impl Future<Output
                 Ok((stream, client)) => {
                     let task = connections.spawn(connection(stream, client.clone(), stack.clone(), draining.clone()));
                     if connection_limit.admit(client, task) {
-                        // The closed one's descriptors are free only once its task has had a turn.
+                        // The closed one's descriptors are free only once its task has run.
                         tokio::task::yield_now().await;
                     }
                 }
@@ -73,17 +78,22 @@ pub async fn serve(listener: Listener, stack: Next, shutdown: impl Future<Output
     Ok(())
 }
 
-async fn accept(listener: &UnixListener) -> io::Result<(Socket, Arc<Client>)> {
+async fn accept(listener: &UnixListener) -> io::Result<(UnixStream, Arc<Client>)> {
     let (stream, _) = listener.accept().await?;
     let peer_pid = stream.peer_cred().ok().and_then(|peer| peer.pid()).filter(|pid| *pid != 0);
-    Ok((Socket::new(stream)?, Client::new(peer_pid)))
+    Ok((stream, Client::new(peer_pid)))
 }
 
-async fn connection(socket: Socket, client: Arc<Client>, stack: Next, draining: CancellationToken) {
-    let (mut connection, peer_pid) = (Connection::server(socket), client.pid);
-    match accept_calls(&mut connection, &client, stack, draining).await {
-        Ok(()) => _ = timeout(LINGER, connection.linger()).await,
-        Err(Error::Violation(error)) => {
+async fn connection(stream: UnixStream, client: Arc<Client>, stack: Next, draining: CancellationToken) {
+    let peer_pid = client.pid;
+    let (mut reader, writer) = socket::split(stream);
+    let socket = tokio::io::join(Adapter::new(&mut reader), writer);
+    match accept_calls(socket, &client, stack, draining.clone()).await {
+        Ok(()) if draining.is_cancelled() => {
+            _ = timeout(LINGER, tokio::io::copy_buf(&mut reader, &mut tokio::io::sink())).await;
+        }
+        Ok(()) => {}
+        Err(error) if is_violation(&error) => {
             tracing::warn!(peer_pid, %error, "closed a connection that broke the rules of HTTP/2");
         }
         // Health checks connect and leave, and clients exit without a goodbye.
@@ -91,34 +101,66 @@ async fn connection(socket: Socket, client: Arc<Client>, stack: Next, draining: 
     }
 }
 
-/// Ends without an error only in a drain.
+/// The adapter reports its refusals as invalid data.
+fn is_violation(error: &h2::Error) -> bool {
+    error.get_io().map_or(error.is_library(), |error| error.kind() == io::ErrorKind::InvalidData)
+}
+
 async fn accept_calls(
-    connection: &mut Connection,
+    socket: impl AsyncRead + AsyncWrite + Unpin,
     client: &Client,
     stack: Next,
     draining: CancellationToken,
-) -> Result<(), Error> {
-    let (mut drain_begins, calls, link) = (pin!(draining.cancelled()), &client.calls, Link::default());
+) -> Result<(), h2::Error> {
+    let handshake = h2::server::Builder::new()
+        .max_concurrent_streams(MAX_STREAMS)
+        .initial_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_send_buffer_size(SEND_BUFFER)
+        .max_header_list_size(MAX_HEADER_LIST)
+        // A client may cancel all of its calls at once.
+        .max_pending_accept_reset_streams(MAX_STREAMS as usize)
+        // This count never falls, and the kubelet's connection lives for months.
+        .max_local_error_reset_streams(None)
+        .handshake(socket);
+    let mut connection = tokio::select! {
+        connection = handshake => connection?,
+        () = async { draining.cancelled().await; sleep(CLIENT_GRACE).await } => return Ok(()),
+    };
+    let mut drain_begins = pin!(draining.cancelled());
+    let calls = &client.calls;
+    let link = Arc::<Link>::default();
     loop {
         tokio::select! {
             biased;
             () = &mut drain_begins, if !calls.is_closed() => {
-                connection.drain();
+                connection.graceful_shutdown();
                 calls.close();
             }
             accepted = connection.accept() => {
-                let Some((head, sender, receiver)) = accepted? else { return Ok(()) };
-                let path = head.get(":path").and_then(|path| str::from_utf8(path).ok());
-                let (method, received) = (Method::from_path(path.unwrap_or_default()), Instant::now());
-                let deadline = grpc::timeout(&head).and_then(|timeout| received.checked_add(timeout));
-                let (peer_pid, first_of_connection) = (client.pid, client.call_began(received));
-                let call = Call { method, peer_pid, first_of_connection, received, deadline, link: link.clone() };
-                let cut_off = drain_grace(&call).map(|grace| (draining.clone(), grace));
-                calls.spawn(answer(stack.clone(), Request { call, head, body: receiver.into() }, sender, cut_off));
+                let Some((request, respond)) = accepted.transpose()? else { return Ok(()) };
+                let request = begin_call(request, client, &link);
+                let cut_off = drain_grace(&request.call).map(|grace| (draining.clone(), grace));
+                calls.spawn(answer(stack.clone(), request, respond, cut_off));
             }
             () = async { calls.wait().await; sleep(CLIENT_GRACE).await }, if calls.is_closed() => return Ok(()),
         }
     }
+}
+
+fn begin_call(request: http::Request<h2::RecvStream>, client: &Client, link: &Arc<Link>) -> Request {
+    let (head, stream) = request.into_parts();
+    let received = Instant::now();
+    let call = Call {
+        method: Method::from_path(head.uri.path()),
+        peer_pid: client.pid,
+        first_of_connection: client.call_began(received),
+        received,
+        deadline: grpc::timeout(&head.headers).and_then(|timeout| received.checked_add(timeout)),
+        link: link.clone(),
+        delivery: Delivery::Streamed,
+    };
+    Request { call, head, body: Body::arriving(stream, link.budget.clone()) }
 }
 
 /// How long a drain waits for a call that may never end by itself.
@@ -130,7 +172,13 @@ fn drain_grace(call: &Call) -> Option<Duration> {
     }
 }
 
-async fn answer(stack: Next, request: Request, mut sender: Sender, cut_off: Option<(CancellationToken, Duration)>) {
+/// A failure to send is ignored here: it means that the caller is gone.
+async fn answer(
+    stack: Next,
+    request: Request,
+    mut respond: SendResponse<Bytes>,
+    cut_off: Option<(CancellationToken, Duration)>,
+) {
     let mut cut_off = pin!(async {
         let Some((draining, grace)) = cut_off else { return pending().await };
         Box::pin(async {
@@ -142,25 +190,26 @@ async fn answer(stack: Next, request: Request, mut sender: Sender, cut_off: Opti
     });
     let Response { head, body, .. } = tokio::select! {
         biased;
-        () = poll_fn(|cx| sender.poll_aborted(cx)) => return,
+        _ = poll_fn(|cx| respond.poll_reset(cx)) => return,
         response = stack.run(request) => response,
         status = &mut cut_off => Response::error(status),
     };
+    let head = http::Response::from_parts(head, ());
     if let Some(End::Plain | End::Reset(_)) = body.bare_end() {
         return match body.finish() {
-            End::Reset(reason) => sender.reset(reason),
-            _ => sender.send_headers(&head, true),
+            End::Reset(reason) => respond.send_reset(reason),
+            _ => drop(respond.send_response(head, true)),
         };
     }
-    sender.send_headers(&head, false);
+    let Ok(mut stream) = respond.send_response(head, false) else { return };
     let status = tokio::select! {
         biased;
         status = cut_off => status,
-        unsent = body.copy_to(&mut sender) => match unsent {
+        unsent = body.copy_to(&mut stream) => match unsent {
             None => return,
-            Some(End::Reset(reason)) => return sender.reset(reason),
+            Some(End::Reset(reason)) => return stream.send_reset(reason),
             Some(broken) => broken.status(),
         },
     };
-    sender.send_headers(&grpc::trailers(&status), true);
+    let _ = stream.send_trailers(grpc::trailers(&status));
 }

@@ -1,18 +1,18 @@
-//! Whole requests and replies, for the layers that look inside a call or make it twice.
+//! Whole requests and replies, for the layers that inspect a call or make it twice.
 
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::Uri;
 use prost::Message;
 use tokio::time::Instant;
 
-use super::http2::{End, Headers};
+use super::body::End;
+use super::link::Delivery;
 use super::{Body, Call, Next, Request, Response, grpc};
 use crate::cri::{Code, Method, Status};
 use crate::hooks::Answer;
 
-/// The most that is held of one request or reply, which is also the kubelet's limit. More passes unread.
-const MAX_HELD: usize = (16 << 20) + grpc::PREFIX;
 /// A request that is held for less keeps its deadline's header, as it would in a socket.
 const NO_DELAY: Duration = Duration::from_millis(1);
 
@@ -20,15 +20,16 @@ const NO_DELAY: Duration = Duration::from_millis(1);
 #[derive(Clone)]
 pub struct Unary {
     pub call: Call,
-    head: Headers,
+    head: http::request::Parts,
     body: Bytes,
 }
 
 impl Unary {
     /// None if it is too large or did not end as a unary request does. Only then is `request` still fit to relay.
     pub async fn read(request: &mut Request) -> Option<Self> {
-        let (body, End::Plain) = request.body.read_ahead(MAX_HELD).await? else { return None };
-        Some(Self { call: request.call.clone(), head: std::mem::take(&mut request.head), body })
+        let (body, End::Plain) = request.body.read_ahead().await? else { return None };
+        let head = std::mem::replace(&mut request.head, http::Request::new(()).into_parts().0);
+        Some(Self { call: request.call.clone(), head, body })
     }
 
     /// A copy of the message; `None` if it is compressed or does not decode.
@@ -48,29 +49,29 @@ impl Unary {
 
     /// The same request with a deadline of the proxy's own.
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
-        self.head = self.head.replacing(grpc::TIMEOUT, None);
-        self.head.push(grpc::TIMEOUT.as_bytes(), grpc::timeout_value(timeout).as_bytes());
+        self.head.headers.insert(grpc::TIMEOUT, grpc::timeout_value(timeout));
         self.call.deadline = Some(Instant::now() + timeout);
         self
     }
 
     /// A call of another method, with this one's service, CRI version, metadata and deadline.
     pub fn sibling(&self, method: Method, message: &impl Message) -> Self {
-        let path = self.head.get(":path").unwrap_or_default();
-        let service = path.rsplitn(2, |byte| *byte == b'/').last().unwrap_or_default();
-        let path = [service, b"/", method.name().as_bytes()].concat();
-        let head = self.head.replacing(":path", Some(&path)).replacing("content-length", None);
+        let mut head = self.head.clone();
+        let (service, _) = head.uri.path().rsplit_once('/').unwrap_or_default();
+        head.uri = Uri::try_from(format!("http://localhost{service}/{}", method.name())).unwrap_or_default();
+        head.headers.remove(http::header::CONTENT_LENGTH);
         let call = Call { method, first_of_connection: false, ..self.call.clone() };
         Self { call, head, body: grpc::frame(&message.encode_to_vec()) }
     }
 
     /// The request as it came, with what is left of its deadline.
-    pub fn request(&self) -> Request {
-        let head = match self.remaining().filter(|_| self.call.received.elapsed() >= NO_DELAY) {
-            Some(remaining) => self.head.replacing(grpc::TIMEOUT, Some(grpc::timeout_value(remaining).as_bytes())),
-            None => self.head.clone(),
-        };
-        Request { call: self.call.clone(), head, body: Body::whole(self.body.clone(), End::Plain) }
+    fn request(&self) -> Request {
+        let mut head = self.head.clone();
+        if let Some(remaining) = self.remaining().filter(|_| self.call.received.elapsed() >= NO_DELAY) {
+            head.headers.insert(grpc::TIMEOUT, grpc::timeout_value(remaining));
+        }
+        let call = Call { delivery: Delivery::Buffered, ..self.call.clone() };
+        Request { call, head, body: Body::whole(self.body.clone(), End::Plain) }
     }
 
     /// The request exactly as it came, for a layer that has not held it up.
@@ -100,11 +101,11 @@ impl Answer for Reply {
 impl Reply {
     pub async fn read(mut response: Response) -> Self {
         let started = Instant::now();
-        let outcome = match response.body.read_ahead(MAX_HELD).await {
-            Some((body, end)) if grpc::code(&response.head).unwrap_or_else(|| end.code()) == Code::Ok => {
+        let outcome = match response.body.read_ahead().await {
+            Some((body, end)) if grpc::code(&response.head.headers).unwrap_or_else(|| end.code()) == Code::Ok => {
                 Ok(grpc::only_message(&body))
             }
-            Some((_, end)) => Err(grpc::status(&response.head).unwrap_or_else(|| end.status())),
+            Some((_, end)) => Err(grpc::status(&response.head.headers).unwrap_or_else(|| end.status())),
             None => Err(Status::resource_exhausted("the reply is too large to inspect")),
         };
         response.runtime_time += started.elapsed();

@@ -33,7 +33,7 @@ where
 /// Every kubelet registers a plugin with the socket's path as `:authority`, which only the proxy's own server takes.
 pub async fn serve_plugin(socket: &str, answer: fn(&str, &[u8]) -> Result<Vec<u8>, Status>) {
     let stack = Next::new(move |mut request| async move {
-        let path = String::from_utf8(request.head.get(":path").unwrap().into()).unwrap();
+        let path = request.head.uri.path().to_owned();
         let message = Unary::read(&mut request).await.and_then(|unary| unary.message()).unwrap_or_default();
         let answer = tokio::task::spawn_blocking(move || answer(path.rsplit('/').next().unwrap(), &message));
         answer.await.unwrap().map_or_else(Reply::error, Reply::ok).into_response()

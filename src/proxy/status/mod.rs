@@ -64,9 +64,19 @@ pub fn layer<F: Future + Send + 'static>(
 
 impl StatusLayer {
     fn new(timeout: Duration, policy: watch::Receiver<Policy>, metrics: Metrics, repair_netns: RepairNetns) -> Self {
-        let (memory, is_docker, shortcut_was_slow): (Arc<Memory>, _, _) = Default::default();
-        let (probes, procfs) = (Arc::new(Probes::new(timeout, metrics.clone(), memory.clone())), "/proc".into());
-        Self { timeout, policy, metrics, repair_netns, memory, probes, is_docker, shortcut_was_slow, procfs }
+        let memory = Arc::<Memory>::default();
+        let probes = Arc::new(Probes::new(timeout, metrics.clone(), memory.clone()));
+        Self {
+            timeout,
+            policy,
+            metrics,
+            repair_netns,
+            memory,
+            probes,
+            is_docker: OnceLock::new(),
+            shortcut_was_slow: Mutex::default(),
+            procfs: "/proc".into(),
+        }
     }
 
     fn handle(self: &Arc<Self>, request: Request, next: &Next) -> BoxFuture<'static, Response> {
@@ -96,7 +106,7 @@ impl StatusLayer {
             true => Box::pin(self.follow_list(kind, request, next)).await,
             false => next.run(request).await,
         };
-        if grpc::code(&response.head).is_none() {
+        if grpc::code(&response.head.headers).is_none() {
             self.memory.listed_in(asked.elapsed());
         }
         response

@@ -21,7 +21,8 @@ use super::StatusLayer;
 use crate::cri::{Code, Method, Status};
 use crate::hooks::Answer;
 use crate::model::{Mode, Policy};
-use crate::proxy::http2::{End, Headers};
+use crate::proxy::body::End;
+use crate::proxy::link::Delivery;
 use crate::proxy::{Body, Call, Next, Reply, Request, grpc};
 use crate::report::Metrics;
 use model::{Behaviour, Phase, Runtime};
@@ -119,16 +120,23 @@ impl Bench {
 
     async fn call(&self, method: Method, message: impl Message) -> Got {
         let received = Instant::now();
-        let path = format!("/runtime.v1.RuntimeService/{}", method.name());
-        let head = Headers::from_iter([(":path", &*path), (grpc::TIMEOUT, "120S")]);
-        let (deadline, link) = (Some(received + Duration::from_secs(120)), Default::default());
-        let call = Call { method, peer_pid: None, first_of_connection: false, received, deadline, link };
+        let head = http::Request::post(format!("http://localhost/runtime.v1.RuntimeService/{}", method.name()));
+        let (head, ()) = head.header(grpc::TIMEOUT, "120S").body(()).unwrap().into_parts();
+        let call = Call {
+            method,
+            peer_pid: None,
+            first_of_connection: false,
+            received,
+            deadline: Some(received + Duration::from_secs(120)),
+            link: Arc::default(),
+            delivery: Delivery::Streamed,
+        };
         let body = Body::whole(grpc::frame(&message.encode_to_vec()), End::Plain);
         let runtime = self.runtime.clone();
         let next = Next::new(move |request| model::answer(runtime.clone(), request));
         let response = self.layer.handle(Request { call, head, body }, &next).await;
 
-        let from_runtime = response.head.get(model::MARK).is_some();
+        let from_runtime = response.head.headers.contains_key(model::MARK);
         let reply = Reply::read(response).await;
         let result = reply.status().map(|()| reply.message().cloned().unwrap_or_default()).map_err(Status::clone);
         let mut body = reply.into_response().body;

@@ -9,7 +9,7 @@ use prost::Message;
 use tokio::time::sleep;
 
 use crate::cri::{Code, Method, Status};
-use crate::proxy::http2::End;
+use crate::proxy::body::End;
 use crate::proxy::{Body, Reply, Request, Response, Unary, grpc};
 
 /// A header on each of the runtime's own answers.
@@ -182,7 +182,7 @@ pub async fn answer(runtime: Arc<Mutex<Runtime>>, request: Request) -> Response 
         let body = Body::whole(bytes.into(), End::Trailers(grpc::trailers(&Status::ok(""))));
         Response { body, ..Reply::ok("").into_response() }
     });
-    response.head.push(MARK.as_bytes(), b"1");
+    response.head.headers.insert(MARK, 1.into());
     response
 }
 
