@@ -71,7 +71,7 @@ async fn an_error_keeps_its_details_and_its_shape() {
 }
 
 #[tokio::test]
-async fn large_compressed_and_undecodable_messages_pass_even_where_the_proxy_looks() {
+async fn large_compressed_and_undecodable_messages_pass_even_where_the_proxy_inspects() {
     let proxy = Proxy::start();
     let _runtime = proxy.runtime(Exchange::echo);
     let caller = Caller::connect(&proxy.socket).await;

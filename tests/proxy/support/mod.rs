@@ -1,3 +1,5 @@
+mod binary;
+pub mod raw;
 mod runtime;
 
 use std::path::{Path, PathBuf};
@@ -18,6 +20,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 use tonic::transport::{Channel, Endpoint};
 
+pub use binary::Binary;
 pub use runtime::{Exchange, Runtime};
 
 pub const RUNTIME: &str = "/runtime.v1.RuntimeService";
