@@ -19,9 +19,9 @@ use target::{Target, Usage};
 struct Case {
     name: &'static str,
     method: &'static str,
-    /// Used in turn.
+    /// Used round-robin.
     requests: Vec<Bytes>,
-    /// How many calls a lone caller makes before the next target's turn.
+    /// How many calls a lone caller makes before the next target is measured.
     batch: usize,
 }
 
@@ -47,7 +47,7 @@ const PARTS: usize = 5;
 
 #[derive(Clone, Default)]
 struct Samples {
-    /// In the order of their turns.
+    /// In the order of their batches.
     times: Vec<Duration>,
     usage: Usage,
 }
@@ -84,25 +84,29 @@ impl Row {
     }
 }
 
-/// Short turns in a shuffled order spread the machine's noise over all targets alike.
+/// Short batches in a shuffled order spread the machine's noise over all targets alike.
 async fn measure(case: &Case, callers: usize, targets: &[Target], time: Duration) -> Result<Row> {
     let mut size = 0;
     targets[0].call(case.method, case.requests[0].clone(), |chunk| size += chunk.len()).await?;
     let name = format!("{}, {size} B, {callers} at once", case.name);
     eprintln!("Measuring {name}");
     let batch = if callers == 1 { case.batch } else { case.batch.div_ceil(4) };
-    let (mut samples, mut order) = (vec![Samples::default(); targets.len()], Vec::from_iter(0..targets.len()));
-    let (started, mut random, mut left_out) = (Instant::now(), fastrand::Rng::with_seed(1), 0);
+    let mut samples = vec![Samples::default(); targets.len()];
+    let mut order = Vec::from_iter(0..targets.len());
+    let started = Instant::now();
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut left_out = 0;
     for round in (0..).take_while(|round| *round <= PARTS || started.elapsed() < time) {
         random.shuffle(&mut order);
         for &index in &order {
-            let (target, before) = (&targets[index], targets[index].usage());
-            let turn = (0..callers).map(|caller| case.calls(target, (round + caller) * batch, batch));
-            let times = match try_join_all(turn).await {
+            let target = &targets[index];
+            let before = targets[index].usage();
+            let batches = (0..callers).map(|caller| case.calls(target, (round + caller) * batch, batch));
+            let times = match try_join_all(batches).await {
                 // HAProxy 2.6 now and then ends a large reply without its status.
                 Err(error) if target.name == "HAProxy" && left_out <= 1 + round / 2 => {
                     left_out += 1;
-                    println!("A turn of HAProxy is left out of {name}: {error:#}");
+                    println!("A batch of HAProxy is left out of {name}: {error:#}");
                     continue;
                 }
                 times => times.with_context(|| format!("{name} through {}", target.name))?,
@@ -195,7 +199,7 @@ async fn main() -> Result<()> {
     let filter = Some(ContainerFilter { id: id.clone(), ..Default::default() });
     let large = Case::new("Large reply", "ListContainers", 1, vec![ListContainersRequest { filter }]);
     for callers in [1, 32] {
-        // A turn takes far longer, and a median needs its samples.
+        // A batch takes far longer, and a median needs its samples.
         rows.push(measure(&large, callers, &targets, time * 2).await?);
     }
     direct.typed::<()>("RemoveContainer", RemoveContainerRequest { container_id: id }).await?;

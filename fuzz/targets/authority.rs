@@ -32,7 +32,8 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
 });
 
 fn rewrite(bytes: &[u8], chunk: usize) -> Result<Vec<u8>, BadHeaders> {
-    let (mut rewriter, mut output) = (Rewriter::default(), BytesMut::new());
+    let mut rewriter = Rewriter::default();
+    let mut output = BytesMut::new();
     bytes.chunks(chunk).try_for_each(|chunk| rewriter.feed(chunk, &mut output))?;
     Ok(output.into())
 }
@@ -48,15 +49,19 @@ fn h2_accepts_the_first_call(input: &[u8]) -> bool {
 
 /// The whole frames and blocks of a connection that the adapter has let through. With `mend`, as they should leave it.
 fn read(bytes: &[u8], mend: bool) -> Vec<Item> {
-    let (mut bytes, mut decoder) = (&bytes[PREFACE.len()..], loona_hpack::Decoder::new());
-    let (mut items, mut block, mut end_stream) = (vec![], vec![], false);
+    let mut bytes = &bytes[PREFACE.len()..];
+    let mut decoder = loona_hpack::Decoder::new();
+    let mut items = vec![];
+    let mut block = vec![];
+    let mut end_stream = false;
     while let [high, middle, low, kind, flags, ..] = *bytes
         && let Some((frame, rest)) = bytes.split_at_checked(9 + u32::from_be_bytes([0, high, middle, low]) as usize)
     {
         bytes = rest;
         match kind {
             1 => {
-                let (padded, priority) = (usize::from(flags & 0x8 != 0), usize::from(flags & 0x20 != 0));
+                let padded = usize::from(flags & 0x8 != 0);
+                let priority = usize::from(flags & 0x20 != 0);
                 let padding = if padded == 1 { frame[9].into() } else { 0 };
                 block = frame[9 + padded + 5 * priority..frame.len() - padding].to_vec();
                 end_stream = flags & 0x1 != 0;
@@ -65,7 +70,8 @@ fn read(bytes: &[u8], mend: bool) -> Vec<Item> {
             _ => items.push(Item::Other(frame.into())),
         }
         if matches!(kind, 1 | 9) && flags & 0x4 != 0 {
-            let (mut headers, mut size) = (decoder.decode(&block).unwrap(), 0);
+            let mut headers = decoder.decode(&block).unwrap();
+            let mut size = 0;
             if mend {
                 headers.retain_mut(|(name, value)| {
                     if name == b":authority" && Authority::try_from(&value[..]).is_err() {

@@ -16,7 +16,8 @@ struct List {
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let Some((cut, data)) = data.split_first() else { return };
-    let (body, framed) = (Bytes::copy_from_slice(data), grpc::frame(data));
+    let body = Bytes::copy_from_slice(data);
+    let framed = grpc::frame(data);
     assert_eq!(grpc::only_message(&framed).as_ref(), Some(&body));
     assert!(grpc::only_message(&body).is_none_or(|message| grpc::frame(&message) == body));
     for stream in [body, framed] {
@@ -33,7 +34,8 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
 });
 
 fn skim(stream: &[u8], chunk: usize) -> (Vec<String>, bool) {
-    let (mut skimmer, mut ids) = (IdScanner::default(), vec![]);
+    let mut skimmer = IdScanner::default();
+    let mut ids = vec![];
     stream.chunks(chunk).for_each(|chunk| skimmer.feed(chunk, |id| ids.push(id.to_owned())));
     (ids, skimmer.read_all())
 }

@@ -60,7 +60,8 @@ fn check(table: &MountTable) {
     let has_unique_ids = all.iter().map(|mount| mount.id).collect::<HashSet<_>>().len() == all.len();
     let scan = |keep: &dyn Fn(&Mount) -> bool| ids(all.iter().filter(|mount| keep(mount)));
     for mount in all.iter().take(12) {
-        let (dir, bytes): (&Path, _) = (&mount.point, mount.point.bytes());
+        let dir: &Path = &mount.point;
+        let bytes = mount.point.bytes();
         let is_at = |other: &Mount| other.point.bytes() == bytes;
         let is_child = |other: &Mount| other.parent == mount.id && other.id != mount.id;
         let is_below =

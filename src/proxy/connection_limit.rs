@@ -57,7 +57,8 @@ impl ConnectionLimit {
         if let Some((closed, task)) = least_useful.and_then(|id| self.clients.remove(&id)) {
             task.abort();
             if let Some(times) = self.warning.is_due() {
-                let (limit, peer_pid) = (self.limit, closed.pid);
+                let limit = self.limit;
+                let peer_pid = closed.pid;
                 tracing::warn!(limit, peer_pid, times, "too many connections, so one was closed");
             }
         }
@@ -73,13 +74,15 @@ impl ConnectionLimit {
     /// if those are many, and then the one that has been idle longest. A few that never called are merely new.
     fn least_useful(&self) -> Option<Id> {
         let share = self.limit / 4;
-        let (mut held, mut mute) = (HashMap::<_, usize>::new(), 0);
+        let mut held = HashMap::<_, usize>::new();
+        let mut mute = 0;
         for (client, _) in self.clients.values() {
             *held.entry(client.pid).or_default() += 1;
             mute += usize::from(client.last_call.lock().is_none());
         }
         let worth = |client: &Client| {
-            let (is_modest, last_call) = (held[&client.pid] <= share, *client.last_call.lock());
+            let is_modest = held[&client.pid] <= share;
+            let last_call = *client.last_call.lock();
             let may_call = last_call.is_some() || mute <= share;
             (is_modest, client.is_kubelet, may_call, !client.calls.is_empty(), last_call.unwrap_or(client.connected))
         };
@@ -125,7 +128,8 @@ mod tests {
                 connection_limit.admit(client.into(), task.abort_handle());
                 task.id()
             };
-            let (kubelet, puller) = (connect(-1, true, false).await, connect(-2, false, true).await);
+            let kubelet = connect(-1, true, false).await;
+            let puller = connect(-2, false, true).await;
             for number in 0..100 {
                 connect(if one_process { 1 } else { number }, false, busy).await;
             }

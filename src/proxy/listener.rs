@@ -118,7 +118,8 @@ fn access_to(runtime_socket: &Path) -> Option<(u32, u32, u32)> {
 
 /// Neither file need exist yet, and a runtime that is down must not lose its path.
 fn refuse_loop(path: &Path, runtime_socket: &Path) -> Result<()> {
-    let (ours, theirs) = (follow_links(path), follow_links(runtime_socket));
+    let ours = follow_links(path);
+    let theirs = follow_links(runtime_socket);
     let same_folder = ours.parent().zip(theirs.parent()).is_some_and(|(ours, theirs)| same_file(ours, theirs));
     ensure!(
         !(same_file(&ours, &theirs) || same_folder && ours.file_name() == theirs.file_name()),

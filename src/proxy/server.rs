@@ -42,7 +42,8 @@ pub async fn serve(listener: Listener, stack: Next, shutdown: impl Future<Output
     let listener = listener.into_tokio()?;
     let draining = CancellationToken::new();
     let mut connections = JoinSet::new();
-    let (mut connection_limit, mut failures) = (ConnectionLimit::within_descriptor_limit(), LogThrottle::default());
+    let mut connection_limit = ConnectionLimit::within_descriptor_limit();
+    let mut failures = LogThrottle::default();
     let mut shutdown = pin!(shutdown);
     let drain = loop {
         tokio::select! {

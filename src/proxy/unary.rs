@@ -114,7 +114,8 @@ impl Reply {
 
     /// A success with this encoded message. That of a stop or a removal is empty.
     pub fn ok(message: impl Into<Bytes>) -> Self {
-        let (head, message) = (grpc::response_head(), message.into());
+        let head = grpc::response_head();
+        let message = message.into();
         let body = Body::whole(grpc::frame(&message), End::Trailers(grpc::trailers(&Status::ok(""))));
         Self { response: Response { head, body, runtime_time: Duration::ZERO }, outcome: Ok(Some(message)) }
     }

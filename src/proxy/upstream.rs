@@ -85,7 +85,8 @@ impl Upstream {
     }
 
     async fn reconnect(&self) -> Result<SendRequest<Bytes>> {
-        let (connected, socket) = (self.connect().await, self.socket.display());
+        let connected = self.connect().await;
+        let socket = self.socket.display();
         match (&connected, self.is_down.swap(connected.is_err(), Relaxed)) {
             (Ok(_), true) => tracing::info!(%socket, "the runtime is back"),
             (Err(error), false) => tracing::warn!(%socket, %error, "cannot reach the runtime"),

@@ -68,7 +68,8 @@ fn serve(address: &str, handle: fn(TcpStream) -> io::Result<()>) {
 
 fn join(mut caller: TcpStream) -> io::Result<()> {
     let mut server = TcpStream::connect(API_SERVER)?;
-    let (mut asking, mut asked) = (caller.try_clone()?, server.try_clone()?);
+    let mut asking = caller.try_clone()?;
+    let mut asked = server.try_clone()?;
     thread::spawn(move || io::copy(&mut asking, &mut asked).and(asked.shutdown(Shutdown::Both)));
     // A queue, so that the delays of a long answer's parts do not add up.
     let (said, on_its_way) = std::sync::mpsc::channel();

@@ -143,7 +143,8 @@ async fn a_drained_connection_still_takes_a_write() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn a_call_that_races_a_drain_is_answered_or_told_that_it_was_not_taken() {
     for _ in 0..400 {
-        let (mut proxy, reached) = (Proxy::start(), Arc::new(AtomicUsize::new(0)));
+        let mut proxy = Proxy::start();
+        let reached = Arc::new(AtomicUsize::new(0));
         let counter = reached.clone();
         let _runtime = proxy.runtime(move |mut call| {
             let counter = counter.clone();

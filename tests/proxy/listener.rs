@@ -80,7 +80,8 @@ fn an_endpoint_that_is_the_proxy_itself_is_refused_by_any_name() {
 #[test]
 fn only_a_listening_socket_that_is_not_the_runtimes_is_adopted() {
     let folder = tempfile::tempdir().unwrap();
-    let (path, runtime) = (folder.path().join("a.sock"), folder.path().join("runtime.sock"));
+    let path = folder.path().join("a.sock");
+    let runtime = folder.path().join("runtime.sock");
     let inherited = UnixListener::bind(&path).unwrap();
     assert!(Listener::adopt(inherited.try_clone().unwrap(), &path).unwrap_err().to_string().contains("own socket"));
     assert!(

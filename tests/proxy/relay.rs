@@ -162,7 +162,8 @@ async fn a_slow_reader_of_events_slows_only_its_own_stream() {
     let caller = Caller::connect(&proxy.socket).await;
     let response = caller.send(&format!("{RUNTIME}/GetContainerEvents"), frame(b""));
     let mut events = soon(calls.recv()).await.unwrap().begin();
-    let (event, mut sent) = (frame(&[7; 95]), 0);
+    let event = frame(&[7; 95]);
+    let mut sent = 0;
     loop {
         events.reserve_capacity(event.len());
         while events.capacity() < event.len()
@@ -187,7 +188,8 @@ async fn a_slow_reader_of_events_slows_only_its_own_stream() {
 #[tokio::test]
 async fn calls_get_unavailable_while_the_runtime_is_down_and_the_first_one_after_works() {
     let proxy = Proxy::start();
-    let (caller, path) = (Caller::connect(&proxy.socket).await, format!("{RUNTIME}/ExecSync"));
+    let caller = Caller::connect(&proxy.socket).await;
+    let path = format!("{RUNTIME}/ExecSync");
     for _ in 0..2 {
         until(async || tokio::net::UnixStream::connect(&proxy.runtime_socket).await.is_err()).await;
         let status = caller.call(&path, frame(b"")).await.status();
@@ -195,8 +197,10 @@ async fn calls_get_unavailable_while_the_runtime_is_down_and_the_first_one_after
         assert!(status.message().contains(proxy.runtime_socket.to_str().unwrap()), "{status}");
 
         let (runtime, mut calls) = manual_runtime(&proxy.runtime_socket);
-        let (waiting, streaming) = (caller.send(&path, frame(b"")), caller.send(&path, frame(b"")));
-        let (_first, mut second) = (soon(calls.recv()).await.unwrap(), soon(calls.recv()).await.unwrap());
+        let waiting = caller.send(&path, frame(b""));
+        let streaming = caller.send(&path, frame(b""));
+        let _first = soon(calls.recv()).await.unwrap();
+        let mut second = soon(calls.recv()).await.unwrap();
         let _stream = second.begin();
         let streaming = soon(streaming).await.unwrap();
         drop(runtime);
@@ -255,8 +259,8 @@ async fn each_client_has_a_connection_to_the_runtime_that_ends_with_it() {
 #[tokio::test]
 async fn a_runtime_that_drains_finishes_its_calls_and_later_ones_reach_its_successor() {
     let proxy = Proxy::start();
-    let (old, caller) =
-        (tokio::net::UnixListener::bind(&proxy.runtime_socket).unwrap(), Caller::connect(&proxy.socket).await);
+    let old = tokio::net::UnixListener::bind(&proxy.runtime_socket).unwrap();
+    let caller = Caller::connect(&proxy.socket).await;
     let first = caller.send("/a.B/C", frame(b"first"));
     let mut connection = h2::server::handshake(soon(old.accept()).await.unwrap().0).await.unwrap();
     let (request, respond) = soon(connection.accept()).await.unwrap().unwrap();

@@ -1,4 +1,4 @@
-//! The status layer as a typed client sees it, with the runtimes' own words. Its timing has unit tests.
+//! The status layer as a typed client sees it, with the runtimes' own error messages. Its timing has unit tests.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -89,9 +89,11 @@ async fn a_hung_status_is_answered_from_memory_until_a_streamed_list_lacks_it() 
     let hangs = Arc::new(AtomicBool::new(false));
     let real =
         v1::ContainerStatus { id: "c".into(), state: 1, log_path: "/var/log/0.log".into(), ..Default::default() };
-    let (script_hangs, script_real) = (hangs.clone(), real.clone());
+    let script_hangs = hangs.clone();
+    let script_real = real.clone();
     let _runtime = proxy.runtime(move |call| {
-        let (hangs, status) = (script_hangs.load(SeqCst), Some(script_real.clone()));
+        let hangs = script_hangs.load(SeqCst);
+        let status = Some(script_real.clone());
         let list = |id: &str| v1::ListContainersResponse {
             containers: vec![v1::Container { id: id.into(), state: 1, ..Default::default() }],
         };

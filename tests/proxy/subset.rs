@@ -52,7 +52,9 @@ fn sample(kind: &[&str], version: usize) -> (u8, Vec<u8>, Value) {
 
 #[test]
 fn the_subset_fits_v1_and_v1alpha2() {
-    let (mut message, mut fields, mut only_v1) = ("", 0, vec![]);
+    let mut message = "";
+    let mut fields = 0;
+    let mut only_v1 = vec![];
     for line in include_str!("../../proto/cri.proto").lines() {
         match line.trim_end_matches(';').split_whitespace().collect::<Vec<_>>()[..] {
             ["message", name, "{"] => message = name,

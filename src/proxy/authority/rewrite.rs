@@ -134,7 +134,9 @@ impl Rewriter {
     }
 
     fn whole_block(&mut self, block: &Block, output: &mut BytesMut) -> Result<(), BadHeaders> {
-        let (mut literals, mut list_size, mut replaced) = (Vec::new(), 0, false);
+        let mut literals = Vec::new();
+        let mut list_size = 0;
+        let mut replaced = false;
         let decoded = self.decoder.decode_with_cb(&block.fragments, |name, value| {
             let refused = *name == *b":authority" && Authority::try_from(&*value).is_err();
             let value = if refused { b"localhost" } else { &*value };
@@ -174,7 +176,8 @@ fn put_literal(name: &[u8], value: &[u8], block: &mut Vec<u8>) {
 }
 
 fn put_frames(block: &Block, mut fragments: &[u8], output: &mut BytesMut) {
-    let (mut kind, mut flags) = (HEADERS, block.end_stream);
+    let mut kind = HEADERS;
+    let mut flags = block.end_stream;
     loop {
         let (fragment, rest) = fragments.split_at(fragments.len().min(MAX_FRAME));
         output.put_uint(fragment.len() as u64, 3);
@@ -184,6 +187,8 @@ fn put_frames(block: &Block, mut fragments: &[u8], output: &mut BytesMut) {
         if rest.is_empty() {
             return;
         }
-        (kind, flags, fragments) = (CONTINUATION, 0, rest);
+        kind = CONTINUATION;
+        flags = 0;
+        fragments = rest;
     }
 }

@@ -58,7 +58,8 @@ fn with_authority(item: &Item, authority: &str) -> Item {
 }
 
 fn write(items: &[(Item, Layout)], authority: &str) -> Vec<u8> {
-    let (mut encoder, mut bytes) = (Encoder::new(), PREFACE.to_vec());
+    let mut encoder = Encoder::new();
+    let mut bytes = PREFACE.to_vec();
     for (item, layout) in items {
         bytes.extend(match with_authority(item, authority) {
             Item::Other(frame) => frame,
@@ -72,8 +73,11 @@ fn write(items: &[(Item, Layout)], authority: &str) -> Vec<u8> {
 }
 
 fn read(bytes: &[u8]) -> Vec<Item> {
-    let (mut bytes, mut decoder) = (bytes.strip_prefix(PREFACE).unwrap(), Decoder::new());
-    let (mut items, mut block, mut end_stream) = (vec![], vec![], false);
+    let mut bytes = bytes.strip_prefix(PREFACE).unwrap();
+    let mut decoder = Decoder::new();
+    let mut items = vec![];
+    let mut block = vec![];
+    let mut end_stream = false;
     while let [a, b, c, kind, flags, s0, s1, s2, s3, ..] = *bytes {
         let length = u32::from_be_bytes([0, a, b, c]) as usize;
         assert!(length <= 16_384);
@@ -96,7 +100,8 @@ fn read(bytes: &[u8]) -> Vec<Item> {
 }
 
 fn rewrite(bytes: &[u8], chunk: usize) -> Result<Vec<u8>, BadHeaders> {
-    let (mut rewriter, mut output) = (Rewriter::default(), BytesMut::new());
+    let mut rewriter = Rewriter::default();
+    let mut output = BytesMut::new();
     bytes.chunks(chunk).try_for_each(|chunk| rewriter.feed(chunk, &mut output))?;
     Ok(output.into())
 }

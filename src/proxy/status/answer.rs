@@ -79,7 +79,8 @@ impl StatusLayer {
             Late::Slow(reply) => return Ok(*reply),
             Late::Hung(listed) => listed,
         };
-        let (id, earlier) = (&query.subject.id, self.memory.reply(&query.subject));
+        let id = &query.subject.id;
+        let earlier = self.memory.reply(&query.subject);
         let (reason, message) = if netns_failed.load(Relaxed) {
             (Reason::Netns, replay::with_listed_state(id, earlier, &listed))
         } else {
@@ -145,9 +146,10 @@ impl StatusLayer {
         reply
     }
 
-    /// Keeps the memory ready for a change of mode, and logs the calls that another mode would look into.
+    /// Keeps the memory ready for a change of mode, and logs the calls that another mode would inspect.
     async fn observe(&self, query: &StatusQuery) -> Reply {
-        let (asked, started) = (self.memory.now(), Instant::now());
+        let asked = self.memory.now();
+        let started = Instant::now();
         let is_status = query.asks_status();
         let reply = if is_status { self.send_status(query).await } else { query.send().await };
         let failure = reply.status().err().map(Failure::of);
@@ -160,7 +162,9 @@ impl StatusLayer {
             self.remember(query, asked, &reply);
         }
         if trouble.is_some_and(|reason| self.memory.is_news(&query.subject, reason)) {
-            let (method, id, took) = (query.method().name(), &query.subject.id, started.elapsed());
+            let method = query.method().name();
+            let id = &query.subject.id;
+            let took = started.elapsed();
             tracing::warn!(method, ?id, ?failure, ?took, "in repair mode the proxy would try to answer this call");
         }
         reply
@@ -191,7 +195,8 @@ impl StatusLayer {
         if self.shortcut_was_slow.lock().is_some_and(|at| at.elapsed() < SHORTCUT_PAUSE) {
             return None;
         }
-        let (layer, asked) = (self.clone(), query.clone());
+        let layer = self.clone();
+        let asked = query.clone();
         // A task of its own, so that even a slow runtime's name is learned.
         let list = tokio::spawn(async move {
             layer.asks_docker(&asked).await.then_some(())?;
@@ -228,7 +233,8 @@ impl StatusLayer {
     }
 
     fn report(&self, query: &StatusQuery, reason: Reason, reply: Reply) -> Reply {
-        let ((label, why), method) = (reason.describe(), query.method());
+        let (label, why) = reason.describe();
+        let method = query.method();
         self.metrics.status_amended(method, label);
         // Every healthy pod on Docker ends as a stopped sandbox.
         if reason != Reason::Stopped && self.memory.is_news(&query.subject, reason) {

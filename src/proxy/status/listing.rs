@@ -60,7 +60,8 @@ impl IdScanner {
     pub fn feed(&mut self, mut chunk: &[u8], mut found: impl FnMut(&str)) {
         while !self.lost {
             let skipped = self.skip.min(chunk.len());
-            (self.skip, chunk) = (self.skip - skipped, &chunk[skipped..]);
+            self.skip -= skipped;
+            chunk = &chunk[skipped..];
             if chunk.is_empty() {
                 return;
             }

@@ -90,7 +90,8 @@ impl Memory {
     pub fn store(&self, subject: &Subject, asked: u64, reply: Option<Bytes>) {
         self.tables().update(subject, |entry| {
             if asked > entry.asked {
-                (entry.asked, entry.reply) = (asked, reply.filter(|reply| reply.len() <= MAX_REPLY));
+                entry.asked = asked;
+                entry.reply = reply.filter(|reply| reply.len() <= MAX_REPLY);
             }
         });
     }

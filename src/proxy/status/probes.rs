@@ -76,7 +76,9 @@ impl Probes {
         let mut slots = self.slots();
         let slot = slots.entry(subject.clone()).or_default();
         slot.attempts += 1;
-        let (probes, subject, ended) = (self.clone(), subject.clone(), slot.ended.subscribe());
+        let probes = self.clone();
+        let subject = subject.clone();
+        let ended = slot.ended.subscribe();
         Attempt { probes, subject, probe, ended, since, deadline, in_flight: false, basis: TimeoutBasis::Timeout }
     }
 
@@ -116,7 +118,7 @@ impl Attempt {
 
     /// Dropping this future leaves the probe in flight.
     pub async fn reply(&mut self) -> Reply {
-        self.await_turn().await;
+        self.start_probe().await;
         let reply = (&mut self.probe).await;
         if !self.is_behind_a_hang() {
             self.set(Health::Answers);
@@ -138,7 +140,8 @@ impl Attempt {
     }
 
     fn end_of_wait(&mut self, list_took: Duration) -> Instant {
-        let (timeouts, mut times) = (self.probes.timeouts(), self.probes.memory.times(&self.subject));
+        let timeouts = self.probes.timeouts();
+        let mut times = self.probes.memory.times(&self.subject);
         times.runtime = times.runtime.max(list_took);
         let wait;
         (wait, self.basis) = match self.slot(|slot| slot.health) {
@@ -151,7 +154,7 @@ impl Attempt {
 
     /// Where answers are quick, a caller waits for the probe before it, which may be about to hang. Where they are
     /// slow, that would double its time.
-    async fn await_turn(&mut self) {
+    async fn start_probe(&mut self) {
         let mut saw_an_end = false;
         while !self.in_flight {
             let is_slow = || {
@@ -160,7 +163,8 @@ impl Attempt {
             };
             if !self.is_behind_a_hang() && (self.slot(|slot| slot.in_flight == 0) || saw_an_end || is_slow()) {
                 self.slot(|slot| slot.in_flight += 1);
-                (self.in_flight, self.since) = (true, Instant::now());
+                self.in_flight = true;
+                self.since = Instant::now();
             } else {
                 saw_an_end = self.ended.changed().await.is_ok();
             }

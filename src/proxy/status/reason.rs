@@ -11,7 +11,7 @@ pub enum Reason {
 }
 
 impl Reason {
-    /// The metric's label, and the log's words.
+    /// The metric's label, and the log's message.
     pub fn describe(self) -> (&'static str, &'static str) {
         match self {
             Self::NoSuchContainer => ("no_such_container", "the runtime has no such container, under another code"),

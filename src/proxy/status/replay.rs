@@ -56,9 +56,17 @@ fn from_list_entry(entry: &PodSandbox) -> Option<Bytes> {
     let PodSandbox { id, metadata, state, created_at, labels, annotations, runtime_handler } = entry.clone();
     // The kubelet takes a status without these for an error, and the runtime's own error says more.
     let named = metadata.as_ref().is_some_and(|it| [&it.name, &it.namespace, &it.uid].iter().all(|it| !it.is_empty()));
-    let (network, linux) = (None, None);
-    let status =
-        PodSandboxStatus { id, metadata, state, created_at, network, linux, labels, annotations, runtime_handler };
+    let status = PodSandboxStatus {
+        id,
+        metadata,
+        state,
+        created_at,
+        network: None,
+        linux: None,
+        labels,
+        annotations,
+        runtime_handler,
+    };
     (named && created_at != 0).then(|| append(&[], status))
 }
 

@@ -16,7 +16,7 @@ const RECENT: u32 = 10;
 /// And their longer waits for as long as a round may take.
 const ROUND: Duration = Duration::from_secs(180);
 
-/// What a wait rests on, weakest first.
+/// The basis of a timeout, weakest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum TimeoutBasis {
     Timeout,

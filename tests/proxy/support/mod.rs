@@ -44,13 +44,15 @@ impl Proxy {
 
     pub fn with_status_timeout(timeout: Duration) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let (socket, runtime_socket) = (folder.path().join("proxy.sock"), folder.path().join("runtime.sock"));
+        let socket = folder.path().join("proxy.sock");
+        let runtime_socket = folder.path().join("runtime.sock");
         let args = Config {
             listen: Some(socket.clone()),
             runtime_endpoint: Some(runtime_socket.clone()),
             ..Default::default()
         };
-        let (metrics, repaired) = (Metrics::default(), Arc::<Mutex<Vec<_>>>::default());
+        let metrics = Metrics::default();
+        let repaired = Arc::<Mutex<Vec<_>>>::default();
         let record = repaired.clone();
         let repair = move |id| {
             record.lock().unwrap().push(id);

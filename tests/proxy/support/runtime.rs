@@ -25,11 +25,13 @@ impl Runtime {
         F: Future<Output = ()> + Send + 'static,
     {
         let _ = std::fs::remove_file(socket);
-        let (listener, script) = (UnixListener::bind(socket).unwrap(), Arc::new(script));
+        let listener = UnixListener::bind(socket).unwrap();
+        let script = Arc::new(script);
         Self(AbortOnDropHandle::new(tokio::spawn(async move {
             let mut connections = JoinSet::new();
             loop {
-                let (stream, script) = (listener.accept().await.unwrap().0, script.clone());
+                let stream = listener.accept().await.unwrap().0;
+                let script = script.clone();
                 connections.spawn(async move {
                     let Ok(mut connection) = h2::server::handshake(stream).await else { return };
                     while let Some(Ok((request, respond))) = connection.accept().await {

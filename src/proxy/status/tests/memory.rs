@@ -86,7 +86,8 @@ async fn the_oldest_replies_go_when_the_budget_is_spent() {
 }
 
 fn skim(bytes: &[u8], chunk: usize) -> (Vec<String>, bool) {
-    let (mut scanner, mut ids) = (IdScanner::default(), vec![]);
+    let mut scanner = IdScanner::default();
+    let mut ids = vec![];
     bytes.chunks(chunk).for_each(|chunk| scanner.feed(chunk, |id| ids.push(id.to_owned())));
     (ids, scanner.read_all())
 }

@@ -55,6 +55,12 @@ struct Got {
     took: Duration,
 }
 
+/// Whether a process's network namespace has the model's two addresses, or only routes to them.
+enum Netns {
+    WithAddresses,
+    RoutesOnly,
+}
+
 impl Bench {
     fn new(runtime_name: &'static str) -> Self {
         Self::counting(runtime_name, Metrics::default())
@@ -62,7 +68,8 @@ impl Bench {
 
     fn counting(runtime_name: &'static str, metrics: Metrics) -> Self {
         let runtime = Arc::new(Mutex::new(Runtime { name: runtime_name, ..Runtime::default() }));
-        let (policy, procfs) = (watch::Sender::new(Policy::default()), tempfile::tempdir().unwrap());
+        let policy = watch::Sender::new(Policy::default());
+        let procfs = tempfile::tempdir().unwrap();
         let repaired = runtime.clone();
         let repair = Box::new(move |id| model::repair(repaired.clone(), id).boxed());
         let layer = StatusLayer::new(TIMEOUT, policy.subscribe(), metrics, repair);
@@ -81,8 +88,8 @@ impl Bench {
         self.policy.send_modify(|policy| policy.mode = mode);
     }
 
-    /// Adds a process whose network namespace has the model's two addresses, or only routes to them.
-    fn add_process(&self, pid: u32, cgroup: &str, has_addresses: bool) {
+    fn add_process(&self, pid: u32, cgroup: &str, netns: Netns) {
+        let has_addresses = matches!(netns, Netns::WithAddresses);
         let folder = self.procfs.path().join(pid.to_string());
         std::fs::create_dir_all(folder.join("net")).unwrap();
         let route = if has_addresses { "/32 host LOCAL" } else { "/32 link UNICAST" };

@@ -63,12 +63,12 @@ impl Runtime {
     }
 
     /// An ID that ends with `host` is on the host's network.
-    pub fn sandbox(&self, id: &str, phase: Phase, with_address: bool) -> PodSandboxStatus {
+    pub fn sandbox(&self, id: &str, phase: Phase) -> PodSandboxStatus {
         let mode = if id.ends_with("host") { NamespaceMode::Node } else { NamespaceMode::Pod };
         let options = Some(NamespaceOption { network: mode.into(), ..Default::default() });
         let network =
             PodSandboxNetworkStatus { ip: "10.0.0.7".into(), additional_ips: vec![PodIp { ip: "fd00::7".into() }] };
-        let has_address = with_address && mode == NamespaceMode::Pod && phase > Phase::Starting && phase < Phase::Ended;
+        let has_address = mode == NamespaceMode::Pod && phase > Phase::Starting && phase < Phase::Ended;
         PodSandboxStatus {
             id: id.into(),
             metadata: Some(PodSandboxMetadata { name: "a".into(), uid: id.into(), namespace: "b".into(), attempt: 2 }),
@@ -82,7 +82,7 @@ impl Runtime {
         }
     }
 
-    pub fn container(&self, id: &str, phase: Phase, with_log_path: bool) -> ContainerStatus {
+    pub fn container(&self, id: &str, phase: Phase) -> ContainerStatus {
         let state = match phase {
             Phase::Starting => ContainerState::ContainerCreated,
             Phase::Running => ContainerState::ContainerRunning,
@@ -93,19 +93,27 @@ impl Runtime {
             id: id.into(),
             state: state.into(),
             exit_code: if phase == Phase::Ended { EXIT_CODE } else { 0 },
-            log_path: if with_log_path { format!("/var/log/pods/{id}/0.log") } else { String::new() },
+            log_path: format!("/var/log/pods/{id}/0.log"),
             annotations: [("annotation".into(), self.annotation.clone())].into(),
             ..Default::default()
         }
     }
 
-    fn status(&self, id: &str, phase: Phase, whole: bool) -> Vec<u8> {
+    fn status(&self, id: &str, phase: Phase, behaviour: Behaviour) -> Vec<u8> {
         let (mut status, beside) = if id.starts_with('s') {
-            let containers_statuses = vec![self.container("c", phase, true)];
+            let containers_statuses = vec![self.container("c", phase)];
             let beside = PodSandboxStatusResponse { containers_statuses, timestamp: 5, ..Default::default() };
-            (self.sandbox(id, phase, whole).encode_to_vec(), beside.encode_to_vec())
+            let mut sandbox = self.sandbox(id, phase);
+            if behaviour == Behaviour::Omits {
+                sandbox.network = Some(Default::default());
+            }
+            (sandbox.encode_to_vec(), beside.encode_to_vec())
         } else {
-            (self.container(id, phase, whole).encode_to_vec(), vec![])
+            let mut container = self.container(id, phase);
+            if behaviour == Behaviour::Omits {
+                container.log_path.clear();
+            }
+            (container.encode_to_vec(), vec![])
         };
         status.extend(FUTURE_FIELD);
         [status.encode_to_vec(), beside].concat()
@@ -115,12 +123,12 @@ impl Runtime {
     fn list(&self, of_sandboxes: bool, prefix: &str) -> Vec<Vec<u8>> {
         let entry = |id: &String, phase| {
             if !of_sandboxes {
-                let state = self.container(id, phase, true).state;
+                let state = self.container(id, phase).state;
                 let containers = vec![Container { id: id.clone(), state, ..Default::default() }];
                 return ListContainersResponse { containers }.encode_to_vec();
             }
             let PodSandboxStatus { id, metadata, state, created_at, labels, annotations, runtime_handler, .. } =
-                self.sandbox(id, phase, true);
+                self.sandbox(id, phase);
             let items = vec![PodSandbox { id, metadata, state, created_at, labels, annotations, runtime_handler }];
             ListPodSandboxResponse { items }.encode_to_vec()
         };
@@ -156,7 +164,7 @@ impl Runtime {
         }
         let probe = (!verbose).then(|| self.probes.entry(id.clone()).or_default().clone());
         self.most_probes = self.most_probes.max(probe.as_ref().map_or(0, |probe| Arc::strong_count(probe) - 1));
-        (behaviour, vec![self.status(&id, phase, behaviour != Behaviour::Omits)], probe)
+        (behaviour, vec![self.status(&id, phase, behaviour)], probe)
     }
 }
 

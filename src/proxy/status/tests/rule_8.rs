@@ -27,8 +27,10 @@ enum Step {
 fn step() -> impl Strategy<Value = Step> {
     let id = || select(&IDS[..]);
     let behaviour = || {
-        let (down, late) = (Fails(Code::Unavailable, "down"), Fails(Code::DeadlineExceeded, "late"));
-        let (lost, slow) = (Fails(Code::NotFound, "task not found"), [Slow(TIMEOUT / 3), Slow(TIMEOUT * 4)]);
+        let down = Fails(Code::Unavailable, "down");
+        let late = Fails(Code::DeadlineExceeded, "late");
+        let lost = Fails(Code::NotFound, "task not found");
+        let slow = [Slow(TIMEOUT / 3), Slow(TIMEOUT * 4)];
         select(vec![
             Answers,
             Answers,
@@ -68,18 +70,20 @@ fn judge(bench: &Bench, id: &str, is_stop: bool, said: Behaviour, got: &Got) {
         Code::NotFound => assert!(!is_stop && !running && said == NO_SUCH_CONTAINER),
         Code::Ok if is_stop => assert!(!running && said == NO_SUCH_CONTAINER),
         Code::Ok if is_sandbox => {
-            let (mut status, truth) = (got.sandbox(), runtime.sandbox(id, phase, true));
+            let mut status = got.sandbox();
+            let truth = runtime.sandbox(id, phase);
             assert_ne!(phase, Gone);
             if running {
                 // It may have lost its address unseen, but must never be reported without one.
-                assert_eq!(status, runtime.sandbox(id, Running, true));
+                assert_eq!(status, runtime.sandbox(id, Running));
             }
-            (status.network, status.linux) = (truth.network.clone(), truth.linux.clone());
+            status.network = truth.network.clone();
+            status.linux = truth.linux.clone();
             assert_eq!(status, truth);
         }
         Code::Ok => {
             assert_ne!(phase, Gone);
-            assert_eq!(got.container(), runtime.container(id, phase, true));
+            assert_eq!(got.container(), runtime.container(id, phase));
         }
         code => panic!("the proxy made up {code:?}"),
     }
@@ -87,8 +91,8 @@ fn judge(bench: &Bench, id: &str, is_stop: bool, said: Behaviour, got: &Got) {
 
 async fn play(bench: Bench, mode: Mode, steps: Vec<Step>) {
     bench.set_mode(mode);
-    bench.add_process(10, "s1", true);
-    bench.add_process(11, "s2", false);
+    bench.add_process(10, "s1", Netns::WithAddresses);
+    bench.add_process(11, "s2", Netns::RoutesOnly);
     IDS.iter().for_each(|id| bench.set(id, Running, Answers));
     let give_up = Duration::from_secs(120);
     let mut was_slow = false;

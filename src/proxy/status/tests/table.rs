@@ -63,7 +63,7 @@ async fn a_container_in_an_unknown_state_may_run() {
 #[tokio::test(start_paused = true)]
 async fn addresses_that_cannot_be_read_are_not_taken_for_gone() {
     let bench = Bench::new("docker");
-    bench.add_process(10, "s", true);
+    bench.add_process(10, "s", Netns::WithAddresses);
     let inet6 = bench.procfs.path().join("10/net/if_inet6");
     std::fs::remove_file(&inet6).unwrap();
     let (_, without_ipv6) = bench.after_a_real_answer("s", Running, Running, Omits).await;
@@ -103,8 +103,7 @@ async fn after_a_repair_that_fails_or_hangs_the_state_comes_from_a_list() {
         assert!(keeps_future_field(&got));
 
         bench.set("s3", Ended, NETNS_BUSY);
-        let expected =
-            cri::PodSandboxStatus { network: None, linux: None, ..bench.runtime().sandbox("s3", Ended, true) };
+        let expected = cri::PodSandboxStatus { network: None, linux: None, ..bench.runtime().sandbox("s3", Ended) };
         assert_eq!(bench.status("s3").await.sandbox(), expected);
 
         bench.set("s4", Running, NETNS_BUSY);
@@ -116,10 +115,10 @@ async fn after_a_repair_that_fails_or_hangs_the_state_comes_from_a_list() {
 #[tokio::test(start_paused = true)]
 async fn docker_gets_back_only_an_address_that_the_sandbox_still_has() {
     let bench = Bench::new("docker");
-    bench.add_process(10, "s1", true);
-    bench.add_process(11, "docker-s2.scope", true);
-    bench.add_process(12, "s3", false);
-    bench.add_process(13, "s44", true);
+    bench.add_process(10, "s1", Netns::WithAddresses);
+    bench.add_process(11, "docker-s2.scope", Netns::WithAddresses);
+    bench.add_process(12, "s3", Netns::RoutesOnly);
+    bench.add_process(13, "s44", Netns::WithAddresses);
     for id in ["s1", "s2"] {
         let (real, got) = bench.after_a_real_answer(id, Running, Running, Omits).await;
         assert_eq!(got.sandbox(), real.sandbox());
@@ -134,7 +133,7 @@ async fn docker_gets_back_only_an_address_that_the_sandbox_still_has() {
     }
 
     let bench = Bench::new("containerd");
-    bench.add_process(10, "s1", true);
+    bench.add_process(10, "s1", Netns::WithAddresses);
     assert!(bench.after_a_real_answer("s1", Running, Running, Omits).await.1.from_runtime);
 }
 
@@ -226,7 +225,7 @@ async fn a_verbose_request_waits() {
 #[tokio::test(start_paused = true)]
 async fn observe_amends_nothing_and_the_mode_can_change() {
     let bench = Bench::new("docker");
-    bench.add_process(10, "s", true);
+    bench.add_process(10, "s", Netns::WithAddresses);
     bench.set_mode(Mode::Observe);
     for (phase, behaviour) in
         [(Gone, NO_SUCH_CONTAINER), (Ended, NETNS_BUSY), (Running, Omits), (Running, Slow(TIMEOUT * 2))]
