@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
 
 use cri_janitor::model::{Layout, Parked};
-use cri_janitor::store::{decode, encode, lock, notes, quarantine, proxy_status, vol_data};
+use cri_janitor::store::{decode, encode, lock, notes, proxy_status, quarantine, vol_data};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
