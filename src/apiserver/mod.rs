@@ -4,6 +4,7 @@
 
 pub mod client;
 mod errors;
+pub mod lenient;
 pub mod plugin;
 pub mod route;
 

@@ -13,6 +13,8 @@ use super::{
 };
 
 pub const OPT_OUT: &str = "cri-janitor/skip";
+/// 136 years. Any longer wait is as good as endless, and this one can be added to a time without an overflow.
+pub const LONGEST_WAIT: Duration = Duration::from_secs(u32::MAX as u64);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PodRef {
@@ -229,6 +231,18 @@ impl Default for Origin {
     fn default() -> Self {
         Self::Static { manifest_gone: false }
     }
+}
+
+/// The API's grace periods are signed, and 64 bits wide.
+pub fn grace_period(seconds: f64) -> Duration {
+    Duration::from_secs(seconds as u64).min(LONGEST_WAIT)
+}
+
+/// The end of a grace period by the pod's `deletionTimestamp`. None if that is no time, or cannot be believed: for an
+/// endless grace period the API server's own sum overflows, and may lie in the past.
+pub fn stated_deadline(timestamp: &str, grace: Duration) -> Option<SystemTime> {
+    let stated = SystemTime::from(timestamp.parse::<jiff::Timestamp>().ok()?);
+    (grace < LONGEST_WAIT && stated >= SystemTime::UNIX_EPOCH).then_some(stated)
 }
 
 /// Whether a value of [`OPT_OUT`] asks to be left alone. Any value does, but for a plain no.

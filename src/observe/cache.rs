@@ -12,7 +12,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::bundles::Bundle;
 use super::calls::Calls;
-use super::cluster::Cluster;
+use super::cluster::{Cluster, Listed};
 use super::cni;
 use super::origin::Source;
 use super::unseen_start::UnseenStart;
@@ -85,8 +85,10 @@ impl Cache {
     pub(super) fn remember_sandbox(&self, sandbox: &PodSandbox) {
         let mut memory = self.memory();
         let known = memory.pods.entry(sandbox.uid().into()).or_default();
-        if let Some(metadata) = sandbox.metadata.clone().filter(|_| known.id.name.is_empty()) {
-            known.id = PodRef { uid: metadata.uid, namespace: metadata.namespace, name: metadata.name };
+        let id = sandbox.metadata.clone().map(|it| PodRef { uid: it.uid, namespace: it.namespace, name: it.name });
+        // Another name can only have come from a forged mirror.
+        if let Some(id) = id.filter(|id| *id != known.id) {
+            known.id = id;
             known.labels = Some(Arc::new(sandbox.labels.clone().into_iter().collect()));
             known.opted_out = sandbox.annotations.get(OPT_OUT).is_some_and(|value| opts_out(value));
         }
@@ -110,7 +112,9 @@ impl Cache {
         let Memory { pods, rules, .. } = &mut *self.memory();
         let known = pods.entry(uid.into()).or_default();
         known.id.uid = uid.into();
-        if let Some(listed) = listed {
+        // Any tenant can make a mirror, so it must bear the name that the pod is known by.
+        let is_its_own = |listed: &Listed| !listed.is_mirror || known.id.name.is_empty() || known.id == listed.id;
+        if let Some(listed) = listed.filter(is_its_own) {
             (known.id, known.labels, known.opted_out) = (listed.id, Some(listed.labels), listed.opted_out);
             known.source = match (listed.is_mirror, known.source) {
                 (false, _) => Source::Api,

@@ -1,20 +1,21 @@
 //! `status --all-nodes`: what the API server alone can tell, from pods, node conditions and the janitors' events.
 
 use std::collections::HashMap;
-use std::fmt::Debug;
 use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
 use k8s_openapi::api::core::v1::{Event, Node, Pod};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 use kube::api::ListParams;
-use kube::{Api, Client, ResourceExt};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use kube::{Client, Resource, ResourceExt};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
+use crate::apiserver::lenient::LenientJson;
 use crate::apiserver::{brief, condition, is_ready};
 use crate::cli::output::{BAD, BOLD, GOOD, Output, age, count, exit_code, one_line, styled, table};
-use crate::model::{Cause, PodRef, STUCK_AFTER, printable};
+use crate::model::{Cause, PodRef, STUCK_AFTER, grace_period, printable, stated_deadline};
 use crate::report::condition::CONDITION;
 use crate::report::{CAUSE_ANNOTATION, COMPONENT};
 
@@ -47,22 +48,36 @@ struct PodRow {
     detail: String,
 }
 
+struct StuckPod {
+    id: PodRef,
+    node: Option<String>,
+    finalizers: Vec<String>,
+    overdue: Duration,
+}
+
+#[derive(Deserialize)]
+struct Page {
+    metadata: ListMeta,
+    items: Option<Vec<LenientJson>>,
+}
+
 pub async fn run(client: Client, output: Output) -> Result<ExitCode> {
     let now = SystemTime::now();
-    let nodes = each(&client, "nodes", "", |node: Node| Some(node_row(&node))).await?;
-    let stuck = each(&client, "pods", "", |pod: Pod| {
-        let overdue = now.duration_since(pod.metadata.deletion_timestamp.as_ref()?.0.into()).ok()?;
-        (overdue >= STUCK_AFTER).then_some((pod, overdue))
-    });
-    let stuck = stuck.await?;
-    let selector = format!("source={COMPONENT},type=Warning,involvedObject.kind=Pod");
-    let mut events =
-        if stuck.is_empty() { Vec::new() } else { each(&client, "events", &selector, Some::<Event>).await? };
+    let node = |node| Some(Node::deserialize(node).map(|node| node_row(&node)));
+    let nodes = each::<Node, _>(&client, "", node).await?;
+    let nodes = nodes.into_iter().collect::<Result<Vec<_>, _>>().context("read the cluster's nodes")?;
+    let stuck = each::<Pod, _>(&client, "", |pod| stuck_pod(&pod, now)).await?;
+    let mut events = Vec::new();
+    if !stuck.is_empty() {
+        let selector = format!("source={COMPONENT},type=Warning,involvedObject.kind=Pod");
+        // An event that cannot be read is a tenant's, and not a janitor's.
+        events = each::<Event, _>(&client, &selector, |event| Event::deserialize(event).ok()).await?;
+    }
     // The newest word on each pod wins, and of one pass's words the earliest cause.
     events.sort_by_key(|event| (event.last_timestamp.clone(), std::cmp::Reverse(cause_of(event))));
     let latest: HashMap<_, _> =
         events.iter().filter_map(|event| Some((event.involved_object.uid.clone()?, event))).collect();
-    let mut pods: Vec<_> = stuck.iter().map(|(pod, overdue)| pod_row(pod, *overdue, &nodes, &latest)).collect();
+    let mut pods: Vec<_> = stuck.into_iter().map(|pod| pod_row(pod, &nodes, &latest)).collect();
     pods.sort_by_key(|pod| std::cmp::Reverse(pod.overdue_seconds));
     let report = Report { nodes, pods };
     output.show(&report, text)?;
@@ -70,21 +85,39 @@ pub async fn run(client: Client, output: Output) -> Result<ExitCode> {
 }
 
 /// Page by page, keeping only what `keep` returns, since a cluster's pods may not fit in memory.
-async fn each<K, T>(client: &Client, kind: &str, fields: &str, keep: impl Fn(K) -> Option<T>) -> Result<Vec<T>>
+async fn each<K, T>(client: &Client, fields: &str, keep: impl Fn(Value) -> Option<T>) -> Result<Vec<T>>
 where
-    K: kube::Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned,
+    K: Resource<DynamicType = ()>,
 {
-    let (api, mut kept) = (Api::<K>::all(client.clone()), Vec::new());
+    let collection = kube::core::Request::new(K::url_path(&(), None));
     let mut params = ListParams::default().limit(PAGE).fields(fields);
+    let mut kept = Vec::new();
     loop {
-        let page = api.list(&params).await.with_context(|| format!("list the cluster's {kind}"));
+        let page = client.request::<Page>(collection.list(&params)?).await;
+        let page = page.with_context(|| format!("list the cluster's {}", K::plural(&())));
         let page = page.map_err(|error| anyhow!(brief(&error)))?;
-        kept.extend(page.items.into_iter().filter_map(&keep));
+        kept.extend(page.items.into_iter().flatten().filter_map(|item| keep(item.0)));
         params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
         if params.continue_token.is_none() {
             return Ok(kept);
         }
     }
+}
+
+/// Reads only the fields that it needs, so that no other field can hide a stuck pod.
+fn stuck_pod(pod: &Value, now: SystemTime) -> Option<StuckPod> {
+    let text = |value: &Value| value.as_str().map(str::to_owned);
+    let metadata = &pod["metadata"];
+    let timestamp = metadata.get("deletionTimestamp")?;
+    let id = PodRef::deserialize(metadata).unwrap_or_default();
+    let grace = metadata["deletionGracePeriodSeconds"].as_f64().map(grace_period).unwrap_or_default();
+    let Some(deadline) = timestamp.as_str().and_then(|timestamp| stated_deadline(timestamp, grace)) else {
+        eprintln!("cri-janitor: pod {id} is deleted, but the end of its grace period is not known");
+        return None;
+    };
+    let overdue = now.duration_since(deadline).ok().filter(|overdue| *overdue >= STUCK_AFTER)?;
+    let finalizers = metadata["finalizers"].as_array().into_iter().flatten().filter_map(text).collect();
+    Some(StuckPod { id, node: text(&pod["spec"]["nodeName"]), finalizers, overdue })
 }
 
 fn node_row(node: &Node) -> NodeRow {
@@ -96,18 +129,16 @@ fn cause_of(event: &Event) -> Option<Cause> {
     event.annotations().get(CAUSE_ANNOTATION)?.parse().ok()
 }
 
-fn pod_row(pod: &Pod, overdue: Duration, nodes: &[NodeRow], latest: &HashMap<String, &Event>) -> PodRow {
-    let (uid, namespace) = (pod.uid().unwrap_or_default(), pod.namespace().unwrap_or_default());
-    let id = PodRef { uid, namespace, name: pod.name_any() };
-    let name = pod.spec.as_ref().and_then(|spec| spec.node_name.clone());
+fn pod_row(pod: StuckPod, nodes: &[NodeRow], latest: &HashMap<String, &Event>) -> PodRow {
+    let StuckPod { id, node: name, finalizers, overdue } = pod;
     let node = nodes.iter().find(|node| Some(&node.name) == name.as_ref());
     let (cause, detail) = match (node, latest.get(&id.uid)) {
         (Some(NodeRow { ready: false, .. }), _) => {
             (None, "Its node is not ready, so nothing there can confirm its end".into())
         }
         (_, Some(event)) => (cause_of(event), event.message.clone().unwrap_or_default()),
-        _ if !pod.finalizers().is_empty() => {
-            (Some(Cause::Finalizer), format!("It has the finalizer {}", printable(pod.finalizers().join(", "))))
+        _ if !finalizers.is_empty() => {
+            (Some(Cause::Finalizer), format!("It has the finalizer {}", printable(finalizers.join(", "))))
         }
         (None, _) => (None, "Its node does not exist".into()),
         (Some(NodeRow { condition: None, .. }), _) => {
@@ -132,4 +163,30 @@ fn text(Report { nodes, pods }: &Report) -> String {
     let details = Vec::from_iter(pods.iter().take(DETAILS_SHOWN).map(detail)).join("\n");
     let table = table("", &["NODE", "POD", "OVERDUE", "CAUSE"], &pods.iter().map(row).collect::<Vec<_>>());
     format!("{table}\n\n{details}\n\n{} {coverage}", styled(BAD, format!("{} stuck.", count(pods.len(), "pod"))))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn odd_pods_and_events_hide_no_stuck_pod() {
+        let deleted = |name, at| json!({"uid": name, "namespace": "a", "name": name, "deletionTimestamp": at});
+        let pods = json!([
+            {"metadata": deleted("endless", "33715-01-01T00:00:00Z")},
+            {"metadata": deleted("stuck", "2001-01-01T00:00:00Z"), "spec": {"priority": "odd"}},
+        ]);
+        let server = tower::service_fn(move |request: http::Request<kube::client::Body>| {
+            let items = match request.uri().path() {
+                "/api/v1/pods" => pods.clone(),
+                "/api/v1/events" => json!([{"lastTimestamp": "9999-12-31T23:59:59Z"}]),
+                _ => json!([]),
+            };
+            let body = kube::client::Body::from(json!({"metadata": {}, "items": items}).to_string().into_bytes());
+            std::future::ready(Ok::<_, std::convert::Infallible>(http::Response::new(body)))
+        });
+        assert_eq!(run(Client::new(server, "default"), Output::Json).await.unwrap(), exit_code(true));
+    }
 }

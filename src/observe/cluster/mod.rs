@@ -99,8 +99,11 @@ impl Cluster {
 
     /// Asks about those of `seen` that the watch has not mentioned. They must have been seen before this call.
     pub async fn settle(&self, seen: &BTreeSet<String>, since: SystemTime, wait: Duration) {
-        let unknown =
-            || seen.iter().filter(|uid| self.presence(uid).0 == ApiPresence::Unknown).cloned().collect::<Vec<_>>();
+        let is_unmentioned = |uid: &&String| {
+            let is_unknown = self.presence(uid).0 == ApiPresence::Unknown;
+            is_unknown && !self.pods().is_unreadable(uid)
+        };
+        let unknown = || seen.iter().filter(is_unmentioned).cloned().collect::<Vec<_>>();
         let Ok(client) = self.0.link.borrow().clone() else { return };
         let asked = Instant::now();
         let list = async {

@@ -9,8 +9,8 @@ use crate::model::{Hook, HookEvent, HookHandler};
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Spec {
-    pub termination_grace_period_seconds: Option<i64>,
-    containers: Option<Vec<Container>>,
+    pub termination_grace_period_seconds: Option<f64>,
+    containers: Vec<Container>,
     init_containers: Vec<Container>,
     resource_claims: Vec<Claim>,
 }
@@ -77,7 +77,7 @@ impl Spec {
 
     pub fn hooks(&self, statuses: &Status) -> Vec<Hook> {
         let mut hooks = Vec::new();
-        for Container { name, lifecycle } in self.containers.iter().flatten().chain(&self.init_containers) {
+        for Container { name, lifecycle } in self.containers.iter().chain(&self.init_containers) {
             for (event, handler) in
                 [(HookEvent::PostStart, &lifecycle.post_start), (HookEvent::PreStop, &lifecycle.pre_stop)]
             {

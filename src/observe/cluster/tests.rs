@@ -210,6 +210,24 @@ async fn a_silent_watch_is_renewed_and_the_link_falls_if_that_is_not_answered() 
     assert_eq!(cluster.presence("new").0, ApiPresence::Unknown);
 }
 
+#[tokio::test]
+async fn an_odd_pod_does_not_end_the_watch() {
+    let mut server = Server::start().await;
+    let folder = tempfile::tempdir().unwrap();
+    let cluster = server.cluster(&folder);
+    tokio::spawn(cluster.clone().watch(|| ()));
+    server.next().await.list_one_pod().await;
+    let mut watch = server.next().await;
+    let mut answer = String::from("HTTP/1.1 200 -\r\n\r\n");
+    for metadata in [json!({"uid": "here", "deletionTimestamp": 7}), json!(null), json!({"uid": "new"})] {
+        answer += &format!("{}\n", json!({"type": "MODIFIED", "object": {"metadata": metadata}}));
+    }
+    watch.stream.write_all(answer.as_bytes()).await.unwrap();
+    until(|| cluster.error().is_some() || cluster.presence("new").0 != ApiPresence::Unknown).await;
+    assert_eq!(cluster.error(), None);
+    assert_eq!(cluster.presence("here").0, ApiPresence::Unknown);
+}
+
 #[test]
 fn a_proxy_is_chosen_as_go_chooses_it() {
     let cases = [

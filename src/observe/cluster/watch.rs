@@ -59,13 +59,13 @@ impl Cluster {
             while let Some(event) = timeout(LONGEST_SILENCE, events.next()).await.unwrap_or(None) {
                 match event.context("watch pods")? {
                     WatchEvent::Added(pod) | WatchEvent::Modified(pod) => {
-                        version.clone_from(&pod.metadata.resource_version);
+                        version = pod.resource_version.clone().unwrap_or(version);
                         if self.pods().update(pod, SystemTime::now()) {
                             news();
                         }
                     }
                     WatchEvent::Deleted(pod) => {
-                        version.clone_from(&pod.metadata.resource_version);
+                        version = pod.resource_version.clone().unwrap_or(version);
                         self.pods().delete(pod, SystemTime::now());
                         news();
                     }
