@@ -1,6 +1,6 @@
 //! Binds the proxy's Unix socket, or takes it over from systemd or a predecessor.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt, lchown};
@@ -51,7 +51,8 @@ fn bind(path: &Path, runtime_socket: &Path) -> Result<Listener> {
     let folder = path.parent().context("it is no file's path")?;
     fs::DirBuilder::new().recursive(true).mode(0o755).create(folder).context("cannot create its folder")?;
     refuse_loop(path, runtime_socket)?;
-    let _turn = lock(folder);
+    // Two proxies that start together must not take each other's new socket for a stale one.
+    let _lock = crate::store::files::lock(&folder.join("listen.lock"), Duration::from_secs(1));
     remove_stale(path, &address)?;
 
     // The file takes the mode that the socket has at `bind`, and nobody can connect before `listen`.
@@ -70,19 +71,6 @@ fn bind(path: &Path, runtime_socket: &Path) -> Result<Listener> {
 
 fn new_socket() -> nix::Result<OwnedFd> {
     socket::socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, None)
-}
-
-/// Keeps two proxies that start together from taking each other's new socket for a stale one. Anyone can lock a
-/// folder, so the wait is short.
-fn lock(folder: &Path) -> Option<File> {
-    let folder = File::open(folder).ok()?;
-    for _ in 0..100 {
-        if folder.try_lock().is_ok() {
-            return Some(folder);
-        }
-        std::thread::sleep(Duration::from_millis(10));
-    }
-    None
 }
 
 fn remove_stale(path: &Path, address: &UnixAddr) -> Result<()> {

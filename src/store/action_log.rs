@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use nix::fcntl::{FallocateFlags, fallocate};
 use serde::{Deserialize, Serialize};
@@ -13,6 +14,10 @@ use crate::model::{Action, Cause, Finding, NodePath, Outcome, PodRef, Repair};
 
 const LOG: &str = "actions.log";
 const OVERFLOW: &str = "actions.overflow";
+/// A file of its own, since the log gets replaced.
+const LOCK: &str = "actions.lock";
+/// A writer that is stopped or waits for its disk must not hold up a repair for longer.
+const LOCK_WAIT: Duration = Duration::from_secs(1);
 /// Beyond this the log becomes `actions.log.1`, which replaces the one before.
 const ROTATE_AT: u64 = 4 << 20;
 /// The log's room on the disk is taken in advance: no repair is made without a record, and a full disk needs repairs.
@@ -132,8 +137,9 @@ impl ActionLog {
         }
         match self.write(&lines, durable) {
             Err(full) if super::is_full(&full) => {
-                let overflow = std::fs::create_dir_all(&self.overflow_dir).and_then(|()| lock(&self.overflow_dir));
-                overflow.and_then(|_turn| write_log(&self.overflow_dir, OVERFLOW, &lines, false)).map_err(|_| full)
+                let overflow =
+                    std::fs::create_dir_all(&self.overflow_dir).and_then(|()| Writer::of(&self.overflow_dir));
+                overflow.and_then(|overflow| overflow.append(OVERFLOW, &lines, false)).map_err(|_| full)
             }
             written => written,
         }
@@ -165,21 +171,23 @@ impl ActionLog {
     fn write(&self, lines: &[u8], durable: bool) -> io::Result<()> {
         let write = || {
             super::private_dir(&self.state_dir)?;
-            if self.has_overflow() {
-                self.take_overflow()?;
+            let writer = Writer::of(&self.state_dir)?;
+            if writer.is_alone() && self.has_overflow() {
+                self.take_overflow(&writer)?;
             }
-            let _turn = lock(&self.state_dir)?;
-            write_log(&self.state_dir, LOG, lines, durable)
+            writer.append(LOG, lines, durable)
         };
         write().doing("write the action log", self.state_dir.join(LOG).display())
     }
 
-    fn take_overflow(&self) -> io::Result<()> {
-        let _turn = lock(&self.overflow_dir)?;
-        let _other_turn = (self.state_dir != self.overflow_dir).then(|| lock(&self.state_dir)).transpose()?;
+    fn take_overflow(&self, writer: &Writer) -> io::Result<()> {
+        let overflow = (self.state_dir != self.overflow_dir).then(|| Writer::of(&self.overflow_dir)).transpose()?;
+        if overflow.as_ref().is_some_and(|overflow| !overflow.is_alone()) {
+            return Ok(());
+        }
         for file in [format!("{OVERFLOW}.1"), OVERFLOW.into()].map(|name| self.overflow_dir.join(name)) {
             if let Some(lines) = read_file(&file)? {
-                write_log(&self.state_dir, LOG, &lines, true)?;
+                writer.append(LOG, &lines, true)?;
                 std::fs::remove_file(file)?;
             }
         }
@@ -187,32 +195,46 @@ impl ActionLog {
     }
 }
 
-/// The lock is on the folder, since the file gets replaced.
-fn lock(folder: &Path) -> io::Result<File> {
-    let folder = File::open(folder)?;
-    folder.lock().map(|()| folder)
+/// Writes the logs in one folder. If it did not get the lock it only appends, which harms no other writer's lines.
+struct Writer<'a> {
+    folder: &'a Path,
+    lock: Option<File>,
 }
 
-fn write_log(folder: &Path, name: &str, lines: &[u8], durable: bool) -> io::Result<()> {
-    let path = folder.join(name);
-    if path.metadata().is_ok_and(|log| log.len() >= ROTATE_AT) {
-        std::fs::rename(&path, folder.join(format!("{name}.1")))?;
+impl<'a> Writer<'a> {
+    fn of(folder: &'a Path) -> io::Result<Self> {
+        Ok(Self { folder, lock: super::files::lock(&folder.join(LOCK), LOCK_WAIT)? })
     }
-    let mut log = File::options().read(true).append(true).create(true).mode(0o600).open(&path)?;
-    if name == LOG {
-        // Not every filesystem can, and the write tells whether there is room.
-        let _ = fallocate(&log, FallocateFlags::FALLOC_FL_KEEP_SIZE, 0, RESERVED);
+
+    fn is_alone(&self) -> bool {
+        self.lock.is_some()
     }
-    let (length, mut last) = (log.metadata()?.len(), [b'\n']);
-    log.read_at(&mut last, length.saturating_sub(1))?;
-    // A crash may have torn the last line.
-    let written = log.write_all(if last == [b'\n'] { b"" } else { b"\n" }).and_then(|()| log.write_all(lines));
-    // The lines are written again elsewhere, so none of them may stay.
-    written.inspect_err(|_| _ = log.set_len(length))?;
-    if length == 0 {
-        File::open(folder)?.sync_all()?;
+
+    fn append(&self, name: &str, lines: &[u8], durable: bool) -> io::Result<()> {
+        let path = self.folder.join(name);
+        if self.is_alone() && path.metadata().is_ok_and(|log| log.len() >= ROTATE_AT) {
+            std::fs::rename(&path, self.folder.join(format!("{name}.1")))?;
+        }
+        let mut log = File::options().read(true).append(true).create(true).mode(0o600).open(&path)?;
+        if name == LOG {
+            // Not every filesystem can, and the write tells whether there is room.
+            let _ = fallocate(&log, FallocateFlags::FALLOC_FL_KEEP_SIZE, 0, RESERVED);
+        }
+        let length = log.metadata()?.len();
+        let mut last = [b'\n'];
+        log.read_at(&mut last, length.saturating_sub(1))?;
+        // A crash may have torn the last line.
+        let written = log.write_all(if last == [b'\n'] { b"" } else { b"\n" }).and_then(|()| log.write_all(lines));
+        if written.is_err() && self.is_alone() {
+            // The lines are written again elsewhere, so none of them may stay.
+            let _ = log.set_len(length);
+        }
+        written?;
+        if length == 0 {
+            File::open(self.folder)?.sync_all()?;
+        }
+        if durable { log.sync_data() } else { Ok(()) }
     }
-    if durable { log.sync_data() } else { Ok(()) }
 }
 
 #[cfg(test)]
@@ -254,5 +276,19 @@ mod tests {
         let size: u64 =
             std::fs::read_dir(state.path()).unwrap().map(|file| file.unwrap().metadata().unwrap().len()).sum();
         assert!(size < 2 * ROTATE_AT + (2 << 20), "{size}");
+    }
+
+    #[test]
+    fn no_lock_that_another_holds_keeps_a_line_from_the_log() {
+        use std::os::unix::fs::MetadataExt;
+        let state = tempfile::tempdir().unwrap();
+        let log = ActionLog::new(state.path(), &state.path().join("socket"));
+        let item = Item { id: "id", pod: &PodRef::default(), cause: Cause::ParkedVolume, path: &NodePath::default() };
+        let folder = File::open(state.path()).unwrap();
+        folder.lock().unwrap();
+        let stopped_writer = super::super::files::lock(&state.path().join(LOCK), Duration::ZERO).unwrap().unwrap();
+        assert_eq!(stopped_writer.metadata().unwrap().mode() & 0o077, 0, "other users can open the lock");
+        log.around(&item, "move".into(), || Ok(())).unwrap();
+        assert_eq!(log.read().unwrap()[0].outcome.as_deref(), Some("done"));
     }
 }

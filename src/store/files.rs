@@ -1,9 +1,10 @@
-//! Small files that are replaced whole or not at all.
+//! Small files that are replaced whole or not at all, and lock files.
 
-use std::fs::{self, File, Permissions};
-use std::io::Write;
+use std::fs::{self, File, Permissions, TryLockError};
+use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
@@ -58,6 +59,22 @@ pub fn write_json(path: &str, value: &impl Serialize) -> Result<()> {
 /// A file that is already gone is no error.
 pub fn remove(path: impl AsRef<Path>) -> Result<()> {
     if_present(fs::remove_file(&path)).map(drop).with_context(|| format!("cannot remove {}", path.as_ref().display()))
+}
+
+/// Locks a file that only its owner can open. Any user could lock a folder, or a file that all may read.
+/// None if another process kept the lock throughout the wait.
+pub fn lock(path: &Path, wait: Duration) -> io::Result<Option<File>> {
+    let flags = nix::libc::O_NOFOLLOW | nix::libc::O_NONBLOCK;
+    let file = File::options().append(true).create(true).mode(0o600).custom_flags(flags).open(path)?;
+    let deadline = Instant::now() + wait;
+    loop {
+        match file.try_lock() {
+            Ok(()) => return Ok(Some(file)),
+            Err(TryLockError::WouldBlock) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(2)),
+            Err(TryLockError::WouldBlock) => return Ok(None),
+            Err(TryLockError::Error(error)) => return Err(error),
+        }
+    }
 }
 
 #[cfg(test)]

@@ -58,10 +58,9 @@ pub struct Lock(#[expect(dead_code, reason = "closing it unlocks")] File);
 
 impl Lock {
     pub fn take() -> Result<Self> {
-        use std::os::unix::fs::OpenOptionsExt;
         fs::create_dir_all("/run/cri-janitor").context("cannot create /run/cri-janitor")?;
-        let file = File::options().append(true).create(true).mode(0o600).open(LOCK).context(LOCK)?;
-        file.try_lock().ok().context("another install or uninstall is running on this node")?;
+        let file = files::lock(LOCK.as_ref(), std::time::Duration::ZERO).context(LOCK)?;
+        let file = file.context("another install or uninstall is running on this node")?;
         Ok(Self(file))
     }
 }
