@@ -21,7 +21,9 @@ pub fn run(args: Config) -> Result<ExitCode> {
     }
     let args = if pod::is_supervised() { pod::enter_host_with(args)? } else { args };
     logging::start();
-    let settings = Settings::resolve(&args)?;
+    let mut settings = Settings::resolve(&args)?;
+    // An agent that stands by never reloads. One that acts tries again, and reports a failure.
+    let _ = settings.source.save();
     block_on(async {
         let (metrics, stop, proxy) = (Metrics::default(), CancellationToken::new(), watch::Sender::new(None));
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);

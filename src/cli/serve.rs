@@ -61,7 +61,7 @@ impl Server {
             // A reload may fail, since the predecessor then goes on. A start may not.
             (Err(error), Some(record)) if role == Role::First => {
                 record.relay_only = Some(format!("of an error in the {error:#}"));
-                Settings::salvaged(args)
+                Settings::despite_errors(args)
             }
             (settings, _) => settings?,
         };

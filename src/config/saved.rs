@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Config, DEFAULT_CONFIG, DEFAULT_STATE_DIR};
-use crate::kernel::{Dir, if_present};
+use super::{Config, DEFAULT_CONFIG, DEFAULT_STATE_DIR, run_dir};
+use crate::kernel::if_present;
+use crate::model::fingerprint;
 use crate::store;
 
 #[derive(Serialize, Deserialize)]
@@ -15,63 +16,83 @@ struct Record {
     text: String,
 }
 
-pub enum Copy {
-    Absent,
-    Current(String),
-    /// The operator may have chosen something else since. The text is empty if it cannot be read.
-    Doubtful(String),
+pub enum Saved {
+    /// Nothing shows that there ever was a config file.
+    Never,
+    Text(String),
+    /// There was a config file, and its text is not known.
+    Lost,
 }
 
-#[derive(Clone, Debug)]
-pub struct Saved {
-    folder: PathBuf,
-    current: String,
-    stale: String,
+pub struct SavedConfig {
+    state_dir: PathBuf,
+    /// Tells the config files of one node apart.
+    suffix: String,
 }
 
-impl Saved {
+impl SavedConfig {
     /// Only flags decide the place, since `state-dir` is lost along with the file.
     pub fn of(args: &Config) -> Self {
-        let path = args.config.as_deref().and_then(|path| std::path::absolute(path).ok());
-        let name = match path.filter(|path| path != Path::new(DEFAULT_CONFIG)) {
-            Some(path) => format!("last-config-{}", crate::model::fingerprint(path.as_os_str().as_encoded_bytes())),
-            None => "last-config".into(),
+        let path = std::path::absolute(args.config_path()).unwrap_or_default();
+        let suffix = if args.pod.is_some() {
+            "-agent".into()
+        } else if path == Path::new(DEFAULT_CONFIG) {
+            String::new()
+        } else {
+            format!("-{}", fingerprint(path.as_os_str().as_encoded_bytes()))
         };
-        let folder = args.state_dir.clone().unwrap_or_else(|| DEFAULT_STATE_DIR.into());
-        Self { folder, current: format!("{name}.json"), stale: format!("{name}.stale") }
+        Self { state_dir: args.state_dir.clone().unwrap_or_else(|| DEFAULT_STATE_DIR.into()), suffix }
     }
 
-    pub fn load(&self) -> Copy {
-        let read = |name| if_present(fs::read(self.folder.join(name))).transpose();
-        let text = |bytes: io::Result<Vec<u8>>| Some(store::decode::<Record>(&bytes.ok()?).ok()?.text);
-        match read(&self.current).map(text) {
-            Some(Some(text)) => Copy::Current(text),
-            Some(None) => Copy::Doubtful(String::new()),
-            None => read(&self.stale).map_or(Copy::Absent, |bytes| Copy::Doubtful(text(bytes).unwrap_or_default())),
+    pub fn load(&self) -> Saved {
+        match fs::read(self.copy()).and_then(|bytes| store::decode::<Record>(&bytes)) {
+            Ok(record) => Saved::Text(record.text),
+            Err(_) if self.files().any(|file| file.try_exists().unwrap_or(true)) => Saved::Lost,
+            Err(_) => Saved::Never,
         }
     }
 
-    /// If this fails, the older copy is marked as stale, which needs no free space.
     pub fn store(&self, text: &str) -> io::Result<()> {
-        if matches!(self.load(), Copy::Current(saved) if saved == text) {
-            return Ok(());
+        let written = self.write(text);
+        if written.is_err() {
+            // The older copy may allow more than the operator does now. Emptying it needs no free space.
+            let _ = File::create(self.copy());
         }
-        let write = || {
-            fs::create_dir_all(&self.folder)?;
-            Dir::trusted(&self.folder)?.write(&self.current, &store::encode(&Record { text: text.into() })?, true)
-        };
-        let stale = self.folder.join(&self.stale);
-        let written = write();
-        if written.is_ok() {
-            let _ = fs::remove_file(&stale);
-        } else if fs::rename(self.folder.join(&self.current), &stale).is_err() {
-            let _ = File::options().append(true).create(true).open(&stale);
+        let _ = fs::create_dir_all(run_dir(&self.state_dir));
+        for marker in self.markers() {
+            // Either one is enough, and so is the copy.
+            let _ = File::create(marker);
         }
         written
     }
 
     pub fn forget(&self) -> io::Result<()> {
-        let remove = |name| if_present(fs::remove_file(self.folder.join(name)));
-        remove(&self.current).and_then(|_| remove(&self.stale)).map(drop)
+        self.files().try_for_each(|file| if_present(fs::remove_file(file)).map(drop))
+    }
+
+    fn write(&self, text: &str) -> io::Result<()> {
+        if matches!(self.load(), Saved::Text(saved) if saved == text) {
+            return Ok(());
+        }
+        let record = store::encode(&Record { text: text.into() })?;
+        store::private_dir(&self.state_dir)?.write(self.name(), &record, true)
+    }
+
+    fn name(&self) -> String {
+        format!("last-config{}.json", self.suffix)
+    }
+
+    fn copy(&self) -> PathBuf {
+        self.state_dir.join(self.name())
+    }
+
+    /// Empty files which say that there was a config file. One outlives a reboot, and one the state folder.
+    fn markers(&self) -> [PathBuf; 2] {
+        [&self.state_dir, &run_dir(&self.state_dir)].map(|folder| folder.join(format!("had-config{}", self.suffix)))
+    }
+
+    /// Version 0.1.0 may have left its copy under the name `.stale`.
+    fn files(&self) -> impl Iterator<Item = PathBuf> {
+        [self.copy(), self.copy().with_extension("stale")].into_iter().chain(self.markers())
     }
 }

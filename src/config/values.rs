@@ -1,15 +1,17 @@
 //! What the operator has set: in the flags that every command on a node takes, or in the TOML config file.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use serde::{Deserialize, Deserializer, de::Error};
 
-use crate::model::{Mode, PodRules, PodSelector, Policy, Repair};
+use super::DEFAULT_CONFIG;
+use crate::model::{LONGEST_WAIT, Mode, PodRules, PodSelector, Policy, Repair};
 
 #[derive(Clone, Debug, Default, PartialEq, clap::Args, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -36,14 +38,14 @@ pub struct Config {
     #[arg(long, value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
     /// How much may be changed [default: repair]
-    #[arg(long)]
+    #[arg(long, ignore_case = true)]
     pub mode: Option<Mode>,
     /// How long a CSI driver or a hung process gets before the janitor steps in [default: 30s]
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     #[serde(deserialize_with = "duration")]
     pub patience: Option<Duration>,
     /// How long a status call may take before the proxy answers for the runtime [default: 3s]
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     #[serde(deserialize_with = "duration")]
     pub status_timeout: Option<Duration>,
     /// Where metrics and health are served; a bare :PORT is on loopback [default: 127.0.0.1:9464]
@@ -68,9 +70,30 @@ pub struct Config {
     #[arg(skip)]
     #[serde(skip)]
     pub token_file: Option<PathBuf>,
+    #[arg(skip)]
+    #[serde(skip)]
+    pub pod: Option<PodConfig>,
+}
+
+/// What a process took along from the agent's pod when it entered the host.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PodConfig {
+    pub config_file: FileContent,
+    pub node_name: Option<String>,
+}
+
+/// What one read of the config file found.
+pub type FileContent = Result<Vec<u8>, ErrorKind>;
+
+pub fn read_content(path: &Path) -> FileContent {
+    std::fs::read(path).map_err(|error| error.kind())
 }
 
 impl Config {
+    pub fn config_path(&self) -> &Path {
+        self.config.as_deref().unwrap_or(Path::new(DEFAULT_CONFIG))
+    }
+
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         let line = |offset: usize| 1 + bytes.iter().take(offset).filter(|byte| **byte == b'\n').count();
         let text = str::from_utf8(bytes)
@@ -99,31 +122,6 @@ impl Config {
         Self { listen, runtime_endpoint, kubeconfig, node_name, kubelet_root, state_dir, ..Self::default() }
     }
 
-    pub fn allows_more_than(&self, other: &Self) -> bool {
-        let mut lowered = self.clone();
-        lowered.lower_to(other);
-        lowered.policy() != self.policy()
-    }
-
-    /// Allows only what `other` does too.
-    pub fn lower_to(&mut self, other: &Self) {
-        let (own, other) = (self.policy(), other.policy());
-        self.mode = Some(own.mode.min(other.mode));
-        self.patience = Some(own.patience.max(other.patience));
-        self.max_repairs_per_minute = NonZeroU32::new(own.max_repairs_per_minute.min(other.max_repairs_per_minute));
-        self.skip.extend(other.rules.skip);
-        self.force.retain(|rule| other.rules.force.contains(rule));
-        self.repairs.extend(other.disabled.into_iter().map(|kind| (kind, false)));
-    }
-
-    /// Takes each line of a broken file that can be read by itself.
-    pub fn salvage(&mut self, text: &str) {
-        for line in text.lines() {
-            let parsed = Self::parse(line.as_bytes()).or_else(|_| Self::parse(format!("[repairs]\n{line}").as_bytes()));
-            *self = parsed.unwrap_or_default().over(self);
-        }
-    }
-
     /// With `base` where this one is silent.
     pub fn over(&self, base: &Self) -> Self {
         let (top, base) = (self.clone(), base.clone());
@@ -144,6 +142,7 @@ impl Config {
             force: &top.force | &base.force,
             config: top.config,
             token_file: top.token_file,
+            pod: top.pod,
         }
     }
 }
@@ -162,19 +161,35 @@ fn usual_slip(text: &str, number: usize) -> Option<String> {
 }
 
 fn socket_path(endpoint: &str) -> Result<PathBuf, String> {
-    let path = endpoint.strip_prefix("unix://").unwrap_or(endpoint);
+    let path = match endpoint.split_once("://") {
+        Some((scheme, path)) if scheme.eq_ignore_ascii_case("unix") => path,
+        _ => endpoint,
+    };
     let socket = path.starts_with('/').then(|| path.into());
     socket.ok_or_else(|| format!("{endpoint:?} is no Unix socket endpoint: write unix:///absolute/path"))
 }
 
 fn socket_address(address: &str) -> Result<SocketAddr, String> {
-    let numeric = match address.rsplit_once(':') {
+    let numeric = match address.to_lowercase().rsplit_once(':') {
         Some(("" | "localhost", port)) => format!("127.0.0.1:{port}"),
         // A manifest puts brackets around the node's address, in case that is IPv6.
         Some((host, port)) if !host.contains(':') => format!("{}:{port}", host.trim_matches(['[', ']'])),
         _ => address.to_owned(),
     };
     numeric.parse().map_err(|_| format!("{address:?} is no address: write IP:PORT, or :PORT for loopback"))
+}
+
+fn parse_duration(text: &str) -> Result<Duration, String> {
+    // humantime alone would read "2M" as two months.
+    match humantime::parse_duration(&text.to_lowercase()) {
+        Ok(duration) if duration <= LONGEST_WAIT => Ok(duration),
+        Ok(_) => Err(format!("{text:?} is too long: write at most \"100y\"")),
+        Err(_) => Err(no_duration(format_args!("{text:?}"))),
+    }
+}
+
+fn no_duration(value: impl std::fmt::Display) -> String {
+    format!("{value} is no duration: write it with a unit, like \"30s\" or \"2m\"")
 }
 
 fn endpoint<'de, D: Deserializer<'de>>(from: D) -> Result<Option<PathBuf>, D::Error> {
@@ -193,9 +208,8 @@ fn address<'de, D: Deserializer<'de>>(from: D) -> Result<Option<SocketAddr>, D::
 
 fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
     let value = toml::Value::deserialize(from)?;
-    (value.as_str().and_then(|text| humantime::parse_duration(text).ok()).map(Some)).ok_or_else(|| {
-        D::Error::custom(format!("{value} is no duration: write it with a unit, like \"30s\" or \"2m\""))
-    })
+    let text = value.as_str().ok_or_else(|| no_duration(&value));
+    text.and_then(parse_duration).map(Some).map_err(D::Error::custom)
 }
 
 #[cfg(test)]
@@ -234,11 +248,19 @@ mod tests {
     }
 
     #[test]
-    fn a_lost_skip_rule_or_a_new_force_rule_allows_more() {
-        let [skip, none, force] = ["skip = [{namespace = 'a'}]", "", "force = [{labels = {a = 'b'}}]"]
-            .map(|it| Config::parse(it.as_bytes()).unwrap());
-        assert!(none.allows_more_than(&skip) && force.allows_more_than(&none));
-        assert!(!skip.allows_more_than(&none) && !none.allows_more_than(&force));
+    fn values_are_read_in_any_letter_case() {
+        #[derive(clap::Parser)]
+        struct Flags {
+            #[command(flatten)]
+            config: Config,
+        }
+        let file = |text: &str| Config::parse(text.as_bytes()).unwrap();
+        let lower = file("mode = 'observe'\npatience = '2m'\nlisten = 'unix:///A'\nmetrics-address = 'localhost:1'");
+        let upper = file("mode = 'OBSERVE'\npatience = '2M'\nlisten = 'UNIX:///A'\nmetrics-address = 'LOCALHOST:1'");
+        let flags = "cri-janitor --mode Observe --patience 2M --listen Unix:///A --metrics-address LocalHost:1";
+        assert_eq!(upper, lower);
+        assert_eq!(<Flags as clap::Parser>::parse_from(flags.split(' ')).config, lower);
+        assert!(file("skip = [{namespace = 'DB'}]").policy().rules.skips("db", Some(&Default::default())));
     }
 
     #[test]
@@ -249,6 +271,8 @@ mod tests {
         assert!(error(b"[[skip]]\nnamespaces = ['a']").starts_with("line 2: unknown field `namespaces`"));
         assert!(error(b"# YAML\nmode: force").starts_with("line 2: this looks like YAML"));
         assert!(error(b"[repairs]\nthaw = true\nmode = 'force'").starts_with("line 3: `mode` stands below [repairs]"));
+        assert!(error(b"patience = '500000000000y'").contains("too long"));
+        assert!(error(b"mode = 'watch'").starts_with("line 1: \"watch\" is no mode"));
         assert!(error(b"patience = 5").starts_with("line 1: 5 is no duration"));
         assert!(error(b"[repairs]\nthaw = true\nthow = false").starts_with("line 3: unknown variant `thow`"));
         assert!(error(b"\n# caf\xe9").starts_with("line 2: not UTF-8"));

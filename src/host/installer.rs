@@ -16,11 +16,10 @@ use tokio::time::sleep;
 use super::health;
 use crate::apiserver;
 use crate::apiserver::is_conflict;
-use crate::config::Config;
+use crate::config::{Config, Settings};
 use crate::host::install::{self, Options, undo};
 use crate::rollout::manifests::CONFIG_VARIABLE;
 use crate::rollout::order::{Order, Progress, REPORT, REVERT, Report, UNINSTALL};
-use crate::service::best_settings;
 use crate::service::pod::{enter_host, keep_in_reach};
 use crate::store::files;
 
@@ -32,7 +31,7 @@ const CONFIG_FILE: &str = "/dev/shm/config.toml";
 pub fn readiness() -> Result<impl Future<Output = Result<()>>> {
     ensure!(files::read(READY_FILE)?.is_some_and(|mark| !mark.is_empty()), "not installed; see this pod's log");
     enter_host()?;
-    Ok(async { health::probe(&best_settings(&Config::default()).listen).await.map(drop) })
+    Ok(async { health::probe(&Settings::despite_errors(&Config::default()).listen).await.map(drop) })
 }
 
 pub struct Installer {
@@ -72,7 +71,7 @@ impl Installer {
     /// Does what the node's labels ask, if that is new, and waits for a change.
     async fn turn(&self, carried_out: &mut Option<Report>) -> Result<()> {
         let guess = Config::default();
-        let kubeconfig = best_settings(&install::complete_args(&guess).unwrap_or(guess)).kubeconfig;
+        let kubeconfig = Settings::despite_errors(&install::complete_args(&guess).unwrap_or(guess)).kubeconfig;
         // A new client each time, because the kubelet's certificate rotates.
         let nodes = Api::<Node>::all(apiserver::kube_client(&kubeconfig).await?);
         let node = nodes.get(&self.node).await?;

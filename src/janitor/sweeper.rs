@@ -69,7 +69,9 @@ impl Sweeper {
         let (mut rest, mut was_asked) = (Rest::new(Instant::now()), true);
         loop {
             let began = Instant::now();
-            reloader.reload(&self.policy, &self.reporter, &self.metrics);
+            if let Some(wait) = reloader.reload(&self.policy, &self.reporter, &self.metrics) {
+                self.timer.sweep_within(wait);
+            }
             let signs = self.observer.signs().await.map(|signs| (signs, self.policy.current()));
             if self.leaves_it_to_the_agent() {
                 rest = Rest::new(began);

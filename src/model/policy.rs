@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "lowercase", try_from = "String")]
 #[derive(clap::ValueEnum, strum::Display, strum::IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
 pub enum Mode {
@@ -17,6 +17,17 @@ pub enum Mode {
     Repair,
     /// Also kill a hung shim and abort a hung mount
     Force,
+}
+
+/// In any letter case.
+impl TryFrom<String> for Mode {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let ignore_case = true;
+        clap::ValueEnum::from_str(&text, ignore_case)
+            .map_err(|_| format!("{text:?} is no mode: write \"observe\", \"repair\" or \"force\""))
+    }
 }
 
 /// A kind of repair, with its own switch in the config file.
@@ -75,7 +86,7 @@ impl PodRules {
 
 impl PodSelector {
     fn matches(&self, namespace: &str, labels: &Labels) -> bool {
-        self.namespace.as_ref().is_none_or(|wanted| wanted == namespace)
+        self.namespace.as_ref().is_none_or(|wanted| wanted.eq_ignore_ascii_case(namespace))
             && self.labels.iter().all(|(key, value)| labels.get(key) == Some(value))
     }
 }

@@ -7,7 +7,6 @@ mod record;
 
 use sd_notify::NotifyState;
 
-use crate::config::{Config, Settings};
 pub use record::Record;
 
 /// Whether systemd started this process. Only then is a failed start worse than a degraded one.
@@ -29,9 +28,4 @@ pub async fn feed_watchdog() -> std::convert::Infallible {
         notify(&[NotifyState::Watchdog]);
         tokio::time::sleep(limit / 4).await;
     }
-}
-
-/// The settings, for work that a broken config file must not stop.
-pub fn best_settings(args: &Config) -> Settings {
-    Settings::resolve(args).unwrap_or_else(|_| Settings::salvaged(args))
 }

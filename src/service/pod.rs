@@ -12,10 +12,9 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::config::{Config, DEFAULT_CONFIG};
+use crate::config::{Config, PodConfig, read_content};
 use crate::kernel::{if_present, process};
 use crate::kubelet::Kubelet;
-use crate::store::files;
 
 /// The agent's pod has its node's name in this variable. The commands that are run in it then work on the host.
 const NODE: &str = "CRI_JANITOR_POD_ON_NODE";
@@ -68,14 +67,10 @@ pub fn enter_host() -> Result<()> {
 
 /// The same, taking along what is only in the pod. Its config file is read once, since a change makes a new pod.
 pub fn enter_host_with(args: Config) -> Result<Config> {
-    let path = args.config.clone().unwrap_or(DEFAULT_CONFIG.into());
-    let text = files::read(&path)?.or(args.config.is_none().then(Vec::new));
-    let file = text.context("it is missing").and_then(|text| Config::parse(&text));
-    let file = file.with_context(|| format!("config file {}", path.display()))?;
+    let pod = PodConfig { config_file: read_content(args.config_path()), node_name: std::env::var(NODE).ok() };
     let token_file = if_present(keep_in_reach(ACCOUNT.as_ref()))?.map(|account| account.join("token"));
-    let node = Config { node_name: std::env::var(NODE).ok(), ..Config::default() };
     enter_host()?;
-    Ok(Config { config: Some("/dev/null".into()), token_file, ..args.over(&file).over(&node) })
+    Ok(Config { pod: Some(pod), token_file, ..args })
 }
 
 /// A path that leads to this file or folder of the pod from the host too, for as long as the process lives.

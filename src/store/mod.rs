@@ -60,7 +60,7 @@ fn is_full(error: &io::Error) -> bool {
 }
 
 /// Opens a folder of the janitor's own, making it for root alone if it is missing.
-fn private_dir(path: &Path) -> io::Result<Dir> {
+pub fn private_dir(path: &Path) -> io::Result<Dir> {
     if let Some(parent) = path.parent() {
         // The socket may share the parent, and must stay reachable for its group.
         std::fs::create_dir_all(parent).doing("create", parent.display())?;

@@ -56,6 +56,10 @@ pub fn a_lost_config_raises_nothing(name: &str) {
     assert_held("is missing");
     pod.sh(&format!("head -n 1 {config}.kept >{config}"));
     assert_held("no longer names a mode");
+    janitor::kill();
+    pod.sh(&format!("rm {config} /var/lib/cri-janitor/last-config.json /var/lib/cri-janitor/had-config"));
+    janitor::start(&[]);
+    assert_held("No copy of it is saved");
     assert!(pod.object().is_some());
 
     pod.sh(&format!("mv {config}.kept {config}"));

@@ -103,22 +103,19 @@ pub async fn run(mut command: Command) -> Result<ExitCode> {
     }
 }
 
-/// In the agent's pod a command works on the host, with that pod's settings. The mode there speaks for the agent alone.
+/// In the agent's pod a command works on the host, with that pod's settings.
 pub(super) fn on_the_host(args: &Config) -> Result<Config> {
-    if !pod::is_the_agents() {
-        return Ok(args.clone());
-    }
-    Ok(Config { mode: args.mode, ..pod::enter_host_with(args.clone())? })
+    if pod::is_the_agents() { pod::enter_host_with(args.clone()) } else { Ok(args.clone()) }
 }
 
 /// For a command that repairs nothing, which a typo in the config file must not disable.
 fn despite_a_typo(args: &Config) -> Result<Settings> {
     Settings::resolve(args).or_else(|error| {
-        if args.config.as_ref().is_some_and(|file| !file.exists()) {
+        if args.pod.is_none() && args.config.as_ref().is_some_and(|file| !file.exists()) {
             return Err(error);
         }
-        eprintln!("cri-janitor: {error:#}. Going on with its other lines");
-        Ok(Settings::salvaged(args))
+        eprintln!("cri-janitor: {error:#}. Going on without that file");
+        Ok(Settings::despite_errors(args))
     })
 }
 

@@ -83,6 +83,10 @@ impl Tried {
 pub async fn run(apply: bool, wanted: Option<&str>, common: &Common) -> Result<ExitCode> {
     let mut settings = Settings::resolve(&common.node)?;
     ensure!(!apply || common.node.mode != Some(Mode::Observe), "--mode observe changes nothing: leave out --apply");
+    if common.node.pod.is_some() {
+        // The mode in the agent's pod speaks for the agent alone.
+        settings.policy.mode = common.node.mode.unwrap_or_default();
+    }
     // A config file in `observe` mode speaks for the proxy, not for an operator who has typed --apply.
     settings.policy.mode = if apply { settings.policy.mode.max(Mode::Repair) } else { Mode::Observe };
     (settings.policy.parks_while_observing, settings.policy.actor) = (false, Actor::Operator);

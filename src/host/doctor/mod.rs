@@ -87,11 +87,11 @@ pub async fn examine(args: &Config) -> Vec<Check> {
                 .downcast_ref()
                 .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::PermissionDenied) =>
         {
-            (Settings::salvaged(args), skip("needs root"))
+            (Settings::despite_errors(args), skip("needs root"))
         }
         Err(error) => {
             let fix = "correct the file, then run `systemctl reload cri-janitor` if it is installed";
-            (Settings::salvaged(args), fail(format!("{error:#}"), fix))
+            (Settings::despite_errors(args), fail(format!("{error:#}"), fix))
         }
     };
     if !nix::unistd::geteuid().is_root() {

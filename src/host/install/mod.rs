@@ -21,7 +21,7 @@ use super::doctor::{self, Check, Verdict};
 use super::health;
 use super::systemctl::{self, SERVICE, SOCKET};
 use crate::config::{Config, Settings};
-use crate::service::{Record, best_settings};
+use crate::service::Record;
 use crate::store::files;
 use plan::Plan;
 pub use plan::complete_args;
@@ -220,7 +220,7 @@ pub async fn await_healthy(limit: Duration) -> Result<()> {
         ensure!(Instant::now() < deadline, "the installation was cut short");
         sleep(Duration::from_millis(250)).await;
     }
-    let settings = best_settings(&Config::default());
+    let settings = Settings::despite_errors(&Config::default());
     let health = health::await_healthy(&settings, !Mark::ServiceOnly.is_set(), limit, undo::ensure_armed).await;
     if !undo::is_armed() {
         return Ok(());

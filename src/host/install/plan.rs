@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::endpoint::{self, Edit};
@@ -88,13 +88,15 @@ pub fn complete_args(args: &Config) -> Result<Config> {
 fn config_text(args: &Config, settings: &Settings) -> Result<String> {
     match settings.source.text() {
         Some(text) => Ok(text.into()),
-        None => Ok(files::read_text(args.config.as_deref().unwrap_or(Path::new(DEFAULT_CONFIG)))?.unwrap_or_default()),
+        None => Ok(files::read_text(args.config_path())?.unwrap_or_default()),
     }
 }
 
 pub fn make(args: &Config, options: &Options) -> Result<Plan> {
     let mut settings = Settings::resolve(args)?;
-    ensure!(!settings.source.is_partial(), "the config file is being written; run this again");
+    if let Some(trouble) = settings.source.trouble().filter(|_| settings.source.is_partial()) {
+        bail!("{trouble}. An installation would write over it");
+    }
     let config = config::with_flags(&config_text(args, &settings)?, args)?;
     settings.policy.mode = config::parse(&config)?["mode"].clone().try_into()?;
     let mut record =

@@ -146,12 +146,9 @@ undo_files own || failed=yes
 systemctl daemon-reload
 # The old version must not be blamed for the new one's crashes.
 rm -f /run/cri-janitor/service.json
-# The saved copy is of the config that was just undone. With no file to go back to, its paths are still of use.
-if [ -e /etc/cri-janitor/config.toml ] || [ ! -e "$state/receipt.json" ]; then
-  rm -f /var/lib/cri-janitor/last-config.json /var/lib/cri-janitor/last-config.stale
-elif [ -e /var/lib/cri-janitor/last-config.json ]; then
-  mv -f /var/lib/cri-janitor/last-config.json /var/lib/cri-janitor/last-config.stale
-fi
+# The saved copy is of the config that was just undone. Where an install record stays, it shows that there was a file.
+rm -f /var/lib/cri-janitor/last-config.json /var/lib/cri-janitor/last-config.stale
+rm -f /var/lib/cri-janitor/had-config /run/cri-janitor/had-config
 # Not before the old files are back: while the socket listens, any call starts whichever binary is on the disk.
 [ ! -e "$reverting/was-running" ] || systemctl restart cri-janitor.service
 restart_kubelet

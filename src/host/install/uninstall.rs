@@ -15,7 +15,7 @@ use crate::config::{Config, DEFAULT_CONFIG, INSTALL_RECORD, Settings, forget_sav
 use crate::host::systemctl::{self, KUBELET, SERVICE, SOCKET};
 use crate::parking::offline;
 use crate::report::condition;
-use crate::service::{Record, best_settings};
+use crate::service::Record;
 use crate::store::{files, home, parked};
 
 /// The kubelet has no runtime meanwhile, and after 30 s its node would be NotReady.
@@ -27,7 +27,7 @@ pub async fn uninstall(args: &Config, dry_run: bool) -> Result<()> {
     if lock.is_some() && undo::is_reverting() {
         undo::revert("").await?;
     }
-    let settings = best_settings(args);
+    let settings = Settings::despite_errors(args);
     let record = InstallRecord::load().unwrap_or_else(|error| {
         say(format!("Going on without it: {error:#}"));
         None
@@ -147,7 +147,7 @@ fn stop_service() -> Result<()> {
 /// For the revert script, which has stopped the proxy.
 pub async fn restore_parked() -> Result<()> {
     ensure!(Record::current().is_none(), "{SERVICE} is running, and would park them again");
-    restore(&best_settings(&Config::default())).await
+    restore(&Settings::despite_errors(&Config::default())).await
 }
 
 async fn restore(settings: &Settings) -> Result<()> {
