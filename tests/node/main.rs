@@ -18,6 +18,7 @@ mod injection;
 mod layouts;
 mod leftovers;
 mod matrix;
+mod neighbours;
 mod nfs;
 mod observing;
 mod policy;
@@ -109,6 +110,7 @@ fn main() -> ExitCode {
                 commands::bad_input_is_named,
                 commands::sweep_shows_its_progress_on_a_terminal_alone,
                 commands::man_pages_and_completions_are_written,
+                neighbours::odd_pods_and_a_locked_state_folder_stop_no_repair,
                 control::pod_opts_out,
                 control::opted_out_pod_is_still_guarded,
                 control::action_is_logged_before_it_is_done,
@@ -121,6 +123,7 @@ fn main() -> ExitCode {
                 control::a_lost_config_raises_nothing,
                 control::a_full_state_folder_brings_back_no_earlier_mode,
                 control::one_repair_is_switched_off,
+                control::the_skip_annotation_is_switched_off,
                 control::rate_limit_pauses_and_reports,
                 policy::rules_and_metrics_from_observe_to_force,
                 control::health_follows_the_runtime,
