@@ -66,6 +66,9 @@ pub struct Config {
     #[arg(skip)]
     #[serde(deserialize_with = "selectors")]
     pub force: BTreeSet<PodSelector>,
+    /// Whether a pod's own `cri-janitor/skip` annotation counts.
+    #[arg(skip)]
+    pub skip_annotation: Option<bool>,
     /// The token of the agent's pod.
     #[arg(skip)]
     #[serde(skip)]
@@ -111,7 +114,11 @@ impl Config {
             patience: self.patience.unwrap_or(default.patience),
             disabled: self.repairs.iter().filter(|(_, on)| !**on).map(|(kind, _)| *kind).collect(),
             max_repairs_per_minute: self.max_repairs_per_minute.map_or(default.max_repairs_per_minute, Into::into),
-            rules: PodRules { skip: self.skip.clone(), force: self.force.clone() },
+            rules: PodRules {
+                skip: self.skip.clone(),
+                force: self.force.clone(),
+                ignores_annotation: self.skip_annotation == Some(false),
+            },
             ..default
         }
     }
@@ -140,6 +147,7 @@ impl Config {
             repairs: base.repairs.into_iter().chain(top.repairs).collect(),
             skip: &top.skip | &base.skip,
             force: &top.force | &base.force,
+            skip_annotation: top.skip_annotation.or(base.skip_annotation),
             config: top.config,
             token_file: top.token_file,
             pod: top.pod,

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use super::{Fault, advice, first_few};
 use crate::model::{
     AbortPlan, Action, Cause, Doomed, Finding, Finished, Health, Holder, Inspected, Mount, Namespace, NamespaceRef,
-    Pod, Process, Snapshot,
+    Pod, PodRef, Process, Snapshot,
 };
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
@@ -38,7 +38,9 @@ fn judge(snapshot: &Snapshot, pod: &Pod, namespace: Option<&Namespace>, mount: &
     if let Some(others) = others.as_ref().filter(|others| !others.places.is_empty()) {
         detail += &format!("; it is also mounted at {}", first_few(&others.places));
     }
-    let fault = Fault::at(pod, Cause::HungMount, &mount.point, detail);
+    let is_a_user = |skipped: &&PodRef| others.as_ref().is_some_and(|others| others.pods.contains(&*skipped.uid));
+    let skipped = snapshot.skipped_pods.iter().filter(is_a_user);
+    let fault = Fault::at(pod, Cause::HungMount, &mount.point, detail).vetoed_by(skipped);
     match (others, Doomed::check(snapshot, pod)) {
         (None, _) => fault.manual("Its other users are not known. Revive its daemon or server"),
         (Some(others), _) if !others.places.is_empty() => {
@@ -79,6 +81,8 @@ fn aborting(snapshot: &Snapshot, pod: &Pod, namespace: Option<&Namespace>, mount
 struct Others<'a> {
     places: Vec<String>,
     holders: Vec<&'a Holder>,
+    /// The UIDs of the pods that those places and holders belong to.
+    pods: HashSet<&'a str>,
     /// Pods that are deleted too are no reason to hold back, once their own patience is over.
     doomed_at: Vec<SystemTime>,
 }
@@ -97,7 +101,10 @@ impl<'a> Others<'a> {
                 }
                 if let Some(time) = inside.into_iter().chain(other.pod_uids()).find_map(doomed_at) {
                     others.doomed_at.push(time);
-                } else if points.insert(&other.point) {
+                    continue;
+                }
+                others.pods.extend(inside.into_iter().chain(other.pod_uids()));
+                if points.insert(&other.point) {
                     let user = namespace.map(|namespace| format!(" for {}", namespace.process));
                     others.places.push(format!("{}{}", other.point, user.unwrap_or_default()));
                 }
@@ -107,7 +114,10 @@ impl<'a> Others<'a> {
             match holder.pod.as_ref().map(|its| (its.uid == pod.id.uid, doomed_at(&its.uid))) {
                 Some((true, _)) => {}
                 Some((_, Some(time))) => others.doomed_at.push(time),
-                _ => others.holders.push(holder),
+                _ => {
+                    others.pods.extend(holder.pod.as_ref().map(|its| its.uid.as_str()));
+                    others.holders.push(holder);
+                }
             }
         }
         others

@@ -11,7 +11,11 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let fault = Fault::new(Some(pod), Cause::LargeListReply, None, overflows(error));
     match Garbage::check(snapshot, pod) {
         Some(garbage) => vec![fault.act(Action::Collect(garbage), snapshot.now)],
-        None if pod.deadline().is_some() => vec![fault.by_hand(shorten(snapshot))],
+        None if pod.deadline().is_some() => {
+            let keeps_garbage = |other: &&Pod| other.opted_out && Garbage::check(snapshot, other).is_some();
+            let skipped = snapshot.pods.iter().filter(keeps_garbage).map(|other| &other.id);
+            vec![fault.vetoed_by(skipped).by_hand(shorten(snapshot))]
+        }
         None => Vec::new(),
     }
 }

@@ -40,7 +40,9 @@ mod volume_mounts;
 use std::fmt::Display;
 use std::time::SystemTime;
 
-use crate::model::{Action, Actor, Cause, Finding, Holder, Mode, NodePath, Pod, Policy, Remedy, Snapshot, Verdict};
+use crate::model::{
+    Action, Actor, Cause, Finding, Holder, Mode, NodePath, OPT_OUT, Pod, PodRef, Policy, Remedy, Snapshot, Verdict,
+};
 
 /// In the order in which their actions run: a volume is parked before anything in it is unmounted.
 const POD_FAULTS: [fn(&Snapshot, &Pod) -> Vec<Finding>; 22] = [
@@ -133,6 +135,15 @@ impl Fault {
         self.0.holders.dedup_by_key(|holder| holder.pid);
         if !holders.is_empty() {
             self.0.detail += &format!(", held by {}", first_few(&self.0.holders));
+        }
+        self
+    }
+
+    /// Names the pods that hold the repair back only because they are skipped.
+    fn vetoed_by<'a>(mut self, skipped: impl IntoIterator<Item = &'a PodRef>) -> Self {
+        let names = first_few(skipped);
+        if !names.is_empty() {
+            self.0.detail += &format!("; the repair would reach {names}, which {OPT_OUT} or a skip rule protects");
         }
         self
     }

@@ -7,7 +7,7 @@ use super::propagation::{Propagation, PropagationRisk};
 use super::{Fault, advice, driver};
 use crate::model::{
     Cause, Finding, Health, Holder, Inspected, Mount, MountId, MountTable, Namespace, NamespaceRef, PathKind, Pod,
-    Snapshot, UnmountMode, UnmountPlan, UnmountStep,
+    PodRef, Snapshot, UnmountMode, UnmountPlan, UnmountStep,
 };
 
 pub struct Tree<'a> {
@@ -100,6 +100,7 @@ impl<'a> Tree<'a> {
             Some((parent, PropagationRisk::Cut)) => Some(parent.into()),
             Some((_, PropagationRisk::Unavoidable(path))) => {
                 let fault = self.obstacle(mount, Cause::StackedMount, &format!("is a copy of the one at {path}"));
+                let fault = fault.vetoed_by(self.skipped_owner(&path));
                 return Err(stays(fault.by_hand((
                     "Both would go, so it stays. Unmount that one when you can",
                     advice::on_path("umount", &path),
@@ -161,6 +162,12 @@ impl<'a> Tree<'a> {
             || self.snapshot.health(mount) == Some(Health::Dead)
             || self.snapshot.is_host_filesystem(mount)
             || (mount.device == self.base.device && self.pod.tasks.iter().any(is_rootfs))
+    }
+
+    /// The skipped pod in whose folder or parked volume the path lies. The names of both begin with its UID.
+    fn skipped_owner(&self, path: &Path) -> Option<&'a PodRef> {
+        let uids: Vec<_> = path.iter().filter_map(|part| part.to_str()?.split(',').next()).collect();
+        self.snapshot.skipped_pods.iter().find(|skipped| **skipped != self.pod.id && uids.contains(&&*skipped.uid))
     }
 
     fn obstacle(&self, mount: &Mount, cause: Cause, what: &str) -> Fault {

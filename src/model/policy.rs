@@ -71,6 +71,8 @@ pub struct PodRules {
     pub skip: BTreeSet<PodSelector>,
     /// These get `force` repairs in `repair` mode.
     pub force: BTreeSet<PodSelector>,
+    /// Only the `skip` rules count, and no pod can opt out by itself.
+    pub ignores_annotation: bool,
 }
 
 impl PodRules {
@@ -147,7 +149,7 @@ mod tests {
     fn a_rule_needs_all_of_its_parts_and_an_unknown_pod_gets_the_careful_answer() {
         let labels = |value: &str| Labels::from([("app".into(), value.into()), ("tier".into(), "x".into())]);
         let rule = PodSelector { namespace: Some("db".into()), labels: [("app".into(), "a".into())].into() };
-        let rules = PodRules { skip: [rule.clone()].into(), force: [rule].into() };
+        let rules = PodRules { skip: [rule.clone()].into(), force: [rule].into(), ..PodRules::default() };
         let answers = |namespace, labels| (rules.skips(namespace, labels), rules.forces(namespace, labels));
         let (a, b) = (labels("a"), labels("b"));
         assert_eq!(answers("db", Some(&a)), (true, true));

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Device, Inspected, Inspection, Known, Layout, Mount, MountId, MountTable, Namespace, NodePath, Pod, Policy,
+    Device, Inspected, Inspection, Known, Layout, Mount, MountId, MountTable, Namespace, NodePath, Pod, PodRef, Policy,
     Process, Runtime,
 };
 
@@ -43,6 +43,8 @@ pub struct Snapshot {
     /// The pods on their way out that share a network filesystem with an inspected one. Each has the time when it is
     /// doomed, unless it has opted out. A pass over one pod has them too.
     pub terminating_users: HashMap<String, Option<SystemTime>>,
+    /// The pods on their way out that are skipped, which can hold back another's repair. A pass over one pod has them too.
+    pub skipped_pods: Vec<PodRef>,
     /// Why the disk of the pods' folder takes no writes. It is tried only while a pod is stuck.
     pub disk_error: Option<String>,
     /// Looked for now and then.
@@ -120,6 +122,7 @@ impl Snapshot {
             inspection: Known::NotRead,
             health: HashMap::new(),
             terminating_users: HashMap::new(),
+            skipped_pods: Vec::new(),
             disk_error: None,
             strays: Known::NotRead,
             largest_list: 0,

@@ -124,7 +124,8 @@ impl Cache {
         }
         let (namespace, labels) = (&known.id.namespace, known.labels.as_deref());
         let is_skipped = !uid.contains(HANDED_BACK) && rules.skips(namespace, labels);
-        let (opted_out, may_force) = (known.opted_out || is_skipped, rules.forces(namespace, labels));
+        let opted_out = is_skipped || (known.opted_out && !rules.ignores_annotation);
+        let may_force = rules.forces(namespace, labels);
         (presence, KnownPod { opted_out, may_force, ..known.clone() })
     }
 

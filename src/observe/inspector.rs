@@ -1,7 +1,7 @@
 //! The costly part of a pass, for pods that are overdue: who holds their mounts, what other namespaces have of them,
 //! and what does not answer. Whatever could block runs in a worker.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -44,6 +44,7 @@ impl Inspector<'_> {
             return;
         }
         snapshot.terminating_users = self.terminating_users(snapshot, &troubled);
+        snapshot.skipped_pods = self.skipped_pods();
         snapshot.inspection = self.find_holders(snapshot, &troubled).await;
         let pods = || troubled.iter().map(|index| &snapshot.pods[*index]);
         let (probes, disk_error, shims, kubelet_running, drivers) = tokio::join!(
@@ -72,8 +73,7 @@ impl Inspector<'_> {
     }
 
     async fn find_holders(&self, snapshot: &Snapshot, troubled: &[usize]) -> Known<Inspection> {
-        let mut request = Request { all_uids: self.cache.cluster.listed().into_iter().collect(), ..Request::default() };
-        request.all_uids.extend(self.cache.memory().pods.keys().cloned());
+        let mut request = Request { all_uids: self.known_uids().into_iter().collect(), ..Request::default() };
         for pod in troubled.iter().map(|index| &snapshot.pods[*index]) {
             request.members.extend(pod.processes().iter().map(|process| (process.pid, pod.id.uid.clone())));
             let of_tasks = pod.tasks.iter().flat_map(Task::names).filter_map(|name| Some(name.to_str()?.to_owned()));
@@ -144,6 +144,17 @@ impl Inspector<'_> {
         let is_absent = |error: io::Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused);
         !tokio::net::UnixStream::connect(layout.root.join("pod-resources/kubelet.sock")).await.is_err_and(is_absent)
             || self.reader.run(|| Ok(!crate::kernel::process::named("kubelet")?.is_empty())).await.unwrap_or(true)
+    }
+
+    fn known_uids(&self) -> BTreeSet<String> {
+        let listed = self.cache.cluster.listed();
+        self.cache.memory().pods.keys().cloned().chain(listed).collect()
+    }
+
+    fn skipped_pods(&self) -> Vec<PodRef> {
+        let pods = self.known_uids().into_iter().map(|uid| self.cache.cached_pod(PodRef::unnamed(uid)));
+        let is_leaving = |pod: &Pod| pod.is_terminating() || pod.finished_since.is_some();
+        pods.filter(|pod| pod.opted_out && is_leaving(pod)).map(|pod| pod.id).collect()
     }
 
     fn terminating_users(&self, snapshot: &Snapshot, pods: &[usize]) -> HashMap<String, Option<SystemTime>> {

@@ -130,6 +130,14 @@ pub fn pod_opts_out(name: &str) {
     pod.await_gone();
 }
 
+pub fn the_skip_annotation_is_switched_off(name: &str) {
+    janitor::configure("skip-annotation = false");
+    let pod = held(opted_out(Spec::secret(name)), |pod| pod.volume.join("key"));
+    pod.delete();
+    pod.await_gone();
+    pod.await_event(&["Repaired"], &pod.blamed);
+}
+
 /// Opting out of repairs is no consent to losing data.
 pub fn opted_out_pod_is_still_guarded(name: &str) {
     let pod = nest_bind(opted_out(Spec::empty_dir(name)));

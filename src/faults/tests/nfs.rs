@@ -83,3 +83,14 @@ fn an_abort_waits_for_the_containers_and_takes_only_the_pods_own_mounts() {
     assert_eq!(plan.waiting, [writer]);
     assert_eq!(plan.mounts.iter().map(|target| target.id).collect::<Vec<_>>(), [3, 2]);
 }
+
+#[test]
+fn a_skipped_pod_that_holds_back_an_abort_is_named() {
+    let mut node = also_at(hung(), OF_B);
+    make_running(node.pod());
+    b_leaves(&mut node, None);
+    node.0.skipped_pods = vec![finished_pod("b").id, finished_pod("unrelated").id];
+    assert_eq!(node.repairs(), []);
+    let detail = node.finding(Cause::HungMount).detail;
+    assert!(detail.contains("would reach default/b, which cri-janitor/skip"), "{detail}");
+}

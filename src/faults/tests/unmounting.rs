@@ -141,6 +141,20 @@ fn a_stacked_copy_of_the_hosts_own_mount_stays() {
 }
 
 #[test]
+fn a_skipped_pod_that_holds_back_an_unmount_is_named() {
+    let mut node = Node::new();
+    node.add(Pod { opted_out: true, ..finished_pod("b") });
+    node.0.skipped_pods = vec![finished_pod("unrelated").id, finished_pod("b").id];
+    for source in [shared(1, "ext4"), shared(2, "tmpfs")] {
+        node.bind(&source, &format!("/k/pods/b/{CSI_MOUNT}"));
+        node.bind(&source, CSI_MOUNT);
+    }
+    assert_eq!(node.unmounts(), []);
+    let detail = node.finding(Cause::StackedMount).detail;
+    assert!(detail.contains("would reach default/b, which cri-janitor/skip"), "{detail}");
+}
+
+#[test]
 fn a_copy_in_another_namespace_goes_only_after_the_hosts_own() {
     let leaked = || {
         let mut node = Node::new();

@@ -204,3 +204,12 @@ fn a_node_is_calm_only_if_time_alone_can_bring_nothing_up() {
     ];
     assert_eq!(changes.map(is_calm), [false; 8]);
 }
+
+#[test]
+fn a_skipped_pod_whose_garbage_keeps_the_list_too_large_is_named() {
+    let mut node = Node::new();
+    node.0.list_overflow = Some("received message larger than max".into());
+    node.add(Pod { presence: absent(), opted_out: true, ..finished_pod("b") });
+    let detail = node.finding(Cause::LargeListReply).detail;
+    assert!(detail.contains("would reach default/b, which cri-janitor/skip"), "{detail}");
+}
