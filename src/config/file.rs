@@ -8,12 +8,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use super::saved::{Saved, SavedConfig};
-use super::values::{Config, FileContent, read_content};
+use super::values::Config;
 use super::{DEFAULT_CONFIG, installed};
 use crate::model::{Mode, Policy, Repair};
 
 /// The least time between the two reads of a running process.
 pub(super) const CONFIRM_AFTER: Duration = Duration::from_secs(1);
+
+/// What one read has found.
+type FileContent = Result<Vec<u8>, ErrorKind>;
 
 #[derive(Clone, Debug, thiserror::Error)]
 enum Problem {
@@ -81,7 +84,9 @@ impl ConfigFile {
 
     /// Reads the file again. If a change awaits its second read, this returns how soon that can be made.
     pub fn refresh(&mut self, now: Instant) -> Option<Duration> {
-        if self.is_switched_off() {
+        // A ConfigMap changes on all nodes at once, so a change must wait for the rolling update that comes with it.
+        let awaits_a_new_pod = self.args.pod.is_some() && self.problem.is_none();
+        if self.is_switched_off() || awaits_a_new_pod {
             return None;
         }
         let content = self.read();
@@ -151,7 +156,11 @@ impl ConfigFile {
     }
 
     fn read(&self) -> FileContent {
-        self.args.pod.as_ref().map_or_else(|| read_content(self.path()), |pod| pod.config_file.clone())
+        let path = match &self.args.pod {
+            Some(pod) => pod.config_file.as_deref().ok_or(ErrorKind::NotFound)?,
+            None => self.path(),
+        };
+        std::fs::read(path).map_err(|error| error.kind())
     }
 
     /// Starts from what earlier processes have left.

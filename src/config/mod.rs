@@ -20,7 +20,7 @@ use crate::store::ActionLog;
 pub use discover::Discovery;
 pub use file::ConfigFile;
 pub use installed::{INSTALL_RECORD, SERVICE_RECORD};
-pub use values::{Config, PodConfig, read_content};
+pub use values::{Config, PodConfig};
 
 pub const DEFAULT_CONFIG: &str = "/etc/cri-janitor/config.toml";
 pub const DEFAULT_METRICS_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9464);

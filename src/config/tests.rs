@@ -1,7 +1,6 @@
 //! Config files that change or are lost, on a real filesystem.
 
 use std::fs;
-use std::io::ErrorKind;
 use std::time::Instant;
 
 use super::file::CONFIRM_AFTER;
@@ -39,8 +38,11 @@ impl Node {
         settings
     }
 
-    fn start_pod(&mut self, config_file: Result<&str, ErrorKind>) -> Settings {
-        self.args.pod = Some(PodConfig { config_file: config_file.map(Vec::from), node_name: Some("n1".into()) });
+    /// None stands for a missing file.
+    fn start_pod(&mut self, text: Option<&str>) -> Settings {
+        self.write(text.unwrap_or_default());
+        self.args.config = None;
+        self.args.pod = Some(PodConfig { config_file: text.map(|_| self.file.clone()), node_name: Some("n1".into()) });
         self.serve()
     }
 
@@ -173,15 +175,25 @@ fn a_copy_of_format_1_opens_and_any_other_only_parks() {
 
 #[test]
 fn an_emptied_or_missing_config_map_does_not_make_the_agent_repair() {
-    for lost in [Ok(""), Ok("\n"), Err(ErrorKind::NotFound)] {
+    for lost in [Some(""), Some("\n"), None] {
         let mut node = Node::with("");
-        node.args.config = None;
         assert_only_parks(&node.start_pod(lost));
-        let chosen = essence(&node.start_pod(Ok(CHOSEN)));
+        let chosen = essence(&node.start_pod(Some(CHOSEN)));
         let restarted = node.start_pod(lost);
         assert_eq!(essence(&restarted), chosen);
         assert_eq!(restarted.node_name, "n1");
         assert!(restarted.source.trouble().is_some());
+    }
+}
+
+#[test]
+fn the_agents_pod_takes_a_config_map_that_is_put_back_and_no_later_change() {
+    let mut node = Node::with("");
+    let mut file = node.start_pod(Some("")).source;
+    for text in ["mode = 'repair'", "mode = 'force'"] {
+        node.write(text);
+        read_twice(&mut file);
+        assert_eq!((file.policy().mode, file.trouble()), (Mode::Repair, None));
     }
 }
 

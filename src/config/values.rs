@@ -1,7 +1,6 @@
 //! What the operator has set: in the flags that every command on a node takes, or in the TOML config file.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
@@ -81,15 +80,9 @@ pub struct Config {
 /// What a process took along from the agent's pod when it entered the host.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PodConfig {
-    pub config_file: FileContent,
+    /// Leads to the pod's config file from the host. None if its folder does not exist.
+    pub config_file: Option<PathBuf>,
     pub node_name: Option<String>,
-}
-
-/// What one read of the config file found.
-pub type FileContent = Result<Vec<u8>, ErrorKind>;
-
-pub fn read_content(path: &Path) -> FileContent {
-    std::fs::read(path).map_err(|error| error.kind())
 }
 
 impl Config {

@@ -12,7 +12,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::config::{Config, PodConfig, read_content};
+use crate::config::{Config, PodConfig};
 use crate::kernel::{if_present, process};
 use crate::kubelet::Kubelet;
 
@@ -65,9 +65,13 @@ pub fn enter_host() -> Result<()> {
     Ok(())
 }
 
-/// The same, taking along what is only in the pod. Its config file is read once, since a change makes a new pod.
+/// The same, taking along what is only in the pod.
 pub fn enter_host_with(args: Config) -> Result<Config> {
-    let pod = PodConfig { config_file: read_content(args.config_path()), node_name: std::env::var(NODE).ok() };
+    let path = std::path::absolute(args.config_path())?;
+    let (folder, name) = path.parent().zip(path.file_name()).context("--config names no file")?;
+    // The kubelet updates a ConfigMap's files by replacing them, so it is their folder that stays.
+    let config_file = if_present(keep_in_reach(folder))?.map(|folder| folder.join(name));
+    let pod = PodConfig { config_file, node_name: std::env::var(NODE).ok() };
     let token_file = if_present(keep_in_reach(ACCOUNT.as_ref()))?.map(|account| account.join("token"));
     enter_host()?;
     Ok(Config { pod: Some(pod), token_file, ..args })
