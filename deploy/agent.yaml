@@ -101,6 +101,12 @@ spec:
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 5
             timeoutSeconds: 5
+          # Generous, since a restart cures only a hang, and a starved node is slow to answer.
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 30
+            timeoutSeconds: 10
+            failureThreshold: 6
           resources: {"requests":{"cpu":"10m","memory":"32Mi"}}
           securityContext:
             privileged: true

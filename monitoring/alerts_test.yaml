@@ -14,6 +14,75 @@ tests:
         eval_time: 10m
         exp_samples: [{labels: '{instance="bad"}', value: 1}]
 
+  - name: CriJanitorFilesMayBeLost
+    interval: 1m
+    input_series:
+      - {series: 'cri_janitor_last_possible_loss_time_seconds{instance="bad"}', values: 0x99 6000x20}
+      - {series: 'cri_janitor_last_possible_loss_time_seconds{instance="good"}', values: 0x120}
+      - {series: 'cri_janitor_last_possible_loss_time_seconds{instance="past"}', values: 60x120}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="CriJanitorFilesMayBeLost",alertstate="firing"})
+        eval_time: 101m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: CriJanitorGuardOff
+    interval: 1m
+    input_series:
+      - {series: 'cri_janitor_guard_off{instance="bad",reason="failed"}', values: 1x120}
+      - {series: 'cri_janitor_guard_off{instance="good",reason="failed"}', values: 0x9 1 0x110}
+      - {series: 'cri_janitor_guard_off{instance="good",reason="switched-off"}', values: 1x120}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="CriJanitorGuardOff",alertstate="firing"})
+        eval_time: 10m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: CriJanitorGuardSwitchedOff
+    interval: 1m
+    input_series:
+      - {series: 'cri_janitor_guard_off{instance="bad",reason="switched-off"}', values: 1x120}
+      - {series: 'cri_janitor_guard_off{instance="good",reason="failed"}', values: 1x120}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="CriJanitorGuardSwitchedOff",alertstate="firing"})
+        eval_time: 20m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: CriJanitorProxyBypassed
+    interval: 1m
+    input_series:
+      - {series: 'cri_janitor_proxy_bypassed{instance="bad"}', values: 1x120}
+      - {series: 'cri_janitor_proxy_bypassed{instance="good"}', values: 0x7 1x3 0x110}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="CriJanitorProxyBypassed",alertstate="firing"})
+        eval_time: 10m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: CriJanitorAgentMissing
+    interval: 1m
+    input_series:
+      - {series: 'kube_daemonset_status_desired_number_scheduled{daemonset="cri-janitor-agent",instance="bad"}', values: 3x120}
+      - {series: 'kube_daemonset_status_number_ready{daemonset="cri-janitor-agent",instance="bad"}', values: 2x120}
+      - {series: 'kube_daemonset_status_desired_number_scheduled{daemonset="cri-janitor-agent",instance="good"}', values: 3x120}
+      - {series: 'kube_daemonset_status_number_ready{daemonset="cri-janitor-agent",instance="good"}', values: 3x9 2x4 3x105}
+      - {series: 'kube_daemonset_status_desired_number_scheduled{daemonset="other",instance="good"}', values: 3x120}
+      - {series: 'kube_daemonset_status_number_ready{daemonset="other",instance="good"}', values: 0x120}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="CriJanitorAgentMissing",alertstate="firing"})
+        eval_time: 12m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: CriJanitorAbsent
+    interval: 1m
+    input_series:
+      - {series: 'up{job="cri-janitor",instance="gone"}', values: 1x5}
+      - {series: 'up{job="other",instance="good"}', values: 1x120}
+    promql_expr_test:
+      - expr: count by (job) (ALERTS{alertname="CriJanitorAbsent",alertstate="firing"})
+        eval_time: 30m
+        exp_samples: [{labels: '{job="cri-janitor"}', value: 1}]
+      - expr: ALERTS{alertname="CriJanitorAbsent"}
+        eval_time: 4m
+        exp_samples: []
+
   - name: CriJanitorRestarting
     interval: 1m
     input_series:

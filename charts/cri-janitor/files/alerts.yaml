@@ -11,6 +11,62 @@ groups:
           summary: "cri-janitor on {{ $labels.instance }} does not answer, and the kubelet may have no runtime"
           runbook: docs/operations.md#crijanitordown
 
+      - alert: CriJanitorFilesMayBeLost
+        expr: time() - cri_janitor_last_possible_loss_time_seconds < 3600
+        labels:
+          severity: critical
+        annotations:
+          summary: "The kubelet on {{ $labels.instance }} may have deleted files through a mount"
+          runbook: docs/operations.md#crijanitorfilesmaybelost
+
+      - alert: CriJanitorGuardOff
+        expr: cri_janitor_guard_off{reason="failed"} == 1
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Nothing holds the kubelet's deletes on {{ $labels.instance }}, so mounted files can be lost"
+          runbook: docs/operations.md#crijanitorguardoff
+
+      - alert: CriJanitorGuardSwitchedOff
+        expr: cri_janitor_guard_off{reason="switched-off"} == 1
+        for: 15m
+        labels:
+          severity: info
+        annotations:
+          summary: "The settings on {{ $labels.instance }} switch the guard off, so mounted files can be lost"
+          runbook: docs/operations.md#crijanitorguardswitchedoff
+
+      - alert: CriJanitorProxyBypassed
+        expr: cri_janitor_proxy_bypassed == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The kubelet on {{ $labels.instance }} does not use the proxy that runs there"
+          runbook: docs/operations.md#crijanitorproxybypassed
+
+      # From kube-state-metrics, since a pod that was never made has no target to be down.
+      - alert: CriJanitorAgentMissing
+        expr: |
+          kube_daemonset_status_desired_number_scheduled{daemonset="cri-janitor-agent"}
+            - kube_daemonset_status_number_ready{daemonset="cri-janitor-agent"} > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value }} nodes have no ready cri-janitor agent"
+          runbook: docs/operations.md#crijanitoragentmissing
+
+      - alert: CriJanitorAbsent
+        expr: absent(up{job="cri-janitor"})
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "No cri-janitor is scraped, so its other alerts cannot fire"
+          runbook: docs/operations.md#crijanitorabsent
+
       - alert: CriJanitorRestarting
         expr: changes(cri_janitor_start_time_seconds[15m]) > 3
         labels:
@@ -34,7 +90,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "The config file of cri-janitor on {{ $labels.instance }} is lost, broken or half written"
+          summary: "The config file of cri-janitor on {{ $labels.instance }} is lost, empty or broken"
           runbook: docs/operations.md#crijanitorconfigunusable
 
       - alert: CriJanitorRuntimeUnavailable
