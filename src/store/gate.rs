@@ -60,9 +60,13 @@ impl Ownership {
     }
 }
 
-/// Ends the gates whose janitors have ended, without a successor.
+/// Ends the gates whose janitors have ended. A janitor that is in charge has done so already, and keeps its lock.
 pub fn dismiss(run_dir: &Path) -> anyhow::Result<()> {
-    super::files::remove(run_dir.join(OWNED))
+    let path = run_dir.join(OWNED);
+    if File::open(&path).and_then(|file| presence::is_shown(&file)).unwrap_or(false) {
+        return Ok(());
+    }
+    super::files::remove(path)
 }
 
 #[cfg(test)]
@@ -93,7 +97,11 @@ mod tests {
         assert!(!watched.has_passed_on().unwrap());
         let successor = Ownership::take(run.path()).unwrap();
         assert!(watched.has_passed_on().unwrap());
+        dismiss(run.path()).unwrap();
+        assert!(run.path().join(OWNED).exists());
         drop(successor);
+        // A child that another test is starting may hold the file for a moment.
+        while watched.has_passed_on().unwrap() {}
         dismiss(run.path()).unwrap();
         assert!(watched.has_passed_on().unwrap());
     }

@@ -16,7 +16,7 @@ use crate::host::systemctl::{self, KUBELET, SERVICE, SOCKET};
 use crate::parking::offline;
 use crate::report::condition;
 use crate::service::Record;
-use crate::store::{files, home, parked};
+use crate::store::{files, gate, home, parked};
 
 /// The kubelet has no runtime meanwhile, and after 30 s its node would be NotReady.
 const RESTORE_LIMIT: Duration = Duration::from_secs(15);
@@ -72,6 +72,7 @@ pub async fn uninstall(args: &Config, dry_run: bool) -> Result<()> {
     stopped?;
     restored.context("the proxy is out of the path, but volumes are still parked; run this again")?;
 
+    gate::dismiss(&settings.run_dir()).context("cannot end the gate")?;
     if let Err(error) = offline::retire(&settings) {
         say(format!("Its folder beside the pods stays: {error:#}"));
     }
@@ -147,7 +148,9 @@ fn stop_service() -> Result<()> {
 /// For the revert script, which has stopped the proxy.
 pub async fn restore_parked() -> Result<()> {
     ensure!(Record::current().is_none(), "{SERVICE} is running, and would park them again");
-    restore(&Settings::despite_errors(&Config::default())).await
+    let settings = Settings::despite_errors(&Config::default());
+    restore(&settings).await?;
+    gate::dismiss(&settings.run_dir()).context("cannot end the gate")
 }
 
 async fn restore(settings: &Settings) -> Result<()> {
