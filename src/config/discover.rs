@@ -70,7 +70,8 @@ impl Discovery {
 impl Settings {
     /// The settings for a kubelet that has started since these were made, if they differ. It calls `endpoint`.
     pub fn after_kubelet_start(&self, endpoint: Option<&Path>) -> Option<Self> {
-        let found = Self::salvaged(&self.source.args);
+        // As at a restart, so that a mode that was lowered meanwhile does not come back.
+        let found = Self::despite_errors(&self.source.args);
         // A kubelet that calls the proxy does not tell which runtime is behind it.
         let names_the_runtime = endpoint.is_some_and(|endpoint| same_socket(endpoint, &found.runtime_socket));
         let next = Self {

@@ -166,12 +166,6 @@ impl Cache {
         self.memory().pods.get(uid).map(|known| known.network_mounts.clone()).unwrap_or_default()
     }
 
-    pub fn may_be_running(&self, sandbox: &str) -> bool {
-        let known = self.memory().tasks.get(sandbox).cloned();
-        known
-            .is_none_or(|task| task.state == TaskState::Running && !matches!(task.bundle.init(), Ok(InitProcess::Gone)))
-    }
-
     /// Keeps the runtime's error for the planner. False for an error that says nothing about the task.
     pub fn note_stop_error(&self, task: &str, status: &Status) -> bool {
         let Some(kind) = stop_error_kind(Failure::of(status)) else { return false };

@@ -15,9 +15,6 @@ use crate::cri::{Method, Status};
 #[derive(Clone)]
 pub struct Call {
     pub method: Method,
-    /// `None` if the caller is in a PID namespace that the proxy cannot see.
-    pub peer_pid: Option<i32>,
-    pub first_of_connection: bool,
     pub received: Instant,
     /// When the caller gives up, if it has said so.
     pub deadline: Option<Instant>,

@@ -30,9 +30,8 @@ impl Client {
         Arc::new(Self { pid, calls: TaskTracker::new(), is_kubelet, connected: Instant::now(), last_call: None.into() })
     }
 
-    /// Returns whether it is the connection's first.
-    pub fn call_began(&self, now: Instant) -> bool {
-        self.last_call.lock().replace(now).is_none()
+    pub fn call_began(&self, now: Instant) {
+        *self.last_call.lock() = Some(now);
     }
 }
 

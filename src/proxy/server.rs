@@ -152,10 +152,9 @@ async fn accept_calls(
 fn begin_call(request: http::Request<h2::RecvStream>, client: &Client, link: &Arc<Link>) -> Request {
     let (head, stream) = request.into_parts();
     let received = Instant::now();
+    client.call_began(received);
     let call = Call {
         method: Method::from_path(head.uri.path()),
-        peer_pid: client.pid,
-        first_of_connection: client.call_began(received),
         received,
         deadline: grpc::timeout(&head.headers).and_then(|timeout| received.checked_add(timeout)),
         link: link.clone(),

@@ -60,7 +60,7 @@ impl Unary {
         let (service, _) = head.uri.path().rsplit_once('/').unwrap_or_default();
         head.uri = Uri::try_from(format!("http://localhost{service}/{}", method.name())).unwrap_or_default();
         head.headers.remove(http::header::CONTENT_LENGTH);
-        let call = Call { method, first_of_connection: false, ..self.call.clone() };
+        let call = Call { method, ..self.call.clone() };
         Self { call, head, body: grpc::frame(&message.encode_to_vec()) }
     }
 

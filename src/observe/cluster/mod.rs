@@ -17,7 +17,6 @@ use anyhow::{Context, Result, anyhow, ensure};
 use k8s_openapi::api::storage::v1::CSINode;
 use kube::api::ListParams;
 use parking_lot::{Mutex, MutexGuard};
-use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
 use crate::apiserver::{brief, client};
@@ -49,7 +48,6 @@ struct Shared {
     /// When the last consistent list began.
     listed: Arc<tokio::sync::Mutex<Option<Instant>>>,
     drivers: Mutex<Option<(Instant, BTreeSet<String>)>>,
-    hurry: Notify,
 }
 
 impl Cluster {
@@ -62,7 +60,6 @@ impl Cluster {
             pods: Mutex::default(),
             listed: Arc::default(),
             drivers: Mutex::default(),
-            hurry: Notify::new(),
         }))
     }
 

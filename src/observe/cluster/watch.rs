@@ -38,7 +38,7 @@ impl Cluster {
             if awaits_plugin || was_up && began.elapsed() > LONGEST_BACK_OFF {
                 back_off = FIRST_BACK_OFF;
             }
-            let _ = timeout(back_off.mul_f32(0.5 + fastrand::f32()), self.0.hurry.notified()).await;
+            tokio::time::sleep(back_off.mul_f32(0.5 + fastrand::f32())).await;
             back_off = (back_off * 2).min(LONGEST_BACK_OFF);
         }
     }

@@ -131,8 +131,6 @@ impl Bench {
         let (head, ()) = head.header(grpc::TIMEOUT, "120S").body(()).unwrap().into_parts();
         let call = Call {
             method,
-            peer_pid: None,
-            first_of_connection: false,
             received,
             deadline: Some(received + Duration::from_secs(120)),
             link: Arc::default(),
