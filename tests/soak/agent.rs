@@ -1,55 +1,110 @@
-//! How much of the data guard the agent gives, measured on a machine whose cores are all kept busy.
+//! The agent, run as the chart runs it, keeps the files of every pod that ends on a node with no CPU to spare.
 
-use std::process::{Command, Stdio};
-use std::thread;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::{env, fs, thread};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::drills::empty_dirs::{await_emptying, nest_bind};
+use crate::drills::empty_dirs::nest_bind;
 use crate::size;
 use crate::support::pod::Pod;
-use crate::support::shell::Process;
+use crate::support::shell::sh;
 use crate::support::spec::Spec;
 use crate::support::wait::until;
-use crate::support::{api, node};
+use crate::support::{api, janitor, node};
 
-const AT_ONCE: usize = 10;
+const REPO: &str = env!("CARGO_MANIFEST_DIR");
+const NAMESPACE: &str = "/api/v1/namespaces/cri-janitor";
+const AT_ONCE: usize = 12;
 
-type End = fn(&Pod);
-
-/// The pod's container exits at once, which leaves the agent the least time. Only a deleted pod's files must be kept.
-pub fn what_its_guard_keeps_under_load(_: &str) {
-    let spin = || Process::spawn(Command::new("sh").args(["-c", "while :; do :; done"]).stdin(Stdio::null()), "load");
-    let load: Vec<_> =
-        (0..if size::is_full() { thread::available_parallelism().unwrap().get() } else { 0 }).map(|_| spin()).collect();
-    let ends: [(&str, End); 3] = [
-        ("deleted", Pod::delete),
-        ("force-deleted", Pod::force_delete),
-        ("completed", |pod| drop(pod.sh("touch $VOLUME/done"))),
-    ];
-    let count = if size::is_full() { 5 * AT_ONCE } else { 2 };
-    let kept = ends.map(|(way, end)| {
-        let names = Vec::from_iter((0..count).map(|number| format!("{way}-{number}")));
-        let round = |names: &[String]| {
-            thread::scope(|scope| {
-                let pods: Vec<_> = names.iter().map(|name| scope.spawn(move || keeps_its_file(name, end))).collect();
-                pods.into_iter().map(|pod| usize::from(pod.join().unwrap())).sum::<usize>()
-            })
-        };
-        let kept: usize = names.chunks(AT_ONCE).map(round).sum();
-        node::note(&format!("the files of {kept} of {count} {way} pods were kept"));
-        kept
-    });
-    load.into_iter().for_each(Process::kill);
-    assert_eq!(kept[..2], [count; 2]);
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Ending {
+    Deleted,
+    Completed,
+    Evicted,
+    ForceDeleted,
 }
 
-fn keeps_its_file(name: &str, end: End) -> bool {
-    let spec = Spec::empty_dir(name).script("trap exit TERM; until [ -e /v/done ]; do sleep 0.5 & wait; done");
-    let pod = nest_bind(spec.set("/spec", json!({"restartPolicy": "Never"})).start());
-    end(&pod);
-    await_emptying(&pod);
-    api::delete(&pod.path());
+const ENDINGS: [Ending; 4] = [Ending::Deleted, Ending::Completed, Ending::Evicted, Ending::ForceDeleted];
+
+/// The node has no controller manager, so the DaemonSet's pod is made here.
+pub fn run_the_charts_pod() {
+    janitor::stay_out();
+    fs::remove_file(janitor::CONFIG).unwrap();
+    let folder = env::var("NODE_DIR").unwrap();
+    sh(&format!("{REPO}/scripts/package --binary {folder}/bin/cri-janitor --out {folder}/dist"));
+    sh(&format!("ctr -n k8s.io images import {folder}/dist/*.oci.tar"));
+    let manifests = fs::read_to_string(format!("{REPO}/deploy/agent.yaml")).unwrap();
+    let objects: Vec<Value> = serde_saphyr::from_multiple(&manifests).unwrap();
+    let object = |kind: &str| objects.iter().find(|object| object["kind"] == kind).unwrap();
+    api::create("/api/v1/namespaces", &json!({"metadata": {"name": "cri-janitor"}}));
+    api::create(&format!("{NAMESPACE}/serviceaccounts"), object("ServiceAccount"));
+    api::create(&format!("{NAMESPACE}/configmaps"), object("ConfigMap"));
+    api::create("/apis/rbac.authorization.k8s.io/v1/clusterroles", object("ClusterRole"));
+    api::create("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", object("ClusterRoleBinding"));
+    let mut pod = object("DaemonSet")["spec"]["template"].clone();
+    pod["metadata"]["name"] = "agent".into();
+    pod["spec"]["nodeName"] = "node".into();
+    api::create(&format!("{NAMESPACE}/pods"), &pod);
+    until("the agent's pod is ready", || api::is_ready(&agent_pod()));
+}
+
+fn agent_pod() -> Value {
+    api::get(&format!("{NAMESPACE}/pods/agent")).unwrap()
+}
+
+pub fn no_pod_loses_a_file_under_load(_: &str) {
+    let load = use_all_cpu();
+    let next = AtomicU64::new(0);
+    let end_pods = || {
+        let numbers = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        let ended = numbers.take_while(|number| *number < size::lifecycles()).map(|number| {
+            let ending = ENDINGS[number as usize % ENDINGS.len()];
+            (ending, keeps_its_file(&format!("pod-{number}"), ending))
+        });
+        ended.collect::<Vec<_>>()
+    };
+    let results: Vec<_> = thread::scope(|scope| {
+        let threads: Vec<_> = (0..AT_ONCE).map(|_| scope.spawn(end_pods)).collect();
+        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    });
+    for pod in &load {
+        assert_eq!(pod.restarts(), 0, "the load did not last");
+        pod.delete();
+    }
+    for ending in ENDINGS {
+        let all = results.iter().filter(|(way, _)| *way == ending);
+        let kept = all.clone().filter(|(_, is_kept)| *is_kept).count();
+        node::note(&format!("{ending:?}: the files of {kept} of {} pods were kept", all.count()));
+    }
+    assert!(results.iter().all(|(_, is_kept)| *is_kept), "files were lost");
+    assert_eq!(agent_pod()["status"]["containerStatuses"][0]["restartCount"], 0);
+}
+
+/// Between them they request half of the node, against the agent's 10m, and use all of it.
+fn use_all_cpu() -> Vec<Pod> {
+    let burn = |number| {
+        let spec = Spec::empty_dir(&format!("load-{number}")).script("trap exit TERM; while :; do :; done");
+        spec.container(json!({"resources": {"requests": {"cpu": "500m"}}})).start()
+    };
+    (0..thread::available_parallelism().unwrap().get()).map(burn).collect()
+}
+
+/// The pod's container exits at once, which leaves the least time before the kubelet's delete.
+fn keeps_its_file(name: &str, ending: Ending) -> bool {
+    let pod = nest_bind(Spec::empty_dir(name).until_done().limited_to_a_mebibyte().start());
+    match ending {
+        Ending::Deleted => pod.delete(),
+        Ending::ForceDeleted => pod.force_delete(),
+        Ending::Completed => drop(pod.sh("touch $VOLUME/done")),
+        Ending::Evicted => drop(pod.sh("head -c 2M /dev/zero >$VOLUME/large")),
+    }
+    if matches!(ending, Ending::Completed | Ending::Evicted) {
+        until("the kubelet has deleted the volume", || !pod.volume.join("data").exists());
+        let status = pod.object().unwrap()["status"].clone();
+        assert!(ending != Ending::Evicted || status["phase"] != "Succeeded", "{status}");
+        api::delete(&pod.path());
+    }
     until("the pod is freed", || pod.object().is_none() && node::mounts_with(&pod.uid).is_empty());
     pod.disk.join("sub/precious").exists()
 }

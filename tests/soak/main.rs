@@ -20,7 +20,7 @@ mod writers;
 
 use std::process::ExitCode;
 
-use support::janitor::{run_agent, serve_kubelet};
+use support::janitor::serve_kubelet;
 use support::runner::{self, Suite};
 
 fn main() -> ExitCode {
@@ -39,7 +39,9 @@ fn main() -> ExitCode {
             .slow()
             .in_turn(scenarios![disks::full_disk, disks::read_only_disk]),
         Suite::new("hangs", || serve_kubelet("repair")).slow().in_turn(scenarios![hangs::many_mounts_hang]),
-        Suite::new("agent_guard", run_agent).slow().in_turn(scenarios![agent::what_its_guard_keeps_under_load]),
+        Suite::new("agent_guard", agent::run_the_charts_pod)
+            .slow()
+            .together(scenarios![agent::no_pod_loses_a_file_under_load]),
     ];
     if size::is_full() {
         suites.iter_mut().for_each(|suite| suite.minutes = 12 * 60);
