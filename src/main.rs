@@ -1,3 +1,7 @@
+//! The command line. `docs/contributing/architecture.md` has the map of the crates behind it.
+
+mod cli;
+
 fn main() -> std::process::ExitCode {
-    cri_janitor::cli::run()
+    cli::run()
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
-use cri_janitor::proxy::grpc;
+use engine::proxy::grpc;
 use futures_util::future::try_join_all;
 use k8s_cri::v1::*;
 use prost::Message;

@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use cri_janitor::proxy::grpc;
+use engine::proxy::grpc;
 use h2::client::SendRequest;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;

@@ -4,7 +4,7 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use cri_janitor::proxy::grpc;
+use engine::proxy::grpc;
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 

@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use bytes::Bytes;
-use cri_janitor::cri::Status;
-use cri_janitor::proxy::grpc;
+use engine::cri::Status;
+use engine::proxy::grpc;
 use h2::server::SendResponse;
 use k8s_cri::v1::*;
 use prost::Message;

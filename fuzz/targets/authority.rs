@@ -5,8 +5,8 @@ use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 
 use bytes::{Bytes, BytesMut};
-use cri_janitor::proxy::authority::{BadHeaders, Rewriter};
-use cri_janitor::proxy::limits::MAX_HEADER_LIST;
+use engine::proxy::authority::{BadHeaders, Rewriter};
+use engine::proxy::limits::MAX_HEADER_LIST;
 use http::uri::Authority;
 
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";

@@ -2,8 +2,8 @@
 #![no_main]
 
 use bytes::Bytes;
-use cri_janitor::proxy::grpc;
-use cri_janitor::proxy::status::IdScanner;
+use engine::proxy::grpc;
+use engine::proxy::status::IdScanner;
 use http::{HeaderMap, HeaderValue};
 use prost::Message;
 use prost::encoding::{WireType, decode_key, decode_varint};

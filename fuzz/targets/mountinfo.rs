@@ -4,8 +4,8 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use cri_janitor::kernel::mountinfo::parse;
-use cri_janitor::model::{Mount, MountTable};
+use engine::kernel::mountinfo::parse;
+use planner::model::{Mount, MountTable};
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     if let Ok(table) = parse(data) {

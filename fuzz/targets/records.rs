@@ -5,8 +5,8 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
 
-use cri_janitor::model::{Layout, Parked};
-use cri_janitor::store::{decode, encode, lock, notes, proxy_status, quarantine, vol_data};
+use planner::model::{Layout, Parked};
+use engine::store::{decode, encode, lock, notes, proxy_status, quarantine, vol_data};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

@@ -10,10 +10,10 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::block_on;
-use crate::config::{Config, Settings};
-use crate::report::metrics::{self, Metrics};
-use crate::service::{logging, pod};
-use crate::{cri, janitor};
+use engine::config::{Config, Settings};
+use engine::report::metrics::{self, Metrics};
+use engine::service::{logging, pod};
+use engine::{cri, janitor};
 
 pub fn run(args: Config) -> Result<ExitCode> {
     if pod::is_away_from_the_host()? && !pod::is_supervised() {

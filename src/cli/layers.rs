@@ -6,11 +6,11 @@ use std::io;
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::config::Settings;
-use crate::janitor::{self, Janitor, KubeletStarts};
-use crate::kubelet::follow::follow;
-use crate::proxy::{self, Next};
-use crate::report::Metrics;
+use engine::config::Settings;
+use engine::janitor::{self, Janitor, KubeletStarts};
+use engine::kubelet::follow::follow;
+use engine::proxy::{self, Next};
+use engine::report::Metrics;
 
 #[derive(Clone, Copy)]
 pub enum Duty {

@@ -14,10 +14,10 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
-use crate::apiserver::operator_client as cluster_client;
-use crate::config::Config;
-use crate::kernel::worker::{self, Role};
-use crate::{act, gate, observe};
+use engine::apiserver::operator_client as cluster_client;
+use engine::config::Config;
+use engine::kernel::worker::{self, Role};
+use engine::{act, gate, observe};
 
 const EXIT_CODES: &str = "Exit codes: 0 all is well, 1 the command failed, 2 bad usage, 3 it found problems.";
 
@@ -53,7 +53,7 @@ enum Command {
 }
 
 pub fn run() -> ExitCode {
-    crate::kernel::network::resolve_without_modules();
+    engine::kernel::network::resolve_without_modules();
     let cli = Cli::try_parse().unwrap_or_else(|usage| {
         if usage.use_stderr() {
             output::report_error(
@@ -90,7 +90,7 @@ fn work(role: Role) -> Result<ExitCode> {
 
 /// On one thread, so that a relayed call never waits for a wake-up on another core.
 fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    crate::kernel::heap::share_between_threads();
+    engine::kernel::heap::share_between_threads();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(work);
     // A thread may be blocked on a hung mount or a name server, and must not hold up the exit.

@@ -10,12 +10,12 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::layers::{Duty, Layers};
-use crate::config::{Config, Settings};
-use crate::cri;
-use crate::proxy::{self, Drain, Listener};
-use crate::report::metrics::{self, Metrics};
-use crate::service::handover::{self, Role};
-use crate::service::{self, Record, logging};
+use engine::config::{Config, Settings};
+use engine::cri;
+use engine::proxy::{self, Drain, Listener};
+use engine::report::metrics::{self, Metrics};
+use engine::service::handover::{self, Role};
+use engine::service::{self, Record, logging};
 
 /// A successor starts only once this process has gone, and after 30 s without a runtime the node is NotReady.
 const DRAIN_LIMIT: Duration = Duration::from_secs(20);

@@ -61,7 +61,7 @@ pub fn the_binary_reads_every_setting_that_the_values_can_hold() {
         "metrics-address": ":1", "repairs": {"kill": false}, "skip": [{"namespace": "a"}],
         "force": [{"labels": {"example.com/b": "c"}}]}' --set mode=observe"#;
     let text = rendered(values, "ConfigMap")[0]["data"]["config.toml"].as_str().unwrap().to_owned();
-    let policy = cri_janitor::config::Config::parse(text.as_bytes()).unwrap().policy();
+    let policy = engine::config::Config::parse(text.as_bytes()).unwrap().policy();
     assert_eq!((policy.max_repairs_per_minute, policy.rules.skip.len(), policy.rules.force.len()), (5, 1, 1));
     assert_eq!(policy.mode.to_string(), "observe");
 }

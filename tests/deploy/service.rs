@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use cri_janitor::cri::api::{StopContainerRequest, VersionRequest};
-use cri_janitor::cri::{Client, Code, Method};
+use engine::cri::api::{StopContainerRequest, VersionRequest};
+use engine::cri::{Client, Code, Method};
 use hyper_util::rt::TokioIo;
 use k8s_cri::v1::GetEventsRequest;
 use k8s_cri::v1::runtime_service_client::RuntimeServiceClient;

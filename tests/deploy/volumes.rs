@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use cri_janitor::cri::api::StopPodSandboxRequest;
-use cri_janitor::cri::{self, Method};
+use engine::cri::api::StopPodSandboxRequest;
+use engine::cri::{self, Method};
 use serde_json::json;
 
 use crate::harness::{BINARY, Host, assert_has};

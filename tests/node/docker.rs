@@ -3,8 +3,8 @@
 use std::fs;
 use std::sync::Once;
 
-use cri_janitor::cri::Method;
-use cri_janitor::cri::api::*;
+use engine::cri::Method;
+use engine::cri::api::*;
 use tonic::{Code, Status};
 
 use crate::support::cri::call_either_version as call;

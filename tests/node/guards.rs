@@ -3,9 +3,9 @@
 use std::fs;
 use std::process::{Command, Stdio};
 
-use cri_janitor::kernel::{mountinfo, subtree};
-use cri_janitor::model::NodePath;
+use engine::kernel::{mountinfo, subtree};
 use k8s_cri::v1::RunPodSandboxRequest;
+use planner::model::NodePath;
 
 use crate::drills::empty_dirs::{bind_in_emptydir, rbind_in_emptydir};
 use crate::drills::volumes::{busy_secret, held};

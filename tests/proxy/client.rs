@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cri_janitor::cri::Client;
+use engine::cri::Client;
 use k8s_cri::v1alpha2::{Container, ListContainersResponse};
 use tonic::Code;
 

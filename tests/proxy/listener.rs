@@ -5,7 +5,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 
-use cri_janitor::proxy::Listener;
+use engine::proxy::Listener;
 use nix::sys::stat::{Mode, SFlag, mknod};
 
 fn error(path: &Path, runtime_socket: &Path) -> String {

@@ -5,10 +5,10 @@ use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use cri_janitor::cri::{Client, Method};
-use cri_janitor::model::{Mode, Outcome, Repair};
-use cri_janitor::report::metrics::{self, Metrics};
+use engine::cri::{Client, Method};
+use engine::report::metrics::{self, Metrics};
 use nix::sys::socket::{Shutdown, shutdown};
+use planner::model::{Mode, Outcome, Repair};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tonic::Code;

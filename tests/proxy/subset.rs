@@ -1,4 +1,4 @@
-//! Every field in `proto/cri.proto` has the name, number and type that it has in the whole CRI of `k8s-cri`.
+//! Every field in `crates/engine/proto/cri.proto` has the name, number and type that it has in the whole CRI of `k8s-cri`.
 
 use prost::Message;
 use serde_json::{Value, json};
@@ -55,7 +55,7 @@ fn the_subset_fits_v1_and_v1alpha2() {
     let mut message = "";
     let mut fields = 0;
     let mut only_v1 = vec![];
-    for line in include_str!("../../proto/cri.proto").lines() {
+    for line in include_str!("../../crates/engine/proto/cri.proto").lines() {
         match line.trim_end_matches(';').split_whitespace().collect::<Vec<_>>()[..] {
             ["message", name, "{"] => message = name,
             ["syntax" | "//", ..] => {}

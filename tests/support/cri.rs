@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cri_janitor::cri::{Client, Method};
+use engine::cri::{Client, Method};
 use hyper_util::rt::TokioIo;
 use k8s_cri::v1;
 use prost::Message;

@@ -1,7 +1,7 @@
 //! Just enough of a gRPC server for the test's own stand-ins.
 
 use bytes::Bytes;
-use cri_janitor::proxy::{self, Listener, Next, Reply, Unary};
+use engine::proxy::{self, Listener, Next, Reply, Unary};
 use http::{Request, Response};
 use http_body_util::BodyExt;
 use hyper::server::conn::http2;

@@ -6,8 +6,8 @@ use anyhow::Result;
 
 use crate::cli::block_on;
 use crate::cli::output::{BAD, FAINT, GOOD, Output, WARN, exit_code, one_line, styled};
-use crate::config::Config;
-use crate::host::doctor::{self, Check, Verdict};
+use deploy::host::doctor::{self, Check, Verdict};
+use engine::config::Config;
 
 #[derive(serde::Serialize)]
 struct Report {

@@ -14,10 +14,10 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::block_on;
 use super::output::Output;
-use crate::config::Config;
-use crate::host::install::{self, Options};
-use crate::host::installer::{self, Installer};
-use crate::service::{handover, pod};
+use deploy::host::install::{self, Options};
+use deploy::host::installer::{self, Installer};
+use engine::config::Config;
+use engine::service::{handover, pod};
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::cli::output::{BOLD, one_line, print, styled, table};
-use crate::rollout::{Comparison, NodeStatus, Side, State, Update};
+use deploy::rollout::{Comparison, NodeStatus, Side, State, Update};
 
 #[derive(Default)]
 pub struct Progress(RefCell<Option<ProgressBar>>);

@@ -13,10 +13,10 @@ use super::progress::{self, Progress};
 use super::{seconds, until_terminated};
 use crate::cli::output::{Output, exit_code, one_line, print};
 use crate::cli::{block_on, cluster_client};
-use crate::config::Config;
-use crate::model::Mode;
-use crate::rollout::{Phase, Rollout, Spec, State, Step, manifests};
-use crate::store::files;
+use deploy::rollout::{Phase, Rollout, Spec, State, Step, manifests};
+use engine::config::Config;
+use engine::store::files;
+use planner::model::Mode;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -154,7 +154,7 @@ fn checked_config(path: &Path) -> Result<String> {
 
 pub fn run(Args { kubeconfig, context, namespace, command }: Args) -> Result<ExitCode> {
     let progress = Progress::default();
-    let show = |update: crate::rollout::Update| progress.show(update);
+    let show = |update: deploy::rollout::Update| progress.show(update);
     let connect = async { anyhow::Ok(Rollout::new(cluster_client(kubeconfig, context).await?, &namespace, &show)) };
     let problems = block_on(async {
         Ok(match command {

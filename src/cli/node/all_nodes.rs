@@ -12,12 +12,12 @@ use kube::{Client, Resource, ResourceExt};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::apiserver::lenient::LenientJson;
-use crate::apiserver::{brief, condition, is_ready};
 use crate::cli::output::{BAD, BOLD, GOOD, Output, age, count, exit_code, one_line, styled, table};
-use crate::model::{Cause, PodRef, STUCK_AFTER, grace_period, printable, stated_deadline};
-use crate::report::condition::CONDITION;
-use crate::report::{CAUSE_ANNOTATION, COMPONENT};
+use engine::apiserver::lenient::LenientJson;
+use engine::apiserver::{brief, condition, is_ready};
+use engine::report::condition::CONDITION;
+use engine::report::{CAUSE_ANNOTATION, COMPONENT};
+use planner::model::{Cause, PodRef, STUCK_AFTER, grace_period, printable, stated_deadline};
 
 const PAGE: u32 = 500;
 /// For the pods that have waited longest. The JSON has them all.

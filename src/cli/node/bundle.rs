@@ -13,7 +13,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::cli::output::print;
-use crate::model::{Inspected, Pod, Snapshot};
+use planner::model::{Inspected, Pod, Snapshot};
 
 /// Returns the file, unless that was the standard output.
 pub fn write(to: Option<PathBuf>, report: &impl Serialize, snapshot: &Snapshot, pod: &Pod) -> Result<Option<PathBuf>> {

@@ -9,10 +9,10 @@ use serde::Serialize;
 use super::views::{HolderView, NodeView, PodView};
 use super::{Common, as_served, bundle, log};
 use crate::cli::output::{BAD, BOLD, FAINT, GOOD, WARN, exit_code, styled};
-use crate::faults::diagnosis::{ForceDelete, Stage};
-use crate::janitor::{Command, Plan};
-use crate::model::{Cause, Inspected, Mount, NodePath, Pod, Snapshot, printable};
-use crate::store::action_log::Logged;
+use engine::janitor::{Command, Plan};
+use engine::store::action_log::Logged;
+use planner::faults::diagnosis::{ForceDelete, Stage};
+use planner::model::{Cause, Inspected, Mount, NodePath, Pod, Snapshot, printable};
 
 /// A table that has doubled holds thousands. The JSON has them all.
 const MOUNTS_SHOWN: usize = 60;

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::{Common, despite_a_typo};
 use crate::cli::output::{BAD, BOLD, FAINT, GOOD, one_line, styled};
-use crate::store::action_log::Logged;
+use engine::store::action_log::Logged;
 
 #[derive(clap::Args)]
 pub struct Filter {

@@ -15,10 +15,10 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use super::output::Output;
-use crate::config::{Config, Settings};
-use crate::model::{Actor, Mode};
-use crate::service::pod;
-use crate::store::{AgentStatus, ProxyStatus};
+use engine::config::{Config, Settings};
+use engine::service::pod;
+use engine::store::{AgentStatus, ProxyStatus};
+use planner::model::{Actor, Mode};
 
 #[derive(clap::Subcommand)]
 pub enum Command {

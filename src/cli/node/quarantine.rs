@@ -9,8 +9,8 @@ use serde::Serialize;
 
 use super::{Common, despite_a_typo};
 use crate::cli::output::{count, table};
-use crate::janitor::quarantine::{self, Item, Kind};
-use crate::model::NodePath;
+use engine::janitor::quarantine::{self, Item, Kind};
+use planner::model::NodePath;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -8,8 +8,8 @@ use serde::Serialize;
 use super::views::{FindingView, NodeView, PodView, abridged};
 use super::{Common, as_served};
 use crate::cli::output::{BAD, BOLD, GOOD, WARN, count, exit_code, styled, table};
-use crate::janitor::{Command, Plan};
-use crate::model::{Finding, STUCK_AFTER};
+use engine::janitor::{Command, Plan};
+use planner::model::{Finding, STUCK_AFTER};
 
 #[derive(Serialize)]
 struct Report {
@@ -25,7 +25,7 @@ pub async fn run(common: &Common) -> Result<ExitCode> {
     let settings = as_served(&common.node)?;
     let Plan { snapshot, findings } = Command::connect(&settings).await?.plan(None).await?;
     let overdue: Vec<_> = snapshot.pods.iter().filter(|pod| pod.overdue(snapshot.now).is_some()).collect();
-    let is_of = |finding: &Finding, pod: &crate::model::Pod| finding.pod.as_ref() == Some(&pod.id);
+    let is_of = |finding: &Finding, pod: &planner::model::Pod| finding.pod.as_ref() == Some(&pod.id);
     let view = |pod| PodView::new(&snapshot, pod, findings.iter().filter(|finding| is_of(finding, pod)));
     let mut pods: Vec<_> = overdue.iter().copied().map(view).collect();
     pods.sort_by_key(|pod| std::cmp::Reverse(pod.overdue_seconds));

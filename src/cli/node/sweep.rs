@@ -11,10 +11,10 @@ use serde::Serialize;
 use super::Common;
 use super::views::{FindingView, NodeView, SHOWN_OF_A_CAUSE, abridged, abridged_from};
 use crate::cli::output::{BAD, BOLD, GOOD, Output, count, exit_code, styled};
-use crate::config::Settings;
-use crate::janitor::{Command, Plan, Progress};
-use crate::model::{Action, Actor, Cause, Finding, Mode, Outcome};
-use crate::report::Attempt;
+use engine::config::Settings;
+use engine::janitor::{Command, Plan, Progress};
+use engine::report::Attempt;
+use planner::model::{Action, Actor, Cause, Finding, Mode, Outcome};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]

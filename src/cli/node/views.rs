@@ -6,10 +6,10 @@ use std::time::Duration;
 use serde::Serialize;
 
 use crate::cli::output::{BAD, BOLD, FAINT, WARN, age, count, styled};
-use crate::config::Settings;
-use crate::faults::diagnosis::{Stage, first_cause};
-use crate::model::{Cause, Finding, Holder, Mode, NodePath, Pod, PodRef, Repair, Snapshot, Verdict};
-use crate::store::{AgentStatus, ProxyStatus};
+use engine::config::Settings;
+use engine::store::{AgentStatus, ProxyStatus};
+use planner::faults::diagnosis::{Stage, first_cause};
+use planner::model::{Cause, Finding, Holder, Mode, NodePath, Pod, PodRef, Repair, Snapshot, Verdict};
 
 /// Of each cause in a list of the whole node. The JSON has them all.
 pub const SHOWN_OF_A_CAUSE: usize = 10;

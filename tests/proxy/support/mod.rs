@@ -7,14 +7,14 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
-use cri_janitor::config::{Config, Settings};
-use cri_janitor::model::Policy;
-use cri_janitor::proxy::{self, Drain, Listener};
-use cri_janitor::report::metrics::Metrics;
+use engine::config::{Config, Settings};
+use engine::proxy::{self, Drain, Listener};
+use engine::report::metrics::Metrics;
 use h2::client::{ResponseFuture, SendRequest};
 use h2::{RecvStream, SendStream};
 use http::HeaderMap;
 use hyper_util::rt::TokioIo;
+use planner::model::Policy;
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinHandle;

@@ -1,0 +1,231 @@
+//! Starts a plan's due repairs, as far as the rate limit and the free workers allow.
+//!
+//! Parking goes to `parking`, calls to a CSI driver or to the runtime are made here, and everything else runs in
+//! a worker process.
+
+use std::collections::{HashMap, HashSet};
+use std::io::ErrorKind;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tokio::sync::OwnedMutexGuard;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, timeout};
+
+use super::limiter::{Admission, RepairLimiter};
+use crate::act::{Job, Order, collect, driver};
+use crate::config::Settings;
+use crate::cri;
+use crate::kernel::{Role, Slot, Workers};
+use crate::observe::Cache;
+use crate::parking::Parking;
+use crate::report::{Attempt, EventTarget, PodRepairs, Recorder, any_done};
+use planner::model::{Action, DriverAnswer, Finding, Outcome, Pod, Policy, Snapshot, Verdict};
+
+/// For one action.
+const WORKER_TIME: Duration = Duration::from_secs(20);
+/// A driver that is done answers at once. For any other the call goes on, and nobody waits for it.
+const DRIVER_WAIT: Duration = Duration::from_secs(3);
+const SOONEST_RETRY: Duration = Duration::from_millis(500);
+/// Pods whose repairs cannot block share a worker, or thousands of old folders would need a process each.
+const BATCH: usize = 250;
+/// Past this many, batches grow instead: what finds no free worker needs another pass over every pod.
+const MOST_BATCHES: usize = 8;
+
+/// The UIDs of the pods that have a job under way. None is the node.
+type BusyPods = Arc<Mutex<HashSet<Option<String>>>>;
+
+type Running = JoinHandle<Vec<Attempt>>;
+
+#[derive(Default)]
+pub struct Started {
+    pub jobs: Vec<Running>,
+    /// Something is due that has to wait for a job under way.
+    pub deferred: bool,
+    /// Something is due that the node's limit holds back.
+    pub over_limit: bool,
+}
+
+impl Started {
+    pub async fn attempts(self) -> Vec<Attempt> {
+        join_all(self.jobs).await.into_iter().flatten().flatten().collect()
+    }
+}
+
+#[derive(derive_new::new)]
+pub struct Executor {
+    settings: Arc<Settings>,
+    cache: Arc<Cache>,
+    parking: Arc<Parking>,
+    recorder: Arc<Recorder>,
+    workers: Workers,
+    limiter: Mutex<RepairLimiter>,
+    #[new(default)]
+    busy: BusyPods,
+    /// Held while garbage is collected, which is done for one pod after another.
+    #[new(default)]
+    collecting: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Executor {
+    pub async fn start(&self, snapshot: &Snapshot, findings: &[Finding]) -> Started {
+        self.limiter.lock().prune(Instant::now());
+        let pods: HashMap<_, _> = snapshot.pods.iter().map(|pod| (&pod.id.uid, pod)).collect();
+        let due = findings.iter().filter(|finding| finding.verdict == Verdict::Due);
+        let (garbage, due): (Vec<_>, Vec<_>) =
+            due.partition(|finding| matches!(finding.action(), Some(Action::Collect(_))));
+        let mut started = Started::default();
+        if let Some(turn) = self.collecting.clone().try_lock_owned().ok().filter(|_| !garbage.is_empty()) {
+            let admit = |finding: &Finding| {
+                let pod = finding.pod.as_ref().and_then(|pod| pods.get(&pod.uid).copied());
+                Some(self.admit(&snapshot.policy, pod, &[finding], &mut started)).filter(|it| !it.findings.is_empty())
+            };
+            let admitted: Vec<_> = garbage.into_iter().filter_map(admit).take(BATCH).collect();
+            started.jobs.extend((!admitted.is_empty()).then(|| self.collect(turn, admitted)));
+        }
+        let mut batch: Option<(Slot, Vec<PodRepairs>)> = None;
+        let batch_size = BATCH.max(due.len() / MOST_BATCHES);
+        for group in due.chunk_by(|a, b| a.pod == b.pod) {
+            let pod = group[0].pod.as_ref().and_then(|pod| pods.get(&pod.uid).copied());
+            let (moves, repairs): (Vec<_>, Vec<_>) =
+                group.iter().partition(|finding| finding.action().is_some_and(Action::is_guard));
+            let moves = self.admit(&snapshot.policy, pod, &moves, &mut started);
+            // One that waits for its next try is no job, or a command would make pass after pass meanwhile.
+            if let Some(pod) = pod.filter(|_| !moves.findings.is_empty()) {
+                let attempts = self.parking.apply(snapshot, pod, moves).await;
+                let has_moved = any_done(&attempts);
+                started.jobs.push(tokio::spawn(async { attempts }));
+                // The other findings name the paths from before.
+                if has_moved {
+                    continue;
+                }
+            }
+            let (calls, repairs): (Vec<_>, Vec<_>) =
+                repairs.into_iter().partition(|finding| matches!(finding.action(), Some(Action::AskDriver(..))));
+            let PodRepairs { target, findings: calls } = self.admit(&snapshot.policy, pod, &calls, &mut started);
+            for call in calls {
+                started.jobs.extend(self.call_driver(PodRepairs { target: target.clone(), findings: vec![call] }));
+            }
+            let uid = pod.map(|pod| pod.id.uid.clone());
+            if repairs.is_empty() || self.busy.lock().contains(&uid) {
+                started.deferred |= !repairs.is_empty();
+            } else if repairs.iter().all(|finding| finding.action().is_some_and(Action::cannot_block)) {
+                if batch.is_none() {
+                    batch = self.workers.slot(Role::Act, &format!("batch {}", fastrand::u64(..))).zip(Some(Vec::new()));
+                }
+                let Some((_, batched)) = &mut batch else {
+                    started.deferred = true;
+                    continue;
+                };
+                batched.push(self.admit(&snapshot.policy, pod, &repairs, &mut started));
+                batched.pop_if(|last| last.findings.is_empty());
+                if let Some((slot, full)) = batch.take_if(|(_, batched)| batched.len() >= batch_size) {
+                    started.jobs.extend(self.launch(snapshot, slot, full));
+                }
+            } else if let Some((slot, repairs)) = self.slot_for(uid.as_deref().unwrap_or_default(), repairs) {
+                let admitted = self.admit(&snapshot.policy, pod, &repairs, &mut started);
+                started.jobs.extend(self.launch(snapshot, slot, vec![admitted]));
+            } else {
+                started.deferred = true;
+            }
+        }
+        if let Some((slot, rest)) = batch {
+            started.jobs.extend(self.launch(snapshot, slot, rest));
+        }
+        started
+    }
+
+    /// If the pod's last worker is still blocked, only what can free it gets another.
+    fn slot_for<'a>(&self, uid: &str, mut repairs: Vec<&'a Finding>) -> Option<(Slot, Vec<&'a Finding>)> {
+        if let Some(slot) = self.workers.slot(Role::Act, uid) {
+            return Some((slot, repairs));
+        }
+        repairs.retain(|finding| finding.action().is_some_and(Action::frees_a_worker));
+        Some((self.workers.slot(Role::Rescue, uid).filter(|_| !repairs.is_empty())?, repairs))
+    }
+
+    fn admit(&self, policy: &Policy, pod: Option<&Pod>, findings: &[&Finding], started: &mut Started) -> PodRepairs {
+        let mut admitted = PodRepairs { target: EventTarget::of(pod), findings: Vec::new() };
+        let timer = &self.recorder.timer;
+        for (finding, action) in findings.iter().filter_map(|finding| Some((*finding, finding.action()?))) {
+            let limit = (!action.is_guard()).then_some(policy.max_repairs_per_minute);
+            let low_priority = action.cannot_block() && pod.is_some_and(Pod::is_gone);
+            match self.limiter.lock().admit((finding.key(), action.namespace()), limit, low_priority, Instant::now()) {
+                Admission::Go(tries) => admitted.findings.push((finding.clone(), tries)),
+                Admission::Later(due) => timer.sweep_within((due - Instant::now()).max(SOONEST_RETRY)),
+                Admission::OverLimit => started.over_limit = true,
+            }
+        }
+        admitted
+    }
+
+    fn launch(&self, snapshot: &Snapshot, slot: Slot, mut repairs: Vec<PodRepairs>) -> Option<Running> {
+        repairs.retain(|pod| !pod.findings.is_empty());
+        repairs.first()?;
+        let order =
+            |pod: &PodRepairs| Order { pod: pod.findings[0].0.pod.clone(), actions: pod.actions().cloned().collect() };
+        let orders: Vec<_> = repairs.iter().map(order).collect();
+        let uids: HashSet<_> = orders.iter().map(|order| Some(order.pod.as_ref()?.uid.clone())).collect();
+        self.busy.lock().extend(uids.iter().cloned());
+        let busy = scopeguard::guard(self.busy.clone(), move |all| all.lock().retain(|uid| !uids.contains(uid)));
+        let job =
+            Job { layout: snapshot.layout.clone(), run_dir: self.settings.run_dir(), observed: snapshot.now, orders };
+        let recorder = self.recorder.clone();
+        Some(tokio::spawn(async move {
+            let count = job.orders.iter().map(|order| order.actions.len()).sum();
+            let outcomes = match recorder.begin(&repairs).await {
+                Ok(()) => run_in_worker(slot, &job, count).await,
+                Err(error) => vec![Outcome::Failed(error.to_string()); count],
+            };
+            let attempts = recorder.end(repairs, outcomes).await;
+            drop(busy);
+            attempts
+        }))
+    }
+
+    fn collect(&self, turn: OwnedMutexGuard<()>, repairs: Vec<PodRepairs>) -> Running {
+        let (runtime, recorder) = (cri::Client::new(&self.settings.runtime_socket), self.recorder.clone());
+        tokio::spawn(async move {
+            let (begun, mut outcomes) = (recorder.begin(&repairs).await, Vec::new());
+            for action in repairs.iter().flat_map(PodRepairs::actions) {
+                outcomes.push(match (&begun, action) {
+                    (Err(error), _) => Outcome::Failed(error.to_string()),
+                    (Ok(()), Action::Collect(garbage)) => collect::run(&runtime, garbage).await,
+                    (Ok(()), _) => Outcome::Unneeded,
+                });
+            }
+            (recorder.end(repairs, outcomes).await, turn).0
+        })
+    }
+
+    /// The answer changes nothing by itself: the next pass decides what follows from it.
+    fn call_driver(&self, call: PodRepairs) -> Option<Running> {
+        let Some(Action::AskDriver(finished, mount, volume)) = call.actions().next().cloned() else { return None };
+        let (cache, recorder, root) = (self.cache.clone(), self.recorder.clone(), self.settings.kubelet_root.clone());
+        cache.note_drivers_answer(finished.uid(), &mount, DriverAnswer::Pending);
+        let called = tokio::spawn(async move {
+            let (call, path) = (vec![call], root.join("pods").join(finished.uid()).join(&mount));
+            let (answer, outcome) = match recorder.begin(&call).await {
+                Ok(()) => (driver::unpublish(&root, &volume, &path).await, Outcome::Unneeded),
+                Err(error) => (DriverAnswer::Busy("it could not be asked".into()), Outcome::Failed(error.to_string())),
+            };
+            cache.note_drivers_answer(finished.uid(), &mount, answer);
+            recorder.end(call, vec![outcome]).await
+        });
+        Some(tokio::spawn(async { timeout(DRIVER_WAIT, called).await.ok().and_then(Result::ok).unwrap_or_default() }))
+    }
+}
+
+async fn run_in_worker(slot: Slot, job: &Job, count: usize) -> Vec<Outcome> {
+    let replies = slot.run(job, count, WORKER_TIME).await;
+    let mut outcomes = replies.finished;
+    outcomes.extend(replies.error.map(|error| match error.kind() {
+        ErrorKind::TimedOut => Outcome::TimedOut(error.to_string()),
+        _ => Outcome::Failed(error.to_string()),
+    }));
+    // The rest were never begun.
+    outcomes.resize(count, Outcome::Unneeded);
+    outcomes
+}

@@ -1,0 +1,153 @@
+//! The cheap part of a pass: joins the runtime's lists with the mount table, the cgroups and the pods' folders.
+//!
+//! It enters no mount and starts no worker, so it cannot hang on a pod.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+
+use super::cache::Cache;
+use super::origin::Manifests;
+use super::scope::{Depth, Selection};
+use super::sources::Sources;
+use super::{binds, cgroups, folder, strays, tasks};
+use crate::config::Settings;
+use crate::kernel::mountinfo;
+use crate::store::gate;
+use planner::model::{
+    Dead, Finished, InitProcess, Known, Layout, Mount, MountTable, NodePath, Pod, Snapshot, Task, TaskState, VolumeKind,
+};
+
+pub fn take(cache: &Cache, settings: &Settings, sources: &Sources, snapshot: &mut Snapshot) -> io::Result<()> {
+    let scope = &sources.scope;
+    snapshot.mounts = mountinfo::own()?;
+    snapshot.guarded_since = gate::armed_since(&settings.run_dir());
+    snapshot.aliases = aliases(&snapshot.layout, &snapshot.mounts);
+    add_pods(cache, settings, snapshot, sources, scope.depth == Depth::Thorough);
+    if scope.strays {
+        let search = strays::Search {
+            listed_at: snapshot.now,
+            runtime_socket: &settings.runtime_socket,
+            pods: &snapshot.pods,
+            notes: &sources.notes,
+            mounts: &snapshot.mounts,
+            earlier: std::mem::take(&mut cache.memory().stray_netns),
+        };
+        let strays = search.run();
+        cache.memory().stray_netns = strays.as_deref().map_or(search.earlier, strays::netns_times);
+        snapshot.strays = strays.into();
+    }
+    if scope.pods == Selection::Node {
+        prune_cache(cache, snapshot, sources);
+    }
+    Ok(())
+}
+
+/// With `thorough`, a healthy pod's folder and cgroups are read too.
+fn add_pods(cache: &Cache, settings: &Settings, snapshot: &mut Snapshot, sources: &Sources, thorough: bool) {
+    let mut pods: BTreeMap<_, _> = sources.uids.iter().map(|uid| (uid.as_str(), Pod::default())).collect();
+    for parked in &sources.parked {
+        if let Some(pod) = pods.get_mut(parked.uid.as_str()) {
+            pod.parked.push(parked.clone());
+        }
+    }
+    tasks::add_tasks(cache, &settings.runtime_socket, snapshot, sources, &mut pods);
+    let manifests = Manifests::new(&snapshot.layout.root, &settings.node_name);
+    for (uid, pod) in &mut pods {
+        let (presence, known) = cache.identify(uid);
+        pod.origin = manifests.origin(&known.id, known.source);
+        pod.manifest_changed = manifests.changed(&known.id, known.config_seen);
+        (pod.id, pod.presence, pod.opted_out, pod.may_force) = (known.id, presence, known.opted_out, known.may_force);
+        (pod.starting, pod.finished_since) = (sources.starting.contains(*uid), known.finished_since);
+    }
+    binds::add(&snapshot.layout, &snapshot.mounts, &mut pods);
+    let mut pods: Vec<_> = pods.into_values().collect();
+
+    let mut notable: Vec<_> = pods.iter_mut().filter(|pod| thorough || is_notable(pod, &snapshot.mounts)).collect();
+    cgroups::read(&snapshot.mounts, &mut notable);
+    if !notable.is_empty() {
+        let reader = folder::Reader::new(&snapshot.layout, &settings.state_dir, &snapshot.mounts);
+        for pod in notable {
+            reader.read(pod);
+        }
+    }
+    for pod in &mut pods {
+        note_first_sightings(cache, snapshot, pod);
+        add_drivers_answers(cache, pod);
+    }
+    snapshot.pods = pods;
+}
+
+fn note_first_sightings(cache: &Cache, snapshot: &Snapshot, pod: &mut Pod) {
+    let mut memory = cache.memory();
+    if let Some(known) = memory.pods.get_mut(&pod.id.uid).filter(|_| snapshot.sees_no_calls) {
+        pod.starting = known.unseen_start.may_be_under_way(pod, snapshot.now);
+    }
+    pod.finished_since = Finished::check(snapshot, pod).map(|finished| finished.since());
+    if let Some(known) = memory.pods.get_mut(&pod.id.uid) {
+        let mounts = snapshot.mounts.within(&snapshot.layout.pod(&pod.id.uid));
+        known.network_mounts = mounts.filter(|mount| mount.is_network()).cloned().collect();
+        known.finished_since = pod.finished_since;
+        binds::recall(&mut known.propagated, &snapshot.mounts, pod);
+    }
+    let dead: Vec<_> = pod.tasks.iter().map(|task| Dead::check(pod, task).is_some()).collect();
+    for (task, _) in pod.tasks.iter_mut().zip(dead).filter(|(_, dead)| *dead) {
+        task.dead_since.get_or_insert(snapshot.now);
+        if let Some(known) = memory.tasks.get_mut(&task.id) {
+            known.dead_since = task.dead_since;
+        }
+    }
+}
+
+fn add_drivers_answers(cache: &Cache, pod: &mut Pod) {
+    let Known::Is(Some(folder)) = &mut pod.folder else { return };
+    let memory = cache.memory();
+    let Some(answers) = memory.pods.get(&pod.id.uid).map(|known| &known.drivers_answers) else { return };
+    for volume in &mut folder.volumes {
+        if let VolumeKind::Csi(csi) = &mut volume.kind {
+            csi.answer = answers.get(&volume.relative.join("mount")).cloned();
+        }
+    }
+}
+
+/// Anything but a pod that simply runs.
+fn is_notable(pod: &Pod, mounts: &MountTable) -> bool {
+    let is_odd = |task: &Task| {
+        let is_mounted = [&task.rootfs, &task.shm].into_iter().flatten().any(|path| mounts.is_mount_point(path));
+        let has_ended = task.init == Known::Is(InitProcess::Gone) || task.state == TaskState::Ended;
+        let has_netns = task.netns.as_ref().is_some_and(|netns| netns.exists);
+        task.stop.asked.is_some() || task.stop.error.is_some() || (has_ended && (is_mounted || has_netns))
+    };
+    pod.is_terminating()
+        || pod.manifest_changed.is_some()
+        || !pod.has_ready_sandbox()
+        || !pod.parked.is_empty()
+        || pod.tasks.iter().any(is_odd)
+}
+
+fn prune_cache(cache: &Cache, snapshot: &Snapshot, sources: &Sources) {
+    let listed: BTreeSet<_> = snapshot.pods.iter().flat_map(|pod| &pod.tasks).map(|task| &task.id).collect();
+    cache.memory().pods.retain(|uid, _| sources.uids.contains(uid));
+    cache.memory().tasks.retain(|id, _| listed.contains(id));
+    cache.cluster.prune(&sources.uids);
+    for (id, note) in sources.notes.iter().filter(|(id, _)| !listed.contains(id)) {
+        if !note.netns.as_ref().is_some_and(|netns| mountinfo::exists(&snapshot.mounts, netns).unwrap_or(true)) {
+            cache.notes.forget(id);
+        }
+    }
+}
+
+/// A copy inside a pod's volume is that pod's affair.
+fn aliases(layout: &Layout, mounts: &MountTable) -> Vec<(NodePath, NodePath)> {
+    let inside = [&layout.pods, &layout.store, &layout.staging()];
+    let is_outside = |mount: &&Mount| !inside.iter().any(|dir| mount.point.starts_with(dir));
+    let mut found = Vec::new();
+    for folder in [&layout.pods, &layout.store].into_iter().take(if layout.has_store_among_pods() { 1 } else { 2 }) {
+        let Some(ground) = mounts.resolve(folder) else { continue };
+        let Some(inner) = ground.inner_path(folder) else { continue };
+        let same_disk = mounts.all().iter().filter(|mount| mount.device == ground.device).filter(is_outside);
+        let shown = same_disk.filter_map(|mount| Some((mount, mount.outer_path(&inner)?)));
+        let others = shown.filter(|(mount, path)| path != folder && mounts.resolve(path) == Some(mount));
+        found.extend(others.map(|(_, path)| (folder.clone(), path)));
+    }
+    found
+}
