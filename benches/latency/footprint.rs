@@ -45,7 +45,8 @@ pub async fn measure(pid: &str) -> Result<()> {
 
 /// A whole cycle of the proxy's longest rest, so that its sweep counts.
 pub async fn idle(case: &str, pid: &str) -> Result<()> {
-    let (mut pods, skip) = (Pods::connect().await?, json!({"cri-janitor/skip": "true"}));
+    let mut pods = Pods::connect().await?;
+    let skip = json!({"cri-janitor/skip": "true"});
     let volumes = pods.start_with(0..1, skip, Some(json!({"medium": "Memory"}))).await?;
     let _holder = File::open(&volumes[0])?;
     pods.start(1..PODS).await?;
@@ -100,7 +101,9 @@ async fn at_rest(pid: &str, what: &str, time: Duration) -> Result<()> {
         let calls = text.lines().filter_map(|line| line.strip_prefix("cri_janitor_calls_total")?.rsplit(' ').next());
         anyhow::Ok([value(&text, "cri_janitor_sweeps_total"), calls.map(str::parse::<f64>).sum::<Result<_, _>>()?])
     };
-    let ([swept, called], before, began) = (counts()?, cpu_seconds(pid)?, Instant::now());
+    let [swept, called] = counts()?;
+    let before = cpu_seconds(pid)?;
+    let began = Instant::now();
     sleep(time).await;
     let share = 100.0 * (cpu_seconds(pid)? - before) / began.elapsed().as_secs_f64();
     let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
@@ -123,7 +126,9 @@ async fn stops(pods: &mut Pods, pid: &str) -> Result<()> {
         let series = |part| format!("cri_janitor_added_latency_seconds_{part}{{method=\"StopPodSandbox\"}}");
         metrics().map(|text| ["count", "sum"].map(|part| value(&text, &series(part))))
     };
-    let (among, faults, mut added) = (mounts()?, stat(pid, CHILD_FAULTS)?, Vec::new());
+    let among = mounts()?;
+    let faults = stat(pid, CHILD_FAULTS)?;
+    let mut added = Vec::new();
     for number in STOPPED {
         let [calls, seconds] = totals()?;
         pods.delete(number).await?;
@@ -148,7 +153,9 @@ async fn free(pods: &mut Pods, pid: &str, volumes: &[PathBuf]) -> Result<()> {
     fs::create_dir_all(disk)?;
     fs::write(disk.join("file"), "kept")?;
     volumes.iter().try_for_each(|volume| bind(disk, &volume.join("nested")))?;
-    let (among, before, began) = (mounts()?, cpu_seconds(pid)?, Instant::now());
+    let among = mounts()?;
+    let before = cpu_seconds(pid)?;
+    let began = Instant::now();
     for number in NESTED {
         pods.delete(number).await?;
     }

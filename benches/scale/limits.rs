@@ -81,7 +81,8 @@ async fn call(method: &str, header: usize) -> Result<(String, Duration)> {
         Err(_) => "the connection is closed".into(),
         Ok(response) if response.status() != 200 => format!("status {}", response.status().as_u16()),
         Ok(response) => {
-            let (mut body, mut size) = (response.into_body(), 0);
+            let mut body = response.into_body();
+            let mut size = 0;
             while let Some(chunk) = body.data().await.transpose()? {
                 body.flow_control().release_capacity(chunk.len())?;
                 size += chunk.len();

@@ -24,12 +24,15 @@ struct Run {
 
 fn run(command: &[&str]) -> Result<Run> {
     let cpu = || getrusage(UsageWho::RUSAGE_CHILDREN).map(|it| (it.user_time() + it.system_time()).num_microseconds());
-    let (before, started) = (cpu()?, Instant::now());
+    let before = cpu()?;
+    let started = Instant::now();
     let output = Command::new("time").args(["-q", "-f", "\n%M"]).args(command).output().context("start time")?;
-    let (time, cpu) = (started.elapsed(), Duration::from_micros((cpu()? - before).unsigned_abs()));
+    let time = started.elapsed();
+    let cpu = Duration::from_micros((cpu()? - before).unsigned_abs());
     let stderr = String::from_utf8(output.stderr)?;
     let (stderr, kib) = stderr.trim_end().rsplit_once('\n').context("time printed nothing")?;
-    let (peak_mib, stdout) = (kib.parse::<f64>()? / 1024.0, String::from_utf8(output.stdout)?);
+    let peak_mib = kib.parse::<f64>()? / 1024.0;
+    let stdout = String::from_utf8(output.stdout)?;
     Ok(Run { time, cpu, peak_mib, stdout, stderr: stderr.trim().into() })
 }
 
@@ -50,14 +53,16 @@ fn clear_orphans(janitor: &str, node: &mut Node, count: usize) -> Result<Run> {
 
 fn print_growth(name: &str, usual: &Run, tenfold: &Run) {
     let cell = |of: fn(&Run) -> f64| format!("{:.1} → {:.1} ({:.1}×)", of(usual), of(tenfold), of(tenfold) / of(usual));
-    let (time, cpu) = (cell(|run| run.time.as_secs_f64() * 1e3), cell(|run| run.cpu.as_secs_f64() * 1e3));
+    let time = cell(|run| run.time.as_secs_f64() * 1e3);
+    let cpu = cell(|run| run.cpu.as_secs_f64() * 1e3);
     println!("| {name} | {time} | {cpu} | {} |", cell(|run| run.peak_mib));
 }
 
 fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let [janitor] = &arguments[..] else { bail!("run this through benches/run") };
-    let (threads, mut node) = (tokio::runtime::Runtime::new()?, Node::new()?);
+    let threads = tokio::runtime::Runtime::new()?;
+    let mut node = Node::new()?;
     let _inside = threads.enter();
     let script = runtime::start()?;
 

@@ -58,7 +58,8 @@ impl Node {
         let name = format!("pod-{number}");
         let metadata = Some(PodSandboxMetadata { name, uid: uid.into(), namespace: "default".into(), attempt: 0 });
         let annotations = [("kubernetes.io/config.source".into(), "api".into())].into();
-        let (mut script, state) = (script.lock().unwrap(), ContainerState::ContainerRunning.into());
+        let mut script = script.lock().unwrap();
+        let state = ContainerState::ContainerRunning.into();
         script.sandboxes.items.push(PodSandbox { id: sandbox.clone(), metadata, annotations, ..Default::default() });
         let container = Container { id: container, pod_sandbox_id: sandbox, state, ..Default::default() };
         script.containers.containers.push(container);

@@ -25,7 +25,8 @@ pub struct Replies {
 }
 
 pub fn start() -> Result<Script> {
-    let (listener, script) = (UnixListener::bind(SOCKET)?, Script::default());
+    let listener = UnixListener::bind(SOCKET)?;
+    let script = Script::default();
     let shared = script.clone();
     tokio::spawn(async move {
         while let Ok((stream, _)) = listener.accept().await {

@@ -132,7 +132,8 @@ impl Cli {
         let row = |node: &Value| {
             let conditions = || node["status"]["conditions"].as_array().into_iter().flatten();
             let of = |kind: &str| conditions().find(|it| it["type"] == kind).cloned().unwrap_or_default();
-            let (ready, stuck) = (of("Ready")["status"] == "True", of("TeardownStuck"));
+            let ready = of("Ready")["status"] == "True";
+            let stuck = of("TeardownStuck");
             json!({"name": node["metadata"]["name"], "ready": ready, "condition": stuck["status"], "message": stuck["message"]})
         };
         let nodes: Vec<_> = self.get(&["nodes"])?["items"].as_array().into_iter().flatten().map(row).collect();

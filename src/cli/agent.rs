@@ -25,8 +25,11 @@ pub fn run(args: Config) -> Result<ExitCode> {
     // An agent that stands by never reloads. One that acts tries again, and reports a failure.
     let _ = settings.source.save();
     block_on(async {
-        let (metrics, stop, proxy) = (Metrics::default(), CancellationToken::new(), watch::Sender::new(None));
-        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let metrics = Metrics::default();
+        let stop = CancellationToken::new();
+        let proxy = watch::Sender::new(None);
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
         let until_stopped = async {
             tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
             stop.cancel();

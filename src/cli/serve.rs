@@ -91,8 +91,9 @@ impl Server {
         };
         let layers =
             Layers::start(&settings, &metrics, if relay_only.is_some() { Duty::ParkOnly } else { Duty::Repair })?;
-        let (listen, runtime, mode) =
-            (settings.listen.display(), settings.runtime_socket.display(), settings.policy.mode);
+        let listen = settings.listen.display();
+        let runtime = settings.runtime_socket.display();
+        let mode = settings.policy.mode;
         tracing::info!(%listen, %runtime, %mode, version = env!("CARGO_PKG_VERSION"), "relaying");
         service::notify(&[NotifyState::Status(&status.replace('\n', " "))]);
         if role == Role::First {

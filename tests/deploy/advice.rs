@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use crate::harness::{BINARY, Host, eventually};
 
 pub fn the_journal_is_read_and_the_named_restart_ends_a_hook(node: Host) {
-    let (name, control) = ("sleeps-in-its-hook", node.cluster.control());
+    let name = "sleeps-in-its-hook";
+    let control = node.cluster.control();
     let hook = json!({"lifecycle": {"preStop": {"sleep": {"seconds": 3000}}}});
     node.cluster.start_pod(name, node.name, json!({"terminationGracePeriodSeconds": 3600}), hook);
     control.sh(&format!(

@@ -84,7 +84,8 @@ impl<'a> Pool<'a> {
 }
 
 pub fn a_good_version_reaches_all_three_in_steps_and_leaves_again(pool: &Pool) {
-    let (files, untouched) = (pool.nodes.map(|node| node.kubelet_files()), pool.untouched());
+    let files = pool.nodes.map(|node| node.kubelet_files());
+    let untouched = pool.untouched();
     let start = format!("start -l pool=a --image {} --steps 1,10%,100% --soak 1s", good_image());
 
     let mut driver = pool.rollout(&start);
@@ -128,7 +129,8 @@ pub fn a_good_version_reaches_all_three_in_steps_and_leaves_again(pool: &Pool) {
 
 pub fn a_broken_version_stops_at_the_first_node_which_recovers_by_itself(pool: &Pool) {
     let first = pool.nodes[0];
-    let (files, untouched) = (first.kubelet_files(), pool.untouched());
+    let files = first.kubelet_files();
+    let untouched = pool.untouched();
 
     // The relay breaks as the kubelet comes to depend on it.
     pool.add_broken_image("localhost/broken:1", "grep -q cri-janitor /var/lib/kubelet/config.yaml");

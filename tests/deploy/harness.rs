@@ -212,7 +212,8 @@ impl<'a> Host<'a> {
 
     #[track_caller]
     pub fn wait_for(&self, script: &str) {
-        let (name, limit) = (self.name, PATIENCE.as_secs());
+        let name = self.name;
+        let limit = PATIENCE.as_secs();
         let poll = format!("until {script}; do ((SECONDS < {limit})) || exit 1; sleep 0.5; done &>/dev/null");
         assert!(self.holds(&poll), "timed out waiting on {name} for: {script}");
     }
@@ -296,7 +297,8 @@ impl<'a> Host<'a> {
         let id = self.cluster.pod_field(&name, "status.containerStatuses[0].containerID").replace("containerd://", "");
         let task =
             move |node: &Self| node.sh(&format!("ctr -n k8s.io tasks list | grep '^{id} .*RUNNING' | tr -s ' '"));
-        let (node, before) = (*self, task(self));
+        let node = *self;
+        let before = task(self);
         move || {
             assert_eq!(task(&node), before);
             assert_eq!(node.cluster.pod_field(&name, "status.containerStatuses[0].restartCount"), "0");

@@ -162,7 +162,8 @@ impl Release<'_> {
     /// No operator runs here, so the PodMonitor and the PrometheusRule are turned into Prometheus's own config.
     fn prometheus_scrapes_every_node_and_fires_nothing(&self, agents_metrics: u8) {
         let spec = |kind| rendered("--set monitoring.enabled=true", kind)[0]["spec"].clone();
-        let (monitor, rules) = (spec("PodMonitor"), spec("PrometheusRule"));
+        let monitor = spec("PodMonitor");
+        let rules = spec("PrometheusRule");
         assert_eq!(rules["groups"][0]["rules"][0]["annotations"]["runbook_url"], "docs/operations.md#crijanitordown");
         let endpoint = &monitor["podMetricsEndpoints"][0];
         let labels = monitor["selector"]["matchLabels"].as_object().unwrap().iter();
@@ -184,8 +185,8 @@ impl Release<'_> {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
         std::fs::write(folder.path().join("rules.json"), rules.to_string()).unwrap();
-        let (folder, program) =
-            (folder.path().display(), here(&format!("{REPO}/scripts/fetch prometheus")) + "/prometheus");
+        let folder = folder.path().display();
+        let program = here(&format!("{REPO}/scripts/fetch prometheus")) + "/prometheus";
         self.control.sh(&format!("cp $KUBECONFIG {folder}/admin.conf"));
         let flags =
             "--config.file config.json --storage.tsdb.path data --web.listen-address 127.0.0.1:9090 --log.level error";

@@ -8,9 +8,11 @@ use crate::{doctor, volumes};
 pub const PROXY_FLAG: &str = "--container-runtime-endpoint=unix:///run/cri-janitor/cri.sock";
 
 pub fn the_deb_frees_a_stuck_pod_and_goes_without_a_trace(node: Host) {
-    let (deb, control) = (package(".deb"), node.cluster.control());
+    let deb = package(".deb");
+    let control = node.cluster.control();
     let assert_undisturbed = node.start_bystander();
-    let (files, kubelet) = (node.kubelet_files(), node.main_pid("kubelet"));
+    let files = node.kubelet_files();
+    let kubelet = node.main_pid("kubelet");
 
     node.sh(&format!("dpkg -i {deb}"));
     assert_has(
@@ -119,7 +121,8 @@ pub fn uninstall_puts_back_parked_volumes_with_the_proxy_and_the_api_server_down
 }
 
 pub fn the_host_reverts_by_itself_when_the_new_binary_cannot_run(node: Host) {
-    let (files, kubelet) = (node.kubelet_files(), node.main_pid("kubelet"));
+    let files = node.kubelet_files();
+    let kubelet = node.main_pid("kubelet");
     node.attempt(&format!("{BINARY} install --binary /bin/false"))
         .assert_fails(1, "does not relay, so nothing was changed");
     assert_eq!((node.main_pid("kubelet"), node.traces()), (kubelet, String::new()));

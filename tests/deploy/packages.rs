@@ -20,7 +20,8 @@ pub fn no_setting_of_the_service_makes_a_mount_namespace() {
 }
 
 pub fn the_deb_and_the_rpm_hold_the_same_program_and_units() {
-    let (deb, rpm) = (package(".deb"), package(".rpm"));
+    let deb = package(".deb");
+    let rpm = package(".rpm");
     let rpm = format!("rpm --dbpath \"$folder\" -qp {rpm}");
     let query = |options| here(&format!("folder=$(mktemp -d); trap 'rm -r \"$folder\"' EXIT; {rpm} {options}"));
     assert_eq!(query("--queryformat '%{NAME} %{VERSION}'"), format!("cri-janitor {VERSION}"));

@@ -62,10 +62,13 @@ pub async fn twenty_reloads_fail_no_call(node: Host) {
     };
     let before = (kubelet_errors(), node.readiness(), node.main_pid("kubelet"));
 
-    let (socket, done) = (node.path(SOCKET), Arc::new(AtomicBool::new(false)));
+    let socket = node.path(SOCKET);
+    let done = Arc::new(AtomicBool::new(false));
     // One keeps its connection, as the kubelet does, and one connects for each call, as crictl does.
     let mut callers = [true, false].map(|keeps_connection| {
-        let (socket, done, kept) = (socket.clone(), done.clone(), Client::new(&socket));
+        let socket = socket.clone();
+        let done = done.clone();
+        let kept = Client::new(&socket);
         let (answered, answers) = watch::channel(());
         let calls = async move {
             while !done.load(Relaxed) {
@@ -83,7 +86,8 @@ pub async fn twenty_reloads_fail_no_call(node: Host) {
     let client = Client::new(&socket);
     client.version().await.unwrap();
     let stop = tokio::spawn(async move {
-        let (began, request) = (Instant::now(), StopContainerRequest { container_id, timeout: 30 });
+        let began = Instant::now();
+        let request = StopContainerRequest { container_id, timeout: 30 };
         client.call::<()>(Method::StopContainer, request, Duration::from_secs(150)).await.map(|()| began.elapsed())
     });
     node.wait_for("journalctl -u containerd | grep 'StopContainer.*timeout 30'");

@@ -18,7 +18,8 @@ fn await_metric(node: Host, sample: &str) {
 }
 
 pub fn the_install_record_a_parked_volume_and_the_quarantine_outlive_it(node: Host) {
-    let (old, files) = (old_binary(), node.kubelet_files());
+    let old = old_binary();
+    let files = node.kubelet_files();
     node.sh(&format!(
         "mkdir -p {LITTERED}; echo only-copy >{LITTERED}/file; {old} install --mode repair --patience 1s"
     ));

@@ -13,8 +13,8 @@ fn start_with_a_nested_mount(node: Host, name: &str) -> String {
     let spec = json!({"volumes": [{"name": "v", "emptyDir": {}}]});
     let uid =
         node.cluster.start_pod(name, node.name, spec, json!({"volumeMounts": [{"name": "v", "mountPath": "/v"}]}));
-    let (disk, data) =
-        (format!("/var/lib/{name}"), format!("/var/lib/kubelet/pods/{uid}/volumes/kubernetes.io~empty-dir/v/data"));
+    let disk = format!("/var/lib/{name}");
+    let data = format!("/var/lib/kubelet/pods/{uid}/volumes/kubernetes.io~empty-dir/v/data");
     node.sh(&format!("mkdir {disk} {data}; echo precious >{disk}/file; mount --bind {disk} {data}"));
     data
 }

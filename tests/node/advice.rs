@@ -38,7 +38,8 @@ fn follow(drill: Drill, name: &str) {
     pod.delete();
     let explain = format!("explain {}", pod.uid);
     let command = eventually(|| {
-        let (report, text) = (cli::json(&explain), cli::run(&explain));
+        let report = cli::json(&explain);
+        let text = cli::run(&explain);
         assert!(!text.stdout.contains("cri-janitor will"), "nothing runs that would: {text:?}");
         let finding = cli::findings(&report).into_iter().find(|finding| finding["cause"] == cause_of(drill.name));
         let command = finding.and_then(|finding| finding["command"].as_str()).map(|command| format!(": {command}"));

@@ -14,7 +14,8 @@ use crate::support::wait::{WATCH, throughout, until};
 use crate::support::{api, dra, janitor, node};
 
 pub fn list_is_over_its_limit(name: &str) {
-    let (pod, live) = (Spec::secret(name).start(), Spec::secret(&format!("{name}-live")).start());
+    let pod = Spec::secret(name).start();
+    let live = Spec::secret(&format!("{name}-live")).start();
     push_the_list_over_its_limit(&pod);
     await_finding("status", "large-list-reply", "larger than max");
     assert_eq!(cli::json(&format!("explain {}", live.name))["stage"], "not-terminating");
@@ -56,7 +57,8 @@ pub fn dra_driver_is_gone(name: &str) {
 
 pub fn lease_was_never_filled_in(name: &str) {
     let live = Spec::secret(name).start();
-    let (lost, in_use) = (empty_lease(), &live.running().lease);
+    let lost = empty_lease();
+    let in_use = &live.running().lease;
     let owner = fs::read(in_use).unwrap();
     sh(&format!(": >{in_use:?}; touch -d yesterday {in_use:?}"));
     until("the lease is released", || cli::run("sweep --apply").code != 1 && !lost.exists());

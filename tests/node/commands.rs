@@ -88,7 +88,8 @@ pub fn quarantined_files_are_listed_and_restored(name: &str) {
     let pod = files_under_mountpoint(name);
     pod.delete();
     pod.await_gone();
-    let (id, disk) = (await_item(&pod, "quarantined"), pod.disk.display());
+    let id = await_item(&pod, "quarantined");
+    let disk = pod.disk.display();
     assert_fails(&format!("quarantine restore {id}"), 1, "its pod is gone");
     assert_fails(&format!("quarantine restore {id} --to {disk}/sub"), 1, "nothing is overwritten");
     pod.await_event(&["Repaired"], &[&id]);
@@ -106,8 +107,8 @@ pub fn quarantined_files_are_listed_and_restored(name: &str) {
 }
 
 pub fn an_item_is_dropped_but_never_through_a_mount(name: &str) {
-    let (files, disk) =
-        (files_under_mountpoint(name), nest_busy_disk(Spec::empty_dir(&format!("{name}-disk")).start()));
+    let files = files_under_mountpoint(name);
+    let disk = nest_busy_disk(Spec::empty_dir(&format!("{name}-disk")).start());
     [&files, &disk].into_iter().for_each(Pod::delete);
     until("the pods are deleted", || files.object().is_none() && disk.object().is_none());
     assert_fails(&format!("quarantine drop {}", await_item(&disk, "parked")), 1, "something is mounted in it");

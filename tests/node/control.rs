@@ -92,7 +92,8 @@ pub fn a_full_state_folder_brings_back_no_earlier_mode(_: &str) {
 pub fn one_repair_is_switched_off(name: &str) {
     janitor::configure("[repairs]\nunmount = false");
     janitor::start(&[]);
-    let (off, on) = (busy_secret(name), immutable_file(&format!("{name}-other")));
+    let off = busy_secret(name);
+    let on = immutable_file(&format!("{name}-other"));
     [&off, &on].into_iter().for_each(Pod::delete);
     on.await_gone();
     off.await_event(&["TeardownBlocked", "WouldRepair"], &["repairs.unmount"]);
@@ -180,7 +181,8 @@ pub fn vol_data_is_put_back(name: &str) {
 }
 
 pub fn metrics_count_calls_repairs_and_stuck_pods(name: &str) {
-    let (freed, stuck) = (busy_secret(name), finalizer(&format!("{name}-stuck")));
+    let freed = busy_secret(name);
+    let stuck = finalizer(&format!("{name}-stuck"));
     [&freed, &stuck].into_iter().for_each(Pod::delete);
     freed.await_gone();
     for series in [

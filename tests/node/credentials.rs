@@ -64,7 +64,8 @@ jq -n --rawfile pem /var/lib/kubelet/pki/kubelet-client-current.pem '{kind: "Exe
 }
 
 pub fn https_proxy_is_used_as_the_kubelet_uses_it(_: &str) {
-    let (proxy, closed) = (wire::HTTP_PROXY, "127.0.0.1:1");
+    let proxy = wire::HTTP_PROXY;
+    let closed = "127.0.0.1:1";
     let own_proxy = format!(r#".clusters[0].cluster["proxy-url"] = "http://{proxy}""#);
     let cases = [
         (format!("HTTPS_PROXY=http://{proxy}"), ".", true),

@@ -27,7 +27,8 @@ fn state_and_ip(socket: &'static str, pod: &Pod) -> (PodSandboxState, String) {
 
 pub fn no_such_container(name: &str) {
     let pod = Spec::secret(name).start();
-    let (container_id, pod_sandbox_id) = (pod.running().container.clone(), pod.running().sandbox.clone());
+    let container_id = pod.running().container.clone();
+    let pod_sandbox_id = pod.running().sandbox.clone();
     pod.delete();
     pod.await_gone();
     until("Docker has removed both", || pod.succeeds(&format!("docker rm -f {container_id} $SANDBOX")));

@@ -32,7 +32,8 @@ pub fn a_folders_mounts_are_those_of_the_whole_table(_: &str) {
           done
           mount --mkdir --bind in/stacked in/slave; mount --make-slave in/slave; mount --mkdir --bind in-2 in/bind
           mv out in/"#);
-    let (folder, whole) = (NodePath::from("/var/lib/tree/in"), mountinfo::own().unwrap());
+    let folder = NodePath::from("/var/lib/tree/in");
+    let whole = mountinfo::own().unwrap();
     let has_listmount = sh(r"printf '6.8\n%s\n' $(uname -r) | sort -V | head -n 1") == "6.8";
     let part = subtree::below(&[&folder, &"/var/lib/tree/absent".into()]);
     assert_eq!(part.is_ok(), has_listmount, "{part:?}");
@@ -109,7 +110,8 @@ pub fn keeps_its_files(pod: &Pod) {
 
 /// Its process is gone while its socket still takes connections, which says nothing about its namespaces.
 pub fn a_dying_runtime_switches_nothing_off(name: &str) {
-    let (pod, runtime) = (bind_in_emptydir(name), DyingRuntime::start());
+    let pod = bind_in_emptydir(name);
+    let runtime = DyingRuntime::start();
     janitor::start(&["--runtime-endpoint", DyingRuntime::SOCKET]);
     keeps_its_files(&pod);
     assert_eq!(cli::metric("relay_only"), 0.0);

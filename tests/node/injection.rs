@@ -65,7 +65,8 @@ impl Shapes {
 /// The shapes of all the calls that `run` brings about.
 fn record(injector: &Injector, run: impl FnOnce()) -> BTreeSet<String> {
     let found = Arc::new(Mutex::new(BTreeSet::new()));
-    let (shared, mut shapes) = (found.clone(), Shapes::default());
+    let shared = found.clone();
+    let mut shapes = Shapes::default();
     injector.set(move |call| {
         shared.lock().unwrap().extend(shapes.of(call));
         None
@@ -85,8 +86,10 @@ struct Fault<'a> {
 
 impl Fault<'_> {
     fn during<T>(&self, step: impl FnOnce() -> T) -> T {
-        let (failing, errno, hits, mut shapes) =
-            (self.failing.clone(), self.errno, self.hits.clone(), Shapes::default());
+        let failing = self.failing.clone();
+        let errno = self.errno;
+        let hits = self.hits.clone();
+        let mut shapes = Shapes::default();
         self.injector.set(move |call| {
             hits.lock().unwrap().insert(shapes.of(call).filter(|shape| failing.contains(shape))?);
             Some(errno)
@@ -139,8 +142,8 @@ fn start_untouchables(name: &str) -> Vec<Pod> {
     let waiting = untouched::start_static_pod_with_no_mirror(&name("static"));
     let no_del = (named(&["cni_del_fails"])[0].plant)(&name("no-del"));
     let busy_disk = nest_busy_disk(Spec::memory(&name("disk")).start());
-    let (uploading, still_runs) =
-        (drivers::uploading(&name("upload"), Backing::CachingAborts), busy_secret(&name("runs")));
+    let uploading = drivers::uploading(&name("upload"), Backing::CachingAborts);
+    let still_runs = busy_secret(&name("runs"));
     node::stop("kubelet");
     [&in_grace, &no_del].into_iter().for_each(Pod::delete);
     assert!(cri::try_stop_sandbox(node::runtime_socket(), &no_del.running().sandbox).is_err());
@@ -236,7 +239,8 @@ pub fn no_failed_call_leads_a_sweep_to_harm(name: &str) {
         orphan.assert_unharmed();
     }
     assert_untouched();
-    let (alone, mut of_one_pod) = (|orphan: &Orphan| format!("{SWEEP} --pod {}", orphan.0.uid), BTreeSet::new());
+    let alone = |orphan: &Orphan| format!("{SWEEP} --pod {}", orphan.0.uid);
+    let mut of_one_pod = BTreeSet::new();
     if std::env::var_os("CRI_JANITOR_TEST_APPLY_ALL").is_none() {
         of_a_sweep.retain(|shape| !of_a_look.contains(shape));
         // A sweep of one pod is cheaper, and does for the calls that it makes too.
@@ -269,7 +273,8 @@ pub fn nor_on_a_kernel_without_listmount(name: &str) {
 fn fail_each_call_of_the_guard(name: &str, first_missing_call: u32) {
     let pod = bind_in_emptydir(name);
     node::stop("kubelet");
-    let (injector, _runtime) = (Injector::new(), DyingRuntime::start());
+    let injector = Injector::new();
+    let _runtime = DyingRuntime::start();
     // With no way to the runtime's namespaces it makes no sweep, which could make up for the guard.
     let proxy = injector.cover(|| {
         without_calls_from(first_missing_call, || janitor::start(&["--runtime-endpoint", DyingRuntime::SOCKET]))
@@ -296,7 +301,8 @@ pub fn an_old_kernels_table_is_read_again_after_an_unmount(name: &str) {
     pod.sh("mount --mkdir --bind $DISK $DIR/elsewhere/data; mount --mkdir -t tmpfs tmpfs $DIR/other");
     node::stop("kubelet");
     cri::stop_sandbox(node::runtime_socket(), &pod.running().sandbox);
-    let (injector, _runtime) = (Injector::new(), DyingRuntime::start());
+    let injector = Injector::new();
+    let _runtime = DyingRuntime::start();
     // With no way to the runtime's namespaces it makes no sweep, so the only reader is the guard.
     injector.cover(|| {
         janitor::start_as(&mut bash(&format!(
@@ -319,11 +325,13 @@ pub fn an_old_kernels_table_is_read_again_after_an_unmount(name: &str) {
 }
 
 pub fn an_unmount_follows_a_rename_in_a_parked_volume(name: &str) {
-    let (mut pod, injector) = (Spec::empty_dir(name).start(), Injector::new());
+    let mut pod = Spec::empty_dir(name).start();
+    let injector = Injector::new();
     pod.make_disk();
     pod.sh("mount --mkdir --bind $DISK $VOLUME/old/data");
     injector.cover_only(|call| call == "open", || janitor::start(&[]));
-    let ((renamed, renames), uid) = (mpsc::channel(), pod.uid.clone());
+    let (renamed, renames) = mpsc::channel();
+    let uid = pod.uid.clone();
     let unmounts = move || {
         let is_one =
             |it: &serde_json::Value| it["repair"] == "unmount" && it["phase"] == "intent" && it["pod"]["uid"] == uid;
@@ -345,7 +353,8 @@ pub fn an_unmount_follows_a_rename_in_a_parked_volume(name: &str) {
 /// An NFS folder that the node itself has removed answers so even to an `O_PATH` open.
 pub fn a_mount_that_gives_no_handle_is_unmounted(name: &str) {
     let spec = Spec::csi(name, Backing::Fuse).sub_path("sub");
-    let (mut pod, injector) = (spec.start(), Injector::new());
+    let mut pod = spec.start();
+    let injector = Injector::new();
     let point = pod.dir.join(format!("volume-subpaths/{name}/c/0"));
     pod.hold(&point);
     let stale = point.clone();
@@ -360,7 +369,9 @@ pub fn a_mount_that_gives_no_handle_is_unmounted(name: &str) {
 
 pub fn a_kill_goes_through_a_pidfd_where_the_kernel_has_them(name: &str) {
     let plant = |suffix| hung::hung_shim(&format!("{name}-{suffix}"));
-    let (new, old, injector) = (plant("new"), plant("old"), Injector::new());
+    let new = plant("new");
+    let old = plant("old");
+    let injector = Injector::new();
     for (pod, missing, used) in [(new, "kill", "pidfd_send_signal"), (old, "pidfd_open", "kill")] {
         let calls = Arc::new(Mutex::new(BTreeSet::new()));
         let seen = calls.clone();

@@ -200,7 +200,8 @@ pub fn state_folder_is_full(name: &str) {
 
 /// It is too large for a sweep, but the guard keeps only what it needs of it.
 pub fn mount_table_is_over_the_limit(name: &str) {
-    let (healthy, exposed) = (Spec::secret(&format!("{name}-healthy")).start(), bind_in_emptydir(name));
+    let healthy = Spec::secret(&format!("{name}-healthy")).start();
+    let exposed = bind_in_emptydir(name);
     node::stop("kubelet");
     [&healthy, &exposed].into_iter().for_each(|pod| cri::stop_sandbox(node::runtime_socket(), &pod.running().sandbox));
     sh("mount --mkdir -t tmpfs --make-private tmpfs /run/deep");

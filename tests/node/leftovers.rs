@@ -70,7 +70,8 @@ pub fn two_thousand_orphaned_folders(name: &str) {
 
 /// An agent that mounted the host's root without propagation keeps a copy of every mount.
 pub fn mount_leaked_into_an_agent(name: &str) {
-    let (pod, neighbour) = (Spec::secret(name).start(), Spec::secret(&format!("{name}-neighbour")).start());
+    let pod = Spec::secret(name).start();
+    let neighbour = Spec::secret(&format!("{name}-neighbour")).start();
     let agent =
         Process::spawn(Command::new("unshare").args(["-m", "sleep", "infinity"]).stdin(Stdio::null()), "holders");
     until("the agent has its namespace", || fs::read(format!("/proc/{agent}/comm")).unwrap() == b"sleep\n");
@@ -116,7 +117,8 @@ fn remove_sandbox(pod: &Pod) {
 
 /// A runtime that lost a sandbox's record leaves its netns file, its lease and its CNI cache file.
 pub fn netns_and_lease_of_no_sandbox(name: &str) {
-    let (lost, live) = (Spec::secret(name).start(), Spec::secret(&format!("{name}-live")).start());
+    let lost = Spec::secret(name).start();
+    let live = Spec::secret(&format!("{name}-live")).start();
     // Before containerd 2 the cache file names no netns, so nothing proves whose it is, and it must stay.
     let is_proven = !sh("containerd --version").contains(" 1.");
     lost.sh("cd /var/lib/cni; grep -rl $SANDBOX . | tar -cf /run/cni.tar -T -");

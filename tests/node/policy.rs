@@ -22,9 +22,12 @@ pub fn rules_and_metrics_from_observe_to_force(name: &str) {
                  force = [{namespace = 'default', labels = {tier = 'batch'}}]";
     janitor::configure(&format!("mode = 'observe'\n{rules}"));
     janitor::start(&[]);
-    let (busy, hung) = (|suffix| busy_secret(&format!("{name}-{suffix}")), named(&["hung_shim"])[0].plant);
-    let (plain, skipped) = (busy("plain"), labelled(busy("db"), "db"));
-    let (mut forced, mut spared) = (labelled(hung(&format!("{name}-batch")), "batch"), hung(&format!("{name}-web")));
+    let busy = |suffix| busy_secret(&format!("{name}-{suffix}"));
+    let hung = named(&["hung_shim"])[0].plant;
+    let plain = busy("plain");
+    let skipped = labelled(busy("db"), "db");
+    let mut forced = labelled(hung(&format!("{name}-batch")), "batch");
+    let mut spared = hung(&format!("{name}-web"));
     [&plain, &skipped, &forced, &spared].into_iter().for_each(Pod::delete);
 
     until("each stuck pod is sorted", || ["repair", "force", "person"].map(needing) == [1.0, 2.0, 1.0]);

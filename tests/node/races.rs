@@ -57,7 +57,8 @@ pub fn start_is_cancelled(name: &str) {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
     };
-    let (mut client, config) = (cri::v1(SOCKET), cri::sandbox_config(&pod));
+    let mut client = cri::v1(SOCKET);
+    let config = cri::sandbox_config(&pod);
     let start = client.run_pod_sandbox(RunPodSandboxRequest { config, ..Default::default() });
     let cancelled = cri::call(async {
         tokio::select! {

@@ -69,7 +69,8 @@ impl Trial {
         let mut pods = ["staying", "leaving"].map(|role| Spec::memory(&format!("{name}-{role}")).create());
         pods.iter_mut().for_each(Pod::await_ready);
         let [staying, leaving] = pods;
-        let (logged, began) = (node::log("janitor").len(), Instant::now());
+        let logged = node::log("janitor").len();
+        let began = Instant::now();
         Self { staying, leaving, coming: None, name: name.into(), readiness: readiness(), logged, began }
     }
 

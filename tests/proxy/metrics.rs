@@ -58,7 +58,8 @@ async fn calls_are_counted_by_how_they_end() {
 }
 
 async fn get(address: SocketAddr, path: &str) -> std::io::Result<String> {
-    let (mut stream, mut text) = (TcpStream::connect(address).await?, String::new());
+    let mut stream = TcpStream::connect(address).await?;
+    let mut text = String::new();
     stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: x\r\n\r\n").as_bytes()).await?;
     soon(stream.read_to_string(&mut text)).await.map(|_| text)
 }

@@ -51,7 +51,8 @@ struct Life {
 
 /// Only the first half kills the proxy, so that the second shows what one process accumulates.
 pub fn pods_churn_while_services_restart(_: &str) {
-    let (started, mut rng) = (Instant::now(), Rng::with_seed(size::seed()));
+    let started = Instant::now();
+    let mut rng = Rng::with_seed(size::seed());
     let drills = short_or_full(drills::named(QUICK), drills::all().filter(survives_restarts).collect());
     let lives: Vec<_> = (0..size::lifecycles()).map(|number| Life::choose(number, &drills, &mut rng)).collect();
     let (first, second) = lives.split_at(lives.len() / 2);
@@ -63,11 +64,13 @@ pub fn pods_churn_while_services_restart(_: &str) {
     let pod = Spec::secret("half-time").start();
     pod.delete();
     pod.await_gone();
-    let (proxy, before) = (janitor::proxy(), Footprint::at_rest());
+    let proxy = janitor::proxy();
+    let before = Footprint::at_rest();
     failures.extend(churn(second, &schedules[1]));
     assert!(proxy.is_alive(), "the proxy ended by itself");
     failures.extend(attempt(|| await_a_node_with_only(writers.len())).err());
-    let (mut records, mut after) = (0, None);
+    let mut records = 0;
+    let mut after = None;
     failures.extend(attempt(|| records = writers.iter().map(writers::Writer::verify).sum()).err());
     failures.extend(attempt(|| after = Some(before.await_return().to_string())).err());
 
@@ -130,7 +133,9 @@ fn await_no_pause() {
 
 /// Returns what went wrong with each pod that failed.
 fn churn(lives: &[Life], strikes: &[Strike]) -> Vec<String> {
-    let (queue, planted, failures) = (Mutex::new(lives.iter()), AtomicU64::new(0), Mutex::new(Vec::new()));
+    let queue = Mutex::new(lives.iter());
+    let planted = AtomicU64::new(0);
+    let failures = Mutex::new(Vec::new());
     let next = || {
         await_no_pause();
         queue.lock().unwrap().next()

@@ -175,7 +175,8 @@ impl Operation {
     fn await_a_new_step(&self, pod: &mut Pod, tracer: &Tracer, past: &HashSet<Crash>) -> Option<(Crash, Call)> {
         let subjects =
             [pod.uid.clone(), pod.running().sandbox.clone(), "actions.log".into(), QUARANTINE.into(), "umount2".into()];
-        let (mut seen, deadline) = (HashMap::new(), Instant::now() + LONGEST_OPERATION);
+        let mut seen = HashMap::new();
+        let deadline = Instant::now() + LONGEST_OPERATION;
         loop {
             let step = tracer.next(deadline - Instant::now()).expect("the operation reaches its last step");
             if !subjects.iter().any(|subject| step.text.contains(subject)) {

@@ -42,7 +42,8 @@ fn assert_untouched(bystander: &Pod) {
 pub fn full_disk(name: &str) {
     let mut bystander = Spec::secret(&format!("{name}-bystander")).create();
     let littered = files_under_mountpoint(&format!("{name}-littered"));
-    let (hog, busy) = (bind_in_emptydir(name), busy_rootfs(&format!("{name}-busy")));
+    let hog = bind_in_emptydir(name);
+    let busy = busy_rootfs(&format!("{name}-busy"));
     bystander.await_ready();
     hog.sh("head -c 8M /dev/zero >$VOLUME/big");
     // It takes each block that comes free.
@@ -72,7 +73,8 @@ pub fn full_disk(name: &str) {
 /// Nothing can be parked or recorded, so stops fail and repairs wait, each with its reason.
 pub fn read_only_disk(name: &str) {
     let mut bystander = Spec::secret(&format!("{name}-bystander")).create();
-    let (exposed, busy) = (bind_in_emptydir(name), busy_secret(&format!("{name}-busy")));
+    let exposed = bind_in_emptydir(name);
+    let busy = busy_secret(&format!("{name}-busy"));
     bystander.await_ready();
     until("the disk is read-only", || exposed.succeeds(&format!("mount -o remount,ro {ROOT}")));
     restart_the_proxy();

@@ -57,7 +57,8 @@ impl Disruption {
                 until("the pod with the pile goes", || pod.object().is_none());
             }
             Self::FrozenStaticPod => {
-                let (old, new) = (node_wide::frozen_static_pod(name), format!("{name}-2"));
+                let old = node_wide::frozen_static_pod(name);
+                let new = format!("{name}-2");
                 node_wide::write_manifest(name, &new, "");
                 until("its new version runs", || node_wide::runs(&new));
                 fs::remove_file(format!("/etc/kubernetes/manifests/{name}.yaml")).unwrap();

@@ -59,7 +59,8 @@ fn swapping(folders: &str, decoy: &str, prepare: &str) -> String {
 
 fn swap_during_repair(name: &str, rights: impl Fn(Spec) -> Spec, prepare: &str) {
     widen_the_races();
-    let (decoy, gate) = (format!("{DISKS}/{name}-decoy"), format!("/run/gate-of-{name}"));
+    let decoy = format!("{DISKS}/{name}-decoy");
+    let gate = format!("/run/gate-of-{name}");
     sh(&format!(
         "mkdir -m 777 {gate} {decoy}; cd {decoy}; mkdir m empty; mount -t tmpfs tmpfs m; touch m/file file; chattr +i file"
     ));

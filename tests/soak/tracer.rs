@@ -31,7 +31,8 @@ impl Tracer {
             .stderr(log_file("strace"))
             .spawn()
             .expect("strace is installed");
-        let (lines, (sender, calls)) = (BufReader::new(strace.stdout.take().unwrap()).lines(), mpsc::channel());
+        let lines = BufReader::new(strace.stdout.take().unwrap()).lines();
+        let (sender, calls) = mpsc::channel();
         let parse = |line: String| {
             let (thread, text) = line.split_once(' ')?;
             Some(Call { thread: Process(thread.parse().ok()?), text: text.trim().into() })

@@ -66,7 +66,8 @@ impl Writer {
 
     /// Returns how many records were checked.
     pub fn verify(&self) -> usize {
-        let (pod, before) = (&self.pod, self.records());
+        let pod = &self.pod;
+        let before = self.records();
         assert!(
             pod.running().process.is_alive() && pod.running().pause.is_some_and(Process::is_alive),
             "{} was ended",

@@ -24,7 +24,8 @@ fn request(method: &str, path: &str, body: Option<&Value>) -> Result<Option<Valu
     let kind = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
     let request = http::Request::builder().method(method).uri(path).header("content-type", kind);
     let request = request.body(body.map(Value::to_string).unwrap_or_default().into_bytes()).unwrap();
-    let (client, _no_outage) = (&*CLIENT, OUTAGE.read());
+    let client = &*CLIENT;
+    let _no_outage = OUTAGE.read();
     match TOKIO.block_on(client.request(request)) {
         Ok(value) => Ok(Some(value)),
         Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),

@@ -62,6 +62,7 @@ pub fn http_get(path: &str) -> (u16, String) {
 
 /// The value of a series, given without the `cri_janitor_` prefix; 0 if there is none.
 pub fn metric(series: &str) -> f64 {
-    let (prefix, (_, metrics)) = (format!("cri_janitor_{series} "), http_get("/metrics"));
+    let prefix = format!("cri_janitor_{series} ");
+    let (_, metrics) = http_get("/metrics");
     metrics.lines().find_map(|line| line.strip_prefix(&prefix)).map_or(0.0, |value| value.parse().unwrap())
 }

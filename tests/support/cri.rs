@@ -43,14 +43,16 @@ pub fn try_stop_sandbox(socket: &'static str, id: &str) -> Result<(), Status> {
 
 /// Enough for the proxy to know the pod.
 pub fn sandbox_config(pod: &Pod) -> Option<v1::PodSandboxConfig> {
-    let (name, uid) = (pod.name.clone(), pod.uid.clone());
+    let name = pod.name.clone();
+    let uid = pod.uid.clone();
     let metadata = Some(v1::PodSandboxMetadata { name, uid, namespace: "default".into(), attempt: 1 });
     Some(v1::PodSandboxConfig { metadata, ..Default::default() })
 }
 
 /// Asks for a container in a sandbox that does not exist.
 pub fn create_container_fails_with(socket: &'static str, pod: &Pod) -> String {
-    let (pod_sandbox_id, config) = ("missing".into(), Some(v1::ContainerConfig::default()));
+    let pod_sandbox_id = "missing".into();
+    let config = Some(v1::ContainerConfig::default());
     let request = v1::CreateContainerRequest { pod_sandbox_id, config, sandbox_config: sandbox_config(pod) };
     call(v1(socket).create_container(request)).unwrap_err().message().into()
 }

@@ -21,7 +21,8 @@ impl DyingRuntime {
     pub fn start() -> Self {
         let _ = fs::remove_file(Self::SOCKET);
         let listener = UnixListener::bind(Self::SOCKET).unwrap();
-        let (fd, mut child) = (listener.as_raw_fd(), Command::new("true"));
+        let fd = listener.as_raw_fd();
+        let mut child = Command::new("true");
         // A socket's peer is the process that last called `listen` on it.
         // SAFETY: the child makes one system call, on a descriptor that it has inherited.
         unsafe { child.pre_exec(move || Ok(nix::errno::Errno::result(nix::libc::listen(fd, 128)).map(drop)?)) };

@@ -84,7 +84,8 @@ impl Injector {
 
     /// Calls whose names are not `wanted` run at full speed.
     pub fn cover_only<T: Send>(&self, wanted: impl Fn(&str) -> bool + Send, start: impl FnOnce() -> T + Send) -> T {
-        let (rule, (sender, listener)) = (self.0.clone(), mpsc::channel());
+        let rule = self.0.clone();
+        let (sender, listener) = mpsc::channel();
         thread::spawn(move || supervise(&listener.recv().unwrap(), &rule));
         // A filter stays with its thread, which ends here.
         let covered = move || {
@@ -174,7 +175,8 @@ fn supervise(listener: &OwnedFd, rule: &Mutex<Rule>) {
 
 /// None for a call that is not the janitor's.
 fn describe(request: &libc::seccomp_notif) -> Option<Call> {
-    let (proc, arguments) = (format!("/proc/{}", request.pid), request.data.args);
+    let proc = format!("/proc/{}", request.pid);
+    let arguments = request.data.args;
     let command = fs::read_to_string(format!("{proc}/cmdline")).ok()?;
     let caller = match command.split('\0').collect::<Vec<_>>()[..] {
         ["cri-janitor", ..] => "main",

@@ -33,7 +33,8 @@ impl Server {
         static LAST: AtomicU8 = AtomicU8::new(0);
         MODULES.call_once(|| drop(sh("modprobe -a nfsd nfsv3 nfsv4; mkdir -p /var/lib/nfs")));
         let number = LAST.fetch_add(1, Ordering::Relaxed);
-        let (name, address) = (format!("nfs{number}"), format!("10.77.{number}.2"));
+        let name = format!("nfs{number}");
+        let address = format!("10.77.{number}.2");
         let export = PathBuf::from(DISKS).join(&name);
         sh(&format!(
             "mkdir -p {export:?}/volume/sub; ip netns add {name}

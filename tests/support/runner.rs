@@ -138,7 +138,8 @@ struct Job {
 fn run_outside(suites: Vec<Suite>) -> ExitCode {
     let mut arguments = Arguments::from_args();
     let is_in_a_guest = env::var_os("CRI_JANITOR_TEST_GUEST").is_some();
-    let (mut trials, mut jobs) = (Vec::new(), Vec::new());
+    let mut trials = Vec::new();
+    let mut jobs = Vec::new();
     for suite in suites {
         let lacks_cgroup_v1 = suite.needs_cgroup_v1 && Path::new("/sys/fs/cgroup/cgroup.controllers").exists();
         if lacks_cgroup_v1 {
@@ -248,7 +249,8 @@ fn run_inside(suite: &Suite, chosen: &[String]) {
     panic::set_hook(Box::new(|panic| PANIC.set(panic.to_string())));
     let is_chosen = |scenario: &&Scenario| chosen.iter().any(|name| name == scenario.name);
     let run = |scenario: &Scenario, prepared: Verdict| {
-        let (pod, started) = (scenario.name.replace('_', "-"), Instant::now());
+        let pod = scenario.name.replace('_', "-");
+        let started = Instant::now();
         let verdict = prepared.and_then(|()| attempt(|| (scenario.run)(&pod)));
         let failure = verdict.as_ref().err().map(|failure| format!(" and failed: {failure}")).unwrap_or_default();
         node::note(&format!("{} took {:.1?}{failure}", scenario.name, started.elapsed()));

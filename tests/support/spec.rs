@@ -99,14 +99,16 @@ impl Spec {
     }
 
     fn bind_claim(name: &str, mut volume: Value) {
-        let (size, modes) = (json!({"storage": "1Gi"}), json!(["ReadWriteOnce"]));
+        let size = json!({"storage": "1Gi"});
+        let modes = json!(["ReadWriteOnce"]);
         let claims = "/api/v1/namespaces/default/persistentvolumeclaims";
         let claim = json!({"metadata": {"name": name}, "spec": {
             "accessModes": modes, "resources": {"requests": size}, "volumeName": name, "storageClassName": "",
             "volumeMode": volume["volumeMode"],
         }});
         let claim = api::create(claims, &claim);
-        (volume["accessModes"], volume["capacity"]) = (modes, size);
+        volume["accessModes"] = modes;
+        volume["capacity"] = size;
         volume["claimRef"] = json!({"namespace": "default", "name": name, "uid": claim["metadata"]["uid"]});
         api::create("/api/v1/persistentvolumes", &json!({"metadata": {"name": name}, "spec": volume}));
         // No controller manager runs to bind it.

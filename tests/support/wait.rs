@@ -22,7 +22,8 @@ pub const WATCH: Duration = Duration::from_secs(20);
 /// Waits for the first `Ok`. The last `Err` says what was still wrong at the deadline.
 #[track_caller]
 pub fn eventually<T>(mut check: impl FnMut() -> Result<T, String>) -> T {
-    let (started, slow) = (Instant::now(), slowness());
+    let started = Instant::now();
+    let slow = slowness();
     let mut problem = String::new();
     loop {
         match check() {
@@ -46,7 +47,8 @@ pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
 
 /// Runs the assertions again and again for a while.
 pub fn throughout(period: Duration, mut assertions: impl FnMut()) {
-    let (started, slow) = (Instant::now(), slowness());
+    let started = Instant::now();
+    let slow = slowness();
     while started.elapsed() < period * slow.min(2) {
         assertions();
         sleep(Duration::from_millis(500) * slow);

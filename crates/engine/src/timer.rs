@@ -18,7 +18,8 @@ pub struct SweepTimer {
 
 impl SweepTimer {
     pub fn sweep_within(&self, wait: Duration) {
-        let (at, mut sweep) = (Instant::now() + wait.min(SWEEP_INTERVAL * 4), self.sweep.lock());
+        let at = Instant::now() + wait.min(SWEEP_INTERVAL * 4);
+        let mut sweep = self.sweep.lock();
         if sweep.is_none_or(|due| at < due) {
             *sweep = Some(at);
             self.moved.notify_one();

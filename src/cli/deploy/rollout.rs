@@ -163,7 +163,8 @@ pub fn run(Args { kubeconfig, context, namespace, command }: Args) -> Result<Exi
                 conclude(&connect.await?.start(spec).await?)
             }
             Command::Control(start) => {
-                let (spec, rollout) = (start.spec()?, connect.await?);
+                let spec = start.spec()?;
+                let rollout = connect.await?;
                 until_terminated(async { match rollout.control(&spec).await {} }).await?;
                 false
             }

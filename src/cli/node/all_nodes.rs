@@ -156,7 +156,8 @@ fn text(Report { nodes, pods }: &Report) -> String {
         return format!("{} {coverage}", styled(GOOD, "No pod is stuck."));
     }
     let row = |pod: &PodRow| {
-        let (node, cause) = (pod.node.as_deref().unwrap_or("-"), pod.cause.map_or("-", Into::into));
+        let node = pod.node.as_deref().unwrap_or("-");
+        let cause = pod.cause.map_or("-", Into::into);
         vec![node.into(), pod.id.to_string(), age(Duration::from_secs(pod.overdue_seconds)), cause.into()]
     };
     let detail = |pod: &PodRow| format!("  {}\n    {}", styled(BOLD, &pod.id), one_line(&pod.detail));

@@ -80,11 +80,13 @@ fn mounts(snapshot: &Snapshot, pod: &Pod) -> Vec<MountView> {
         .chain(snapshot.block_device_trees(pod))
         .chain(snapshot.runtime_trees(pod));
     let mut pending: Vec<(usize, &Mount)> = bases.rev().map(|base| (0, base)).collect();
-    let (mut views, seen) = (Vec::new(), Inspected::check(snapshot, pod));
+    let mut views = Vec::new();
+    let seen = Inspected::check(snapshot, pod);
     while let Some((depth, mount)) = pending.pop().filter(|_| views.len() <= snapshot.mounts.all().len()) {
         pending.extend(snapshot.mounts.children(mount.id).rev().map(|child| (depth + 1, child)));
         let holders = seen.iter().flat_map(|seen| seen.holders(mount)).map(Into::into).collect();
-        let (path, fs_type) = (mount.point.clone(), mount.fs_type.clone());
+        let path = mount.point.clone();
+        let fs_type = mount.fs_type.clone();
         views.push(MountView { path, fs_type, depth, health: snapshot.health(mount).map(Into::into), holders });
     }
     views

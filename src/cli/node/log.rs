@@ -83,6 +83,8 @@ pub fn action_text(action: &Logged) -> String {
         None => "Under way, or cut short:".into(),
     };
     let item = action.item.as_ref().map(|id| format!(" (item {})", one_line(id))).unwrap_or_default();
-    let (cause, why, what) = (one_line(&action.cause), field(&action.detail), field(&action.action));
+    let cause = one_line(&action.cause);
+    let why = field(&action.detail);
+    let what = field(&action.action);
     format!("{:.0}  {cause}{pod}{by}\n    {why}.\n    {outcome} {what}{item}", action.time)
 }

@@ -122,10 +122,12 @@ fn despite_a_typo(args: &Config) -> Result<Settings> {
 /// The settings under which a report tells what will really happen.
 fn as_served(args: &Config) -> Result<Settings> {
     let mut settings = despite_a_typo(args)?;
-    let (proxy, agent) = (ProxyStatus::current(&settings.run_dir()), AgentStatus::current(&settings.run_dir()));
+    let proxy = ProxyStatus::current(&settings.run_dir());
+    let agent = AgentStatus::current(&settings.run_dir());
     let served = proxy.map(|it| (it.mode, it.patience)).or(agent.map(|it| (it.mode, it.patience)));
     let (mode, patience) = served.unwrap_or((Mode::Observe, settings.policy.patience));
-    (settings.policy.mode, settings.policy.patience) = (args.mode.unwrap_or(mode), args.patience.unwrap_or(patience));
+    settings.policy.mode = args.mode.unwrap_or(mode);
+    settings.policy.patience = args.patience.unwrap_or(patience);
     settings.policy.parks_while_observing &= served.is_some();
     if served.is_none() {
         settings.policy.actor = Actor::Operator;

@@ -80,7 +80,8 @@ fn text(List { items }: &List) -> String {
     let or_unknown = |text: Option<String>| text.unwrap_or_else(|| "unknown".into());
     let row = |item: &Item| {
         let kind = if item.kind == Kind::Parked { "parked" } else { "quarantined" };
-        let (pod, origin) = (item.pod.as_ref().map(ToString::to_string), item.origin.as_ref().map(ToString::to_string));
+        let pod = item.pod.as_ref().map(ToString::to_string);
+        let origin = item.origin.as_ref().map(ToString::to_string);
         vec![item.id.clone(), kind.into(), HumanBytes(item.bytes).to_string(), or_unknown(pod), or_unknown(origin)]
     };
     let table = table("", &["ID", "KIND", "SIZE", "POD", "ORIGIN"], &items.iter().map(row).collect::<Vec<_>>());

@@ -89,10 +89,12 @@ pub async fn run(apply: bool, wanted: Option<&str>, common: &Common) -> Result<E
     }
     // A config file in `observe` mode speaks for the proxy, not for an operator who has typed --apply.
     settings.policy.mode = if apply { settings.policy.mode.max(Mode::Repair) } else { Mode::Observe };
-    (settings.policy.parks_while_observing, settings.policy.actor) = (false, Actor::Operator);
+    settings.policy.parks_while_observing = false;
+    settings.policy.actor = Actor::Operator;
     let janitor = Command::connect(&settings).await?;
     let uid = if let Some(wanted) = wanted { Some(janitor.find_pod(wanted).await?) } else { None };
-    let (bar, mut tried) = (progress_bar(), Tried::default());
+    let bar = progress_bar();
+    let mut tried = Tried::default();
     let note = |progress| {
         advance(&bar, &progress);
         if let Progress::Ended(attempts) = progress {

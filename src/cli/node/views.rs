@@ -75,7 +75,8 @@ pub struct HolderView {
 
 impl From<&Holder> for HolderView {
     fn from(holder: &Holder) -> Self {
-        let (text, Holder { pid, command, pod, path, .. }) = (holder.to_string(), holder.clone());
+        let text = holder.to_string();
+        let Holder { pid, command, pod, path, .. } = holder.clone();
         Self { pid, command, pod, path, text }
     }
 }
@@ -107,7 +108,8 @@ impl FindingView {
         } else {
             BAD
         };
-        let (cause, next) = (styled(style, self.cause), styled(FAINT, "Next:"));
+        let cause = styled(style, self.cause);
+        let next = styled(FAINT, "Next:");
         format!("  {cause}{}\n    {}.\n    {next} {}", pod.unwrap_or_default(), self.detail, self.next_step)
     }
 }

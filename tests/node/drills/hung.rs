@@ -24,7 +24,8 @@ pub fn hung_shim(name: &str) -> Pod {
     let shim = pod.running().shim;
     shim.suspend();
     pod.blamed.push(shim.to_string());
-    let (process, outlived) = (pod.running().process, Arc::new(AtomicBool::new(false)));
+    let process = pod.running().process;
+    let outlived = Arc::new(AtomicBool::new(false));
     let seen = outlived.clone();
     thread::spawn(move || {
         while shim.is_alive() {

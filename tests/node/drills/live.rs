@@ -56,7 +56,8 @@ fn sandbox_restart_nested(name: &str) -> Pod {
 /// An agent of the host writes by path throughout. A write may fail, but none that succeeded may vanish.
 fn sandbox_restart_with_writer(name: &str) -> Pod {
     let mut pod = nest_bind(Spec::empty_dir(name).start());
-    let (data, done) = (pod.volume.join("data"), AtomicBool::new(false));
+    let data = pod.volume.join("data");
+    let done = AtomicBool::new(false);
     let write = |file: &String| {
         thread::sleep(Duration::from_millis(10));
         fs::write(data.join(file), "").is_ok()

@@ -24,7 +24,8 @@ pub fn push_the_list_over_its_limit(pod: &Pod) {
             labels: [("io.kubernetes.pod.uid".into(), pod.uid.clone())].into(),
             ..Default::default()
         };
-        let (pod_sandbox_id, sandbox_config) = (pod.running().sandbox.clone(), cri::sandbox_config(pod));
+        let pod_sandbox_id = pod.running().sandbox.clone();
+        let sandbox_config = cri::sandbox_config(pod);
         let request = CreateContainerRequest { pod_sandbox_id, config: Some(config), sandbox_config };
         cri::call(cri::v1(node::runtime_socket()).create_container(request)).unwrap();
     }

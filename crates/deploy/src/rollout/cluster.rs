@@ -45,7 +45,8 @@ impl Cluster {
         if old.as_ref() == order {
             return Ok(());
         }
-        let (was_on_trial, on_trial) = (old.as_ref().is_some_and(|old| old.trial), order.is_some_and(|new| new.trial));
+        let was_on_trial = old.as_ref().is_some_and(|old| old.trial);
+        let on_trial = order.is_some_and(|new| new.trial);
         let mut annotations = json!({});
         if was_on_trial != on_trial {
             let before = old.as_ref().filter(|_| on_trial).map(serde_json::to_string).transpose()?;
@@ -61,7 +62,8 @@ impl Cluster {
             MODE: order.map(|order| &order.mode),
             TRIAL: on_trial.then_some("true"),
         });
-        let (name, patch) = (node.name_any(), json!({"metadata": {"labels": labels, "annotations": annotations}}));
+        let name = node.name_any();
+        let patch = json!({"metadata": {"labels": labels, "annotations": annotations}});
         let nodes = Api::<Node>::all(self.client.clone());
         unless_gone(nodes.patch(&name, &Default::default(), &Patch::Merge(patch)).await)
             .with_context(|| format!("cannot label node {name}"))

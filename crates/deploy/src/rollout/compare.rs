@@ -121,7 +121,8 @@ pub fn share(part: u64, whole: u64) -> f64 {
 impl Comparison {
     /// In what the canaries are worse. Twice the others' rate passes, and `tolerance` restarts or stuck pods more.
     pub fn regression(&self, tolerance: u64) -> Option<String> {
-        let (canaries, others) = (&self.canaries, &self.others);
+        let canaries = &self.canaries;
+        let others = &self.others;
         let allowed = |theirs| 2.0 * share(theirs, others.sampled) * canaries.sampled as f64 + tolerance as f64;
         let usual = share(others.errors, others.calls).max(self.usual_error_share);
         if share(canaries.not_ready, canaries.nodes) > share(others.not_ready, others.nodes) {
@@ -206,7 +207,8 @@ mod tests {
             pod("flapping", 12, "11:59", Some("11:00")),
             pod("in-grace", 0, "01:00", Some("12:01")),
         ];
-        let (before, after) = (Pods::new(&before, now), Pods::new(&after, now));
+        let before = Pods::new(&before, now);
+        let after = Pods::new(&after, now);
         assert_eq!((after.restarts_since(&before), after.stuck_since(&before)), (2, 1));
     }
 }

@@ -24,7 +24,8 @@ const RETRY: Duration = Duration::from_secs(10);
 
 impl Rollout<'_> {
     pub async fn control(&self, declared: &Spec) -> Infallible {
-        let (mut said, mut was_idle) = (String::new(), false);
+        let mut said = String::new();
+        let mut was_idle = false;
         loop {
             let outcome = self.reconcile(declared, was_idle).await;
             was_idle = outcome.as_ref().is_ok_and(|(_, pause)| !pause.is_zero());
@@ -70,7 +71,8 @@ impl Rollout<'_> {
     async fn cover(&self, settled_pool: &[Node], pool: &[Node], settled: &Spec) -> Result<()> {
         let is_in_both = |node: &&Node| pool.iter().any(|each| each.metadata.name == node.metadata.name);
         let nodes: Vec<_> = settled_pool.iter().filter(is_in_both).collect();
-        let (order, joining) = (settled.last_order(), uncovered(&nodes, settled));
+        let order = settled.last_order();
+        let joining = uncovered(&nodes, settled);
         if !joining.is_empty() {
             self.cluster.ensure_installer(settled).await?;
         }

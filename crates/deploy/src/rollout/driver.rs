@@ -68,7 +68,8 @@ async fn after_stage(run: &Run<'_>, outcome: Result<Option<Comparison>>) -> Resu
         }
         Err(Ok(Halt::Regression(reason, comparison))) => {
             let failed = |state: &mut State| {
-                (state.phase, state.reason) = (Phase::RollingBack, Some(reason.clone()));
+                state.phase = Phase::RollingBack;
+                state.reason = Some(reason.clone());
                 state.comparison = comparison.as_deref().cloned();
             };
             run.update(failed).await

@@ -115,7 +115,9 @@ impl<'a> Rollout<'a> {
     }
 
     async fn take_over(&self, change: impl Fn(Option<State>) -> Result<State>) -> Result<State> {
-        let (cluster, store, listener) = (self.cluster.clone(), self.store.clone(), self.listener);
+        let cluster = self.cluster.clone();
+        let store = self.store.clone();
+        let listener = self.listener;
         let id = fastrand::u32(..);
         let state = store.update(|stored| Ok(State { driver: id, ..change(stored)? })).await?;
         driver::drive(&Run { cluster, store, spec: state.spec, id, listener }).await

@@ -21,7 +21,8 @@ pub struct NodeStatus {
 
 impl NodeStatus {
     pub(super) fn of(node: &Node) -> Self {
-        let (order, report) = (Order::of(node), Report::current(node));
+        let order = Order::of(node);
+        let report = Report::current(node);
         let progress = report.as_ref().map_or("pending", |report| report.progress.into());
         Self {
             name: node.name_any(),

@@ -29,7 +29,8 @@ impl Sample {
     pub async fn take(cluster: &Cluster, nodes: &[&Node]) -> Result<Self> {
         let nodes: Vec<_> = nodes.iter().map(|node| node.name_any()).collect();
         let baselines = try_join_all(nodes.iter().take(SAMPLE_SIZE).map(|node| async move {
-            let (pods, calls) = (cluster.pods_on(node).await?, cluster.calls_of(node).await.ok());
+            let pods = cluster.pods_on(node).await?;
+            let calls = cluster.calls_of(node).await.ok();
             anyhow::Ok(Baseline { node: node.clone(), pods, calls })
         }));
         Ok(Self { baselines: baselines.await?, nodes })

@@ -32,14 +32,16 @@ fn queue<'a>(pool: &'a [Node], spec: &Spec, order: &Order) -> Vec<&'a Node> {
 
 /// Returns nothing if the step is no larger than the one before it.
 pub(super) async fn run_stage(run: &Run<'_>, index: usize) -> Result<Option<Comparison>> {
-    let (spec, stages) = (&run.spec, run.spec.stages());
+    let spec = &run.spec;
+    let stages = run.spec.stages();
     let (mode, step) = stages[index];
     let order = Order { installer: spec.installer(), mode: mode.to_string(), trial: true };
     let pool = run.cluster.pool(spec).await?;
     let queue = queue(&pool, spec, &order);
     let earlier = spec.steps[..index % spec.steps.len()].iter().map(|step| step.of(queue.len())).max();
     let ordered = queue.iter().filter(|node| Order::of(node).as_ref() == Some(&order)).count();
-    let (passed, size) = (earlier.unwrap_or(0).min(ordered), step.of(queue.len()).max(ordered));
+    let passed = earlier.unwrap_or(0).min(ordered);
+    let size = step.of(queue.len()).max(ordered);
     if size <= passed {
         return Ok(None);
     }
@@ -61,7 +63,8 @@ pub(super) async fn run_stage(run: &Run<'_>, index: usize) -> Result<Option<Comp
     }
 
     tokio::join!(canaries.restart_call_count(&run.cluster), others.restart_call_count(&run.cluster));
-    let (soak, began) = (Duration::from_secs(spec.soak_seconds), Instant::now());
+    let soak = Duration::from_secs(spec.soak_seconds);
+    let began = Instant::now();
     loop {
         let interval = (soak / 20).clamp(Duration::from_secs(1), Duration::from_secs(30));
         sleep(interval.max(pause_for(pool.len())).min(soak.saturating_sub(began.elapsed()))).await;

@@ -59,8 +59,10 @@ impl State {
     }
 
     pub fn summary(&self) -> String {
-        let (image, steps) = (&self.spec.image, self.spec.stages().len());
-        let (step, reason) = ((self.stage + 1).min(steps), self.reason.as_deref().unwrap_or_default());
+        let image = &self.spec.image;
+        let steps = self.spec.stages().len();
+        let step = (self.stage + 1).min(steps);
+        let reason = self.reason.as_deref().unwrap_or_default();
         match self.phase {
             Phase::Running => format!("The rollout of {image} is at step {step} of {steps}; `resume` takes it over"),
             Phase::Paused => format!("The rollout of {image} is paused at step {step} of {steps}"),

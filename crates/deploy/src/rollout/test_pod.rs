@@ -13,7 +13,8 @@ use super::run::{Halt, Run, Update};
 use engine::apiserver::unless_gone;
 
 pub(super) async fn run_test_pod(run: &Run<'_>, node: &str) -> Result<()> {
-    let (pods, pod) = (run.cluster.own_pods(), manifests::test_pod(&run.spec, node)?);
+    let pods = run.cluster.own_pods();
+    let pod = manifests::test_pod(&run.spec, node)?;
     let name = pod.name_any();
     let delete = || async {
         unless_gone(pods.delete(&name, &Default::default()).await)?;

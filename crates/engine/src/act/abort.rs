@@ -40,7 +40,8 @@ pub fn run(layout: &Layout, plan: &AbortPlan) -> io::Result<bool> {
         }
     })?;
     if mount.is_network() {
-        let (table, deadline) = (mountinfo::own()?, Instant::now() + UNMOUNT_TIME);
+        let table = mountinfo::own()?;
+        let deadline = Instant::now() + UNMOUNT_TIME;
         let mut own = plan.mounts.iter().filter_map(|target| find(layout, &table, target).ok());
         own.try_for_each(|own| force_off(own, deadline))?;
     }
@@ -76,7 +77,9 @@ fn within<T: Send + 'static>(
     mount: &Mount,
     call: fn(&MountNamespace, &Mount) -> io::Result<T>,
 ) -> Option<io::Result<T>> {
-    let ((sender, answer), namespace, mount) = (mpsc::channel(), namespace.cloned(), mount.clone());
+    let (sender, answer) = mpsc::channel();
+    let namespace = namespace.cloned();
+    let mount = mount.clone();
     thread::spawn(move || sender.send(MountNamespace::enter(namespace.as_ref(), |namespace| call(namespace, &mount))));
     answer.recv_timeout(limit).ok()
 }

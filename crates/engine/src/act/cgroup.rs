@@ -20,7 +20,8 @@ pub fn thaw(cgroups: &[NodePath]) -> io::Result<bool> {
 
 /// Safety rule 9: containerd reports a killed shim's containers as exited, so none may be left running.
 pub fn kill(cgroups: &[NodePath], shims: &[Process]) -> io::Result<bool> {
-    let (mut changed, deadline) = (thaw(cgroups)?, Instant::now() + DYING_TIME);
+    let mut changed = thaw(cgroups)?;
+    let deadline = Instant::now() + DYING_TIME;
     let is_shim = |process: &Process| shims.iter().any(|shim| shim.pid == process.pid);
     // Such a process has ended, and waits only for the hung shim to reap it or its children.
     let has_ended = |process: &Process| process.state == 'Z' || process.wait_channel == "zap_pid_ns_processes";
@@ -59,7 +60,8 @@ mod tests {
     fn a_stranger_that_took_a_listed_pid_is_not_killed() {
         let mut stranger = std::process::Command::new("sleep").arg("60").spawn().unwrap();
         let folder = tempfile::tempdir().unwrap();
-        let (list, pid) = (folder.path().join("cgroup.procs"), stranger.id());
+        let list = folder.path().join("cgroup.procs");
+        let pid = stranger.id();
         // Only the first reading has the PID, as when its owner ends right after it.
         nix::unistd::mkfifo(&list, nix::sys::stat::Mode::S_IRWXU).unwrap();
         std::thread::spawn(move || {

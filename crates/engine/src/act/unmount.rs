@@ -13,7 +13,8 @@ const TRIES_IF_MOVED: u32 = 8;
 
 /// Tells the pod's next start which volumes are about to be only bare folders.
 pub fn mark_bare(layout: &Layout, uid: &str, lock: &mut PodLock, plan: &UnmountPlan) -> io::Result<()> {
-    let (folder, known) = (layout.pod(uid), lock.record.bare.len());
+    let folder = layout.pod(uid);
+    let known = lock.record.bare.len();
     if !plan.steps.iter().any(|step| step.target.point.starts_with(&folder)) {
         return Ok(());
     }
@@ -35,7 +36,8 @@ pub fn mark_bare(layout: &Layout, uid: &str, lock: &mut PodLock, plan: &UnmountP
 }
 
 pub fn run(layout: &Layout, uid: &str, plan: &UnmountPlan) -> io::Result<bool> {
-    let (own, parked) = (layout.pod(uid), layout.parked());
+    let own = layout.pod(uid);
+    let parked = layout.parked();
     let lies_in = |folders: &&[&NodePath]| {
         let mut mounts = plan.steps.iter().flat_map(|step| step.cut.iter().chain([&step.target]));
         plan.namespace.is_none() && mounts.all(|mount| folders.iter().any(|folder| mount.point.starts_with(folder)))
@@ -45,7 +47,8 @@ pub fn run(layout: &Layout, uid: &str, plan: &UnmountPlan) -> io::Result<bool> {
     let folders = [&both[1..], &both].into_iter().find(lies_in);
     MountNamespace::enter(plan.namespace.as_ref(), |namespace| {
         let read = || folders.and_then(|folders| subtree::below(folders).ok()).map_or_else(|| namespace.table(), Ok);
-        let (mut table, mut changed) = (read()?, false);
+        let mut table = read()?;
+        let mut changed = false;
         // A whole tree is compared with the first table, so it gets no second.
         let mut tries =
             1..if plan.steps.iter().any(|step| step.mode == UnmountMode::WholeTree) { 1 } else { TRIES_IF_MOVED };

@@ -84,10 +84,12 @@ impl Renewing {
         if let Some((_, client)) = current.as_ref().filter(|(used, _)| Arc::ptr_eq(used, credential)) {
             return Ok(client.clone());
         }
-        let (mut config, given) = (self.config.clone(), credential.auth.clone());
+        let mut config = self.config.clone();
+        let given = credential.auth.clone();
         let auth = &mut config.auth_info;
-        (auth.token, auth.client_certificate_data, auth.client_key_data) =
-            (given.token, given.client_certificate_data, given.client_key_data);
+        auth.token = given.token;
+        auth.client_certificate_data = given.client_certificate_data;
+        auth.client_key_data = given.client_key_data;
         let client = route::client(config).inspect_err(|_| self.plugin.discard(credential))?;
         *current = Some((credential.clone(), client.clone()));
         Ok(client)

@@ -137,7 +137,8 @@ async fn run(config: &ExecConfig) -> Result<Credential> {
 /// Reaps the child last, so that until then its PID is the group's. A daemon that it started may keep stderr open.
 async fn output(child: &mut Child) -> Result<Output> {
     let (answer, complaints) = child.stdout.take().zip(child.stderr.take()).context("it has no pipes")?;
-    let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+    let mut stdout = Vec::new();
+    let mut stderr = Vec::new();
     let listen = async {
         let _ = complaints.take(MAX_OUTPUT).read_to_end(&mut stderr).await;
         std::future::pending().await
@@ -189,8 +190,9 @@ fn parse(answer: &[u8]) -> Result<Credential> {
     let Answer { status } = serde_saphyr::from_slice(answer).ok().context("it prints no ExecCredential")?;
     let given = |text: Option<String>| text.filter(|text| !text.is_empty());
     let pem = |text| given(text).map(|text| ByteString(text.into()));
-    let (token, certificate, key) =
-        (given(status.token), pem(status.client_certificate_data), pem(status.client_key_data));
+    let token = given(status.token);
+    let certificate = pem(status.client_certificate_data);
+    let key = pem(status.client_key_data);
     ensure!(token.is_some() || certificate.is_some(), "it prints neither a token nor a certificate");
     let auth = json!({"token": token, "client-certificate-data": certificate, "client-key-data": key});
     let left = |end: jiff::Timestamp| end.duration_since(jiff::Timestamp::now()).try_into().unwrap_or_default();

@@ -52,7 +52,8 @@ pub fn client(mut config: Config) -> Result<Client> {
         "http" | "https" => {
             // As in Go, a proxy that speaks TLS is trusted by the cluster's authority.
             let mut trust = Config::new(proxy.uri().clone());
-            (trust.root_cert, trust.accept_invalid_certs) = (config.root_cert.clone(), config.accept_invalid_certs);
+            trust.root_cert = config.root_cert.clone();
+            trust.accept_invalid_certs = config.accept_invalid_certs;
             let tunnel = Tunnel::new(proxy.uri().clone(), trust.rustls_https_connector_with_connector(tcp)?);
             through(proxy.basic_auth().into_iter().cloned().fold(tunnel, Tunnel::with_auth), &config)
         }
@@ -93,7 +94,8 @@ pub fn from_environment(server: &Uri, variable: impl Fn(&str) -> Option<String>)
         |name: &str| [name, &name.to_lowercase()].into_iter().filter_map(&variable).find(|it| !it.is_empty());
     let (name, usual_port) =
         if server.scheme_str() == Some("http") { ("HTTP_PROXY", 80) } else { ("HTTPS_PROXY", 443) };
-    let (host, port) = (unbracketed(server.host()?).to_lowercase(), server.port_u16().unwrap_or(usual_port));
+    let host = unbracketed(server.host()?).to_lowercase();
+    let port = server.port_u16().unwrap_or(usual_port);
     if host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback()) {
         return None;
     }

@@ -124,7 +124,8 @@ impl Config {
 
     /// With `base` where this one is silent.
     pub fn over(&self, base: &Self) -> Self {
-        let (top, base) = (self.clone(), base.clone());
+        let top = self.clone();
+        let base = base.clone();
         Self {
             listen: top.listen.or(base.listen),
             runtime_endpoint: top.runtime_endpoint.or(base.runtime_endpoint),

@@ -52,15 +52,22 @@ pub async fn one_by_one(client: &Client) -> Result<(Vec<PodSandbox>, Vec<Contain
         if id != sandbox {
             let reply = unless(Code::NotFound, client.container_status(&id, false, STATUS_TIME).await)?;
             let Some(it) = reply.and_then(|reply| reply.status) else { continue };
-            let (metadata, state, created_at, labels) = (it.metadata, it.state, it.created_at, it.labels);
+            let metadata = it.metadata;
+            let state = it.state;
+            let created_at = it.created_at;
+            let labels = it.labels;
             let container =
                 Container { id: it.id, pod_sandbox_id: sandbox, metadata, state, created_at, labels, ..<_>::default() };
             containers.insert(id, container);
         } else {
             let reply = unless(Code::NotFound, client.sandbox_status(&id, false, STATUS_TIME).await)?;
             let Some(it) = reply.and_then(|reply| reply.status) else { continue };
-            let (metadata, state, created_at, labels) = (it.metadata, it.state, it.created_at, it.labels);
-            let (annotations, runtime_handler) = (it.annotations, it.runtime_handler);
+            let metadata = it.metadata;
+            let state = it.state;
+            let created_at = it.created_at;
+            let labels = it.labels;
+            let annotations = it.annotations;
+            let runtime_handler = it.runtime_handler;
             sandboxes.insert(
                 id,
                 PodSandbox { id: it.id, metadata, state, created_at, labels, annotations, runtime_handler },
@@ -74,7 +81,8 @@ pub async fn one_by_one(client: &Client) -> Result<(Vec<PodSandbox>, Vec<Contain
 async fn records(client: &Client) -> Result<Vec<(String, String)>, Status> {
     let mut request = Request::new(());
     request.metadata_mut().insert("containerd-namespace", MetadataValue::from_static("k8s.io"));
-    let (mut stream, mut records) = (client.stream::<Listed>(LIST_STREAM, request).await?, Vec::new());
+    let mut stream = client.stream::<Listed>(LIST_STREAM, request).await?;
+    let mut records = Vec::new();
     while let Some(listed) = stream.message().await? {
         let Some(Record { id, spec: Some(spec) }) = listed.container else { continue };
         let unreadable = |_| Status::internal(format!("the spec of container {id} is no JSON"));

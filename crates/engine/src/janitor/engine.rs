@@ -80,7 +80,8 @@ impl Engine {
 
     fn warn(&self, Plan { snapshot, findings }: &Plan, started: &Started, is_mid_call: bool) {
         let pods: HashMap<_, _> = snapshot.pods.iter().map(|pod| (&pod.id.uid, pod)).collect();
-        let (mut waiting, now) = (self.waiting.lock(), Instant::now());
+        let mut waiting = self.waiting.lock();
+        let now = Instant::now();
         waiting.retain(|_, (_, last)| now - *last < FINDINGS_REMEMBERED);
         for finding in findings.iter().filter(|finding| finding.verdict == Verdict::Waiting) {
             waiting.entry(finding.key()).or_insert((now, now)).1 = now;

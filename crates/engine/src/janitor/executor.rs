@@ -186,9 +186,11 @@ impl Executor {
     }
 
     fn collect(&self, turn: OwnedMutexGuard<()>, repairs: Vec<PodRepairs>) -> Running {
-        let (runtime, recorder) = (cri::Client::new(&self.settings.runtime_socket), self.recorder.clone());
+        let runtime = cri::Client::new(&self.settings.runtime_socket);
+        let recorder = self.recorder.clone();
         tokio::spawn(async move {
-            let (begun, mut outcomes) = (recorder.begin(&repairs).await, Vec::new());
+            let begun = recorder.begin(&repairs).await;
+            let mut outcomes = Vec::new();
             for action in repairs.iter().flat_map(PodRepairs::actions) {
                 outcomes.push(match (&begun, action) {
                     (Err(error), _) => Outcome::Failed(error.to_string()),
@@ -203,10 +205,13 @@ impl Executor {
     /// The answer changes nothing by itself: the next pass decides what follows from it.
     fn call_driver(&self, call: PodRepairs) -> Option<Running> {
         let Some(Action::AskDriver(finished, mount, volume)) = call.actions().next().cloned() else { return None };
-        let (cache, recorder, root) = (self.cache.clone(), self.recorder.clone(), self.settings.kubelet_root.clone());
+        let cache = self.cache.clone();
+        let recorder = self.recorder.clone();
+        let root = self.settings.kubelet_root.clone();
         cache.note_drivers_answer(finished.uid(), &mount, DriverAnswer::Pending);
         let called = tokio::spawn(async move {
-            let (call, path) = (vec![call], root.join("pods").join(finished.uid()).join(&mount));
+            let call = vec![call];
+            let path = root.join("pods").join(finished.uid()).join(&mount);
             let (answer, outcome) = match recorder.begin(&call).await {
                 Ok(()) => (driver::unpublish(&root, &volume, &path).await, Outcome::Unneeded),
                 Err(error) => (DriverAnswer::Busy("it could not be asked".into()), Outcome::Failed(error.to_string())),

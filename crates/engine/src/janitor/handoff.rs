@@ -24,7 +24,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_proxy_waits_for_an_agent_but_not_for_ever() {
-        let (folder, began) = (tempfile::tempdir().unwrap(), tokio::time::Instant::now());
+        let folder = tempfile::tempdir().unwrap();
+        let began = tokio::time::Instant::now();
         until_standing_by(folder.path()).await;
         assert_eq!(began.elapsed(), Duration::ZERO);
         let _acting = agent::try_lock(folder.path(), agent::ACTING).unwrap().unwrap();

@@ -74,7 +74,8 @@ mod tests {
 
     #[test]
     fn a_repair_that_keeps_being_due_backs_off() {
-        let (mut limiter, now) = (RepairLimiter::new(true), Instant::now());
+        let mut limiter = RepairLimiter::new(true);
+        let now = Instant::now();
         let answers: Vec<_> = (0..4).map(|_| limiter.admit(key(0), None, false, now)).collect();
         let later = Admission::Later(now + Duration::from_secs(1));
         assert_eq!(answers, [Admission::Go(1), Admission::Go(2), Admission::Go(3), later]);
@@ -82,7 +83,8 @@ mod tests {
 
     #[test]
     fn the_limit_holds_for_a_minute_and_old_folders_leave_room() {
-        let (mut limiter, now) = (RepairLimiter::new(true), Instant::now());
+        let mut limiter = RepairLimiter::new(true);
+        let now = Instant::now();
         let mut admitted = |pods: std::ops::Range<u32>, low_priority, at| {
             pods.filter(|pod| matches!(limiter.admit(key(*pod), Some(200), low_priority, at), Admission::Go(_))).count()
         };

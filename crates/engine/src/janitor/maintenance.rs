@@ -37,7 +37,9 @@ impl Maintenance {
         metrics: &Metrics,
         snapshot: Snapshot,
     ) {
-        let (mut maintenance, settings, metrics) = (std::mem::take(self), settings.clone(), metrics.clone());
+        let mut maintenance = std::mem::take(self);
+        let settings = settings.clone();
+        let metrics = metrics.clone();
         let work = move || {
             let guard = metrics.health.lock().guard.clone();
             maintenance.tidy(caller, &settings, &snapshot, guard);
@@ -59,7 +61,8 @@ impl Maintenance {
         let news = (snapshot.policy.clone(), calls.clone(), guard.clone());
         if self.announced.as_ref() != Some(&news) {
             let Policy { mode, patience, .. } = snapshot.policy;
-            let (listen, metrics_address) = (settings.listen.clone(), Some(settings.metrics_address));
+            let listen = settings.listen.clone();
+            let metrics_address = Some(settings.metrics_address);
             let guard_error = if let Guard::Failed(why) = guard { Some(why) } else { None };
             let saved = match caller {
                 Caller::Agent => AgentStatus { mode, patience, guard_error }.save(&settings.run_dir()),
@@ -96,7 +99,8 @@ impl Maintenance {
         self.measured = Some((Instant::now(), counts));
         metrics.parked_volumes.set(counts[0] as i64);
         metrics.parked_bytes.set(walk::size(&layout.parked(), &mut { FILES_MEASURED }) as i64);
-        let (items, mut budget) = (quarantine::list(layout).unwrap_or_default(), FILES_MEASURED);
+        let items = quarantine::list(layout).unwrap_or_default();
+        let mut budget = FILES_MEASURED;
         metrics.quarantined_items.set(items.len() as i64);
         metrics.quarantined_bytes.set(items.iter().map(|item| walk::size(&item.path, &mut budget) as i64).sum());
     }

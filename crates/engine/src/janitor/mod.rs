@@ -105,7 +105,9 @@ impl Parts {
     /// Engines that share a reporter share its limit on events.
     fn reporting_to(reporter: Option<Arc<Reporter>>, settings: &Settings, metrics: &Metrics, caller: Caller) -> Self {
         let is_command = caller == Caller::Command;
-        let (settings, workers, timer) = (Arc::new(settings.clone()), Workers::default(), Arc::<SweepTimer>::default());
+        let settings = Arc::new(settings.clone());
+        let workers = Workers::default();
+        let timer = Arc::<SweepTimer>::default();
         let observer = Arc::new(Observer::new(settings.clone(), workers.clone(), caller));
         let reporter = reporter.unwrap_or_else(|| Reporter::new(&settings.node_name, observer.cluster().link()).into());
         let recorder = Arc::new(Recorder::new(
@@ -118,11 +120,13 @@ impl Parts {
         let parking =
             Parking::new(settings.clone(), policy.configured(), observer.clone(), recorder.clone(), timer.clone());
         let parking = Arc::new(parking);
-        let (cache, limiter) = (observer.cache().clone(), RepairLimiter::new(!is_command).into());
+        let cache = observer.cache().clone();
+        let limiter = RepairLimiter::new(!is_command).into();
         let executor =
             Executor::new(settings.clone(), cache, parking.clone(), recorder.clone(), workers.clone(), limiter);
         // A command shows its findings on the terminal instead.
-        let (warns, agent) = (!is_command, (caller == Caller::Proxy).then(|| settings.run_dir()));
+        let warns = !is_command;
+        let agent = (caller == Caller::Proxy).then(|| settings.run_dir());
         let engine = Arc::new(Engine::new(observer.clone(), policy.clone(), executor, recorder.clone(), warns, agent));
         let metrics = metrics.clone();
         Self { settings, engine, observer, parking, policy, recorder, reporter, timer, workers, metrics, caller }

@@ -51,7 +51,8 @@ pub fn list(settings: &Settings) -> Result<Vec<Item>> {
         path: parked.path(&layout),
     });
     let quarantined = store::quarantine::list(&layout)?.into_iter().map(|item| {
-        let (bytes, record) = (walk::size(&item.path, &mut { FILES_MEASURED }), item.record.ok());
+        let bytes = walk::size(&item.path, &mut { FILES_MEASURED });
+        let record = item.record.ok();
         Item {
             id: item.id,
             kind: Kind::Quarantined,

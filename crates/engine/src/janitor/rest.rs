@@ -30,7 +30,9 @@ impl<S: PartialEq> Rest<S> {
     /// Signs that could not be read count as a change.
     pub fn needs_a_sweep(&mut self, signs: Option<S>, was_asked: bool, now: Instant) -> bool {
         if was_asked || signs.is_none() || signs != self.signs {
-            (self.signs, self.changed, self.until) = (signs, now, now);
+            self.signs = signs;
+            self.changed = now;
+            self.until = now;
         }
         self.until <= now
     }
@@ -60,10 +62,12 @@ mod tests {
 
     /// The seconds at which it sweeps in a quarter of an hour, with a turn every five.
     fn sweeps(is_calm: bool, turn: impl Fn(u64) -> (Option<u8>, bool)) -> Vec<u64> {
-        let (start, mut sweeps) = (Instant::now(), Vec::new());
+        let start = Instant::now();
+        let mut sweeps = Vec::new();
         let mut rest = Rest::new(start);
         for second in (0..900).step_by(5) {
-            let ((signs, was_asked), now) = (turn(second), start + Duration::from_secs(second));
+            let (signs, was_asked) = turn(second);
+            let now = start + Duration::from_secs(second);
             if rest.needs_a_sweep(signs, was_asked, now) {
                 rest.swept(&[], is_calm, now);
                 sweeps.push(second);

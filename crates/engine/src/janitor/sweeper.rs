@@ -59,14 +59,17 @@ struct Sweeps {
 
 impl Sweeper {
     pub async fn run(self) {
-        let (condition, link) = (watch::Sender::new(None), self.observer.cluster().link());
+        let condition = watch::Sender::new(None);
+        let link = self.observer.cluster().link();
         let keep_condition = condition::keep(self.settings.node_name.clone(), link, condition.subscribe());
         tokio::join!(keep_condition, self.sweep_for_ever(&condition));
     }
 
     async fn sweep_for_ever(&self, condition: &watch::Sender<Option<State>>) {
-        let (mut reloader, mut sweeps) = (Reloader::new(self.settings.source.clone()), Sweeps::default());
-        let (mut rest, mut was_asked) = (Rest::new(Instant::now()), true);
+        let mut reloader = Reloader::new(self.settings.source.clone());
+        let mut sweeps = Sweeps::default();
+        let mut rest = Rest::new(Instant::now());
+        let mut was_asked = true;
         loop {
             let began = Instant::now();
             if let Some(wait) = reloader.reload(&self.policy, &self.reporter, &self.metrics) {
@@ -111,7 +114,8 @@ impl Sweeper {
             ..Scope::default()
         };
         // As a task of its own, so that a panic ends only this sweep.
-        let (engine, began) = (self.engine.clone(), Instant::now());
+        let engine = self.engine.clone();
+        let began = Instant::now();
         let passed = tokio::spawn(async move { engine.pass(scope).await }).await;
         let (plan, started) = match passed.unwrap_or_else(|panic| Err(panic.into())) {
             Ok(passed) => passed,
@@ -120,7 +124,8 @@ impl Sweeper {
         if started.over_limit && !sweeps.is_paused {
             self.reporter.paused(plan.snapshot.policy.max_repairs_per_minute);
         }
-        (sweeps.failing, sweeps.is_paused) = (None, started.over_limit);
+        sweeps.failing = None;
+        sweeps.is_paused = started.over_limit;
         self.metrics.repairs_paused.set(i64::from(sweeps.is_paused));
         self.metrics.sweeps.inc();
         self.metrics.health.lock().swept(plan.snapshot.api_error.clone().map_or(Ok(()), Err));

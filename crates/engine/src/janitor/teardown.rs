@@ -87,7 +87,9 @@ impl TeardownHooks for TeardownRepairs {
 
     /// The sandbox may well live on, so no trace stays.
     async fn repair_netns(&self, sandbox: &str) {
-        let (engine, cache, sandbox) = (self.engine.clone(), self.cache().clone(), sandbox.to_owned());
+        let engine = self.engine.clone();
+        let cache = self.cache().clone();
+        let sandbox = sandbox.to_owned();
         self.hold(async move {
             let error = RuntimeError::new(StopErrorKind::NetnsFile, "its status fails on the netns file");
             cache.update_stop(&sandbox, |stop| _ = stop.error.get_or_insert(error.clone()));
@@ -107,7 +109,8 @@ impl TeardownRepairs {
     fn note_stop(&self, task: &str, grace: Duration) {
         self.cache().update_stop(task, |stop| {
             if stop.asked.is_none() {
-                (stop.asked, stop.grace) = (Some(SystemTime::now()), grace);
+                stop.asked = Some(SystemTime::now());
+                stop.grace = grace;
             }
         });
         self.timer.sweep_within(Duration::from_millis(300));
@@ -118,7 +121,9 @@ impl TeardownRepairs {
     async fn detach_hung_volumes(&self, sandbox: &str) {
         let has_any = |uid: &String| !self.cache().network_mounts(uid).is_empty();
         let Some(uid) = self.cache().uid_of(sandbox).filter(has_any) else { return };
-        let (engine, observer, sandbox) = (self.engine.clone(), self.observer.clone(), sandbox.to_owned());
+        let engine = self.engine.clone();
+        let observer = self.observer.clone();
+        let sandbox = sandbox.to_owned();
         let work = async move {
             let pod = || observer.cache().cached_pod(PodRef::unnamed(uid.clone()));
             let may_repair = engine.policy().mode != Mode::Observe && pod().is_terminating() && !pod().opted_out;
@@ -139,7 +144,8 @@ impl TeardownRepairs {
 
     /// `is_needed` reads a few files, which spares a healthy pod a whole pass.
     async fn repair_if(&self, sandbox: &str, is_needed: fn(&Cache, &str) -> bool) {
-        let (cache, id) = (self.cache().clone(), sandbox.to_owned());
+        let cache = self.cache().clone();
+        let id = sandbox.to_owned();
         let check_and_repair = async {
             if self.runtime.spawn_blocking(move || is_needed(&cache, &id)).await.unwrap_or(false) {
                 self.repair_briefly(sandbox).await;
@@ -149,7 +155,8 @@ impl TeardownRepairs {
     }
 
     async fn repair_briefly(&self, task: &str) {
-        let (engine, task) = (self.engine.clone(), task.to_owned());
+        let engine = self.engine.clone();
+        let task = task.to_owned();
         self.hold(async move { repair_pod(&engine, &task, Depth::Overdue).await }).await;
     }
 

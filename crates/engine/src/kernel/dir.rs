@@ -169,7 +169,8 @@ impl Dir {
     }
 
     pub fn read(&self, relative: impl AsRef<Path>) -> io::Result<Vec<u8>> {
-        let (file, mut bytes) = (self.open_plain(&relative)?, Vec::new());
+        let file = self.open_plain(&relative)?;
+        let mut bytes = Vec::new();
         file.take(LARGEST_FILE).read_to_end(&mut bytes).doing("read", self.path.join(relative))?;
         Ok(bytes)
     }
@@ -312,7 +313,8 @@ mod tests {
         let top = tempfile::tempdir().unwrap();
         std::fs::create_dir_all(top.path().join("real/inner")).unwrap();
         symlink("real", top.path().join("link")).unwrap();
-        let (dir, root) = (Dir::trusted(top.path()).unwrap(), Dir::trusted("/").unwrap());
+        let dir = Dir::trusted(top.path()).unwrap();
+        let root = Dir::trusted("/").unwrap();
         let flags = OFlag::O_DIRECTORY | OFlag::O_PATH | OFlag::O_NOFOLLOW;
         for open in [beneath, step_by_step] {
             let open = |dir: &Dir, path| open(dir.as_fd(), Path::new(path), flags, ResolveFlag::RESOLVE_NO_XDEV);

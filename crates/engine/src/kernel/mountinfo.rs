@@ -112,7 +112,8 @@ fn parse_volumes(source: impl Read, layout: &Layout) -> io::Result<MountTable> {
 
 fn parse_lines(source: impl Read, keep: impl Fn(Mount) -> Option<Mount>) -> io::Result<MountTable> {
     let mut source = BufReader::with_capacity(64 << 10, source);
-    let (mut mounts, mut line) = (Vec::new(), Vec::new());
+    let mut mounts = Vec::new();
+    let mut line = Vec::new();
     while source.read_until(b'\n', &mut line)? > 0 {
         let unreadable = || io::Error::other(format!("unreadable line: {}", printable(&line[..line.len().min(200)])));
         mounts.extend(keep(parse_line(&line).ok_or_else(unreadable)?));
@@ -124,11 +125,14 @@ fn parse_lines(source: impl Read, keep: impl Fn(Mount) -> Option<Mount>) -> io::
 fn parse_line(line: &[u8]) -> Option<Mount> {
     let number = |field: &[u8]| str::from_utf8(field).ok()?.parse::<u32>().ok();
     let mut fields = line.split(|byte| *byte == b' ');
-    let (id, parent) = (number(fields.next()?)?, number(fields.next()?)?);
+    let id = number(fields.next()?)?;
+    let parent = number(fields.next()?)?;
     let mut device = fields.next()?.split(|byte| *byte == b':');
     let device = Device(number(device.next()?)?, number(device.next()?)?);
-    let (root, point) = (path(fields.next()?), path(fields.next()?));
-    let (mut shared, mut master) = (None, None);
+    let root = path(fields.next()?);
+    let point = path(fields.next()?);
+    let mut shared = None;
+    let mut master = None;
     for tag in fields.by_ref().skip(1).take_while(|field| *field != b"-") {
         shared = tag.strip_prefix(b"shared:").and_then(number).or(shared);
         master = tag.strip_prefix(b"master:").and_then(number).or(master);

@@ -93,7 +93,8 @@ pub fn threads(pid: i32) -> io::Result<Vec<Process>> {
 
 /// The command is in parentheses, and the process chooses it.
 fn parse_stat(pid: i32, stat: &[u8]) -> Option<Stat> {
-    let (open, close) = (stat.iter().position(|byte| *byte == b'(')?, stat.iter().rposition(|byte| *byte == b')')?);
+    let open = stat.iter().position(|byte| *byte == b'(')?;
+    let close = stat.iter().rposition(|byte| *byte == b')')?;
     let fields: Vec<_> = str::from_utf8(stat.get(close + 1..)?).ok()?.split_whitespace().collect();
     let number = |field: usize| fields.get(field - 3)?.parse::<u64>().ok();
     let is_exiting = number(9)? & PF_EXITING != 0;

@@ -59,7 +59,8 @@ fn list(dir: &Dir) -> io::Result<Vec<u64>> {
         unshare(CloneFlags::CLONE_FS)?;
         nix::unistd::fchdir(dir)?;
         nix::unistd::chroot(".")?;
-        let (request, mut ids) = (request(i64::from(linux::LSMT_ROOT).cast_unsigned(), 0), vec![0_u64; MOST_MOUNTS]);
+        let request = request(i64::from(linux::LSMT_ROOT).cast_unsigned(), 0);
+        let mut ids = vec![0_u64; MOST_MOUNTS];
         // SAFETY: the kernel reads the request, and writes at most that many IDs. Both live through the call.
         let count = unsafe { libc::syscall(linux::__NR_listmount.into(), &request, ids.as_mut_ptr(), ids.len(), 0) };
         ids.truncate(Errno::result(count)? as usize);

@@ -43,7 +43,8 @@ pub fn size(path: &Path, budget: &mut usize) -> u64 {
         Ok(data) if data.is_dir() => Dir::trusted(path),
         data => return data.map_or(0, |file| file.len()),
     };
-    let (Ok(top), mut bytes) = (top, 0) else { return 0 };
+    let Ok(top) = top else { return 0 };
+    let mut bytes = 0;
     let _ = walk(top, |dir, entry| {
         *budget = budget.saturating_sub(1);
         if entry.kind == Kind::File {

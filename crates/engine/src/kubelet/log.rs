@@ -40,7 +40,8 @@ pub async fn errors(kubelet: &Kubelet) -> io::Result<Vec<Error>> {
 
 fn tail(files: Vec<PathBuf>) -> io::Result<Option<Vec<u8>>> {
     let Some(path) = files.iter().find(|path| path.is_file()) else { return Ok(None) };
-    let (mut file, mut tail) = (File::open(path).doing("open", path.display())?, Vec::new());
+    let mut file = File::open(path).doing("open", path.display())?;
+    let mut tail = Vec::new();
     file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(FILE_TAIL)))?;
     file.take(FILE_TAIL * 2).read_to_end(&mut tail).map(|_| Some(tail))
 }

@@ -241,7 +241,8 @@ mod tests {
     #[test]
     fn a_flag_beats_a_drop_in_which_beats_the_config_file() {
         let folder = tempfile::tempdir().unwrap();
-        let (config, drop_in) = (folder.path().join("config.yaml"), folder.path().join("sub/10.conf"));
+        let config = folder.path().join("config.yaml");
+        let drop_in = folder.path().join("sub/10.conf");
         fs::create_dir(folder.path().join("sub")).unwrap();
         fs::write(&config, "containerRuntimeEndpoint: unix:///config").unwrap();
         fs::write(&drop_in, r#"{"containerRuntimeEndpoint": "unix:///drop-in"}"#).unwrap();

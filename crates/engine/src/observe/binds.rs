@@ -132,7 +132,8 @@ mod tests {
 
     #[test]
     fn a_copy_stays_the_pods_after_its_volume_is_unmounted_but_no_other_mount_in_its_place_does() {
-        let (earlier, other) = (&mut Vec::new(), (3, "/", "/other"));
+        let earlier = &mut Vec::new();
+        let other = (3, "/", "/other");
         assert_eq!(propagated_after(earlier, &[(2, "/", VOLUME), (2, "/", "/data")]), [3]);
         assert_eq!(propagated_after(earlier, &[other, (2, "/", "/data")]), [3]);
         assert_eq!(propagated_after(earlier, &[other, (4, "/", "/data")]), [0; 0]);

@@ -100,14 +100,17 @@ impl<'a> Finder<'a> {
 
     /// A read that fails leaves `known` as it was, to be tried again at the next pass.
     pub fn complete(&self, known: &mut Bundle, task: &Task, handler: &str) -> io::Result<()> {
-        let (id, is_sandbox, state) = (task.id.as_str(), task.is_sandbox(), task.state);
+        let id = task.id.as_str();
+        let is_sandbox = task.is_sandbox();
+        let state = task.state;
         // Docker lists a sandbox that has yet to start like one that has ended.
         let has_started_since = state == TaskState::Running && known.read_in != Some(state);
         if state == TaskState::Created || (known.read_in.is_some() && !has_started_since) {
             return Ok(());
         }
         let mounted = |name: &str| self.named.get(&(id.as_ref(), name.as_ref())).map(|point| (*point).clone());
-        let (rootfs, shm) = (mounted("rootfs"), mounted("shm").filter(|_| is_sandbox));
+        let rootfs = mounted("rootfs");
+        let shm = mounted("shm").filter(|_| is_sandbox);
         let beside = [&rootfs, &shm].into_iter().flatten().filter_map(|point| Some(point.parent()?.into()));
         let folders: Vec<PathBuf> = beside.chain(self.runtime.bundle_folders(self.socket_dir, id)).collect();
         let mut bundle = Bundle { rootfs, shm, read_in: Some(state), ..known.clone() };
@@ -132,7 +135,8 @@ impl<'a> Finder<'a> {
 
 /// A VM or gVisor shows the host nothing that tells whether a container lives.
 fn is_on_the_host(bundle: &Path, handler: &str) -> io::Result<bool> {
-    let (shim, runtime) = (text(&bundle.join("shim-binary-path"))?, text(&bundle.join("runtime"))?);
+    let shim = text(&bundle.join("shim-binary-path"))?;
+    let runtime = text(&bundle.join("runtime"))?;
     let names = format!("{handler} {runtime}").to_lowercase();
     let is_runc_shim =
         shim.is_empty() || Path::new(&shim).file_name().is_some_and(|name| name.to_string_lossy().contains("runc"));
@@ -196,8 +200,8 @@ mod tests {
     /// A CRI-O sandbox whose process has the given PID.
     fn crio_bundle(pid: u32, handler: &str, state: TaskState) -> (Bundle, tempfile::TempDir) {
         let storage = tempfile::tempdir().unwrap();
-        let (userdata, layer) =
-            (storage.path().join("overlay-containers/abc/userdata"), storage.path().join("overlay/l"));
+        let userdata = storage.path().join("overlay-containers/abc/userdata");
+        let layer = storage.path().join("overlay/l");
         for dir in [&userdata, &layer] {
             fs::create_dir_all(dir).unwrap();
         }
@@ -223,10 +227,11 @@ mod tests {
 
     #[test]
     fn a_sandbox_that_was_seen_before_its_start_is_read_again() {
-        let (mut bundle, mounts) =
-            (Bundle::default(), vec![Mount { point: "/run/abc/shm".into(), ..Mount::default() }]);
+        let mut bundle = Bundle::default();
+        let mounts = vec![Mount { point: "/run/abc/shm".into(), ..Mount::default() }];
         for (mounts, state) in [(Vec::new(), TaskState::Ended), (mounts, TaskState::Running)] {
-            let (layout, mounts) = (Layout::at("/k"), mounts.into());
+            let layout = Layout::at("/k");
+            let mounts = mounts.into();
             let finder = Finder::new(Runtime::Docker, Path::new("/"), &layout, &mounts);
             finder.complete(&mut bundle, &sandbox(state), "").unwrap();
         }

@@ -115,14 +115,17 @@ impl Cache {
         // Any tenant can make a mirror, so it must bear the name that the pod is known by.
         let is_its_own = |listed: &Listed| !listed.is_mirror || known.id.name.is_empty() || known.id == listed.id;
         if let Some(listed) = listed.filter(is_its_own) {
-            (known.id, known.labels, known.opted_out) = (listed.id, Some(listed.labels), listed.opted_out);
+            known.id = listed.id;
+            known.labels = Some(listed.labels);
+            known.opted_out = listed.opted_out;
             known.source = match (listed.is_mirror, known.source) {
                 (false, _) => Source::Api,
                 (true, Source::File) => Source::File,
                 (true, _) => Source::OtherStatic,
             };
         }
-        let (namespace, labels) = (&known.id.namespace, known.labels.as_deref());
+        let namespace = &known.id.namespace;
+        let labels = known.labels.as_deref();
         let is_skipped = !uid.contains(HANDED_BACK) && rules.skips(namespace, labels);
         let opted_out = is_skipped || (known.opted_out && !rules.ignores_annotation);
         let may_force = rules.forces(namespace, labels);

@@ -66,7 +66,9 @@ impl Inspector<'_> {
             },
         );
         snapshot.health = probes.into_iter().flatten().collect();
-        (snapshot.kubelet_running, snapshot.csi_drivers, snapshot.disk_error) = (kubelet_running, drivers, disk_error);
+        snapshot.kubelet_running = kubelet_running;
+        snapshot.csi_drivers = drivers;
+        snapshot.disk_error = disk_error;
         for (pod, task, shim) in shims {
             snapshot.pods[pod].tasks[task].shim = Some(shim);
         }

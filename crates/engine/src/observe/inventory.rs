@@ -56,8 +56,12 @@ fn add_pods(cache: &Cache, settings: &Settings, snapshot: &mut Snapshot, sources
         let (presence, known) = cache.identify(uid);
         pod.origin = manifests.origin(&known.id, known.source);
         pod.manifest_changed = manifests.changed(&known.id, known.config_seen);
-        (pod.id, pod.presence, pod.opted_out, pod.may_force) = (known.id, presence, known.opted_out, known.may_force);
-        (pod.starting, pod.finished_since) = (sources.starting.contains(*uid), known.finished_since);
+        pod.id = known.id;
+        pod.presence = presence;
+        pod.opted_out = known.opted_out;
+        pod.may_force = known.may_force;
+        pod.starting = sources.starting.contains(*uid);
+        pod.finished_since = known.finished_since;
     }
     binds::add(&snapshot.layout, &snapshot.mounts, &mut pods);
     let mut pods: Vec<_> = pods.into_values().collect();

@@ -76,7 +76,8 @@ pub struct Observer {
 
 impl Observer {
     pub fn new(settings: Arc<Settings>, workers: Workers, caller: Caller) -> Self {
-        let (socket, is_command) = (&settings.runtime_socket, caller == Caller::Command);
+        let socket = &settings.runtime_socket;
+        let is_command = caller == Caller::Command;
         let client = if is_command { cri::Client::new(socket) } else { cri::Client::patient(socket) };
         let cache = Cache::new(Cluster::new(&settings), Notes::load(&settings.run_dir(), !is_command));
         cache.memory().rules = settings.policy.rules.clone();
@@ -127,16 +128,18 @@ impl Observer {
     /// None if they cannot be read, or for a caller that does not hear of the kubelet's calls.
     pub async fn signs(&self) -> Option<Signs> {
         (self.caller == Caller::Proxy).then_some(())?;
-        let (signs, root) = (self.signs.clone(), self.settings.kubelet_root.clone());
-        let (has_api, blocked) = (self.cluster().error().is_none(), self.workers.blocked());
+        let signs = self.signs.clone();
+        let root = self.settings.kubelet_root.clone();
+        let has_api = self.cluster().error().is_none();
+        let blocked = self.workers.blocked();
         let calls = self.cache.calls.lasting(SystemTime::now());
         self.reader.run(move || signs.read(&root, has_api, blocked, calls)).await.ok()
     }
 
     /// The names in the pods' folder that the API server's last list lacked. That proves nothing about them.
     pub async fn unlisted_folders(&self) -> Result<Vec<String>> {
-        let (root, listed) =
-            (self.settings.kubelet_root.clone(), HashSet::<String>::from_iter(self.cluster().listed()));
+        let root = self.settings.kubelet_root.clone();
+        let listed = HashSet::<String>::from_iter(self.cluster().listed());
         let mut folders = self.reader.run(move || sources::pod_folders(&home::layout(&root)?)).await?;
         folders.retain(|uid| !listed.contains(uid));
         Ok(folders)
@@ -148,7 +151,8 @@ impl Observer {
     }
 
     async fn inventory(&self, scope: &Scope, policy: Policy) -> Result<Snapshot> {
-        let (now, root) = (SystemTime::now(), self.settings.kubelet_root.clone());
+        let now = SystemTime::now();
+        let root = self.settings.kubelet_root.clone();
         self.cache.memory().rules.clone_from(&policy.rules);
         let layout = self.reader.run(move || home::layout(&root)).await?;
         let mut sources = Sources::read(scope, &layout, &self.cache, &self.runtime, &self.reader).await?;
@@ -169,7 +173,8 @@ impl Observer {
             list_overflow: sources.lists.overflow.clone(),
             ..Snapshot::new(now, policy, layout)
         };
-        let (cache, settings) = (self.cache.clone(), self.settings.clone());
+        let cache = self.cache.clone();
+        let settings = self.settings.clone();
         self.reader.run(move || inventory::take(&cache, &settings, &sources, &mut snapshot).map(|()| snapshot)).await
     }
 
@@ -186,7 +191,8 @@ impl Observer {
             let Some(pod) = snapshot.pods.iter_mut().find(is_its) else { continue };
             // A command learns of a start in no other way.
             if call.method == cri::Method::RunPodSandbox.name() {
-                (pod.starting, pod.finished_since) = (true, None);
+                pod.starting = true;
+                pod.finished_since = None;
             }
             pod.calls.push(call);
         }

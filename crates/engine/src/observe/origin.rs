@@ -80,7 +80,8 @@ mod tests {
     #[test]
     fn a_folder_that_may_be_static_is_taken_for_static() {
         let root = tempfile::tempdir().unwrap();
-        let (by_hand, other) = ("11111111-1111-4111-8111-111111111111", "22222222-2222-4222-8222-222222222222");
+        let by_hand = "11111111-1111-4111-8111-111111111111";
+        let other = "22222222-2222-4222-8222-222222222222";
         fs::write(root.path().join("config.yaml"), format!("staticPodPath: {}/m", root.path().display())).unwrap();
         fs::write(root.path().join("m"), format!("metadata: {{name: kept, uid: {by_hand}}}")).unwrap();
         let manifests = Manifests::new(root.path(), "n");

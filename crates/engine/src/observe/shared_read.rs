@@ -42,7 +42,8 @@ mod tests {
 
     /// Each asks at one second and gives up at another. It gets the second at which its read of ten began.
     async fn reads_begun(callers: &[(u64, u64)]) -> Vec<Option<u64>> {
-        let (shared, start) = (&SharedRead::default(), Instant::now());
+        let shared = &SharedRead::default();
+        let start = Instant::now();
         let read = || async move {
             let began = start.elapsed().as_secs();
             sleep(Duration::from_secs(10)).await;

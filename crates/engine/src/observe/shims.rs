@@ -23,7 +23,8 @@ pub fn conmon_of(init: i32) -> io::Result<Option<Process>> {
 
 /// containerd's shims whose IDs are `wanted`.
 pub fn find(wanted: impl Fn(&str) -> bool) -> io::Result<Vec<ShimProcess>> {
-    let (own, mut found) = (process::own_namespace("mnt")?, Vec::new());
+    let own = process::own_namespace("mnt")?;
+    let mut found = Vec::new();
     for pid in process::named("containerd-shim")? {
         // Any pod can take the name, or run a containerd of its own.
         if process::namespace(pid, "mnt")? != Some(own) {

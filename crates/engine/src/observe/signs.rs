@@ -77,7 +77,8 @@ mod tests {
 
     #[test]
     fn a_process_that_ends_and_a_new_folder_are_signs_and_an_unreadable_root_is_an_error() {
-        let (root, reader) = (tempfile::tempdir().unwrap(), SignReader::default());
+        let root = tempfile::tempdir().unwrap();
+        let reader = SignReader::default();
         let read = || reader.read(root.path(), true, 0, Vec::new());
         let before = read().unwrap();
         std::fs::create_dir(root.path().join("pods")).unwrap();

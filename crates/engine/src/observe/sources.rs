@@ -38,7 +38,8 @@ impl Sources {
     ) -> Result<Self> {
         let notes = cache.notes.all();
         let starting = cache.memory().starting.iter().cloned().collect();
-        let (layout, is_node) = (layout.clone(), scope.pods == Selection::Node);
+        let layout = layout.clone();
+        let is_node = scope.pods == Selection::Node;
         let on_disk = reader
             .run(move || Ok((if is_node { pod_folders(&layout)? } else { Vec::new() }, store::parked::list(&layout)?)));
         let (folders, parked) = on_disk.await?;

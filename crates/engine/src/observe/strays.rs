@@ -69,8 +69,8 @@ impl Search<'_> {
         for path in candidates {
             let Some(file) = if_present(fs::symlink_metadata(&path)).doing("look at", &path)? else { continue };
             let user = users.iter().find(|(_, inode)| self.mounts.is_mount_point(&path) && *inode == file.ino());
-            let (made_by_runtime, in_use) =
-                (proven.contains(&path), user.map(|(pid, _)| format!("PID {pid} is in it")));
+            let made_by_runtime = proven.contains(&path);
+            let in_use = user.map(|(pid, _)| format!("PID {pid} is in it"));
             let since = match self.earlier.get(&path) {
                 Some(since) => *since,
                 // A namespace's own times say nothing, but its folder changed when it was made, or later.

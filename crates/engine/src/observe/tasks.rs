@@ -74,7 +74,8 @@ pub fn add_tasks(cache: &Cache, socket: &Path, snapshot: &Snapshot, sources: &So
             known.dead_since = None;
         }
         known.state = state;
-        (task.rootfs, task.shm) = (known.bundle.rootfs.clone(), known.bundle.shm.clone());
+        task.rootfs = known.bundle.rootfs.clone();
+        task.shm = known.bundle.shm.clone();
         task.dead_since = known.dead_since;
         task.image_volumes = finder.image_volumes(id);
         cache.memory().tasks.insert(id.clone(), known);

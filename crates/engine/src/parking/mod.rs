@@ -132,7 +132,10 @@ impl Parking {
         if actions.is_empty() {
             return Vec::new();
         }
-        let (layout, pod, count, repairs) = (layout.clone(), pod.id.clone(), actions.len(), vec![repairs]);
+        let layout = layout.clone();
+        let pod = pod.id.clone();
+        let count = actions.len();
+        let repairs = vec![repairs];
         if let Err(error) = self.recorder.begin(&repairs).await {
             tracing::warn!(%error, "a volume is moved without a record, since its data comes first");
         }
@@ -169,7 +172,8 @@ impl Parking {
     }
 
     async fn lock(&self, uid: &str) -> Option<PodLock> {
-        let (run_dir, uid) = (self.settings.run_dir(), uid.to_owned());
+        let run_dir = self.settings.run_dir();
+        let uid = uid.to_owned();
         blocking(move || PodLock::take(&run_dir, &uid, LOCK_WAIT)).await.ok()
     }
 
@@ -187,7 +191,8 @@ fn park_time(layout: &Layout, run_dir: &Path, exposure: &Exposure) -> io::Result
 
 /// Of one pod, or of all.
 async fn volume_mounts(layout: &Layout, only: Option<&str>) -> io::Result<MountTable> {
-    let (layout, folder) = (layout.clone(), only.map(|uid| layout.pod(uid)));
+    let layout = layout.clone();
+    let folder = only.map(|uid| layout.pod(uid));
     blocking(move || folder.map_or_else(|| mountinfo::of_volumes(&layout), |it| mountinfo::of_folders(&layout, &[&it])))
         .await
 }

@@ -79,7 +79,8 @@ pub fn retire(settings: &Settings) -> Result<()> {
 fn put_back(settings: &Settings, layout: &Layout, parked: &Parked) -> Result<bool> {
     let pod = Pod { id: parked.pod(), ..Pod::default() };
     let lock = PodLock::take(&settings.run_dir(), &parked.uid, LOCK_WAIT);
-    let (log, finding) = (settings.action_log(), exposed::putting_back(&pod, layout, parked));
+    let log = settings.action_log();
+    let finding = exposed::putting_back(&pod, layout, parked);
     let _ = log.append([Entry::intent(&finding)]);
     let moved = volume::put_back(layout, &pod.id, parked);
     let outcome = moved.as_ref().map_or_else(|error| Outcome::Failed(error.to_string()), |moved| Ok(*moved).into());

@@ -25,12 +25,14 @@ pub async fn run_sandbox<A: Answer>(parking: &Arc<Parking>, pod: PodRef, call: i
 pub async fn before_create_container(parking: &Arc<Parking>, pod: PodRef) -> Result<()> {
     let work = |parking: Arc<Parking>| async move {
         let Some(layout) = parking.layout().await? else { return Ok(()) };
-        let (place, uid) = (layout.clone(), pod.uid.clone());
+        let place = layout.clone();
+        let uid = pod.uid.clone();
         let parked = blocking(move || parked::going_back(&place, &uid)).await?;
         if parked.is_empty() {
             return Ok(());
         }
-        let (pod, mut lock) = (parking.observer.cache().cached_pod(pod.clone()), parking.lock(&pod.uid).await);
+        let pod = parking.observer.cache().cached_pod(pod);
+        let mut lock = parking.lock(&pod.id.uid).await;
         parking.put_back(Locked { layout: &layout, pod: &pod, lock: &mut lock }, &parked).await?;
         let sub_paths = Path::new(&pod.id.uid).join("volume-subpaths");
         let has_sub_paths = blocking(move || Dir::trusted(&layout.pods)?.has(sub_paths)).await?;
@@ -54,7 +56,9 @@ impl Start {
         let mut start = Self { parking: parking.clone(), uid: pod.uid.clone(), lock: None };
         let pod = parking.observer.cache().cached_pod(pod);
         let was_never_finished = matches!(pod.presence, ApiPresence::Listed(_)) && !pod.is_terminating();
-        let (run_dir, place, uid) = (parking.settings.run_dir(), layout.clone(), pod.id.uid.clone());
+        let run_dir = parking.settings.run_dir();
+        let place = layout.clone();
+        let uid = pod.id.uid.clone();
         let prepare = move || {
             let lock = match PodLock::take(&run_dir, &uid, START_WAIT) {
                 Ok(lock) => Some(mark_starting(&place, lock)?),
@@ -89,7 +93,8 @@ impl Drop for Start {
 /// Refuses a start on folders whose volumes a repair has unmounted: the pod would write to the node's disk.
 fn mark_starting(layout: &Layout, mut lock: PodLock) -> io::Result<PodLock> {
     if !lock.record.bare.is_empty() {
-        let (mounts, pods) = (mountinfo::of_volumes(layout)?, Dir::trusted(&layout.pods)?);
+        let mounts = mountinfo::of_volumes(layout)?;
+        let pods = Dir::trusted(&layout.pods)?;
         for path in &lock.record.bare {
             let is_there = path.strip_prefix(&layout.pods).map_or(Ok(false), |relative| pods.has(relative))?;
             if !lock.held || (is_there && !mounts.is_mount_point(path)) {

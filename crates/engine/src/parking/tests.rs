@@ -39,7 +39,8 @@ impl Node {
             .unwrap();
 
         let observer = Arc::new(Observer::new(settings.clone(), Default::default(), crate::observe::Caller::Proxy));
-        let (reporter, timer) = (Arc::new(Reporter::new("n", observer.cluster().link())), Arc::<SweepTimer>::default());
+        let reporter = Arc::new(Reporter::new("n", observer.cluster().link()));
+        let timer = Arc::<SweepTimer>::default();
         let recorder =
             Arc::new(Recorder::new(reporter.clone(), Metrics::default(), settings.action_log(), timer.clone()));
         let policy = watch::channel(Policy::default()).1;

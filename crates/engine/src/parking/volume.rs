@@ -35,7 +35,8 @@ fn move_out_of_pod(layout: &Layout, uid: &str, folder: &NodePath, kind: ParkedAs
 }
 
 pub fn put_back(layout: &Layout, pod: &PodRef, parked: &Parked) -> io::Result<bool> {
-    let (parking_dir, name) = (Dir::trusted(layout.parked())?, OsString::from(parked.name()));
+    let parking_dir = Dir::trusted(layout.parked())?;
+    let name = OsString::from(parked.name());
     if !parking_dir.has(&name)? {
         return Ok(false);
     }
@@ -146,7 +147,8 @@ mod tests {
     #[test]
     fn what_is_written_in_a_parked_volumes_place_is_kept() {
         let root = tempfile::tempdir().unwrap();
-        let (layout, pod) = (Layout::at(root.path()), PodRef::unnamed("u"));
+        let layout = Layout::at(root.path());
+        let pod = PodRef::unnamed("u");
         let folder = NodePath::from(EMPTY_DIR).join("v");
         let volume = layout.pod("u").join("volumes").join(&folder);
         let write = |text| fs::create_dir_all(&volume).and_then(|()| fs::write(volume.join("file"), text)).unwrap();

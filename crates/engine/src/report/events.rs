@@ -52,7 +52,8 @@ impl Queue {
 
     /// With the queue full the event is dropped; the log has it.
     pub fn push(&self, event: Event) {
-        let (Ok(place), turn) = (self.1.clone().try_acquire_owned(), self.0.clone().lock_owned()) else { return };
+        let Ok(place) = self.1.clone().try_acquire_owned() else { return };
+        let turn = self.0.clone().lock_owned();
         tokio::spawn(async move { (write(&mut *turn.await, event).await, place) });
     }
 

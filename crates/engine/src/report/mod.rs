@@ -172,7 +172,8 @@ impl Reporter {
     }
 
     fn send(&self, reason: Reason, target: &EventTarget, finding: Option<&Finding>, text: &str) {
-        let (about, cause) = (finding.and_then(|finding| finding.pod.as_ref()), finding.map(|finding| finding.cause));
+        let about = finding.and_then(|finding| finding.pod.as_ref());
+        let cause = finding.map(|finding| finding.cause);
         let on_pod = target.pod.clone().map(|pod| Event { pod: Some(pod), reason, cause, message: text.into() });
         let on_node = target.node.then(|| Event { pod: None, reason, cause, message: naming(about, text) });
         let mut throttle = self.throttle.lock();

@@ -130,7 +130,8 @@ impl Recorder {
     /// Returns once the intents are on disk.
     pub async fn begin(&self, repairs: &[PodRepairs]) -> io::Result<()> {
         let findings = repairs.iter().flat_map(|pod| &pod.findings).map(|(finding, _)| finding.clone());
-        let (log, findings): (_, Vec<_>) = (self.log.clone(), findings.collect());
+        let findings: Vec<_> = findings.collect();
+        let log = self.log.clone();
         blocking(move || log.append(findings.iter().map(Entry::intent))).await
     }
 
@@ -153,7 +154,8 @@ impl Recorder {
             }
         }
         if !attempts.is_empty() {
-            let (log, ended) = (self.log.clone(), attempts.clone());
+            let log = self.log.clone();
+            let ended = attempts.clone();
             let _ = blocking(move || log.append(ended.iter().map(|each| Entry::result(&each.finding, &each.outcome))))
                 .await;
             self.timer.sweep_within(Duration::from_millis(if any_done(&attempts) { 0 } else { 300 }));

@@ -27,7 +27,8 @@ impl Throttle {
             self.refilled.retain(|_, at| *at > now);
             self.pruned = Some(now);
         }
-        let (topic, text) = (hash(topic), hash(&text));
+        let topic = hash(topic);
+        let text = hash(&text);
         let wait_after = |said: u64| if said == text { REPEAT_AFTER } else { REWORD_AFTER };
         let is_news = self.said.get(&topic).is_none_or(|(at, said)| now - *at >= wait_after(*said));
         if is_news {
@@ -59,7 +60,8 @@ mod tests {
 
     #[test]
     fn a_lasting_fault_is_repeated_rarely_and_a_changed_one_sooner() {
-        let (mut throttle, start) = (Throttle::default(), Instant::now());
+        let mut throttle = Throttle::default();
+        let start = Instant::now();
         let mut says = |seconds, text| throttle.is_news(&"topic", text, start + Duration::from_secs(seconds));
         assert_eq!(
             [says(0, "a"), says(1, "b"), says(60, "a"), says(61, "b"), says(360, "b"), says(361, "b")],
@@ -69,7 +71,8 @@ mod tests {
 
     #[test]
     fn an_object_gets_a_burst_and_then_a_trickle() {
-        let (mut throttle, start) = (Throttle::default(), Instant::now());
+        let mut throttle = Throttle::default();
+        let start = Instant::now();
         assert_eq!((0..100).filter(|_| throttle.admits(&"pod", start)).count(), 25);
         assert!(throttle.admits(&"other", start));
         assert_eq!((0..100).filter(|_| throttle.admits(&"pod", start + REPEAT_AFTER)).count(), 1);

@@ -129,7 +129,8 @@ impl ActionLog {
 
     /// Returns once the intents among `entries` are on disk.
     pub fn append<'a>(&self, entries: impl IntoIterator<Item = Entry<'a>>) -> io::Result<()> {
-        let (mut lines, mut durable) = (Vec::new(), false);
+        let mut lines = Vec::new();
+        let mut durable = false;
         for entry in entries {
             durable |= matches!(entry.phase, Phase::Intent { .. });
             lines.extend(super::encode(&Entry { by: self.by, ..entry })?);
@@ -156,7 +157,8 @@ impl ActionLog {
                 if line.outcome.is_none() {
                     actions.push(line);
                 } else if let Some(intent) = actions.iter_mut().rev().filter(|it| it.outcome.is_none()).find(is_its) {
-                    (intent.outcome, intent.reason) = (line.outcome, line.reason);
+                    intent.outcome = line.outcome;
+                    intent.reason = line.reason;
                 }
             }
         }
@@ -260,9 +262,10 @@ mod tests {
     #[test]
     fn the_log_is_bounded_and_a_torn_line_spoils_no_other() {
         let state = tempfile::tempdir().unwrap();
-        let (log, action_log) =
-            (state.path().join("actions.log"), ActionLog::new(state.path(), &state.path().join("socket")));
-        let (pod, path) = (PodRef::default(), NodePath::from("x".repeat(1 << 20)));
+        let log = state.path().join("actions.log");
+        let action_log = ActionLog::new(state.path(), &state.path().join("socket"));
+        let pod = PodRef::default();
+        let path = NodePath::from("x".repeat(1 << 20));
         let intent = || Phase::Intent { repair: None, action: String::new(), detail: "", item: None };
         let entry = || [Entry::new(Some(&pod), Cause::ParkedVolume, Some(&path), intent())];
         std::fs::write(&log, "{\"torn").unwrap();

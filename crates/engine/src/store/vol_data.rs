@@ -69,7 +69,8 @@ mod tests {
     #[test]
     fn an_emptied_file_does_not_replace_its_copy() {
         let node = tempfile::tempdir().unwrap();
-        let (layout, state) = (Layout::at(node.path()), node.path().join("state"));
+        let layout = Layout::at(node.path());
+        let state = node.path().join("state");
         let volume = layout.pod("u").join("volumes").join(CSI).join("pv");
         std::fs::create_dir_all(&volume).unwrap();
         let whole = r#"{"driverName":"d","volumeHandle":"h"}"#;

@@ -13,7 +13,8 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let absent = pod.claims.iter().find(|claim| claim.driver_runs == Some(false));
     let (what, mend) = match absent.or(pod.claims.first()) {
         Some(claim) => {
-            let (driver, name) = (printable(&claim.driver), printable(&claim.name));
+            let driver = printable(&claim.driver);
+            let name = printable(&claim.name);
             let what = format!("the DRA driver {driver} to unprepare the ResourceClaim {name}");
             match absent {
                 Some(_) => (

@@ -89,7 +89,9 @@ struct Others<'a> {
 
 impl<'a> Others<'a> {
     fn of(seen: Inspected<'a>, mount: &Mount) -> Self {
-        let (pod, mut points, mut others) = (seen.pod, BTreeSet::new(), Self::default());
+        let pod = seen.pod;
+        let mut points = BTreeSet::new();
+        let mut others = Self::default();
         let doomed_at = |uid: &str| seen.snapshot.terminating_users.get(uid).copied()?.filter(|_| mount.is_network());
         for (namespace, table) in seen.tables() {
             let inside = namespace.and_then(|namespace| namespace.pod.as_deref());

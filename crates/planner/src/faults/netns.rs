@@ -8,7 +8,8 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
 }
 
 fn judge(snapshot: &Snapshot, pod: &Pod, sandbox: &Task) -> Option<Finding> {
-    let (netns, stopping) = (sandbox.netns.as_ref()?, Stopping::check(snapshot, pod, sandbox)?);
+    let netns = sandbox.netns.as_ref()?;
+    let stopping = Stopping::check(snapshot, pod, sandbox)?;
     let path = &netns.path;
     let layers = snapshot.mounts.in_trees(snapshot.mounts.trees_within(path));
     let is_left = snapshot.runtime.has_left_netns(netns.exists, !layers.is_empty());

@@ -35,7 +35,8 @@ impl<'a> Propagation<'a> {
         else {
             return PropagationRisk::Contained;
         };
-        let (seen, staging) = (self.seen, self.seen.snapshot.layout.staging());
+        let seen = self.seen;
+        let staging = self.seen.snapshot.layout.staging();
         let is_staging = |peer: &Mount| peer.point.starts_with(&staging) || peer.point.ends_with("globalmount");
         let mut foreign = (self.receivers.entry(group).or_insert_with(|| receivers(seen, group)).iter())
             .filter(|(_, peer)| peer.id != parent.id && !(self.persistent && is_staging(peer)))

@@ -43,8 +43,11 @@ impl<'a> Tree<'a> {
         let persistent =
             place.is_some_and(|place| !matches!(place, PathKind::Scratch | PathKind::InScratch | PathKind::Other));
         let mut propagation = Propagation::new(self.seen, is_own, persistent);
-        let (unreachable, table) = (self.unreachable(), self.table());
-        let (mut steps, mut obstacles, mut pinned) = (Vec::new(), Vec::new(), HashSet::new());
+        let unreachable = self.unreachable();
+        let table = self.table();
+        let mut steps = Vec::new();
+        let mut obstacles = Vec::new();
+        let mut pinned = HashSet::new();
         for &mount in &self.mounts {
             let parent = table.parent(mount).filter(|parent| mount.id != self.base.id || is_own(&parent.point));
             let step = match unreachable.get(&mount.id) {

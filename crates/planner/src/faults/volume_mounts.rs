@@ -107,7 +107,8 @@ fn is_at(pod: &Pod, mount: &Mount, volume: &NodePath) -> bool {
 
 /// Why the kubelet will not get these mounts down, and from when on that is clear.
 fn diagnose(seen: Inspected, tree: &Tree, steps: &[UnmountStep], finished: &Finished) -> (Fault, SystemTime) {
-    let (Inspected { snapshot, pod, .. }, base) = (seen, tree.base);
+    let Inspected { snapshot, pod, .. } = seen;
+    let base = tree.base;
     let mounts: Vec<_> = steps.iter().filter_map(|step| snapshot.mounts.get(step.target.id)).collect();
     let holders: Vec<_> = mounts.iter().flat_map(|mount| seen.holders(mount)).collect();
     let place = pod.relative(&base.point).map_or(PathKind::Other, |relative| PathKind::of(&relative));

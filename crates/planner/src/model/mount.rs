@@ -184,7 +184,8 @@ impl MountTable {
     }
 
     pub fn children_at(&self, parent: &Mount, point: &Path) -> impl Iterator<Item = &Mount> + use<'_> {
-        let (id, point) = (parent.id, point.as_os_str().as_bytes().to_vec());
+        let id = parent.id;
+        let point = point.as_os_str().as_bytes().to_vec();
         let start = self.by_parent.partition_point(|index| {
             let mount = &self.mounts[*index];
             (mount.parent, mount.point.bytes()) < (id, &point)
@@ -209,7 +210,8 @@ impl MountTable {
 
     /// `base` and all that hangs from it, in an order in which each can be reached and unmounted.
     pub fn unmount_order<'a>(&'a self, base: &'a Mount) -> Vec<&'a Mount> {
-        let (mut order, mut pending) = (Vec::new(), vec![base]);
+        let mut order = Vec::new();
+        let mut pending = vec![base];
         // The bound ends a cycle, which a table read while it changed could hold.
         while let Some(mount) = pending.pop().filter(|_| order.len() <= self.mounts.len()) {
             order.push(mount);

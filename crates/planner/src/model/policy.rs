@@ -151,7 +151,8 @@ mod tests {
         let rule = PodSelector { namespace: Some("db".into()), labels: [("app".into(), "a".into())].into() };
         let rules = PodRules { skip: [rule.clone()].into(), force: [rule].into(), ..PodRules::default() };
         let answers = |namespace, labels| (rules.skips(namespace, labels), rules.forces(namespace, labels));
-        let (a, b) = (labels("a"), labels("b"));
+        let a = labels("a");
+        let b = labels("b");
         assert_eq!(answers("db", Some(&a)), (true, true));
         assert_eq!([answers("web", Some(&a)), answers("db", Some(&b))], [(false, false); 2]);
         assert_eq!(answers("", None), (true, false));

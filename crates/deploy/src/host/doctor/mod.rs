@@ -98,8 +98,10 @@ pub async fn examine(args: &Config) -> Vec<Check> {
         // To anyone else the sockets and the kubelet's process look absent.
         return checks(config, NEED_ROOT.map(|_| skip("needs root")));
     }
-    let (kubelet, service) = (Kubelet::find().ok().flatten(), Record::current());
-    let (kubelet, service) = (kubelet.as_ref(), service.as_ref());
+    let kubelet = Kubelet::find().ok().flatten();
+    let service = Record::current();
+    let kubelet = kubelet.as_ref();
+    let service = service.as_ref();
     let (runtime, proxy, (api_server, api_rights)) =
         tokio::join!(path::runtime(&settings), path::proxy(&settings, kubelet, service), api::examine(&settings));
     let others = [

@@ -96,7 +96,8 @@ fn judge_version(text: &str) -> Outcome {
 
 pub fn kubelet_root(settings: &Settings, kubelet: Option<&Kubelet>) -> Outcome {
     let Some(kubelet) = kubelet else { return skip(NO_KUBELET) };
-    let (theirs, ours) = (kubelet.root_dir(), &settings.kubelet_root);
+    let theirs = kubelet.root_dir();
+    let ours = &settings.kubelet_root;
     if theirs.canonicalize().ok() == ours.canonicalize().ok() {
         ok(ours.display().to_string())
     } else {

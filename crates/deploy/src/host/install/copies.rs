@@ -43,7 +43,8 @@ impl Entry {
 
     /// On a trial that is already open the oldest copy stays, and the latest change is undone first.
     fn add(&self, new: Option<&[u8]>, undo: impl Fn(&[u8]) -> String) -> Result<()> {
-        let (now, is_new) = (files::read(&self.path)?, self.read("path")?.is_none());
+        let now = files::read(&self.path)?;
+        let is_new = self.read("path")?.is_none();
         if let (true, Some(now)) = (is_new, &now) {
             files::write_like(&self.name.with_extension("saved"), now, 0o600, &self.path)?;
         }
@@ -62,7 +63,8 @@ impl Entry {
 }
 
 pub fn record(folder: &Path, plan: &Plan) -> Result<()> {
-    let (listen, runtime_socket) = (&plan.settings.listen, &plan.settings.runtime_socket);
+    let listen = &plan.settings.listen;
+    let runtime_socket = &plan.settings.runtime_socket;
     files::write(folder.join("listen"), listen.as_os_str().as_bytes(), 0o600)?;
     files::write(folder.join("unit"), plan.kubelet_unit.as_bytes(), 0o600)?;
     for change in &plan.changes {
@@ -100,7 +102,8 @@ pub fn complete(folder: &Path) -> Result<()> {
                 (None, script.unwrap_or_default())
             }
             None => {
-                let (saved, now) = (entry.read("saved")?, files::read(&entry.path)?);
+                let saved = entry.read("saved")?;
+                let now = files::read(&entry.path)?;
                 let script = saved.zip(now.as_ref()).map(|(old, new)| keys_back(&entry.path, &old, new));
                 (now, script.unwrap_or_default())
             }
@@ -124,7 +127,8 @@ fn likely_written(old: &[u8], record: &InstallRecord) -> String {
 }
 
 fn endpoint_back(listen: &Path, runtime_socket: &Path) -> String {
-    let (proxy, runtime) = (endpoint_of(listen), endpoint_of(runtime_socket));
+    let proxy = endpoint_of(listen);
+    let runtime = endpoint_of(runtime_socket);
     format!("s/{}/{}/g\n", escaped(&proxy, PATTERN), escaped(&runtime, REPLACEMENT))
 }
 

@@ -148,9 +148,11 @@ fn files_named_in(text: &str) -> Result<Vec<PathBuf>> {
 
 /// At least the files that a pattern in the last part of the path stands for.
 fn matches(pattern: &Path) -> Result<Vec<PathBuf>> {
-    let (folder, text) = (pattern.parent().unwrap_or(pattern), pattern.to_string_lossy());
+    let folder = pattern.parent().unwrap_or(pattern);
+    let text = pattern.to_string_lossy();
     ensure!(!folder.to_string_lossy().contains(['*', '?']), "cannot list the files {text}");
-    let (start, end) = (text.split(['*', '?']).next(), text.rsplit(['*', '?']).next());
+    let start = text.split(['*', '?']).next();
+    let end = text.rsplit(['*', '?']).next();
     let fits = |path: &str| path.starts_with(start.unwrap_or_default()) && path.ends_with(end.unwrap_or_default());
     Ok(list_folder(folder)?.into_iter().filter(|path| fits(&path.to_string_lossy())).collect())
 }

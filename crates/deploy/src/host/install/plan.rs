@@ -38,7 +38,8 @@ pub fn complete_args(args: &Config) -> Result<Config> {
     let guessed = Settings::resolve(args)?;
     let file = config::parse(&config_text(args, &guessed)?)?;
     let mut args = guessed.source.flags_and_recalled_places();
-    let (now, at_boot) = (Discovery::now(), Discovery::at_boot());
+    let now = Discovery::now();
+    let at_boot = Discovery::at_boot();
     let is_on_the_runtime = match Kubelet::find()? {
         Some(kubelet) => !same_socket(&kubelet.endpoint()?.0, &guessed.listen),
         None => false,
@@ -116,7 +117,8 @@ pub fn make(args: &Config, options: &Options) -> Result<Plan> {
         record.kubelet_unit = running_unit.clone().filter(|unit| unit != KUBELET);
     }
     let kubelet_unit = running_unit.or(record.kubelet_unit.clone()).unwrap_or(KUBELET.into());
-    (record.format, record.runtime_socket) = (1, settings.runtime_socket.clone());
+    record.format = 1;
+    record.runtime_socket = settings.runtime_socket.clone();
     changes.push(Change { path: DEFAULT_CONFIG.into(), content: Some(config.into()), mode: 0o644 });
     changes.insert(
         0,

@@ -111,7 +111,8 @@ pub(super) fn arm(plan: &Plan, limit: Duration) -> Result<()> {
 }
 
 fn write_units(binary: &Path, limit: Duration) -> Result<()> {
-    let (binary, seconds) = (binary.display(), limit.as_secs().max(1));
+    let binary = binary.display();
+    let seconds = limit.as_secs().max(1);
     let service = format!(
         "[Unit]\nDescription=Check the node, and revert cri-janitor if it is unhealthy\nStartLimitIntervalSec=0\n\n\
          [Service]\nType=oneshot\nExecStart=/bin/sh {SCRIPT} {binary} {seconds}\nSyslogIdentifier=cri-janitor-revert\n"

@@ -105,7 +105,8 @@ impl Cluster {
         let asked = Instant::now();
         let list = async {
             let mut listed = self.0.listed.clone().lock_owned().await;
-            let (cluster, unknown) = (self.clone(), unknown());
+            let cluster = self.clone();
+            let unknown = unknown();
             if unknown.is_empty() {
                 return;
             }

@@ -193,7 +193,8 @@ impl Pods {
         let before = self.listed.get(&pod.uid).map(|pod| &pod.state);
         let deadline = metadata.deadline(before, now);
         let terminal = matches!(status.phase.as_str(), "Succeeded" | "Failed");
-        let (hooks, claims) = (spec.hooks(&status), spec.claims());
+        let hooks = spec.hooks(&status);
+        let claims = spec.claims();
         let terminal_since =
             before.and_then(|before| if before.terminal { before.terminal_since } else { terminal.then_some(now) });
         let state = ApiPod { deadline, terminal, terminal_since, finalizers: metadata.finalizers, hooks, claims };
@@ -265,7 +266,8 @@ mod tests {
 
     #[test]
     fn a_clock_that_is_ahead_does_not_shorten_the_grace_period() {
-        let (mut pods, now) = (Pods::default(), SystemTime::now());
+        let mut pods = Pods::default();
+        let now = SystemTime::now();
         pods.update(pod(json!({"uid": "u"})), now);
         let deleted =
             json!({"uid": "u", "deletionTimestamp": "2001-01-01T00:00:00Z", "deletionGracePeriodSeconds": 60});
@@ -277,7 +279,8 @@ mod tests {
 
     #[test]
     fn nor_does_it_when_the_pod_is_listed_anew() {
-        let (mut pods, now) = (Pods::default(), SystemTime::now());
+        let mut pods = Pods::default();
+        let now = SystemTime::now();
         pods.update(pod(json!({"uid": "u"})), now);
         let deleted =
             json!({"uid": "u", "deletionTimestamp": "2001-01-01T00:00:00Z", "deletionGracePeriodSeconds": 60});
@@ -288,7 +291,8 @@ mod tests {
 
     #[test]
     fn a_mirror_that_a_list_has_again_is_no_longer_absent() {
-        let (mut pods, mirror) = (Pods::default(), pod(json!({"uid": "m", "annotations": {MIRROR: "static"}})));
+        let mut pods = Pods::default();
+        let mirror = pod(json!({"uid": "m", "annotations": {MIRROR: "static"}}));
         pods.delete(mirror.clone(), SystemTime::now());
         pods.mark_absent(Vec::new(), &PodList { items: vec![mirror], ..PodList::default() }, SystemTime::now());
         assert_eq!(pods.presence("static").0, ApiPresence::Unknown);

@@ -69,11 +69,12 @@ struct Asked {
 impl Server {
     async fn start() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (url, (sender, requests)) =
-            (format!("http://{}", listener.local_addr().unwrap()), mpsc::unbounded_channel());
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let (sender, requests) = mpsc::unbounded_channel();
         tokio::spawn(async move {
             loop {
-                let (mut stream, mut head) = (BufReader::new(listener.accept().await.unwrap().0), String::new());
+                let mut stream = BufReader::new(listener.accept().await.unwrap().0);
+                let mut head = String::new();
                 while stream.read_line(&mut head).await.unwrap() > 2 {}
                 let _ = sender.send(Asked { head, stream: stream.into_inner() });
             }
@@ -91,7 +92,8 @@ impl Server {
             "clusters": [{"name": "a", "cluster": {"server": self.url}}]});
         std::fs::write(folder.path().join("kubeconfig"), kubeconfig.to_string()).unwrap();
         std::fs::create_dir_all(folder.path().join("pods/here")).unwrap();
-        let (kubeconfig, kubelet_root) = (Some(folder.path().join("kubeconfig")), Some(folder.path().into()));
+        let kubeconfig = Some(folder.path().join("kubeconfig"));
+        let kubelet_root = Some(folder.path().into());
         Cluster::new(&Settings::without_file(&Config { kubeconfig, kubelet_root, ..Config::default() }))
     }
 }
@@ -133,7 +135,8 @@ async fn a_hung_plugin_runs_once_is_killed_with_its_children_and_is_tried_again(
 
 #[tokio::test]
 async fn a_token_is_kept_until_it_is_refused_or_old_and_serves_while_its_renewal_hangs() {
-    let ((script, plugin), mut server) = (Script::new(MINUTE * 60), Server::start().await);
+    let (script, plugin) = Script::new(MINUTE * 60);
+    let mut server = Server::start().await;
     let client = client::with_plugin(kube::Config::new(server.url.parse().unwrap()), plugin);
     let mut ask = async |token: &str, code| {
         let answer = async {
@@ -158,7 +161,8 @@ async fn a_token_is_kept_until_it_is_refused_or_old_and_serves_while_its_renewal
 
 #[tokio::test]
 async fn a_slow_api_server_gives_a_link_and_proves_absence() {
-    let (mut server, folder) = (Server::start().await, tempfile::tempdir().unwrap());
+    let mut server = Server::start().await;
+    let folder = tempfile::tempdir().unwrap();
     let cluster = server.cluster(&folder);
     tokio::spawn(cluster.clone().watch(|| ()));
     let list = server.next().await;
@@ -182,7 +186,8 @@ async fn a_slow_api_server_gives_a_link_and_proves_absence() {
 async fn an_answer_that_is_no_whole_list_proves_nothing() {
     let part = json!({"kind": "PodList", "metadata": {"resourceVersion": "7", "continue": "more"}, "items": []});
     for body in [json!({}), json!({"kind": "Status", "metadata": {"resourceVersion": "7"}}), part] {
-        let (mut server, folder) = (Server::start().await, tempfile::tempdir().unwrap());
+        let mut server = Server::start().await;
+        let folder = tempfile::tempdir().unwrap();
         let cluster = server.cluster(&folder);
         tokio::join!(cluster.connect_once(), async { server.next().await.list_one_pod().await });
         let seen = ["alive".into()].into();
@@ -194,7 +199,8 @@ async fn an_answer_that_is_no_whole_list_proves_nothing() {
 
 #[tokio::test]
 async fn a_silent_watch_is_renewed_and_the_link_falls_if_that_is_not_answered() {
-    let (mut server, folder) = (Server::start().await, tempfile::tempdir().unwrap());
+    let mut server = Server::start().await;
+    let folder = tempfile::tempdir().unwrap();
     let cluster = server.cluster(&folder);
     tokio::spawn(cluster.clone().watch(|| ()));
     server.next().await.list_one_pod().await;

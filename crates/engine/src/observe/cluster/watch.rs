@@ -23,7 +23,8 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(75);
 impl Cluster {
     /// Calls `news` whenever a pod's end comes nearer, or the API server is back.
     pub async fn watch(self, news: impl Fn() + Sync) {
-        let (mut back_off, mut reported) = (FIRST_BACK_OFF, None);
+        let mut back_off = FIRST_BACK_OFF;
+        let mut reported = None;
         loop {
             let began = Instant::now();
             let Err(error) = self.list_and_follow(&news).await;

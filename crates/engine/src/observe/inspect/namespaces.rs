@@ -48,7 +48,8 @@ impl<'a> Processes<'a> {
 
 pub fn survey(request: &Request, own: &MountTable, processes: &Processes) -> io::Result<Inspection> {
     let own_inode = process::own_namespace("mnt")?;
-    let (mut others, mut kubelet) = (BTreeMap::new(), None);
+    let mut others = BTreeMap::new();
+    let mut kubelet = None;
     for &Member { ref process, ref thread, namespace: inode } in &processes.all {
         if inode != own_inode
             && !others.contains_key(&inode)

@@ -65,7 +65,8 @@ pub async fn serve_or_forward(metrics: Metrics, address: SocketAddr, probe: Clie
 
 /// A predecessor holds the port for a moment, and another program may for good. Neither must stop the relay.
 async fn listen(address: SocketAddr) -> TcpListener {
-    let (mut pause, mut warned) = (FIRST_RETRY, false);
+    let mut pause = FIRST_RETRY;
+    let mut warned = false;
     loop {
         match TcpListener::bind(address).await {
             Ok(listener) => {
@@ -85,7 +86,9 @@ async fn listen(address: SocketAddr) -> TcpListener {
 
 async fn connection(stream: TcpStream, metrics: Metrics, probe: Client, proxy: Option<SocketAddr>) {
     let service = hyper::service::service_fn(|request: http::Request<_>| {
-        let (head, metrics, probe) = (request.into_parts().0, &metrics, &probe);
+        let head = request.into_parts().0;
+        let metrics = &metrics;
+        let probe = &probe;
         async move {
             let (status, kind, text) = answer(&head.method, head.uri.path(), metrics, probe, proxy).await;
             let mut response = Response::new(text);

@@ -174,7 +174,8 @@ impl Metrics {
         }
         for (cause, age) in pods {
             let (count, oldest) = causes.entry(cause).or_default();
-            (*count, *oldest) = (*count + 1, age.max(*oldest));
+            *count += 1;
+            *oldest = age.max(*oldest);
         }
         for (cause, (count, oldest)) in causes.iter() {
             self.stuck_pods.get_or_create(&[("cause", cause)]).set(*count);
@@ -225,7 +226,8 @@ mod tests {
 
     #[test]
     fn a_cause_that_has_cleared_reads_zero() {
-        let (metrics, seconds) = (Metrics::default(), Duration::from_secs);
+        let metrics = Metrics::default();
+        let seconds = Duration::from_secs;
         metrics.set_stuck_pods([("a", seconds(7)), ("a", seconds(3)), ("b", seconds(1))]);
         assert!(metrics.render().contains("cri_janitor_stuck_pods{cause=\"a\"} 2\n"));
         assert!(metrics.render().contains("cri_janitor_oldest_stuck_pod_age_seconds{cause=\"a\"} 7\n"));

@@ -6,7 +6,8 @@ use crate::faults::diagnosis::Need;
 fn in_its_grace_period() -> Node {
     let mut node = Node::new();
     make_running(node.pod());
-    (node.pod().presence, node.0.sees_no_calls) = (deleted(now() + Duration::from_secs(30)), true);
+    node.pod().presence = deleted(now() + Duration::from_secs(30));
+    node.0.sees_no_calls = true;
     node
 }
 
@@ -32,7 +33,8 @@ fn with_a_hung_shim_in_repair_mode() -> Node {
     let mut node = Node::new();
     make_running(node.pod());
     node.pod().tasks[0].shim = Some(Shim { process: Process::default(), hung: true });
-    (node.0.policy.mode, node.pod().may_force) = (Mode::Repair, true);
+    node.0.policy.mode = Mode::Repair;
+    node.pod().may_force = true;
     node
 }
 

@@ -99,7 +99,9 @@ fn vary(rng: &mut Rng, pod: &mut Pod) {
     if rarely(rng) {
         make_running(pod);
     }
-    (pod.opted_out, pod.starting, pod.teardown_begun) = (rarely(rng), rarely(rng), rarely(rng));
+    pod.opted_out = rarely(rng);
+    pod.starting = rarely(rng);
+    pod.teardown_begun = rarely(rng);
     cgroup(pod).populated |= rarely(rng);
     cgroup(pod).frozen = rarely(rng);
 
@@ -137,13 +139,14 @@ fn vary(rng: &mut Rng, pod: &mut Pod) {
         answer: rng.bool().then(|| (pick(rng, &answers), ago(rng.u64(..60)))),
     };
     folder.volumes.extend(rng.bool().then_some(Volume { relative: CSI_VOLUME.into(), kind: VolumeKind::Csi(csi) }));
-    let (kind, origin) =
-        (pick(rng, &[ParkedAs::Parked, ParkedAs::Sealed, ParkedAs::Displaced]), "kubernetes.io~empty-dir/p".into());
+    let kind = pick(rng, &[ParkedAs::Parked, ParkedAs::Sealed, ParkedAs::Displaced]);
+    let origin = "kubernetes.io~empty-dir/p".into();
     pod.parked.extend(rarely(rng).then(|| Parked { uid: pod.id.uid.clone(), time: 1, kind, origin }));
 }
 
 fn add_mount(rng: &mut Rng, node: &mut Node) {
-    let (pod, layout) = (pick(rng, &node.0.pods), node.0.layout.clone());
+    let pod = pick(rng, &node.0.pods);
+    let layout = node.0.layout.clone();
     let in_folder = [SECRET, EMPTY_DIR, CSI_MOUNT, "volume-subpaths/pv/c/0", "volumeDevices/kubernetes.io~csi/pv"];
     let mut places = in_folder.map(|place| layout.pod(&pod.id.uid).join(place)).to_vec();
     places.extend([
@@ -193,7 +196,8 @@ fn add_mount(rng: &mut Rng, node: &mut Node) {
 fn add_namespace(rng: &mut Rng, node: &mut Node) {
     let index = node.inspection().namespaces.len();
     let offset = 1000 * (index as u32 + 1);
-    let (host, is_slave) = (node.0.mounts.clone(), rng.bool());
+    let host = node.0.mounts.clone();
+    let is_slave = rng.bool();
     let copy = |mount: &Mount| Mount {
         id: mount.id + offset,
         parent: mount.parent + offset,
@@ -240,7 +244,8 @@ fn add_flags_and_strays(rng: &mut Rng, node: &mut Node) {
         StrayKind::Lease { path: "/leases/10.0.0.2".into(), sandbox: "lost".into() },
         StrayKind::Shim { process: Process::default(), sandbox: "lost".into() },
     ];
-    let (since, in_use) = (ago(pick(rng, &[5, 60, 600])), rarely(rng).then(|| "PID 7 is in it".into()));
+    let since = ago(pick(rng, &[5, 60, 600]));
+    let in_use = rarely(rng).then(|| "PID 7 is in it".into());
     node.0.strays = Known::Is(vec![Stray { kind: pick(rng, &kinds), since, made_by_runtime: !rarely(rng), in_use }]);
     node.0.list_overflow = rarely(rng).then(|| "larger than max".into());
     node.0.api_error = node.0.pods.iter().all(|pod| pod.presence == ApiPresence::Unknown).then(|| "down".into());

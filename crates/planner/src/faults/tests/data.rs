@@ -57,7 +57,9 @@ fn with_a_gate_a_sweep_parks_only_what_the_gate_has_missed() {
 fn a_stopped_pod_is_parked_though_nothing_is_known_of_its_processes() {
     let mut node = Node::new();
     node.mount(&format!("{EMPTY_DIR}/data"), "ext4");
-    (node.pod().cgroups, node.pod().folder, node.0.inspection) = (failed(), failed(), failed());
+    node.pod().cgroups = failed();
+    node.pod().folder = failed();
+    node.0.inspection = failed();
     assert_eq!(node.repairs(), [Repair::Park]);
     assert!(node.finding(Cause::Unreadable).detail.contains("too many open files"));
 }
@@ -81,7 +83,8 @@ fn an_installed_node_parks_and_releases_in_observe_mode_and_any_other_says_what_
 fn a_live_pod_gets_its_volume_back_in_any_mode() {
     let mut node = Node::new();
     make_running(node.pod());
-    (node.pod().presence, node.pod().parked) = (ApiPresence::Listed(ApiPod::default()), vec![parked()]);
+    node.pod().presence = ApiPresence::Listed(ApiPod::default());
+    node.pod().parked = vec![parked()];
     node.0.policy.mode = Mode::Observe;
     assert_eq!(node.due(), [Action::PutBack(parked())]);
 }

@@ -24,13 +24,14 @@ fn volumes_are_touched_only_when_the_pod_is_finished() {
             ("its first process could not be looked at", |node| node.pod().tasks[0].init = failed()),
             ("the search for holders and peers failed", |node| node.0.inspection = failed()),
             ("no proxy saw a stop, and the sandbox still has its network", |node| {
-                (node.pod().tasks[0].stop.succeeded, node.pod().tasks[0].has_cni_cache) = (false, true);
+                node.pod().tasks[0].stop.succeeded = false;
+                node.pod().tasks[0].has_cni_cache = true;
             }),
             ("a sandbox is being made", |node| node.pod().starting = true),
             ("it may be static", |node| (node.pod().presence, node.pod().origin) = (absent(), Origin::default())),
             ("only the runtime could see it, and does not know", |node| {
-                (node.pod().tasks[0].state, node.pod().tasks[0].init) =
-                    (TaskState::Unknown, Known::Is(InitProcess::Invisible));
+                node.pod().tasks[0].state = TaskState::Unknown;
+                node.pod().tasks[0].init = Known::Is(InitProcess::Invisible);
             }),
             ("the kubelet still waits for CNI DEL", |node| {
                 let sandbox = &mut node.pod().tasks[0];
@@ -47,7 +48,9 @@ fn a_static_pod_is_finished_once_the_kubelet_begins_its_teardown() {
     let torn_down = || {
         let mut node = busy_secret();
         let pod = node.pod();
-        (pod.presence, pod.origin, pod.teardown_begun) = (ApiPresence::Mirrored, Origin::default(), true);
+        pod.presence = ApiPresence::Mirrored;
+        pod.origin = Origin::default();
+        pod.teardown_begun = true;
         node
     };
     assert_guards(
@@ -77,7 +80,8 @@ fn the_operator_can_hold_any_repair_back() {
 fn a_rootfs_goes_only_when_its_task_is_dead_and_needs_no_api_server() {
     let dead = || {
         let mut node = Node::new();
-        (node.pod().presence, node.pod().tasks[0].state) = (ApiPresence::Unknown, TaskState::Running);
+        node.pod().presence = ApiPresence::Unknown;
+        node.pod().tasks[0].state = TaskState::Running;
         node.mount("/run/tasks/sandbox-a/rootfs", "overlay");
         node
     };

@@ -51,7 +51,8 @@ fn a_shim_that_answers_is_killed_only_if_it_cannot_end_a_dead_task() {
         let mut node = hung_shim();
         cgroup(node.pod()).populated = false;
         let sandbox = &mut node.pod().tasks[0];
-        (sandbox.init, sandbox.shim.as_mut().unwrap().hung) = (Known::Is(InitProcess::Gone), false);
+        sandbox.init = Known::Is(InitProcess::Gone);
+        sandbox.shim.as_mut().unwrap().hung = false;
         sandbox.stop.error = Some(RuntimeError::new(StopErrorKind::LostState, "unknown error after kill"));
         node
     };

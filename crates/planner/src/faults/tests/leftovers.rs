@@ -53,7 +53,8 @@ fn an_image_volume_goes_once_nothing_of_its_sandbox_runs() {
             ("a container runs", |node| {
                 let sandbox = node.pod().tasks[0].clone();
                 add_container(node.pod());
-                (node.pod().tasks[0], cgroup(node.pod()).populated) = (sandbox, false);
+                node.pod().tasks[0] = sandbox;
+                cgroup(node.pod()).populated = false;
             }),
         ],
     );

@@ -78,9 +78,11 @@ fn folder(pod: &mut Pod) -> &mut Folder {
 
 fn make_running(pod: &mut Pod) {
     let sandbox = &mut pod.tasks[0];
-    (sandbox.state, sandbox.init, sandbox.stop) =
-        (TaskState::Running, Known::Is(InitProcess::Present(7)), StopRecord::default());
-    (cgroup(pod).populated, pod.finished_since) = (true, None);
+    sandbox.state = TaskState::Running;
+    sandbox.init = Known::Is(InitProcess::Present(7));
+    sandbox.stop = StopRecord::default();
+    cgroup(pod).populated = true;
+    pod.finished_since = None;
 }
 
 /// Adds the container `c`, with PID 9, to a pod that then runs.
@@ -89,7 +91,8 @@ fn add_container(pod: &mut Pod) -> &mut Task {
     let cgroups = pod.cgroups.get_mut().unwrap();
     cgroups.all.push(Cgroup { path: "/cgroup/pod/container".into(), populated: true, frozen: false });
     cgroups.processes.push(Process { pid: 9, state: 'S', ..Process::default() });
-    let (sandbox, init) = (pod.tasks[0].id.clone(), Known::Is(InitProcess::Present(9)));
+    let sandbox = pod.tasks[0].id.clone();
+    let init = Known::Is(InitProcess::Present(9));
     pod.tasks.push(Task { id: "container".into(), sandbox, name: "c".into(), init, ..Task::default() });
     pod.tasks.last_mut().unwrap()
 }
@@ -140,7 +143,8 @@ impl Node {
     /// A further mount of the same folder, in the same peer group.
     fn bind(&mut self, source: &Mount, path: &str) -> Mount {
         let point = self.0.layout.pod("a").join(path);
-        let (id, parent) = (self.0.mounts.all().len() as u32 + 1, self.0.mounts.resolve(&point).unwrap().id);
+        let id = self.0.mounts.all().len() as u32 + 1;
+        let parent = self.0.mounts.resolve(&point).unwrap().id;
         let mount = Mount { id, parent, point, ..source.clone() };
         self.0.mounts = [self.0.mounts.all(), std::slice::from_ref(&mount)].concat().into();
         mount

@@ -29,7 +29,8 @@ fn b_leaves(node: &mut Node, doomed: Option<SystemTime>) {
 fn a_hung_mount_is_detached_at_once_if_its_filesystem_lives_on() {
     let shared = || {
         let mut node = also_at(hung(), OF_B);
-        (node.0.policy.mode, node.pod().finished_since) = (Mode::Repair, Some(now()));
+        node.0.policy.mode = Mode::Repair;
+        node.pod().finished_since = Some(now());
         node
     };
     assert_eq!(shared().unmounts(), [(it(&shared()).id, UnmountMode::Lazy)]);
@@ -75,8 +76,8 @@ fn an_abort_fails_the_requests_of_doomed_pods_alone() {
 fn an_abort_waits_for_the_containers_and_takes_only_the_pods_own_mounts() {
     let mut node = also_at(also_at(hung(), "volume-subpaths/pv/c/0"), GLOBAL_MOUNT);
     make_running(node.pod());
-    let (pause, writer) =
-        (Process { pid: 7, ..Process::default() }, Process { pid: 8, dying: true, ..Process::default() });
+    let pause = Process { pid: 7, ..Process::default() };
+    let writer = Process { pid: 8, dying: true, ..Process::default() };
     node.pod().cgroups.get_mut().unwrap().processes = vec![pause, writer.clone()];
     node.set_health(&node.0.mounts.all()[2].clone(), Health::Hung);
     let [Action::Abort(_, plan)] = &node.due()[..] else { panic!("{:#?}", node.plan()) };

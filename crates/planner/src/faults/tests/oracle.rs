@@ -112,7 +112,9 @@ impl<'a> Judge<'a> {
     }
 
     fn action(&mut self, action: &Action) -> Ruling {
-        let (node, pod, sandbox) = (self.node, self.pod, self.sandbox());
+        let node = self.node;
+        let pod = self.pod;
+        let sandbox = self.sandbox();
         let folder = node.layout.pod(&pod.id.uid);
         let is_bare = |path: &Path| !self.mounts().any(|mount| on_host(&mount.point).starts_with(path));
         let is_free = |path: &Path| {
@@ -243,7 +245,8 @@ impl<'a> Judge<'a> {
     }
 
     fn is_finished(&self) -> bool {
-        let (pod, sandbox) = (self.pod, self.sandbox());
+        let pod = self.pod;
+        let sandbox = self.sandbox();
         let is_static = pod.origin != Origin::Api && pod.presence != ApiPresence::Unknown;
         let is_over = self.is_terminating() || (is_static && pod.teardown_begun);
         let has_ended = sandbox.state == TaskState::Created || self.is_dead();

@@ -6,7 +6,9 @@ fn replaced_and_frozen() -> Node {
     let mut node = Node::new();
     let pod = node.pod();
     add_container(pod).stop = StopRecord { asked: Some(ago(90)), grace: Duration::from_secs(30), ..<_>::default() };
-    (pod.origin, pod.presence, pod.manifest_changed) = (Origin::default(), ApiPresence::Unknown, Some(ago(100)));
+    pod.origin = Origin::default();
+    pod.presence = ApiPresence::Unknown;
+    pod.manifest_changed = Some(ago(100));
     cgroup(pod).frozen = true;
     node
 }

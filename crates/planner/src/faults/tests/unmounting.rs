@@ -3,7 +3,9 @@
 use super::*;
 
 fn shared(device: u32, fs_type: &str) -> Mount {
-    let (device, root, fs_type) = (Device(9, device), "/".into(), fs_type.into());
+    let device = Device(9, device);
+    let root = "/".into();
+    let fs_type = fs_type.into();
     Mount { device, root, fs_type, shared: Some(device.1), ..Mount::default() }
 }
 
@@ -58,7 +60,8 @@ fn a_bind_of_the_nodes_own_disk_may_go_lazily() {
 fn a_busy_disk_pins_all_that_it_hangs_from_and_its_holder_is_named() {
     let mut node = Node::new();
     node.mount(SECRET, "tmpfs");
-    let (disk, beside) = (node.mount(&format!("{SECRET}/disk"), "ext4"), node.mount(&format!("{SECRET}/m"), "tmpfs"));
+    let disk = node.mount(&format!("{SECRET}/disk"), "ext4");
+    let beside = node.mount(&format!("{SECRET}/m"), "tmpfs");
     node.hold(&disk);
     assert_eq!(node.unmounts(), [(beside.id, UnmountMode::Lazy)]);
     assert!(node.finding(Cause::BusyMount).detail.contains("PID 42 (backup)"));

@@ -60,7 +60,8 @@ fn a_shim_goes_only_if_it_cannot_end_a_container_that_is_dead() {
     let build = || {
         let mut node = Node::new();
         let sandbox = &mut node.pod().tasks[0];
-        (sandbox.state, sandbox.shim) = (TaskState::Running, Some(Shim { process: Process::default(), hung: false }));
+        sandbox.state = TaskState::Running;
+        sandbox.shim = Some(Shim { process: Process::default(), hung: false });
         sandbox.stop.error = Some(RuntimeError::new(StopErrorKind::Signal, "permission denied"));
         node
     };
@@ -75,7 +76,8 @@ fn a_shim_goes_only_if_it_cannot_end_a_container_that_is_dead() {
 
     let mut node = build();
     let error = RuntimeError::new(StopErrorKind::Signal, r#"in "SANDBOX_UNKNOWN" state: permission denied"#);
-    (node.pod().tasks[0].state, node.pod().tasks[0].stop.error) = (TaskState::Ended, Some(error));
+    node.pod().tasks[0].state = TaskState::Ended;
+    node.pod().tasks[0].stop.error = Some(error);
     assert!(node.due().iter().any(|action| action.repair() == Repair::Kill));
 }
 
@@ -97,7 +99,8 @@ fn a_kubelet_that_is_late_gets_its_turn_once_it_has_reported_the_end() {
     let build = || {
         let mut node = Node::new();
         node.mount(SECRET, "tmpfs");
-        (api(node.pod()).terminal, api(node.pod()).terminal_since) = (true, Some(ago(10)));
+        api(node.pod()).terminal = true;
+        api(node.pod()).terminal_since = Some(ago(10));
         node
     };
     assert_guards(build, Repair::Unmount, &[("it has only just", |node| api(node.pod()).terminal_since = Some(now()))]);
@@ -105,7 +108,8 @@ fn a_kubelet_that_is_late_gets_its_turn_once_it_has_reported_the_end() {
     let warns = |reported, seen_for| {
         let mut node = build();
         node.0.policy.patience = Duration::from_secs(86_400);
-        (api(node.pod()).deadline, api(node.pod()).terminal_since) = (Some(ago(60)), Some(ago(reported)));
+        api(node.pod()).deadline = Some(ago(60));
+        api(node.pod()).terminal_since = Some(ago(reported));
         let since_first_seen = Duration::from_secs(seen_for);
         let progress = timing::Progress { is_backlogged: false, since_last_repair: None, since_first_seen };
         timing::is_worth_a_warning(now(), Some(&node.0.pods[0]), &node.plan()[0], progress)
@@ -140,9 +144,11 @@ fn a_writer_to_a_frozen_filesystem_names_it() {
 fn collected(containers: &[(&str, TaskState)], change: Change) -> Vec<String> {
     let mut node = Node::new();
     make_running(node.pod());
-    (api(node.pod()).deadline, node.0.list_overflow) = (None, Some("larger than max".into()));
+    api(node.pod()).deadline = None;
+    node.0.list_overflow = Some("larger than max".into());
     for ((name, state), created) in containers.iter().zip(0..) {
-        let (id, init) = (created.to_string(), Known::Is(InitProcess::Invisible));
+        let id = created.to_string();
+        let init = Known::Is(InitProcess::Invisible);
         let task = Task {
             id,
             sandbox: "sandbox-a".into(),
@@ -187,7 +193,8 @@ fn a_node_is_calm_only_if_time_alone_can_bring_nothing_up() {
     let is_calm = |change: fn(&mut Node)| {
         let mut node = Node::new();
         add_container(node.pod());
-        (api(node.pod()).deadline, node.pod().tasks[0].dead_since) = (None, None);
+        api(node.pod()).deadline = None;
+        node.pod().tasks[0].dead_since = None;
         change(&mut node);
         timing::is_calm(&node.0, &node.plan())
     };
