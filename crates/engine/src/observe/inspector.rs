@@ -7,13 +7,13 @@ use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::future::join_all;
 
-use super::cache::Cache;
-use super::inspect::{Request, Subject};
-use super::prober::Prober;
-use super::reader::Reader;
-use super::runtime::RuntimeClient;
+use super::node::inspect::{Request, Subject};
+use super::node::prober::Prober;
+use super::node::reader::Reader;
+use super::runtime::client::RuntimeClient;
+use super::runtime::shims;
 use super::scope::{Depth, Scope, Selection};
-use super::shims;
+use super::state::Cache;
 use crate::kernel::{Role, Workers};
 use planner::model::{
     Doomed, HOUSEKEEPING, Inspection, Known, Layout, Mode, Mount, Parked, Pod, PodRef, Shim, Snapshot, Task,

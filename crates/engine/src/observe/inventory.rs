@@ -5,11 +5,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
-use super::cache::Cache;
-use super::origin::Manifests;
+use super::first_reads::Sources;
+use super::kubelet::origin::Manifests;
+use super::node::{binds, cgroups, folder};
+use super::runtime::{orphans, tasks};
 use super::scope::{Depth, Selection};
-use super::sources::Sources;
-use super::{binds, cgroups, folder, strays, tasks};
+use super::state::Cache;
 use crate::config::Settings;
 use crate::kernel::mountinfo;
 use crate::store::gate;
@@ -24,7 +25,7 @@ pub fn take(cache: &Cache, settings: &Settings, sources: &Sources, snapshot: &mu
     snapshot.aliases = aliases(&snapshot.layout, &snapshot.mounts);
     add_pods(cache, settings, snapshot, sources, scope.depth == Depth::Thorough);
     if scope.strays {
-        let search = strays::Search {
+        let search = orphans::Search {
             listed_at: snapshot.now,
             runtime_socket: &settings.runtime_socket,
             pods: &snapshot.pods,
@@ -33,7 +34,7 @@ pub fn take(cache: &Cache, settings: &Settings, sources: &Sources, snapshot: &mu
             earlier: std::mem::take(&mut cache.memory().stray_netns),
         };
         let strays = search.run();
-        cache.memory().stray_netns = strays.as_deref().map_or(search.earlier, strays::netns_times);
+        cache.memory().stray_netns = strays.as_deref().map_or(search.earlier, orphans::netns_times);
         snapshot.strays = strays.into();
     }
     if scope.pods == Selection::Node {

@@ -1,32 +1,17 @@
 //! Reads the node and makes a [`Snapshot`]: first an `inventory` of all pods in scope, then an inspection of those that
 //! are overdue. Nothing here changes a pod.
 
-mod binds;
-mod bundles;
-mod cache;
-mod calls;
-mod cgroups;
+mod api;
 pub mod changes;
-mod cluster;
-mod cni;
-mod folder;
-pub mod inspect;
+mod first_reads;
 mod inspector;
 mod inventory;
-mod kubelet_events;
-mod kubelet_word;
-mod origin;
-mod prober;
-mod reader;
+mod kubelet;
+mod node;
 mod runtime;
 mod scope;
-mod shared_read;
-mod shims;
 mod signs;
-mod sources;
-mod strays;
-mod tasks;
-mod unseen_start;
+mod state;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -39,18 +24,19 @@ use crate::config::Settings;
 use crate::cri;
 use crate::kernel::Workers;
 use crate::store::{ProxyStatus, home, notes::Notes};
-pub use cache::Cache;
-pub use cluster::Cluster;
+pub use api::Cluster;
+use first_reads::Sources;
 use inspector::Inspector;
-use kubelet_word::KubeletWord;
+use kubelet::reports::KubeletWord;
+pub use node::inspect;
+use node::prober::Prober;
+use node::reader::Reader;
 use planner::model::{HANDED_BACK, Pod, Policy, Snapshot};
-use prober::Prober;
-use reader::Reader;
-pub use runtime::RuntimeClient;
+pub use runtime::client::RuntimeClient;
 pub use scope::{Depth, Scope, Selection};
 use signs::SignReader;
 pub use signs::Signs;
-use sources::Sources;
+pub use state::Cache;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
@@ -140,7 +126,7 @@ impl Observer {
     pub async fn unlisted_folders(&self) -> Result<Vec<String>> {
         let root = self.settings.kubelet_root.clone();
         let listed = HashSet::<String>::from_iter(self.cluster().listed());
-        let mut folders = self.reader.run(move || sources::pod_folders(&home::layout(&root)?)).await?;
+        let mut folders = self.reader.run(move || first_reads::pod_folders(&home::layout(&root)?)).await?;
         folders.retain(|uid| !listed.contains(uid));
         Ok(folders)
     }

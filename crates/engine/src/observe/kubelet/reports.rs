@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use super::cache::stop_error_kind;
-use super::cluster::Cluster;
-use super::kubelet_events::KubeletEvents;
-use super::reader::Reader;
+use super::events::KubeletEvents;
 use crate::config::Settings;
 use crate::cri::{Code, Failure};
 use crate::kubelet::{self, Kubelet, dra, log, plugins};
+use crate::observe::api::Cluster;
+use crate::observe::node::reader::Reader;
+use crate::observe::state::stop_error_kind;
 use planner::model::{
     DeviceClaim, Doomed, FIRST_TURN, HOUSEKEEPING, Known, MountTable, Pod, PodRef, RuntimeError, Snapshot, Task,
     printable,

@@ -10,12 +10,12 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::bundles::Bundle;
-use super::calls::Calls;
-use super::cluster::{Cluster, Listed};
-use super::cni;
-use super::origin::Source;
-use super::unseen_start::UnseenStart;
+use super::api::{Cluster, Listed};
+use super::kubelet::origin::Source;
+use super::kubelet::unseen_start::UnseenStart;
+use super::runtime::bundles::Bundle;
+use super::runtime::calls::Calls;
+use super::runtime::cni;
 use crate::cri::api::PodSandbox;
 use crate::cri::{Failure, Status};
 use crate::kernel::{Dir, if_present};

@@ -55,7 +55,7 @@ pub struct RuntimeClient {
 }
 
 impl RuntimeClient {
-    pub(super) fn new(socket: &Path, client: cri::Client) -> Self {
+    pub(in crate::observe) fn new(socket: &Path, client: cri::Client) -> Self {
         let (kind, lists, is_slow, unhealthy_at, silent_shims) = Default::default();
         Self { client, socket: socket.into(), kind, lists, is_slow, unhealthy_at, silent_shims }
     }
@@ -69,7 +69,7 @@ impl RuntimeClient {
         }
     }
 
-    pub(super) async fn lists(&self) -> Result<Arc<Lists>> {
+    pub(in crate::observe) async fn lists(&self) -> Result<Arc<Lists>> {
         let lists = self.lists.get(self.read_lists()).await;
         lists.map_err(|status| anyhow!("the runtime at {}: {}", self.socket.display(), printable(status.message())))
     }
@@ -121,12 +121,12 @@ impl RuntimeClient {
         let _ = self.is_slow.subscribe().wait_for(|is_slow| *is_slow).await;
     }
 
-    pub(super) fn unhealthy_at(&self) -> Option<SystemTime> {
+    pub(in crate::observe) fn unhealthy_at(&self) -> Option<SystemTime> {
         *self.unhealthy_at.lock()
     }
 
     /// When the pod's last container ended, or `now` if that cannot be told. With none left, it was long ago.
-    pub(super) async fn finished_at(&self, pod: &Pod, now: SystemTime) -> SystemTime {
+    pub(in crate::observe) async fn finished_at(&self, pod: &Pod, now: SystemTime) -> SystemTime {
         let mut last = SystemTime::UNIX_EPOCH;
         for container in pod.tasks.iter().filter(|task| !task.is_sandbox()) {
             let status = self.client.container_status(&container.id, false, Duration::from_secs(2)).await;
@@ -138,7 +138,7 @@ impl RuntimeClient {
     }
 
     /// Only a verbose status names it once the sandbox's bundle and CNI cache are gone.
-    pub(super) async fn netns_of(&self, sandbox: &str) -> Option<PathBuf> {
+    pub(in crate::observe) async fn netns_of(&self, sandbox: &str) -> Option<PathBuf> {
         let reply = self.client.sandbox_status(sandbox, true, SHIM_TIME).await.ok()?;
         let info: serde_json::Value = serde_json::from_str(reply.info.get("info")?).ok()?;
         let mut namespaces = info["runtimeSpec"]["linux"]["namespaces"].as_array().into_iter().flatten();
@@ -146,7 +146,7 @@ impl RuntimeClient {
         Some(in_spec.unwrap_or(&info["sandboxMetadata"]["Metadata"]["NetNSPath"]).as_str()?.into())
     }
 
-    pub(super) fn prune(&self) {
+    pub(in crate::observe) fn prune(&self) {
         self.silent_shims.lock().retain(|_, found| found.elapsed() < HUNG_LASTS);
     }
 

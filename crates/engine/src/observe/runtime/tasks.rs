@@ -6,11 +6,11 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::bundles::Finder;
-use super::cache::{Cache, KnownTask};
 use super::cni;
-use super::sources::Sources;
 use crate::cri::api::{Container, ContainerState, PodSandbox, PodSandboxState};
 use crate::kernel::mountinfo;
+use crate::observe::first_reads::Sources;
+use crate::observe::state::{Cache, KnownTask};
 use crate::store::Note;
 use planner::model::{
     ApiPresence, InitProcess, Known, MountTable, Netns, NodePath, Pod, Snapshot, StopErrorKind, Task, TaskState,

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use anyhow::Result;
 use futures_util::future::join_all;
 
-use super::bundles::netns_file;
-use super::cache::Cache;
-use super::reader::Reader;
-use super::runtime::{Lists, RuntimeClient};
+use super::node::reader::Reader;
+use super::runtime::bundles::netns_file;
+use super::runtime::client::{Lists, RuntimeClient};
 use super::scope::{Scope, Selection};
+use super::state::Cache;
 use crate::cri::api::{Container, PodSandbox, PodSandboxState};
 use crate::kernel::{Dir, if_present};
 use crate::store::{self, notes::Note};

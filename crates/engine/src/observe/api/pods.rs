@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::spec::{Spec, Status};
 use crate::apiserver::lenient::LenientJson;
-use crate::observe::origin::is_uuid;
+use crate::observe::kubelet::origin::is_uuid;
 use planner::model::{ApiPod, ApiPresence, LONGEST_WAIT, Labels, OPT_OUT, PodRef, grace_period, stated_deadline};
 
 pub const URL: &str = "/api/v1/pods";

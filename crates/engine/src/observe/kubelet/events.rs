@@ -10,10 +10,10 @@ use k8s_openapi::api::core::v1::Event;
 use kube::api::ListParams;
 use parking_lot::Mutex;
 
-use super::cluster::Cluster;
 use crate::apiserver::client::with_token;
 use crate::config::Settings;
 use crate::kubelet::log::without_secrets;
+use crate::observe::api::Cluster;
 use planner::model::{PodRef, is_plain_word};
 
 /// For all pods together.

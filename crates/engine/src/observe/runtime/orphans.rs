@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::cni::{self, Attachment};
-use super::origin::is_uuid;
 use super::shims;
 use crate::kernel::{IoContext, if_present, list_folder, network, process, read_file};
+use crate::observe::kubelet::origin::is_uuid;
 use crate::store::Note;
 use planner::model::{MountTable, NodePath, Pod, Stray, StrayKind};
 

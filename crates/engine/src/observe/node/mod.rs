@@ -1,0 +1,8 @@
+//! Reads the kernel's side of a pod: its folder, mounts, cgroups and processes.
+
+pub(super) mod binds;
+pub(super) mod cgroups;
+pub(super) mod folder;
+pub mod inspect;
+pub(super) mod prober;
+pub(super) mod reader;
