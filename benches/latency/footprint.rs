@@ -47,7 +47,9 @@ pub async fn measure(pid: &str) -> Result<()> {
 pub async fn idle(case: &str, pid: &str) -> Result<()> {
     let mut pods = Pods::connect().await?;
     let skip = json!({"cri-janitor/skip": "true"});
-    let volumes = pods.start_with(0..1, skip, Some(json!({"medium": "Memory"}))).await?;
+    let volumes = pods
+        .start_with(0..1, skip, Some(json!({"medium": "Memory"})))
+        .await?;
     let _holder = File::open(&volumes[0])?;
     pods.start(1..PODS).await?;
     match case {
@@ -57,7 +59,10 @@ pub async fn idle(case: &str, pid: &str) -> Result<()> {
     }
     at_rest(pid, &format!("{PODS} pods ({case})"), 5 * MINUTE).await?;
     let stuck = value(&metrics()?, "cri_janitor_stuck_pods{cause=\"busy-mount\"}");
-    ensure!(stuck == f64::from(case == "stuck"), "{stuck} pods are stuck");
+    ensure!(
+        stuck == f64::from(case == "stuck"),
+        "{stuck} pods are stuck"
+    );
     Ok(())
 }
 
@@ -69,18 +74,32 @@ pub async fn dense(pid: &str) -> Result<()> {
 /// The sum of some fields of `/proc/PID/stat`, counted from 1.
 fn stat(pid: &str, fields: Range<usize>) -> Result<f64> {
     let line = fs::read_to_string(format!("/proc/{pid}/stat"))?;
-    Ok(line.split(' ').skip(fields.start - 1).take(fields.len()).map(str::parse::<f64>).sum::<Result<_, _>>()?)
+    Ok(line
+        .split(' ')
+        .skip(fields.start - 1)
+        .take(fields.len())
+        .map(str::parse::<f64>)
+        .sum::<Result<_, _>>()?)
 }
 
 /// With that of the workers that have ended.
 fn cpu_seconds(pid: &str) -> Result<f64> {
     let own = Duration::from(ClockId::pid_cpu_clock_id(Pid::from_raw(pid.parse()?))?.now()?);
-    Ok(own.as_secs_f64() + stat(pid, 16..18)? / sysconf(SysconfVar::CLK_TCK)?.context("no clock ticks")? as f64)
+    Ok(own.as_secs_f64()
+        + stat(pid, 16..18)? / sysconf(SysconfVar::CLK_TCK)?.context("no clock ticks")? as f64)
 }
 
 /// The number after `name` in the line that begins with it, or 0.
 fn value(text: &str, name: &str) -> f64 {
-    text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok()).unwrap_or(0.0)
+    text.lines()
+        .find_map(|line| {
+            line.strip_prefix(name)?
+                .split_whitespace()
+                .next()?
+                .parse()
+                .ok()
+        })
+        .unwrap_or(0.0)
 }
 
 fn metrics() -> Result<String> {
@@ -98,8 +117,15 @@ async fn at_rest(pid: &str, what: &str, time: Duration) -> Result<()> {
     sleep(time).await;
     let counts = || {
         let text = metrics()?;
-        let calls = text.lines().filter_map(|line| line.strip_prefix("cri_janitor_calls_total")?.rsplit(' ').next());
-        anyhow::Ok([value(&text, "cri_janitor_sweeps_total"), calls.map(str::parse::<f64>).sum::<Result<_, _>>()?])
+        let calls = text.lines().filter_map(|line| {
+            line.strip_prefix("cri_janitor_calls_total")?
+                .rsplit(' ')
+                .next()
+        });
+        anyhow::Ok([
+            value(&text, "cri_janitor_sweeps_total"),
+            calls.map(str::parse::<f64>).sum::<Result<_, _>>()?,
+        ])
     };
     let [swept, called] = counts()?;
     let before = cpu_seconds(pid)?;
@@ -107,7 +133,8 @@ async fn at_rest(pid: &str, what: &str, time: Duration) -> Result<()> {
     sleep(time).await;
     let share = 100.0 * (cpu_seconds(pid)? - before) / began.elapsed().as_secs_f64();
     let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let [resident, own, peak] = ["VmRSS:", "RssAnon:", "VmHWM:"].map(|name| value(&status, name) / 1024.0);
+    let [resident, own, peak] =
+        ["VmRSS:", "RssAnon:", "VmHWM:"].map(|name| value(&status, name) / 1024.0);
     let [sweeps, calls] = counts()?;
     println!(
         "Idle for {time:?} with {what}, among {} mounts: {share:.2}% of a core, {} calls, {} sweeps, \
@@ -123,7 +150,8 @@ async fn stops(pods: &mut Pods, pid: &str) -> Result<()> {
     // Any child adds its page faults to its parent's count when it ends.
     const CHILD_FAULTS: Range<usize> = 11..12;
     let totals = || {
-        let series = |part| format!("cri_janitor_added_latency_seconds_{part}{{method=\"StopPodSandbox\"}}");
+        let series =
+            |part| format!("cri_janitor_added_latency_seconds_{part}{{method=\"StopPodSandbox\"}}");
         metrics().map(|text| ["count", "sum"].map(|part| value(&text, &series(part))))
     };
     let among = mounts()?;
@@ -142,7 +170,11 @@ async fn stops(pods: &mut Pods, pid: &str) -> Result<()> {
         added[added.len() / 2],
         added[0],
         added[added.len() - 1],
-        if stat(pid, CHILD_FAULTS)? == faults { "no" } else { "a" }
+        if stat(pid, CHILD_FAULTS)? == faults {
+            "no"
+        } else {
+            "a"
+        }
     );
     Ok(())
 }
@@ -152,7 +184,9 @@ async fn free(pods: &mut Pods, pid: &str, volumes: &[PathBuf]) -> Result<()> {
     let disk = Path::new("/var/lib/disks/nested");
     fs::create_dir_all(disk)?;
     fs::write(disk.join("file"), "kept")?;
-    volumes.iter().try_for_each(|volume| bind(disk, &volume.join("nested")))?;
+    volumes
+        .iter()
+        .try_for_each(|volume| bind(disk, &volume.join("nested")))?;
     let among = mounts()?;
     let before = cpu_seconds(pid)?;
     let began = Instant::now();
@@ -163,20 +197,28 @@ async fn free(pods: &mut Pods, pid: &str, volumes: &[PathBuf]) -> Result<()> {
         pods.await_gone(number).await?;
     }
     while fs::read_to_string("/proc/self/mountinfo")?.contains("disks/nested") {
-        ensure!(began.elapsed() < Duration::from_secs(300), "the nested mounts stay");
+        ensure!(
+            began.elapsed() < Duration::from_secs(300),
+            "the nested mounts stay"
+        );
         sleep(Duration::from_millis(500)).await;
     }
     sleep(Duration::from_secs(3)).await;
     ensure!(disk.join("file").exists(), "a file is lost");
-    println!("Freeing ten pods with nested mounts, among {among}: {:.2} s of CPU time", cpu_seconds(pid)? - before);
+    println!(
+        "Freeing ten pods with nested mounts, among {among}: {:.2} s of CPU time",
+        cpu_seconds(pid)? - before
+    );
     Ok(())
 }
 
 /// Brings the node to that many mounts, with paths as long and as deep as a volume's.
 fn fill(fillers: &mut Vec<PathBuf>, total: usize) -> Result<()> {
     for _ in mounts()?..total {
-        let point =
-            PathBuf::from(format!("{FILLER}/{:036}/volumes/kubernetes.io~filler/kube-api-access", fillers.len()));
+        let point = PathBuf::from(format!(
+            "{FILLER}/{:036}/volumes/kubernetes.io~filler/kube-api-access",
+            fillers.len()
+        ));
         bind(Path::new("/run/filler"), &point)?;
         fillers.push(point);
     }
@@ -185,6 +227,12 @@ fn fill(fillers: &mut Vec<PathBuf>, total: usize) -> Result<()> {
 
 fn bind(source: &Path, point: &Path) -> Result<()> {
     [source, point].iter().try_for_each(fs::create_dir_all)?;
-    mount(Some(source), point, None::<&str>, MsFlags::MS_BIND, None::<&str>)?;
+    mount(
+        Some(source),
+        point,
+        None::<&str>,
+        MsFlags::MS_BIND,
+        None::<&str>,
+    )?;
     Ok(())
 }

@@ -16,14 +16,23 @@ pub fn added_latency(targets: &[Target], rows: &[Row]) -> String {
     for (index, row) in rows.iter().enumerate() {
         let left = 10 + index % 2 * width;
         let top = 52 + index / 2 * height;
-        let most = (1..targets.len()).map(|target| row.added(target, 50, None)).fold(1.0, f64::max);
-        svg += &format!("<text x='{left}' y='{top}' font-weight='bold'>{}</text>\n", row.name);
+        let most = (1..targets.len())
+            .map(|target| row.added(target, 50, None))
+            .fold(1.0, f64::max);
+        svg += &format!(
+            "<text x='{left}' y='{top}' font-weight='bold'>{}</text>\n",
+            row.name
+        );
         for (index, Target { name, .. }) in targets.iter().enumerate().skip(1) {
             let x = left + 80;
             let y = top + 22 * index;
             let added = row.added(index, 50, None);
             let length = (210.0 * added / most).max(0.0) as usize;
-            let colour = if name == "cri-janitor" { "#1f6feb" } else { "#afb8c1" };
+            let colour = if name == "cri-janitor" {
+                "#1f6feb"
+            } else {
+                "#afb8c1"
+            };
             svg += &format!(
                 "<text x='{left}' y='{y}'>{name}</text><rect x='{x}' y='{}' width='{length}' height='16' \
                  fill='{colour}'/><text x='{}' y='{y}'>{added:+.0}</text>\n",

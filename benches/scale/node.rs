@@ -23,55 +23,110 @@ pub struct Node {
 
 impl Node {
     pub fn new() -> Result<Self> {
-        let is_test_node = std::env::var_os("NODE_DIR").is_some_and(|dir| Path::new(&dir).join("lib/kubelet").exists());
-        ensure!(is_test_node && !Path::new(PODS).exists(), "this runs only inside a fresh test node: see benches/run");
+        let is_test_node = std::env::var_os("NODE_DIR")
+            .is_some_and(|dir| Path::new(&dir).join("lib/kubelet").exists());
+        ensure!(
+            is_test_node && !Path::new(PODS).exists(),
+            "this runs only inside a fresh test node: see benches/run"
+        );
         fs::create_dir_all(SOURCE)?;
-        Ok(Self { uids: vec![], orphans: 0 })
+        Ok(Self {
+            uids: vec![],
+            orphans: 0,
+        })
     }
 
     /// Brings the number of pods up to `count`. Each has one container and four mounts.
     pub fn run_pods(&mut self, count: usize, script: &Script) -> Result<()> {
         let spec = json!({"nodeName": "node", "containers": [{"name": "main", "image": "localhost/busybox:1"}]});
-        let pod =
-            |n| json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": format!("pod-{n}")}, "spec": spec});
+        let pod = |n| json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": format!("pod-{n}")}, "spec": spec});
         let items: Vec<_> = (self.uids.len()..count).map(pod).collect();
-        fs::write("/run/pods.json", json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string())?;
-        let arguments = ["create", "--validate=false", "-f", "/run/pods.json", "-o", "jsonpath={.metadata.uid} "];
+        fs::write(
+            "/run/pods.json",
+            json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string(),
+        )?;
+        let arguments = [
+            "create",
+            "--validate=false",
+            "-f",
+            "/run/pods.json",
+            "-o",
+            "jsonpath={.metadata.uid} ",
+        ];
         let created = Command::new("kubectl").args(arguments).output()?;
         for uid in String::from_utf8(created.stdout)?.split_whitespace() {
             self.start_pod(uid, script)?;
         }
-        ensure!(self.uids.len() == count, "kubectl failed: {}", String::from_utf8_lossy(&created.stderr));
+        ensure!(
+            self.uids.len() == count,
+            "kubectl failed: {}",
+            String::from_utf8_lossy(&created.stderr)
+        );
         Ok(())
     }
 
     fn start_pod(&mut self, uid: &str, script: &Script) -> Result<()> {
         let number = self.uids.len();
         let [sandbox, container] = [0, 1].map(|kind| format!("{:064x}", 2 * number + kind));
-        bind(&Path::new(PODS).join(uid).join("volumes/kubernetes.io~projected/kube-api-access"))?;
-        bind(&Path::new("/run/containerd/io.containerd.grpc.v1.cri/sandboxes").join(&sandbox).join("shm"))?;
+        bind(
+            &Path::new(PODS)
+                .join(uid)
+                .join("volumes/kubernetes.io~projected/kube-api-access"),
+        )?;
+        bind(
+            &Path::new("/run/containerd/io.containerd.grpc.v1.cri/sandboxes")
+                .join(&sandbox)
+                .join("shm"),
+        )?;
         for bundle in [&sandbox, &container].map(|id| Path::new(BUNDLES).join(id)) {
             bind(&bundle.join("rootfs"))?;
             fs::write(bundle.join("config.json"), "{}")?;
             fs::write(bundle.join("init.pid"), std::process::id().to_string())?;
         }
         let name = format!("pod-{number}");
-        let metadata = Some(PodSandboxMetadata { name, uid: uid.into(), namespace: "default".into(), attempt: 0 });
+        let metadata = Some(PodSandboxMetadata {
+            name,
+            uid: uid.into(),
+            namespace: "default".into(),
+            attempt: 0,
+        });
         let annotations = [("kubernetes.io/config.source".into(), "api".into())].into();
         let mut script = script.lock().unwrap();
         let state = ContainerState::ContainerRunning.into();
-        script.sandboxes.items.push(PodSandbox { id: sandbox.clone(), metadata, annotations, ..Default::default() });
-        let container = Container { id: container, pod_sandbox_id: sandbox, state, ..Default::default() };
+        script.sandboxes.items.push(PodSandbox {
+            id: sandbox.clone(),
+            metadata,
+            annotations,
+            ..Default::default()
+        });
+        let container = Container {
+            id: container,
+            pod_sandbox_id: sandbox,
+            state,
+            ..Default::default()
+        };
         script.containers.containers.push(container);
         self.uids.push(uid.into());
         Ok(())
     }
 
     /// Does `work` while the node has `count` mounts, the further ones being the pods' subPaths at `below`.
-    pub fn with_mounts<T>(&self, count: usize, below: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn with_mounts<T>(
+        &self,
+        count: usize,
+        below: &str,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         let present = fs::read_to_string("/proc/self/mountinfo")?.lines().count();
-        let point = |(number, uid)| PathBuf::from(format!("{PODS}/{uid}/volume-subpaths/data/main/{below}{number}"));
-        let points: Vec<_> = (present..count).zip(self.uids.iter().cycle()).map(point).collect();
+        let point = |(number, uid)| {
+            PathBuf::from(format!(
+                "{PODS}/{uid}/volume-subpaths/data/main/{below}{number}"
+            ))
+        };
+        let points: Vec<_> = (present..count)
+            .zip(self.uids.iter().cycle())
+            .map(point)
+            .collect();
         points.iter().try_for_each(|point| bind(point))?;
         let result = work();
         for point in &points {
@@ -99,5 +154,11 @@ impl Node {
 
 fn bind(point: &Path) -> Result<()> {
     fs::create_dir_all(point)?;
-    Ok(mount(Some(SOURCE), point, None::<&str>, MsFlags::MS_BIND, None::<&str>)?)
+    Ok(mount(
+        Some(SOURCE),
+        point,
+        None::<&str>,
+        MsFlags::MS_BIND,
+        None::<&str>,
+    )?)
 }

@@ -48,10 +48,17 @@ pub fn start() -> Result<Script> {
 }
 
 fn answer(replies: &Replies, method: &str, mut respond: SendResponse<Bytes>) -> Result<()> {
-    let head = http::Response::builder().header("content-type", "application/grpc").body(())?;
+    let head = http::Response::builder()
+        .header("content-type", "application/grpc")
+        .body(())?;
     let mut stream = respond.send_response(head, false)?;
     if replies.huge == Some(method) {
-        stream.send_data([&[0][..], &u32::try_from(HUGE)?.to_be_bytes()].concat().into(), false)?;
+        stream.send_data(
+            [&[0][..], &u32::try_from(HUGE)?.to_be_bytes()]
+                .concat()
+                .into(),
+            false,
+        )?;
         let part = Bytes::from(vec![0; 1 << 20]);
         (0..HUGE >> 20).try_for_each(|_| stream.send_data(part.clone(), false))?;
     } else {

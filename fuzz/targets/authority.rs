@@ -13,12 +13,18 @@ const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
 #[derive(Debug, PartialEq)]
 enum Item {
-    Block { stream: Vec<u8>, end_stream: bool, headers: Vec<(Vec<u8>, Vec<u8>)> },
+    Block {
+        stream: Vec<u8>,
+        end_stream: bool,
+        headers: Vec<(Vec<u8>, Vec<u8>)>,
+    },
     Other(Vec<u8>),
 }
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
-    let Some((cut, frames)) = data.split_first() else { return };
+    let Some((cut, frames)) = data.split_first() else {
+        return;
+    };
     let input = [PREFACE, frames].concat();
     let output = rewrite(&input, usize::from(*cut) + 1);
     assert_eq!(output, rewrite(&input, usize::MAX), "the cut matters");
@@ -26,7 +32,11 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         assert_eq!(output.as_ref(), Ok(&input));
     }
     if let Some(output) = output.ok().filter(|output| !input.starts_with(output)) {
-        assert_eq!(rewrite(&output, usize::MAX).as_ref(), Ok(&output), "it needs rewriting again");
+        assert_eq!(
+            rewrite(&output, usize::MAX).as_ref(),
+            Ok(&output),
+            "it needs rewriting again"
+        );
         assert_eq!(read(&output, false), read(&input, true));
     }
 });
@@ -34,13 +44,16 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
 fn rewrite(bytes: &[u8], chunk: usize) -> Result<Vec<u8>, BadHeaders> {
     let mut rewriter = Rewriter::default();
     let mut output = BytesMut::new();
-    bytes.chunks(chunk).try_for_each(|chunk| rewriter.feed(chunk, &mut output))?;
+    bytes
+        .chunks(chunk)
+        .try_for_each(|chunk| rewriter.feed(chunk, &mut output))?;
     Ok(output.into())
 }
 
 fn h2_accepts_the_first_call(input: &[u8]) -> bool {
     let accept = pin!(async {
-        let handshake = h2::server::Builder::new().handshake::<_, Bytes>(tokio::io::join(input, tokio::io::sink()));
+        let handshake = h2::server::Builder::new()
+            .handshake::<_, Bytes>(tokio::io::join(input, tokio::io::sink()));
         let (_, respond) = handshake.await.ok()?.accept().await?.ok()?;
         Some(respond.stream_id().as_u32())
     });
@@ -55,7 +68,8 @@ fn read(bytes: &[u8], mend: bool) -> Vec<Item> {
     let mut block = vec![];
     let mut end_stream = false;
     while let [high, middle, low, kind, flags, ..] = *bytes
-        && let Some((frame, rest)) = bytes.split_at_checked(9 + u32::from_be_bytes([0, high, middle, low]) as usize)
+        && let Some((frame, rest)) =
+            bytes.split_at_checked(9 + u32::from_be_bytes([0, high, middle, low]) as usize)
     {
         bytes = rest;
         match kind {
@@ -82,7 +96,11 @@ fn read(bytes: &[u8], mend: bool) -> Vec<Item> {
                     before <= MAX_HEADER_LIST as usize
                 });
             }
-            items.push(Item::Block { stream: frame[5..9].into(), end_stream, headers });
+            items.push(Item::Block {
+                stream: frame[5..9].into(),
+                end_stream,
+                headers,
+            });
         }
     }
     items

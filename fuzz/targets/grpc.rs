@@ -15,14 +15,20 @@ struct List {
 }
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
-    let Some((cut, data)) = data.split_first() else { return };
+    let Some((cut, data)) = data.split_first() else {
+        return;
+    };
     let body = Bytes::copy_from_slice(data);
     let framed = grpc::frame(data);
     assert_eq!(grpc::only_message(&framed).as_ref(), Some(&body));
     assert!(grpc::only_message(&body).is_none_or(|message| grpc::frame(&message) == body));
     for stream in [body, framed] {
         let (ids, read_all) = skim(&stream, usize::from(*cut) + 1);
-        assert_eq!((ids.clone(), read_all), skim(&stream, usize::MAX), "the cut matters");
+        assert_eq!(
+            (ids.clone(), read_all),
+            skim(&stream, usize::MAX),
+            "the cut matters"
+        );
         // What a whole list lacks is forgotten, so one that is called whole must have given every ID.
         if read_all {
             assert_eq!(ids, decoded_ids(stream));
@@ -36,14 +42,17 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
 fn skim(stream: &[u8], chunk: usize) -> (Vec<String>, bool) {
     let mut skimmer = IdScanner::default();
     let mut ids = vec![];
-    stream.chunks(chunk).for_each(|chunk| skimmer.feed(chunk, |id| ids.push(id.to_owned())));
+    stream
+        .chunks(chunk)
+        .for_each(|chunk| skimmer.feed(chunk, |id| ids.push(id.to_owned())));
     (ids, skimmer.read_all())
 }
 
 fn decoded_ids(mut stream: Bytes) -> Vec<String> {
     let mut ids = vec![];
     while !stream.is_empty() {
-        let length = grpc::plain_length(stream.split_to(grpc::PREFIX)[..].try_into().unwrap()).unwrap();
+        let length =
+            grpc::plain_length(stream.split_to(grpc::PREFIX)[..].try_into().unwrap()).unwrap();
         for entry in List::decode(stream.split_to(length)).unwrap().entries {
             let entry = &mut &entry[..];
             assert_eq!(decode_key(entry).unwrap(), (1, WireType::LengthDelimited));
@@ -57,14 +66,31 @@ fn decoded_ids(mut stream: Bytes) -> Vec<String> {
 fn headers(value: HeaderValue) {
     let timeout = |value| grpc::timeout(&[(grpc::TIMEOUT, value)].into_iter().collect());
     if let Some(asked) = timeout(value.clone()) {
-        assert!(timeout(grpc::timeout_value(asked)).unwrap() >= asked, "a deadline came nearer");
+        assert!(
+            timeout(grpc::timeout_value(asked)).unwrap() >= asked,
+            "a deadline came nearer"
+        );
     }
-    for (code, message) in [(value.clone(), HeaderValue::from_static("m")), (HeaderValue::from(5), value)] {
-        let headers: HeaderMap =
-            [(grpc::STATUS, code), ("grpc-message".parse().unwrap(), message)].into_iter().collect();
+    for (code, message) in [
+        (value.clone(), HeaderValue::from_static("m")),
+        (HeaderValue::from(5), value),
+    ] {
+        let headers: HeaderMap = [
+            (grpc::STATUS, code),
+            ("grpc-message".parse().unwrap(), message),
+        ]
+        .into_iter()
+        .collect();
         let status = grpc::status(&headers).unwrap();
-        assert_eq!(Some(status.code()), grpc::code(&headers), "a message changed the code");
+        assert_eq!(
+            Some(status.code()),
+            grpc::code(&headers),
+            "a message changed the code"
+        );
         let again = grpc::status(&grpc::trailers(&status)).unwrap();
-        assert_eq!((again.code(), again.message()), (status.code(), status.message()));
+        assert_eq!(
+            (again.code(), again.message()),
+            (status.code(), status.message())
+        );
     }
 }

@@ -19,7 +19,11 @@ pub fn run(args: Config) -> Result<ExitCode> {
     if pod::is_away_from_the_host()? && !pod::is_supervised() {
         return block_on(pod::supervise());
     }
-    let args = if pod::is_supervised() { pod::enter_host_with(args)? } else { args };
+    let args = if pod::is_supervised() {
+        pod::enter_host_with(args)?
+    } else {
+        args
+    };
     logging::start();
     let mut settings = Settings::resolve(&args)?;
     // An agent that stands by never reloads. One that acts tries again, and reports a failure.
@@ -50,7 +54,8 @@ async fn serve_metrics(
     mut proxy: watch::Receiver<Option<SocketAddr>>,
 ) -> Infallible {
     let address = settings.metrics_address;
-    let is_taken = |proxy: &Option<SocketAddr>| proxy.is_some_and(|its| its.port() == address.port());
+    let is_taken =
+        |proxy: &Option<SocketAddr>| proxy.is_some_and(|its| its.port() == address.port());
     loop {
         let _ = proxy.wait_for(|proxy| !is_taken(proxy)).await;
         let serve = metrics::serve_or_forward(

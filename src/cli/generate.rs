@@ -16,8 +16,9 @@ pub enum Command {
 pub fn run(command: Command) -> Result<()> {
     let mut cli = super::Cli::command();
     match command {
-        Command::Man { dir } => (std::fs::create_dir_all(&dir).and_then(|()| clap_mangen::generate_to(cli, &dir)))
-            .with_context(|| format!("write man pages to {}", dir.display())),
+        Command::Man { dir } => (std::fs::create_dir_all(&dir)
+            .and_then(|()| clap_mangen::generate_to(cli, &dir)))
+        .with_context(|| format!("write man pages to {}", dir.display())),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut cli, "cri-janitor", &mut script);

@@ -57,21 +57,35 @@ impl Layers {
                     self.current.send_replace(stack);
                     self._sweeping = sweeping;
                 }
-                Err(error) => tracing::error!(%error, "the old settings stay; run `systemctl reload cri-janitor`"),
+                Err(error) => {
+                    tracing::error!(%error, "the old settings stay; run `systemctl reload cri-janitor`")
+                }
             }
         }
     }
 }
 
-fn wire(settings: &Settings, metrics: &Metrics, duty: Duty, starts: &KubeletStarts) -> io::Result<(Next, DropGuard)> {
+fn wire(
+    settings: &Settings,
+    metrics: &Metrics,
+    duty: Duty,
+    starts: &KubeletStarts,
+) -> io::Result<(Next, DropGuard)> {
     let stop = CancellationToken::new();
     let stack = match duty {
         Duty::Repair => {
-            let Janitor { policies, volumes, repairs } =
-                Janitor::start(settings, metrics, starts.clone(), stop.clone())?;
+            let Janitor {
+                policies,
+                volumes,
+                repairs,
+            } = Janitor::start(settings, metrics, starts.clone(), stop.clone())?;
             proxy::stack(settings, metrics, policies, volumes, repairs)
         }
-        Duty::ParkOnly => proxy::fallback(settings, metrics, janitor::parking_only(settings, metrics, stop.clone())),
+        Duty::ParkOnly => proxy::fallback(
+            settings,
+            metrics,
+            janitor::parking_only(settings, metrics, stop.clone()),
+        ),
     };
     Ok((stack, stop.drop_guard()))
 }

@@ -19,7 +19,8 @@ use engine::config::Config;
 use engine::kernel::worker::{self, Role};
 use engine::{act, gate, observe};
 
-const EXIT_CODES: &str = "Exit codes: 0 all is well, 1 the command failed, 2 bad usage, 3 it found problems.";
+const EXIT_CODES: &str =
+    "Exit codes: 0 all is well, 1 the command failed, 2 bad usage, 3 it found problems.";
 
 /// Frees Kubernetes pods that stick in Terminating, without losing data
 #[derive(Parser)]
@@ -57,7 +58,12 @@ pub fn run() -> ExitCode {
     let cli = Cli::try_parse().unwrap_or_else(|usage| {
         if usage.use_stderr() {
             output::report_error(
-                usage.to_string().split("\n\n").next().unwrap_or_default().trim_start_matches("error: "),
+                usage
+                    .to_string()
+                    .split("\n\n")
+                    .next()
+                    .unwrap_or_default()
+                    .trim_start_matches("error: "),
             );
         }
         usage.exit()
@@ -91,7 +97,9 @@ fn work(role: Role) -> Result<ExitCode> {
 /// On one thread, so that a relayed call never waits for a wake-up on another core.
 fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     engine::kernel::heap::share_between_threads();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let outcome = runtime.block_on(work);
     // A thread may be blocked on a hung mount or a name server, and must not hold up the exit.
     runtime.shutdown_background();

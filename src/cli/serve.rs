@@ -28,7 +28,9 @@ pub fn run(args: &Config) -> Result<ExitCode> {
     let inherited = match role {
         Role::GoBetween => return handover::detach_successor().map(|()| ExitCode::SUCCESS),
         Role::Successor => Some(handover::inherited_listener()?),
-        Role::First => listenfd::ListenFd::from_env().take_unix_listener(0)?.map(OwnedFd::from),
+        Role::First => listenfd::ListenFd::from_env()
+            .take_unix_listener(0)?
+            .map(OwnedFd::from),
     };
     logging::start();
     super::block_on(async {
@@ -77,20 +79,37 @@ impl Server {
         let _ = settings.source.save();
 
         let metrics = Metrics::default();
-        metrics.config_unusable.set(i64::from(settings.source.trouble().is_some()));
-        let relay_only = record.as_ref().and_then(|record| record.relay_only.as_ref());
+        metrics
+            .config_unusable
+            .set(i64::from(settings.source.trouble().is_some()));
+        let relay_only = record
+            .as_ref()
+            .and_then(|record| record.relay_only.as_ref());
         let status = match relay_only {
             None => "Relaying".to_owned(),
             Some(reason) => {
-                let parks = if settings.policy.parks() { ". Volumes are still parked" } else { "" };
+                let parks = if settings.policy.parks() {
+                    ". Volumes are still parked"
+                } else {
+                    ""
+                };
                 let status = format!("Relaying only, with no repairs, because {reason}{parks}");
-                tracing::error!("{status}. Remove the cause, then run `systemctl reload cri-janitor`");
+                tracing::error!(
+                    "{status}. Remove the cause, then run `systemctl reload cri-janitor`"
+                );
                 metrics.relay_only.set(i64::from(true));
                 status
             }
         };
-        let layers =
-            Layers::start(&settings, &metrics, if relay_only.is_some() { Duty::ParkOnly } else { Duty::Repair })?;
+        let layers = Layers::start(
+            &settings,
+            &metrics,
+            if relay_only.is_some() {
+                Duty::ParkOnly
+            } else {
+                Duty::Repair
+            },
+        )?;
         let listen = settings.listen.display();
         let runtime = settings.runtime_socket.display();
         let mode = settings.policy.mode;
@@ -99,11 +118,25 @@ impl Server {
         if role == Role::First {
             service::notify(&[NotifyState::Ready]);
         }
-        Ok(Self { settings, listener, layers, metrics, stops, record })
+        Ok(Self {
+            settings,
+            listener,
+            layers,
+            metrics,
+            stops,
+            record,
+        })
     }
 
     async fn run(self) -> Result<()> {
-        let Self { settings, listener, layers, metrics, mut stops, record } = self;
+        let Self {
+            settings,
+            listener,
+            layers,
+            metrics,
+            mut stops,
+            record,
+        } = self;
         let for_successor = listener.as_fd().try_clone_to_owned()?;
         let stack = layers.stack();
         // All of this is polled by the accept loop, and ends when the drain begins.
@@ -137,7 +170,9 @@ impl Stops {
         Ok(Self {
             terminate: signal(SignalKind::terminate())?,
             interrupt: signal(SignalKind::interrupt())?,
-            reload: supervised.then(|| signal(SignalKind::hangup())).transpose()?,
+            reload: supervised
+                .then(|| signal(SignalKind::hangup()))
+                .transpose()?,
         })
     }
 
@@ -155,7 +190,9 @@ impl Stops {
                     return Drain::Fully;
                 }
                 Err(error) => {
-                    tracing::error!("the reload failed, so this process goes on serving: {error:#}");
+                    tracing::error!(
+                        "the reload failed, so this process goes on serving: {error:#}"
+                    );
                     if let Some(record) = record {
                         record.save();
                     }

@@ -32,12 +32,25 @@ pub fn package(ending: &str) -> String {
             "[ {0}/SHA256SUMS -nt {BINARY} ] && [ -z \"$(find {REPO}/packaging {REPO}/scripts/package -newer {0}/SHA256SUMS)\" ]",
             folder.display()
         );
-        let build = format!("rm -rf {0} && {REPO}/scripts/package --binary {BINARY} --out {0}", folder.display());
-        here(&format!("exec 9>{}.lock && flock 9 && {{ {newer} || {{ {build}; }}; }}", folder.display()));
+        let build = format!(
+            "rm -rf {0} && {REPO}/scripts/package --binary {BINARY} --out {0}",
+            folder.display()
+        );
+        here(&format!(
+            "exec 9>{}.lock && flock 9 && {{ {newer} || {{ {build}; }}; }}",
+            folder.display()
+        ));
         folder
     });
-    let other = if cfg!(target_arch = "aarch64") { "amd64|x86_64" } else { "arm64|aarch64" };
-    here(&format!("ls {}/*{ending} | grep -vE '({other})[^/]*$'", FOLDER.display()))
+    let other = if cfg!(target_arch = "aarch64") {
+        "amd64|x86_64"
+    } else {
+        "arm64|aarch64"
+    };
+    here(&format!(
+        "ls {}/*{ending} | grep -vE '({other})[^/]*$'",
+        FOLDER.display()
+    ))
 }
 
 /// The oldest version that nodes are upgraded from.
@@ -68,7 +81,11 @@ impl Outcome {
     fn of(command: &mut Command) -> Self {
         let output = command.stdin(Stdio::null()).output().unwrap();
         let text = |bytes| String::from_utf8_lossy(bytes).trim_end().to_owned();
-        Self { code: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+        Self {
+            code: output.status.code(),
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
+        }
     }
 
     #[track_caller]
@@ -111,23 +128,45 @@ pub struct Cluster {
 impl Cluster {
     /// Boots a control plane with no nodes.
     pub fn boot() -> Self {
-        let dir = tempfile::Builder::new().prefix("cri-janitor-cluster-").tempdir_in("/var/tmp").unwrap().keep();
+        let dir = tempfile::Builder::new()
+            .prefix("cri-janitor-cluster-")
+            .tempdir_in("/var/tmp")
+            .unwrap()
+            .keep();
         let mut script = cluster_script();
-        script.arg("run").arg(&dir).stdin(Stdio::piped()).stdout(Stdio::piped());
+        script
+            .arg("run")
+            .arg(&dir)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
         let mut keeper = script.spawn().unwrap();
         let word = BufReader::new(keeper.stdout.take().unwrap()).lines().next();
-        assert_eq!(word.transpose().unwrap().as_deref(), Some("ready"), "the cluster did not boot");
-        Self { keeper: keeper.into(), dir, last_node: AtomicUsize::new(POOL.len()) }
+        assert_eq!(
+            word.transpose().unwrap().as_deref(),
+            Some("ready"),
+            "the cluster did not boot"
+        );
+        Self {
+            keeper: keeper.into(),
+            dir,
+            last_node: AtomicUsize::new(POOL.len()),
+        }
     }
 
     /// It also goes down, a little later, if this process dies.
     pub fn take_down(&self) {
         // Waiting closes the script's input.
-        assert!(self.keeper.lock().unwrap().wait().unwrap().success(), "the cluster left something behind");
+        assert!(
+            self.keeper.lock().unwrap().wait().unwrap().success(),
+            "the cluster left something behind"
+        );
     }
 
     pub fn control(&self) -> Host<'_> {
-        Host { cluster: self, name: "control" }
+        Host {
+            cluster: self,
+            name: "control",
+        }
     }
 
     /// Boots a node that is not in the pool.
@@ -136,7 +175,10 @@ impl Cluster {
     }
 
     pub fn add(&self, name: &'static str) -> Node<'_> {
-        let node = Node(Host { cluster: self, name });
+        let node = Node(Host {
+            cluster: self,
+            name,
+        });
         Outcome::of(&mut node.0.verb("add")).success();
         node
     }
@@ -144,20 +186,32 @@ impl Cluster {
     /// Starts a busybox pod, and returns its UID. `spec` is laid over the pod's, and `container` over its container.
     pub fn start_pod(&self, name: &str, node: &str, spec: Value, container: Value) -> String {
         let merged = |mut base: Value, extra: Value| {
-            base.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
+            base.as_object_mut()
+                .unwrap()
+                .extend(extra.as_object().unwrap().clone());
             base
         };
-        let container = merged(json!({"name": "c", "image": "localhost/busybox:1"}), container);
-        let spec =
-            merged(json!({"nodeName": node, "containers": [container], "terminationGracePeriodSeconds": 1}), spec);
-        let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec});
-        self.control().sh(&format!("kubectl create -f - <<'POD'\n{pod}\nPOD"));
-        self.control().sh(&format!("kubectl wait --for=condition=Ready pod/{name} --timeout=150s"));
+        let container = merged(
+            json!({"name": "c", "image": "localhost/busybox:1"}),
+            container,
+        );
+        let spec = merged(
+            json!({"nodeName": node, "containers": [container], "terminationGracePeriodSeconds": 1}),
+            spec,
+        );
+        let pod =
+            json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec});
+        self.control()
+            .sh(&format!("kubectl create -f - <<'POD'\n{pod}\nPOD"));
+        self.control().sh(&format!(
+            "kubectl wait --for=condition=Ready pod/{name} --timeout=150s"
+        ));
         self.pod_field(name, "metadata.uid")
     }
 
     pub fn pod_field(&self, name: &str, path: &str) -> String {
-        self.control().sh(&format!("kubectl get pod {name} -o 'jsonpath={{.{path}}}'"))
+        self.control()
+            .sh(&format!("kubectl get pod {name} -o 'jsonpath={{.{path}}}'"))
     }
 }
 
@@ -173,7 +227,8 @@ impl Drop for Node<'_> {
             .attempt("cat /var/log/console /var/log/pods/cri-janitor_*/*/*.log || true; journalctl -o short-precise");
         let _ = std::fs::create_dir_all(logs).and_then(|()| std::fs::write(&file, log.stdout));
         if std::thread::panicking() {
-            let log = node.attempt("journalctl -n 15 -u cri-janitor -u cri-janitor-revert | cut -c-260");
+            let log =
+                node.attempt("journalctl -n 15 -u cri-janitor -u cri-janitor-revert | cut -c-260");
             eprintln!("--- The end of {}:\n{}", file.display(), log.stdout);
         }
         Outcome::of(&mut node.verb("remove"));
@@ -194,7 +249,10 @@ impl<'a> Host<'a> {
     }
 
     pub fn attempt(&self, script: &str) -> Outcome {
-        Outcome::of(self.verb("exec").args(["timeout", "400", "bash", "-euo", "pipefail", "-c", script]))
+        Outcome::of(
+            self.verb("exec")
+                .args(["timeout", "400", "bash", "-euo", "pipefail", "-c", script]),
+        )
     }
 
     #[track_caller]
@@ -206,7 +264,12 @@ impl<'a> Host<'a> {
     #[track_caller]
     pub fn holds(&self, script: &str) -> bool {
         let outcome = self.attempt(&format!("echo entered\n{script}"));
-        assert!(outcome.stdout.starts_with("entered"), "cannot enter {}: {}", self.name, outcome.stderr);
+        assert!(
+            outcome.stdout.starts_with("entered"),
+            "cannot enter {}: {}",
+            self.name,
+            outcome.stderr
+        );
         outcome.code == Some(0)
     }
 
@@ -214,8 +277,13 @@ impl<'a> Host<'a> {
     pub fn wait_for(&self, script: &str) {
         let name = self.name;
         let limit = PATIENCE.as_secs();
-        let poll = format!("until {script}; do ((SECONDS < {limit})) || exit 1; sleep 0.5; done &>/dev/null");
-        assert!(self.holds(&poll), "timed out waiting on {name} for: {script}");
+        let poll = format!(
+            "until {script}; do ((SECONDS < {limit})) || exit 1; sleep 0.5; done &>/dev/null"
+        );
+        assert!(
+            self.holds(&poll),
+            "timed out waiting on {name} for: {script}"
+        );
     }
 
     /// Starts a command whose output is read as it comes.
@@ -228,7 +296,13 @@ impl<'a> Host<'a> {
             .stdout(Stdio::piped());
         let mut child = shell.spawn().unwrap();
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
-        Running { host: *self, pid: lines.next().unwrap().unwrap(), child, lines, seen: String::new() }
+        Running {
+            host: *self,
+            pid: lines.next().unwrap().unwrap(),
+            child,
+            lines,
+            seen: String::new(),
+        }
     }
 
     /// The node's path, as this process can reach it.
@@ -255,8 +329,10 @@ impl<'a> Host<'a> {
 
     /// The files and links that an installation can leave.
     pub fn traces(&self) -> String {
-        self.sh("find /etc/systemd/system /usr/local/bin /var/lib/cri-janitor/install /etc/cri-janitor \
-                 -path '*cri-janitor*' ! -type d ! -name reverted 2>/dev/null || true")
+        self.sh(
+            "find /etc/systemd/system /usr/local/bin /var/lib/cri-janitor/install /etc/cri-janitor \
+                 -path '*cri-janitor*' ! -type d ! -name reverted 2>/dev/null || true",
+        )
     }
 
     /// Waits, since a reload closes the kubelet's connection, and it makes a new one only with its next call.
@@ -277,31 +353,49 @@ impl<'a> Host<'a> {
 
     /// The Ready condition's status and the time of its last change.
     pub fn readiness(&self) -> String {
-        let ready = r#"range .status.conditions[?(@.type=="Ready")]}{.status} {.lastTransitionTime}{end"#;
-        self.cluster.control().sh(&format!("kubectl get node {} -o 'jsonpath={{{ready}}}'", self.name))
+        let ready =
+            r#"range .status.conditions[?(@.type=="Ready")]}{.status} {.lastTransitionTime}{end"#;
+        self.cluster.control().sh(&format!(
+            "kubectl get node {} -o 'jsonpath={{{ready}}}'",
+            self.name
+        ))
     }
 
     /// Shows that the node works, by starting a pod on it and deleting it.
     #[track_caller]
     pub fn assert_runs_pods(&self) {
         let name = format!("proof-{}", self.name);
-        self.cluster.start_pod(&name, self.name, json!({}), json!({}));
-        self.cluster.control().sh(&format!("kubectl delete pod {name} --timeout=150s"));
+        self.cluster
+            .start_pod(&name, self.name, json!({}), json!({}));
+        self.cluster
+            .control()
+            .sh(&format!("kubectl delete pod {name} --timeout=150s"));
         assert!(self.readiness().starts_with("True"));
     }
 
     /// Starts a pod that nothing may disturb, and returns the check of that.
     pub fn start_bystander(&self) -> impl Fn() + Send + use<'a> {
         let name = format!("bystander-{}", self.name);
-        self.cluster.start_pod(&name, self.name, json!({}), json!({}));
-        let id = self.cluster.pod_field(&name, "status.containerStatuses[0].containerID").replace("containerd://", "");
-        let task =
-            move |node: &Self| node.sh(&format!("ctr -n k8s.io tasks list | grep '^{id} .*RUNNING' | tr -s ' '"));
+        self.cluster
+            .start_pod(&name, self.name, json!({}), json!({}));
+        let id = self
+            .cluster
+            .pod_field(&name, "status.containerStatuses[0].containerID")
+            .replace("containerd://", "");
+        let task = move |node: &Self| {
+            node.sh(&format!(
+                "ctr -n k8s.io tasks list | grep '^{id} .*RUNNING' | tr -s ' '"
+            ))
+        };
         let node = *self;
         let before = task(self);
         move || {
             assert_eq!(task(&node), before);
-            assert_eq!(node.cluster.pod_field(&name, "status.containerStatuses[0].restartCount"), "0");
+            assert_eq!(
+                node.cluster
+                    .pod_field(&name, "status.containerStatuses[0].restartCount"),
+                "0"
+            );
         }
     }
 }
@@ -332,7 +426,11 @@ impl Running<'_> {
             println!("{line}");
             self.seen += &format!("{line}\n");
         }
-        Outcome { code: self.child.wait().unwrap().code(), stdout: self.seen, stderr: String::new() }
+        Outcome {
+            code: self.child.wait().unwrap().code(),
+            stdout: self.seen,
+            stderr: String::new(),
+        }
     }
 
     pub fn kill(self) -> Outcome {

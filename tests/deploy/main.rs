@@ -34,9 +34,13 @@ static CLUSTER: OnceLock<Cluster> = OnceLock::new();
 static POOL: Mutex<Option<Pool>> = Mutex::new(None);
 
 fn on_the_pool(test: fn(&Pool)) {
-    let mut turn = POOL.lock().unwrap_or_else(|_| panic!("an earlier rollout failed, and left the pool unfit"));
+    let mut turn = POOL
+        .lock()
+        .unwrap_or_else(|_| panic!("an earlier rollout failed, and left the pool unfit"));
     // A failure drops the nodes, which then show their logs.
-    let pool = turn.take().unwrap_or_else(|| Pool::boot(CLUSTER.get_or_init(Cluster::boot)));
+    let pool = turn
+        .take()
+        .unwrap_or_else(|| Pool::boot(CLUSTER.get_or_init(Cluster::boot)));
     test(&pool);
     *turn = Some(pool);
 }
@@ -70,10 +74,14 @@ fn main() -> ExitCode {
         on_a_node(service::twenty_reloads_fail_no_call),
         on_a_node(install::the_deb_frees_a_stuck_pod_and_goes_without_a_trace),
         on_a_node(upgrade::the_install_record_a_parked_volume_and_the_quarantine_outlive_it),
-        on_a_node(volumes::a_default_install_and_its_crash_fallback_keep_the_files_of_a_nested_mount),
+        on_a_node(
+            volumes::a_default_install_and_its_crash_fallback_keep_the_files_of_a_nested_mount
+        ),
         on_a_node(revert::it_undoes_only_its_own_change_and_leaves_no_kubelet_without_a_runtime),
         on_a_node(install::the_host_reverts_by_itself_when_the_new_binary_cannot_run),
-        on_a_node(install::uninstall_puts_back_parked_volumes_with_the_proxy_and_the_api_server_down),
+        on_a_node(
+            install::uninstall_puts_back_parked_volumes_with_the_proxy_and_the_api_server_down
+        ),
         on_a_node(install::a_failed_upgrade_goes_back_to_the_old_binary_though_calls_keep_arriving),
         on_a_node(install::a_wrappers_flag_is_refused_with_the_line_to_add),
         on_a_node(platforms::eks),
@@ -88,13 +96,19 @@ fn main() -> ExitCode {
         on_this_machine(chart::a_wrong_value_is_refused_by_name),
         on_this_machine(chart::the_binary_reads_every_setting_that_the_values_can_hold),
     ];
-    let is_slow = |name: &str| arguments.filter.is_none() && SLOW.iter().any(|module| name.starts_with(module));
+    let is_slow = |name: &str| {
+        arguments.filter.is_none() && SLOW.iter().any(|module| name.starts_with(module))
+    };
     let mark = |trial: Trial| {
         let is_slow = is_slow(trial.name());
         trial.with_ignored_flag(is_slow)
     };
     let conclusion = libtest_mimic::run(&arguments, trials.into_iter().map(mark).collect());
-    drop(POOL.lock().unwrap_or_else(std::sync::PoisonError::into_inner).take());
+    drop(
+        POOL.lock()
+            .unwrap_or_else(std::sync::PoisonError::into_inner)
+            .take(),
+    );
     CLUSTER.get().into_iter().for_each(Cluster::take_down);
     conclusion.exit_code()
 }

@@ -11,11 +11,17 @@ const HARMLESS_SETTINGS: &str = "Description Documentation Requires After Before
 
 pub fn no_setting_of_the_service_makes_a_mount_namespace() {
     let unit = std::fs::read_to_string(format!("{REPO}/systemd/cri-janitor.service")).unwrap();
-    let settings: Vec<_> =
-        unit.lines().filter(|line| !line.starts_with('#')).filter_map(|line| line.split_once('=')).collect();
+    let settings: Vec<_> = unit
+        .lines()
+        .filter(|line| !line.starts_with('#'))
+        .filter_map(|line| line.split_once('='))
+        .collect();
     assert!(settings.contains(&("Type", "notify")));
     for (setting, _) in settings {
-        assert!(HARMLESS_SETTINGS.split(' ').any(|known| known == setting), "{setting} may make a mount namespace");
+        assert!(
+            HARMLESS_SETTINGS.split(' ').any(|known| known == setting),
+            "{setting} may make a mount namespace"
+        );
     }
 }
 
@@ -23,8 +29,15 @@ pub fn the_deb_and_the_rpm_hold_the_same_program_and_units() {
     let deb = package(".deb");
     let rpm = package(".rpm");
     let rpm = format!("rpm --dbpath \"$folder\" -qp {rpm}");
-    let query = |options| here(&format!("folder=$(mktemp -d); trap 'rm -r \"$folder\"' EXIT; {rpm} {options}"));
-    assert_eq!(query("--queryformat '%{NAME} %{VERSION}'"), format!("cri-janitor {VERSION}"));
+    let query = |options| {
+        here(&format!(
+            "folder=$(mktemp -d); trap 'rm -r \"$folder\"' EXIT; {rpm} {options}"
+        ))
+    };
+    assert_eq!(
+        query("--queryformat '%{NAME} %{VERSION}'"),
+        format!("cri-janitor {VERSION}")
+    );
     assert_has(&query("--scripts"), "cri-janitor uninstall");
     let in_rpm = query("--queryformat '[%{FILEDIGESTS} %{FILENAMES}\\n]'");
     for file in [
@@ -34,10 +47,16 @@ pub fn the_deb_and_the_rpm_hold_the_same_program_and_units() {
         "/usr/share/man/man1/cri-janitor-install.1.gz",
         "/usr/share/bash-completion/completions/cri-janitor",
     ] {
-        let digest = here(&format!("dpkg-deb --fsys-tarfile {deb} | tar -xO .{file} | sha256sum | cut -d' ' -f1"));
+        let digest = here(&format!(
+            "dpkg-deb --fsys-tarfile {deb} | tar -xO .{file} | sha256sum | cut -d' ' -f1"
+        ));
         assert_has(&in_rpm, &format!("{digest} {file}"));
     }
-    let sums = here(&format!("cd \"$(dirname {deb})\" && sha256sum --check SHA256SUMS"));
-    let architectures = here(&format!("ls \"$(dirname {deb})\"/*.deb")).lines().count();
+    let sums = here(&format!(
+        "cd \"$(dirname {deb})\" && sha256sum --check SHA256SUMS"
+    ));
+    let architectures = here(&format!("ls \"$(dirname {deb})\"/*.deb"))
+        .lines()
+        .count();
     assert_eq!(sums.lines().count(), 3 * architectures + 1);
 }

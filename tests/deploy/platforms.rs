@@ -9,7 +9,11 @@ pub fn eks(node: Host) {
 }
 
 pub fn aks(node: Host) {
-    installs_reverts_and_uninstalls(node, "aks", "/etc/systemd/system/kubelet.service.d/10-containerd-base-flag.conf");
+    installs_reverts_and_uninstalls(
+        node,
+        "aks",
+        "/etc/systemd/system/kubelet.service.d/10-containerd-base-flag.conf",
+    );
 }
 
 pub fn gke(node: Host) {
@@ -17,7 +21,11 @@ pub fn gke(node: Host) {
 }
 
 pub fn k3s(node: Host) {
-    installs_reverts_and_uninstalls(node, "k3s", "/etc/rancher/k3s/config.yaml.d/zz-cri-janitor.yaml");
+    installs_reverts_and_uninstalls(
+        node,
+        "k3s",
+        "/etc/rancher/k3s/config.yaml.d/zz-cri-janitor.yaml",
+    );
 }
 
 fn installs_reverts_and_uninstalls(node: Host, platform: &str, edited: &str) {
@@ -34,21 +42,40 @@ fn installs_reverts_and_uninstalls(node: Host, platform: &str, edited: &str) {
         }
     };
     assert_as_before();
-    assert_has(&node.sh(&format!("{BINARY} status")), &format!("Node {}, no proxy runs", node.name));
+    assert_has(
+        &node.sh(&format!("{BINARY} status")),
+        &format!("Node {}, no proxy runs", node.name),
+    );
 
     install_unconfirmed(node, &format!("{BINARY} install"));
-    let installed = if platform == "gke" { "/home/kubernetes/bin/cri-janitor" } else { "/usr/local/bin/cri-janitor" };
+    let installed = if platform == "gke" {
+        "/home/kubernetes/bin/cri-janitor"
+    } else {
+        "/usr/local/bin/cri-janitor"
+    };
     node.sh(&format!("grep -q cri-janitor {edited}; test -x {installed}; install /bin/false {installed}; {REVERT}"));
     assert_as_before();
 
-    assert_has(&node.sh(&format!("{BINARY} install")), &format!("Named the proxy in {edited}"));
+    assert_has(
+        &node.sh(&format!("{BINARY} install")),
+        &format!("Named the proxy in {edited}"),
+    );
     node.assert_kubelet_uses_proxy();
     assert_eq!(doctor::not_ok(node), [""; 0]);
     // As at boot, when no kubelet runs yet that it could ask.
-    let unit = if platform == "k3s" { "k3s-agent" } else { "kubelet" };
-    node.sh(&format!("systemctl stop {unit}; systemctl restart cri-janitor; systemctl start {unit}"));
+    let unit = if platform == "k3s" {
+        "k3s-agent"
+    } else {
+        "kubelet"
+    };
+    node.sh(&format!(
+        "systemctl stop {unit}; systemctl restart cri-janitor; systemctl start {unit}"
+    ));
     node.wait_for("curl -fs 127.0.0.1:9464/metrics | grep -x 'cri_janitor_api_server_reachable 1'");
     node.assert_runs_pods();
-    assert_has(&node.sh(&format!("{installed} uninstall; test ! -e {installed}")), "Uninstalled");
+    assert_has(
+        &node.sh(&format!("{installed} uninstall; test ! -e {installed}")),
+        "Uninstalled",
+    );
     assert_as_before();
 }

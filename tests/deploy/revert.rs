@@ -17,20 +17,42 @@ pub fn install_unconfirmed(node: Host, command: &str) {
 
 pub fn it_undoes_only_its_own_change_and_leaves_no_kubelet_without_a_runtime(node: Host) {
     let files = node.kubelet_files();
-    node.sh(&format!("mkdir /etc/cri-janitor; echo \"mode = 'observe' # [for] now/.*\" >{CONFIG}"));
-    let change_files =
-        || node.sh(&format!("echo 'maxPods: 50' >>/var/lib/kubelet/config.yaml; echo '# new' >>{CONFIG}"));
+    node.sh(&format!(
+        "mkdir /etc/cri-janitor; echo \"mode = 'observe' # [for] now/.*\" >{CONFIG}"
+    ));
+    let change_files = || {
+        node.sh(&format!(
+            "echo 'maxPods: 50' >>/var/lib/kubelet/config.yaml; echo '# new' >>{CONFIG}"
+        ))
+    };
     let ruin_binary = || node.sh("install /bin/false /usr/local/bin/cri-janitor");
     let assert_reverted = || {
-        assert_eq!(node.sh("tail -n 1 /var/lib/kubelet/config.yaml"), "maxPods: 50");
-        assert_eq!(node.sh(&format!("cat {CONFIG}")), "mode = 'observe' # [for] now/.*\n# new");
-        node.sh(&format!("sed -i '$d' /var/lib/kubelet/config.yaml {CONFIG}"));
-        assert_eq!((node.kubelet_files(), node.traces()), (files.clone(), CONFIG.into()));
-        assert_eq!(node.sh("find /var/lib/cri-janitor -name 'last-config*'"), "");
+        assert_eq!(
+            node.sh("tail -n 1 /var/lib/kubelet/config.yaml"),
+            "maxPods: 50"
+        );
+        assert_eq!(
+            node.sh(&format!("cat {CONFIG}")),
+            "mode = 'observe' # [for] now/.*\n# new"
+        );
+        node.sh(&format!(
+            "sed -i '$d' /var/lib/kubelet/config.yaml {CONFIG}"
+        ));
+        assert_eq!(
+            (node.kubelet_files(), node.traces()),
+            (files.clone(), CONFIG.into())
+        );
+        assert_eq!(
+            node.sh("find /var/lib/cri-janitor -name 'last-config*'"),
+            ""
+        );
         node.wait_for("ss -xpH | grep '\"kubelet\"'");
     };
 
-    install_unconfirmed(node, &format!("{BINARY} install --mode repair --patience 1m"));
+    install_unconfirmed(
+        node,
+        &format!("{BINARY} install --mode repair --patience 1m"),
+    );
     change_files();
     ruin_binary();
     node.sh(&format!(
@@ -38,10 +60,17 @@ pub fn it_undoes_only_its_own_change_and_leaves_no_kubelet_without_a_runtime(nod
          printf '[Service]\\nEnvironmentFile=/etc/site.env\\n' >site.conf; systemctl daemon-reload"
     ));
     let proxy = node.main_pid("cri-janitor");
-    assert!(!node.holds(REVERT), "the revert took the proxy from a kubelet that points at it");
+    assert!(
+        !node.holds(REVERT),
+        "the revert took the proxy from a kubelet that points at it"
+    );
     assert_eq!(node.main_pid("cri-janitor"), proxy);
-    assert_has(&node.journal("-t cri-janitor-revert"), "/etc/site.env points the kubelet at the proxy");
-    node.attempt(&format!("{BINARY} uninstall")).assert_fails(1, "/etc/site.env points the kubelet at the proxy");
+    assert_has(
+        &node.journal("-t cri-janitor-revert"),
+        "/etc/site.env points the kubelet at the proxy",
+    );
+    node.attempt(&format!("{BINARY} uninstall"))
+        .assert_fails(1, "/etc/site.env points the kubelet at the proxy");
     node.sh(&format!(": >/etc/site.env; {REVERT}"));
     assert_reverted();
 

@@ -37,10 +37,20 @@ fn status_text(node: Host) -> String {
 /// Asserts that the units reached a state one after another.
 #[track_caller]
 fn assert_order(node: Host, units: [&str; 3], begin: &str, end: &str) {
-    let time =
-        |unit, event| node.sh(&format!("systemctl show -P {event}TimestampMonotonic {unit}")).parse::<u64>().unwrap();
+    let time = |unit, event| {
+        node.sh(&format!(
+            "systemctl show -P {event}TimestampMonotonic {unit}"
+        ))
+        .parse::<u64>()
+        .unwrap()
+    };
     for pair in units.windows(2) {
-        assert!((1..=time(pair[1], begin)).contains(&time(pair[0], end)), "{} did not wait for {}", pair[1], pair[0]);
+        assert!(
+            (1..=time(pair[1], begin)).contains(&time(pair[0], end)),
+            "{} did not wait for {}",
+            pair[1],
+            pair[0]
+        );
     }
 }
 
@@ -53,12 +63,22 @@ pub async fn twenty_reloads_fail_no_call(node: Host) {
     cluster.start_pod("probed", node.name, json!({}), probe);
     let deaf = json!({"command": ["sh", "-c", "trap '' TERM; sleep 2147483647"]});
     cluster.start_pod("deaf", node.name, json!({"restartPolicy": "Never"}), deaf);
-    let container_id =
-        cluster.pod_field("deaf", "status.containerStatuses[0].containerID").replace("containerd://", "");
+    let container_id = cluster
+        .pod_field("deaf", "status.containerStatuses[0].containerID")
+        .replace("containerd://", "");
     let kubelet_errors = || {
-        let metrics = cluster.control().sh(&format!("kubectl get --raw /api/v1/nodes/{}/proxy/metrics", node.name));
-        assert_has(&metrics, "kubelet_runtime_operations_total{operation_type=\"exec_sync\"}");
-        metrics.lines().filter(|line| line.starts_with("kubelet_runtime_operations_errors")).collect::<String>()
+        let metrics = cluster.control().sh(&format!(
+            "kubectl get --raw /api/v1/nodes/{}/proxy/metrics",
+            node.name
+        ));
+        assert_has(
+            &metrics,
+            "kubelet_runtime_operations_total{operation_type=\"exec_sync\"}",
+        );
+        metrics
+            .lines()
+            .filter(|line| line.starts_with("kubelet_runtime_operations_errors"))
+            .collect::<String>()
     };
     let before = (kubelet_errors(), node.readiness(), node.main_pid("kubelet"));
 
@@ -72,11 +92,24 @@ pub async fn twenty_reloads_fail_no_call(node: Host) {
         let (answered, answers) = watch::channel(());
         let calls = async move {
             while !done.load(Relaxed) {
-                let client = if keeps_connection { kept.clone() } else { Client::new(&socket) };
-                match client.call::<()>(Method::Version, VersionRequest::default(), Duration::from_secs(60)).await {
+                let client = if keeps_connection {
+                    kept.clone()
+                } else {
+                    Client::new(&socket)
+                };
+                match client
+                    .call::<()>(
+                        Method::Version,
+                        VersionRequest::default(),
+                        Duration::from_secs(60),
+                    )
+                    .await
+                {
                     Ok(()) => answered.send_replace(()),
                     Err(status) if crate::not_taken::says(&status) => {}
-                    Err(status) => panic!("a call failed (kept connection: {keeps_connection}): {status:?}"),
+                    Err(status) => {
+                        panic!("a call failed (kept connection: {keeps_connection}): {status:?}")
+                    }
                 }
                 tokio::time::sleep(Duration::from_millis(5)).await;
             }
@@ -87,8 +120,14 @@ pub async fn twenty_reloads_fail_no_call(node: Host) {
     client.version().await.unwrap();
     let stop = tokio::spawn(async move {
         let began = Instant::now();
-        let request = StopContainerRequest { container_id, timeout: 30 };
-        client.call::<()>(Method::StopContainer, request, Duration::from_secs(150)).await.map(|()| began.elapsed())
+        let request = StopContainerRequest {
+            container_id,
+            timeout: 30,
+        };
+        client
+            .call::<()>(Method::StopContainer, request, Duration::from_secs(150))
+            .await
+            .map(|()| began.elapsed())
     });
     node.wait_for("journalctl -u containerd | grep 'StopContainer.*timeout 30'");
 
@@ -102,7 +141,10 @@ pub async fn twenty_reloads_fail_no_call(node: Host) {
                              [ /proc/$pid/exe -ef cri-janitor ]; echo $pid"));
         for (_, answers) in &mut callers {
             answers.mark_unchanged();
-            timeout(Duration::from_secs(120), answers.changed()).await.unwrap().expect("a call failed");
+            timeout(Duration::from_secs(120), answers.changed())
+                .await
+                .unwrap()
+                .expect("a call failed");
         }
     }
     assert_eq!(pids.len(), 21);
@@ -112,15 +154,22 @@ pub async fn twenty_reloads_fail_no_call(node: Host) {
     for (caller, _) in callers {
         caller.await.unwrap();
     }
-    assert_eq!((kubelet_errors(), node.readiness(), node.main_pid("kubelet")), before);
+    assert_eq!(
+        (kubelet_errors(), node.readiness(), node.main_pid("kubelet")),
+        before
+    );
     // By now the watchdog would have ended a successor that did not feed it.
     assert_eq!(node.sh("systemctl show -P NRestarts cri-janitor"), "0");
-    node.wait_for(&format!("[ \"$(pgrep -x cri-janitor)\" = {} ]", node.main_pid("cri-janitor")));
+    node.wait_for(&format!(
+        "[ \"$(pgrep -x cri-janitor)\" = {} ]",
+        node.main_pid("cri-janitor")
+    ));
     node.wait_for("curl -fs localhost:9464/readyz");
 
     // A binary that cannot run fails the reload, and nothing else.
     let serving = node.main_pid("cri-janitor");
-    node.attempt("cri-janitor reload --binary /bin/false").assert_fails(1, "goes on serving");
+    node.attempt("cri-janitor reload --binary /bin/false")
+        .assert_fails(1, "goes on serving");
     assert_eq!(node.main_pid("cri-janitor"), serving);
     node.assert_runs_pods();
 }
@@ -129,26 +178,42 @@ pub async fn twenty_reloads_fail_no_call(node: Host) {
 async fn follow_events(socket: std::path::PathBuf) -> Code {
     let connect = tower::service_fn(move |_| {
         let socket = socket.clone();
-        async move { tokio::net::UnixStream::connect(socket).await.map(TokioIo::new) }
+        async move {
+            tokio::net::UnixStream::connect(socket)
+                .await
+                .map(TokioIo::new)
+        }
     });
-    let channel = tonic::transport::Endpoint::from_static("http://localhost").connect_with_connector_lazy(connect);
+    let channel = tonic::transport::Endpoint::from_static("http://localhost")
+        .connect_with_connector_lazy(connect);
     let follow = async {
-        let mut events =
-            RuntimeServiceClient::new(channel).get_container_events(GetEventsRequest {}).await?.into_inner();
+        let mut events = RuntimeServiceClient::new(channel)
+            .get_container_events(GetEventsRequest {})
+            .await?
+            .into_inner();
         while events.message().await?.is_some() {}
         Ok::<_, tonic::Status>(())
     };
-    follow.await.map_or_else(|status| status.code(), |()| Code::Ok)
+    follow
+        .await
+        .map_or_else(|status| status.code(), |()| Code::Ok)
 }
 
 pub fn the_node_stays_ready_through_crashes_a_hang_and_a_broken_config(node: Host) {
     bake(node);
-    assert_order(node, ["containerd", "cri-janitor", "kubelet"], "InactiveExit", "ActiveEnter");
+    assert_order(
+        node,
+        ["containerd", "cri-janitor", "kubelet"],
+        "InactiveExit",
+        "ActiveEnter",
+    );
     let namespace = |pid: &str| node.sh(&format!("readlink /proc/{pid}/ns/mnt"));
     assert_eq!(namespace(&node.main_pid("cri-janitor")), namespace("1"));
     assert_eq!(node.sh(&format!("stat -c '%a %U' {SOCKET}")), "600 root");
     assert_has(
-        &node.journal(&format!("-u cri-janitor -o cat LISTEN={SOCKET} MODE=repair PRIORITY=5 PRIORITY=6")),
+        &node.journal(&format!(
+            "-u cri-janitor -o cat LISTEN={SOCKET} MODE=repair PRIORITY=5 PRIORITY=6"
+        )),
         "relaying",
     );
     let assert_undisturbed = node.start_bystander();
@@ -164,12 +229,18 @@ pub fn the_node_stays_ready_through_crashes_a_hang_and_a_broken_config(node: Hos
     // systemd must notice the death of a process that it did not start, without the watchdog's help.
     node.sh("systemctl reload cri-janitor");
     signal("KILL");
-    assert_has(&node.journal("-u cri-janitor"), "code=killed, status=9/KILL");
+    assert_has(
+        &node.journal("-u cri-janitor"),
+        "code=killed, status=9/KILL",
+    );
     signal("STOP");
     assert_has(&node.journal("-u cri-janitor"), "Watchdog timeout");
     assert_eq!(status_text(node), "Relaying");
     signal("KILL");
-    assert_has(&status_text(node), "Relaying only, with no repairs, because it crashed 3 times");
+    assert_has(
+        &status_text(node),
+        "Relaying only, with no repairs, because it crashed 3 times",
+    );
     node.wait_for("curl -s localhost:9464/metrics | grep -x 'cri_janitor_relay_only 1'");
     doctor::assert_fails(node, "", "", "proxy", "systemctl reload cri-janitor");
     // More than systemd's default start limit.
@@ -179,11 +250,15 @@ pub fn the_node_stays_ready_through_crashes_a_hang_and_a_broken_config(node: Hos
     assert_eq!(status_text(node), "Relaying");
 
     node.sh("mkdir -p /etc/cri-janitor; echo 'patiense = \"5s\"' >/etc/cri-janitor/config.toml");
-    node.attempt("systemctl reload cri-janitor").assert_fails(1, "failed");
+    node.attempt("systemctl reload cri-janitor")
+        .assert_fails(1, "failed");
     assert_eq!(status_text(node), "Relaying");
     node.sh("systemctl restart cri-janitor");
     assert_has(&status_text(node), "Relaying only");
-    assert_has(&node.journal("-u cri-janitor -p err -n 1"), "line 1: unknown field `patiense`");
+    assert_has(
+        &node.journal("-u cri-janitor -p err -n 1"),
+        "line 1: unknown field `patiense`",
+    );
     node.assert_runs_pods();
     assert_eq!((node.readiness(), node.main_pid("kubelet")), before);
     assert_undisturbed();
@@ -199,5 +274,8 @@ pub fn the_node_stays_ready_through_crashes_a_hang_and_a_broken_config(node: Hos
         "-t systemd -o json | jq -r 'select(.JOB_TYPE == \"stop\") | .UNIT' \
          | grep -E '^(kubelet|cri-janitor|containerd).service' | tail -n 6 | cut -d. -f1 | xargs",
     );
-    assert_eq!(stops, "kubelet kubelet cri-janitor cri-janitor containerd containerd");
+    assert_eq!(
+        stops,
+        "kubelet kubelet cri-janitor cri-janitor containerd containerd"
+    );
 }

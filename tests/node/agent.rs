@@ -30,12 +30,20 @@ pub fn it_stands_by_while_the_kubelet_uses_a_proxy(name: &str) {
     assert_eq!(cli::json("status")["agentMode"], "force");
     janitor::start(&["--mode", "observe"]);
     node::start_kubelet(SOCKET);
-    until("doctor shows the running mode", || cli::run("doctor").stdout.contains("the proxy runs in mode observe"));
-    until("the proxy has the agent's port", || cli::http_get("/metrics").1.contains("cri_janitor_agent 0"));
+    until("doctor shows the running mode", || {
+        cli::run("doctor")
+            .stdout
+            .contains("the proxy runs in mode observe")
+    });
+    until("the proxy has the agent's port", || {
+        cli::http_get("/metrics").1.contains("cri_janitor_agent 0")
+    });
     let pod = busy_secret(name);
     pod.delete();
     pod.await_event(&["WouldRepair"], &pod.blamed);
-    throughout(WATCH / 4, || assert!(pod.object().is_some(), "the agent acted beside the proxy"));
+    throughout(WATCH / 4, || {
+        assert!(pod.object().is_some(), "the agent acted beside the proxy")
+    });
     node::start_kubelet(node::runtime_socket());
     pod.await_gone();
 }
@@ -43,7 +51,9 @@ pub fn it_stands_by_while_the_kubelet_uses_a_proxy(name: &str) {
 /// The proxy only observes, so all that is done is the agent's.
 pub fn a_proxy_that_no_kubelet_uses_switches_nothing_off(name: &str) {
     janitor::start(&["--mode", "observe", "--metrics-address", ":9465"]);
-    until("the metric says so", || cli::metric("proxy_bypassed") == 1.0);
+    until("the metric says so", || {
+        cli::metric("proxy_bypassed") == 1.0
+    });
     let job = named(&["job_completes"])[0];
     drills::in_force_mode(job.fate, (job.plant)(name));
     api::await_node_warning("ProxyBypassed", node::runtime_socket());
@@ -53,7 +63,9 @@ pub fn a_proxy_that_no_kubelet_uses_switches_nothing_off(name: &str) {
 pub fn it_is_not_ready_while_its_sweeps_fail(_: &str) {
     janitor::end_agent(Signal::SIGTERM);
     janitor::start_agent(&["--kubelet-root", "/missing"]);
-    until("it says why", || cli::http_get("/readyz").1.contains("/missing"));
+    until("it says why", || {
+        cli::http_get("/readyz").1.contains("/missing")
+    });
     assert_eq!(cli::http_get("/readyz").0, 503);
     janitor::end_agent(Signal::SIGTERM);
 }
@@ -64,7 +76,9 @@ pub fn a_proxy_repairs_nothing_until_the_agent_has_let_go(name: &str) {
     janitor::start(&[]);
     node::start_kubelet(SOCKET);
     pod.delete();
-    throughout(WATCH / 2, || assert!(pod.object().is_some(), "the proxy acted beside the agent"));
+    throughout(WATCH / 2, || {
+        assert!(pod.object().is_some(), "the proxy acted beside the agent")
+    });
     agent().signal(Signal::SIGCONT);
     pod.await_gone();
     assert!(cli::json("status")["agentMode"].is_null());
@@ -72,7 +86,9 @@ pub fn a_proxy_repairs_nothing_until_the_agent_has_let_go(name: &str) {
 
 pub fn it_takes_its_condition_along_when_it_stops(_: &str) {
     let condition = || api::condition(&api::get(api::NODE).unwrap(), "TeardownStuck");
-    until("the condition is set", || !condition().is_null() && !cli::json("status")["agentMode"].is_null());
+    until("the condition is set", || {
+        !condition().is_null() && !cli::json("status")["agentMode"].is_null()
+    });
     janitor::end_agent(Signal::SIGTERM);
     assert!(condition().is_null());
 }

@@ -15,19 +15,25 @@ use crate::support::{api, janitor, node};
 
 #[track_caller]
 fn assert_stays(pod: &Pod) {
-    throughout(WATCH / 4, || assert!(pod.object().is_some(), "{} went", pod.name));
+    throughout(WATCH / 4, || {
+        assert!(pod.object().is_some(), "{} went", pod.name)
+    });
 }
 
 pub fn mode_changes_without_a_restart(name: &str) {
     janitor::configure("mode = 'observe'");
-    until("the proxy observes", || metric(r#"mode{mode="observe"}"#) == 1.0);
+    until("the proxy observes", || {
+        metric(r#"mode{mode="observe"}"#) == 1.0
+    });
     let started = metric("start_time_seconds");
     let pod = busy_secret(name);
     pod.delete();
     pod.await_event(&["WouldRepair"], &pod.blamed);
     // A broken file leaves the settings as they were.
     janitor::configure("moed = 'repair'");
-    until("the error is logged", || node::log("janitor").contains("line 2"));
+    until("the error is logged", || {
+        node::log("janitor").contains("line 2")
+    });
     assert_stays(&pod);
     janitor::configure("mode = 'repair'");
     pod.await_gone();
@@ -43,8 +49,11 @@ pub fn a_lost_config_raises_nothing(name: &str) {
     let config = janitor::CONFIG;
     let assert_held = |cause: &str| {
         let observes = || metric(r#"mode{mode="observe"}"#) == 1.0;
-        let says_so = |event: &api::Event| event.reason == "ConfigUnusable" && event.message.contains(cause);
-        until("an event tells of the loss", || !observes() || api::janitor_events().iter().any(says_so));
+        let says_so =
+            |event: &api::Event| event.reason == "ConfigUnusable" && event.message.contains(cause);
+        until("an event tells of the loss", || {
+            !observes() || api::janitor_events().iter().any(says_so)
+        });
         assert!(observes(), "the mode rose when the file {cause}");
         assert!(metric("config_unusable") == 1.0 && node::log("janitor").contains(cause));
     };
@@ -57,7 +66,9 @@ pub fn a_lost_config_raises_nothing(name: &str) {
     pod.sh(&format!("head -n 1 {config}.kept >{config}"));
     assert_held("no longer names a mode");
     janitor::kill();
-    pod.sh(&format!("rm {config} /var/lib/cri-janitor/last-config.json /var/lib/cri-janitor/had-config"));
+    pod.sh(&format!(
+        "rm {config} /var/lib/cri-janitor/last-config.json /var/lib/cri-janitor/had-config"
+    ));
     janitor::start(&[]);
     assert_held("No copy of it is saved");
     assert!(pod.object().is_some());
@@ -81,7 +92,9 @@ pub fn a_full_state_folder_brings_back_no_earlier_mode(_: &str) {
     janitor::kill();
     sh(&format!("rm {}", janitor::CONFIG));
     janitor::start(&flags);
-    until("the proxy has a mode", || is_in("repair") || is_in("observe"));
+    until("the proxy has a mode", || {
+        is_in("repair") || is_in("observe")
+    });
     assert!(is_in("observe") && metric("config_unusable") == 1.0);
 
     janitor::configure("mode = 'repair'");
@@ -109,7 +122,9 @@ pub fn rate_limit_pauses_and_reports(name: &str) {
     pods.iter().for_each(Pod::delete);
     until("repairs pause", || metric("repairs_paused") == 1.0);
     let names_the_limit = |event: &api::Event| event.message.contains("max-repairs-per-minute");
-    until("an event names the limit", || api::janitor_events().iter().any(names_the_limit));
+    until("an event names the limit", || {
+        api::janitor_events().iter().any(names_the_limit)
+    });
     let left = || pods.iter().filter(|pod| pod.object().is_some()).count();
     until("one pod is freed", || left() < 3);
     throughout(WATCH / 4, || assert_eq!(left(), 2));
@@ -119,7 +134,11 @@ pub fn rate_limit_pauses_and_reports(name: &str) {
 }
 
 fn opted_out(spec: Spec) -> Pod {
-    spec.set("/metadata", json!({"annotations": {"cri-janitor/skip": "true"}})).start()
+    spec.set(
+        "/metadata",
+        json!({"annotations": {"cri-janitor/skip": "true"}}),
+    )
+    .start()
 }
 
 pub fn pod_opts_out(name: &str) {
@@ -150,28 +169,41 @@ pub fn opted_out_pod_is_still_guarded(name: &str) {
 pub fn action_is_logged_before_it_is_done(name: &str) {
     let pod = busy_secret(name);
     // runc freezes a cgroup for a moment to kill all in it, so a look may also plan a thaw.
-    let is_its = |entry: &serde_json::Value| entry["pod"]["uid"] == pod.uid && entry["repair"] != "thaw";
+    let is_its =
+        |entry: &serde_json::Value| entry["pod"]["uid"] == pod.uid && entry["repair"] != "thaw";
     let entries = || janitor::action_log().into_iter().filter(is_its);
     pod.delete();
     until("the volume is unmounted", || !node::is_mounted(&pod.volume));
-    let intent = entries().next().expect("an entry by the time that the action shows");
+    let intent = entries()
+        .next()
+        .expect("an entry by the time that the action shows");
     assert_eq!(
         (&intent["format"], &intent["phase"], &intent["repair"]),
         (&json!(1), &json!("intent"), &json!("unmount"))
     );
-    assert_eq!((&intent["cause"], &intent["path"]), (&json!("busy-mount"), &json!(pod.volume)));
-    until("its result follows", || entries().any(|entry| entry["phase"] == "result" && entry["outcome"] == "done"));
+    assert_eq!(
+        (&intent["cause"], &intent["path"]),
+        (&json!("busy-mount"), &json!(pod.volume))
+    );
+    until("its result follows", || {
+        entries().any(|entry| entry["phase"] == "result" && entry["outcome"] == "done")
+    });
 }
 
 pub fn vol_data_is_put_back(name: &str) {
     let lose = |suffix, damage| {
         let pod = Spec::csi(&format!("{name}-{suffix}"), Backing::Bind).start();
-        until("a copy is kept", || pod.succeeds("grep -rq Bind:$NAME /var/lib/cri-janitor"));
+        until("a copy is kept", || {
+            pod.succeeds("grep -rq Bind:$NAME /var/lib/cri-janitor")
+        });
         pod.sh(damage);
         pod.delete();
         pod
     };
-    for pod in [lose("empty", ": >$VOLUME/../vol_data.json"), lose("lost", "rm $VOLUME/../vol_data.json")] {
+    for pod in [
+        lose("empty", ": >$VOLUME/../vol_data.json"),
+        lose("lost", "rm $VOLUME/../vol_data.json"),
+    ] {
         pod.await_gone();
         pod.await_event(&["Repaired"], &["vol_data.json"]);
         until("the copy is dropped", || {
@@ -196,8 +228,14 @@ pub fn metrics_count_calls_repairs_and_stuck_pods(name: &str) {
         until(&format!("{series} counts"), || metric(series) > 0.0);
     }
     let (_, metrics) = http_get("/metrics");
-    assert!(!metrics.contains(name) && !metrics.contains(&freed.uid), "a label is unbounded:\n{metrics}");
-    assert!(!freed.succeeds("curl -s 10.88.255.1:9464/metrics"), "metrics are served beyond loopback");
+    assert!(
+        !metrics.contains(name) && !metrics.contains(&freed.uid),
+        "a label is unbounded:\n{metrics}"
+    );
+    assert!(
+        !freed.succeeds("curl -s 10.88.255.1:9464/metrics"),
+        "metrics are served beyond loopback"
+    );
     let mut stuck = stuck;
     stuck.lift_fault();
     stuck.await_gone();
@@ -216,7 +254,11 @@ pub fn health_follows_the_runtime(_: &str) {
 fn await_condition(status: &str) -> serde_json::Value {
     eventually(|| {
         let condition = api::condition(&api::get(api::NODE).unwrap(), "TeardownStuck");
-        if condition["status"] == status { Ok(condition) } else { Err(format!("the condition is {condition}")) }
+        if condition["status"] == status {
+            Ok(condition)
+        } else {
+            Err(format!("the condition is {condition}"))
+        }
     })
 }
 
@@ -225,17 +267,29 @@ pub fn node_condition_is_true_to_the_node_across_restarts(name: &str) {
     let mut pod = finalizer(name);
     pod.delete();
     // The kubelet's own delete moves the pod's deadline, which is all that a restarted proxy has to go by.
-    until("the kubelet is done", || pod.object().unwrap()["metadata"]["deletionGracePeriodSeconds"] == 0);
-    until("the pod is stuck by that deadline", || cli::json(&format!("explain {name}"))["stuck"] == true);
+    until("the kubelet is done", || {
+        pod.object().unwrap()["metadata"]["deletionGracePeriodSeconds"] == 0
+    });
+    until("the pod is stuck by that deadline", || {
+        cli::json(&format!("explain {name}"))["stuck"] == true
+    });
     let set = await_condition("True");
     assert!(set["message"].as_str().unwrap().contains(name), "{set}");
     janitor::kill();
     janitor::start(&[]);
-    throughout(WATCH / 4, || assert_eq!(await_condition("True")["lastTransitionTime"], set["lastTransitionTime"]));
+    throughout(WATCH / 4, || {
+        assert_eq!(
+            await_condition("True")["lastTransitionTime"],
+            set["lastTransitionTime"]
+        )
+    });
     // The pod goes while nothing watches.
     janitor::kill();
     pod.lift_fault();
     janitor::start(&[]);
     await_condition("False");
-    assert!(api::is_ready(&api::get(api::NODE).unwrap()), "the kubelet's conditions were replaced");
+    assert!(
+        api::is_ready(&api::get(api::NODE).unwrap()),
+        "the kubelet's conditions were replaced"
+    );
 }

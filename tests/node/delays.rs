@@ -22,6 +22,10 @@ fn timed(fate: Fate, pod: Pod) {
     while pod.object().is_some() && began.elapsed() < Duration::from_secs(60) {
         sleep(Duration::from_millis(50));
     }
-    node::note(&format!("delay: | {} | {fate:?} | {:.1} s |", pod.name, began.elapsed().as_secs_f64()));
+    node::note(&format!(
+        "delay: | {} | {fate:?} | {:.1} s |",
+        pod.name,
+        began.elapsed().as_secs_f64()
+    ));
     pod.await_gone();
 }

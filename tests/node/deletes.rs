@@ -42,7 +42,9 @@ pub fn mount_on_a_secret(name: &str) {
 
 /// The kubelet tears both down at once, and the first to be parked takes the other along.
 pub fn mounts_on_two_empty_dirs(name: &str) {
-    let mut pod = Spec::empty_dir(name).with_volume("w", json!({"emptyDir": {}})).start();
+    let mut pod = Spec::empty_dir(name)
+        .with_volume("w", json!({"emptyDir": {}}))
+        .start();
     pod.make_disk();
     pod.sh("mount --bind $DISK $VOLUME; mount --bind $DISK $VOLUME/../w");
     goes_with_its_files_kept(&pod);
@@ -64,15 +66,27 @@ pub fn healthy_scratch_is_deleted_at_once(name: &str) {
     let pod = spec.until_done().start();
     fill(&pod);
     pod.sh("touch $VOLUME/../w/file $VOLUME/done");
-    until("nothing is left of its emptyDirs", || pod.sh("ls -A $DIR/volumes/*empty-dir").is_empty());
-    assert_eq!(pod.sh("ls -d $DIR*"), pod.dir.to_str().unwrap(), "something was left to the kubelet's main loop");
+    until("nothing is left of its emptyDirs", || {
+        pod.sh("ls -A $DIR/volumes/*empty-dir").is_empty()
+    });
+    assert_eq!(
+        pod.sh("ls -d $DIR*"),
+        pod.dir.to_str().unwrap(),
+        "something was left to the kubelet's main loop"
+    );
     let log = node::log("kubelet");
-    let failed = log.lines().find(|line| line.contains(&pod.uid) && line.contains("UnmountVolume.TearDown failed"));
+    let failed = log
+        .lines()
+        .find(|line| line.contains(&pod.uid) && line.contains("UnmountVolume.TearDown failed"));
     assert_eq!(failed, None);
     pod.delete();
     pod.await_gone();
     pod.assert_no_event(ANY_REASON);
-    assert!(!janitor::action_log().iter().any(|entry| entry["pod"]["uid"] == pod.uid));
+    assert!(
+        !janitor::action_log()
+            .iter()
+            .any(|entry| entry["pod"]["uid"] == pod.uid)
+    );
 }
 
 /// A busy subPath holds the kubelet between its last call to the runtime and its delete.
@@ -83,12 +97,16 @@ pub fn mount_made_just_before_the_delete(name: &str) {
     fill(&pod);
     pod.make_disk();
     pod.delete();
-    until("the kubelet tears the pod's other volume down", || pod.succeeds("! ls $DIR/volumes/*projected/*"));
+    until("the kubelet tears the pod's other volume down", || {
+        pod.succeeds("! ls $DIR/volumes/*projected/*")
+    });
     let daemon = janitor::daemon();
     daemon.suspend();
     pod.sh("mount --mkdir --bind $DISK $VOLUME/data");
     pod.lift_fault();
-    until("the kubelet has deleted", || !pod.volume.exists() || !pod.disk.join("sub").exists());
+    until("the kubelet has deleted", || {
+        !pod.volume.exists() || !pod.disk.join("sub").exists()
+    });
     daemon.signal(Signal::SIGCONT);
     pod.assert_unharmed();
 }
@@ -114,14 +132,21 @@ pub fn mount_made_during_the_delete(name: &str) {
 fn await_without_a_pause(holds: impl Fn() -> bool) {
     let deadline = std::time::Instant::now() + crate::support::wait::deadline();
     while !holds() {
-        assert!(std::time::Instant::now() < deadline, "the kubelet has not begun to delete");
+        assert!(
+            std::time::Instant::now() < deadline,
+            "the kubelet has not begun to delete"
+        );
         std::thread::sleep(std::time::Duration::from_micros(200));
     }
 }
 
 pub fn pod_that_never_had_a_sandbox(name: &str) {
     let pod = Spec::empty_dir(name).waiting_for("/missing").create();
-    until("the volume is set up", || pod.dir.join("plugins/kubernetes.io~empty-dir/v/ready").exists());
+    until("the volume is set up", || {
+        pod.dir
+            .join("plugins/kubernetes.io~empty-dir/v/ready")
+            .exists()
+    });
     goes_with_its_files_kept(&nest_bind(pod));
 }
 
@@ -129,9 +154,13 @@ pub fn pod_that_never_had_a_sandbox(name: &str) {
 pub fn evicted_pod(name: &str) {
     let pod = nest_bind(Spec::empty_dir(name).limited_to_a_mebibyte().start());
     pod.sh("head -c 2M /dev/zero >$VOLUME/too-big");
-    until("the pod is evicted", || api::get(&pod.path()).unwrap()["status"]["reason"] == "Evicted");
+    until("the pod is evicted", || {
+        api::get(&pod.path()).unwrap()["status"]["reason"] == "Evicted"
+    });
     await_emptying(&pod);
-    until("its mounts are released", || node::mounts_with(&pod.uid).is_empty());
+    until("its mounts are released", || {
+        node::mounts_with(&pod.uid).is_empty()
+    });
     goes_with_its_files_kept(&pod);
 }
 
@@ -143,7 +172,8 @@ pub fn only_a_delete_moves_a_volume(name: &str) {
     let mut covered = Spec::empty_dir(&format!("{name}-covered")).start();
     covered.make_disk();
     covered.sh("mount --bind $DISK $VOLUME");
-    let mounts = || [&unmarked, &covered].map(|pod| node::mounts_with(&format!("{}/volumes", pod.uid)));
+    let mounts =
+        || [&unmarked, &covered].map(|pod| node::mounts_with(&format!("{}/volumes", pod.uid)));
     let before = mounts();
 
     let endpoint = node::kubelet_endpoint();
@@ -151,7 +181,9 @@ pub fn only_a_delete_moves_a_volume(name: &str) {
     orphan.force_delete();
     unmarked.sh("rm -r $DIR/plugins/kubernetes.io~empty-dir/v");
     node::start_kubelet(&endpoint);
-    until("the kubelet is through with the orphan", || !orphan.dir.exists() || !orphan.disk.join("sub").exists());
+    until("the kubelet is through with the orphan", || {
+        !orphan.dir.exists() || !orphan.disk.join("sub").exists()
+    });
     orphan.assert_unharmed();
     for pod in [&unmarked, &covered] {
         pod.await_restart(0);

@@ -15,7 +15,12 @@ pub fn uploading(name: &str, backing: Backing) -> Pod {
 fn keeps_its_mount(mut pod: Pod) {
     pod.delete();
     pod.await_event(&["TeardownBlocked"], &[csi::NAME, "at work"]);
-    throughout(WATCH / 4, || assert!(node::is_mounted(&pod.volume), "the mount was taken from its driver"));
+    throughout(WATCH / 4, || {
+        assert!(
+            node::is_mounted(&pod.volume),
+            "the mount was taken from its driver"
+        )
+    });
     pod.sh("rm $DISK.uploading");
     pod.keeps(pod.disk.join("uploaded"));
     pod.await_gone();

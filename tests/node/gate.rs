@@ -16,15 +16,33 @@ use crate::support::{api, cli, node};
 
 fn doctors_verdict() -> serde_json::Value {
     let report = cli::json("doctor");
-    report["checks"].as_array().unwrap().iter().find(|check| check["name"] == "guard").unwrap().clone()
+    report["checks"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|check| check["name"] == "guard")
+        .unwrap()
+        .clone()
 }
 
 /// With a limit, the kernel would let an open through unasked once the queue is full.
 pub fn its_queue_has_no_limit(_: &str) {
     let infos = fs::read_dir(format!("/proc/{}/fdinfo", gates()[0])).unwrap();
-    let infos: String = infos.flatten().filter_map(|info| fs::read_to_string(info.path()).ok()).collect();
-    let flags = infos.split_once("fanotify flags:").unwrap().1.split(' ').next().unwrap();
-    assert_ne!(u32::from_str_radix(flags, 16).unwrap() & libc::FAN_UNLIMITED_QUEUE, 0);
+    let infos: String = infos
+        .flatten()
+        .filter_map(|info| fs::read_to_string(info.path()).ok())
+        .collect();
+    let flags = infos
+        .split_once("fanotify flags:")
+        .unwrap()
+        .1
+        .split(' ')
+        .next()
+        .unwrap();
+    assert_ne!(
+        u32::from_str_radix(flags, 16).unwrap() & libc::FAN_UNLIMITED_QUEUE,
+        0
+    );
     assert_eq!(doctors_verdict()["status"], "ok");
 }
 
@@ -52,7 +70,10 @@ pub fn it_guards_between_two_agents(name: &str) {
     janitor::run_agent();
     pod.await_gone();
     pod.assert_no_event(&["FilesMayBeLost"]);
-    until("only the new agent's gate is left", || matches!(gates()[..], [only] if !old.contains(&only)));
+    until(
+        "only the new agent's gate is left",
+        || matches!(gates()[..], [only] if !old.contains(&only)),
+    );
 }
 
 pub fn it_warns_when_no_agent_follows(_: &str) {
@@ -75,27 +96,45 @@ pub fn a_delete_that_it_missed_is_a_warning(name: &str) {
     janitor::end_agent(Signal::SIGKILL);
     janitor::kill_gates();
     pod.delete();
-    until("the kubelet has wiped the disk", || !pod.disk.join("sub").exists());
+    until("the kubelet has wiped the disk", || {
+        !pod.disk.join("sub").exists()
+    });
     janitor::run_agent();
-    pod.await_event(&["FilesMayBeLost"], &[pod.volume.join("data").to_str().unwrap()]);
+    pod.await_event(
+        &["FilesMayBeLost"],
+        &[pod.volume.join("data").to_str().unwrap()],
+    );
     until("the pod goes", || pod.object().is_none());
     assert_eq!(cli::metric("possible_losses_total"), 1.0);
     assert!(cli::metric("last_possible_loss_time_seconds") > 0.0);
     let events = pod.events();
-    assert!(!events.iter().any(|it| it.reason == "Repaired" && it.message.contains("park the")), "{events:#?}");
+    assert!(
+        !events
+            .iter()
+            .any(|it| it.reason == "Repaired" && it.message.contains("park the")),
+        "{events:#?}"
+    );
 }
 
 /// Such a kernel refuses the mark.
 pub fn a_kernel_without_permission_events_is_named(_: &str) {
     janitor::end_agent(Signal::SIGTERM);
     janitor::kill_gates();
-    with_failing_call(libc::SYS_fanotify_mark, Errno::EINVAL, || janitor::start_agent(&[]));
+    with_failing_call(libc::SYS_fanotify_mark, Errno::EINVAL, || {
+        janitor::start_agent(&[])
+    });
     api::await_node_warning("GuardOff", "permission events");
     assert_eq!(cli::metric(r#"guard_off{reason="failed"}"#), 1.0);
     let (status, reason) = cli::http_get("/readyz");
-    assert!(status == 503 && reason.contains("permission events"), "{status} {reason}");
+    assert!(
+        status == 503 && reason.contains("permission events"),
+        "{status} {reason}"
+    );
     assert_eq!(cli::http_get("/healthz").0, 200);
     let verdict = doctors_verdict();
-    assert!(verdict["status"] == "fail" && verdict["fix"].as_str().unwrap().contains("proxy"), "{verdict}");
+    assert!(
+        verdict["status"] == "fail" && verdict["fix"].as_str().unwrap().contains("proxy"),
+        "{verdict}"
+    );
     janitor::end_agent(Signal::SIGTERM);
 }

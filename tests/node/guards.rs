@@ -26,12 +26,14 @@ fn stop_sandbox(pod: &Pod) {
 
 /// Where the kernel has `listmount`, the guard relies on it alone.
 pub fn a_folders_mounts_are_those_of_the_whole_table(_: &str) {
-    sh(r#"mkdir -p /var/lib/tree/{in/hidden,in/stacked,out/moved,in-2/other}; cd /var/lib/tree
+    sh(
+        r#"mkdir -p /var/lib/tree/{in/hidden,in/stacked,out/moved,in-2/other}; cd /var/lib/tree
           for point in in/hidden/below in/hidden in/stacked in/stacked out/moved in-2/other $'in/a b\n\\\xff'; do
             mount --mkdir -t tmpfs tmpfs "$point"
           done
           mount --mkdir --bind in/stacked in/slave; mount --make-slave in/slave; mount --mkdir --bind in-2 in/bind
-          mv out in/"#);
+          mv out in/"#,
+    );
     let folder = NodePath::from("/var/lib/tree/in");
     let whole = mountinfo::own().unwrap();
     let has_listmount = sh(r"printf '6.8\n%s\n' $(uname -r) | sort -V | head -n 1") == "6.8";
@@ -41,7 +43,9 @@ pub fn a_folders_mounts_are_those_of_the_whole_table(_: &str) {
         assert_eq!(part.within(&folder).count(), 8);
         assert!(part.within(&folder).eq(whole.within(&folder)), "{part:#?}");
         assert_eq!(part.trees_within(&folder), whole.trees_within(&folder));
-        assert!(part.resolve(&folder).is_some() && !part.has_any_within("/var/lib/tree/in-2".as_ref()));
+        assert!(
+            part.resolve(&folder).is_some() && !part.has_any_within("/var/lib/tree/in-2".as_ref())
+        );
     }
     // The caller must not take a folder that a mount covers for one without mounts.
     assert!(subtree::below(&[&folder.join("hidden")]).is_err());
@@ -80,22 +84,50 @@ pub fn no_start_on_a_volume_that_a_repair_unmounted(name: &str) {
     until("the volume is unmounted", || !node::is_mounted(&pod.volume));
 
     let config = cri::sandbox_config(&pod);
-    let start = cri::call(cri::v1(SOCKET).run_pod_sandbox(RunPodSandboxRequest { config, ..Default::default() }));
+    let start = cri::call(cri::v1(SOCKET).run_pod_sandbox(RunPodSandboxRequest {
+        config,
+        ..Default::default()
+    }));
     let refusal = start.expect_err("the pod started on a bare folder");
-    assert!(refusal.message().contains("was unmounted when this pod had finished"), "{refusal:?}");
+    assert!(
+        refusal
+            .message()
+            .contains("was unmounted when this pod had finished"),
+        "{refusal:?}"
+    );
     node::start_kubelet(SOCKET);
     until("the pod is deleted", || pod.object().is_none());
 }
 
 /// An unmount there would succeed, and leave the host's mount as it was.
 pub fn only_relays_in_a_mount_namespace_of_its_own(name: &str) {
-    janitor::start_as(Command::new("unshare").args(["-m", "--propagation", "slave", "cri-janitor", "serve"]));
+    janitor::start_as(Command::new("unshare").args([
+        "-m",
+        "--propagation",
+        "slave",
+        "cri-janitor",
+        "serve",
+    ]));
     let mut pod = busy_secret(name);
     pod.delete();
-    until("an event says so", || api::janitor_events().iter().any(|event| event.reason == "RelayOnly"));
+    until("an event says so", || {
+        api::janitor_events()
+            .iter()
+            .any(|event| event.reason == "RelayOnly")
+    });
     assert_eq!(cli::metric("relay_only"), 1.0);
-    until("the kubelet has tried", || !pod.dir.join("plugins/kubernetes.io~empty-dir/wrapped_v").exists());
-    throughout(WATCH / 4, || assert!(!janitor::action_log().iter().any(|entry| entry["pod"]["uid"] == pod.uid)));
+    until("the kubelet has tried", || {
+        !pod.dir
+            .join("plugins/kubernetes.io~empty-dir/wrapped_v")
+            .exists()
+    });
+    throughout(WATCH / 4, || {
+        assert!(
+            !janitor::action_log()
+                .iter()
+                .any(|entry| entry["pod"]["uid"] == pod.uid)
+        )
+    });
     pod.lift_fault();
     pod.await_gone();
     keeps_its_files(&bind_in_emptydir(&format!("{name}-exposed")));
@@ -104,7 +136,9 @@ pub fn only_relays_in_a_mount_namespace_of_its_own(name: &str) {
 #[track_caller]
 pub fn keeps_its_files(pod: &Pod) {
     pod.delete();
-    until("the kubelet is through with the volume", || !pod.dir.exists() || !pod.disk.join("sub").exists());
+    until("the kubelet is through with the volume", || {
+        !pod.dir.exists() || !pod.disk.join("sub").exists()
+    });
     pod.assert_unharmed();
 }
 
@@ -130,15 +164,24 @@ pub fn many_namespaces_follow_the_hosts_mounts(name: &str) {
     let follow = || {
         let mut agent = Command::new("unshare");
         Process::spawn(
-            agent.args(["-m", "--propagation", "slave", "sleep", "infinity"]).stdin(Stdio::null()),
+            agent
+                .args(["-m", "--propagation", "slave", "sleep", "infinity"])
+                .stdin(Stdio::null()),
             "holders",
         )
     };
     let agents: Vec<_> = (0..24).map(|_| follow()).collect();
     let read = |agent: &Process, file| fs::read_to_string(format!("/proc/{agent}/{file}")).unwrap();
-    until("each has its namespace", || agents.iter().all(|agent| read(agent, "comm") == "sleep\n"));
+    until("each has its namespace", || {
+        agents.iter().all(|agent| read(agent, "comm") == "sleep\n")
+    });
     let pod = rbind_in_emptydir(name);
-    let holders = || agents.iter().filter(|agent| read(agent, "mountinfo").contains(&pod.uid)).count();
+    let holders = || {
+        agents
+            .iter()
+            .filter(|agent| read(agent, "mountinfo").contains(&pod.uid))
+            .count()
+    };
     assert_eq!(holders(), agents.len());
     pod.delete();
     pod.await_gone();

@@ -37,28 +37,58 @@ struct Shapes {
 impl Shapes {
     /// None for a call that only starts the program, or wakes a thread.
     fn of(&mut self, call: &Call) -> Option<String> {
-        if ["/lib", "/usr", "/etc/ld.so", "anon_inode", "/dev/", "/var/log", "/proc/self/maps", "/proc/sys/"]
-            .iter()
-            .any(|dull| call.about.starts_with(dull))
+        if [
+            "/lib",
+            "/usr",
+            "/etc/ld.so",
+            "anon_inode",
+            "/dev/",
+            "/var/log",
+            "/proc/self/maps",
+            "/proc/sys/",
+        ]
+        .iter()
+        .any(|dull| call.about.starts_with(dull))
         {
             return None;
         }
         // Each is one request to the runtime, the API server or a driver.
         if call.name == "write" && call.about.starts_with("socket:") {
             self.socket_writes += 1;
-            return Some(format!("{} write request {}", call.caller, self.socket_writes.min(40)));
+            return Some(format!(
+                "{} write request {}",
+                call.caller,
+                self.socket_writes.min(40)
+            ));
         }
-        let parts = Path::new(&call.about).iter().map(|part| part.to_str().unwrap());
-        let mut parts: Vec<_> =
-            parts.map(|part| if part.contains(|c: char| c.is_ascii_digit()) { "#" } else { part }).collect();
+        let parts = Path::new(&call.about)
+            .iter()
+            .map(|part| part.to_str().unwrap());
+        let mut parts: Vec<_> = parts
+            .map(|part| {
+                if part.contains(|c: char| c.is_ascii_digit()) {
+                    "#"
+                } else {
+                    part
+                }
+            })
+            .collect();
         // One piece of code walks all of a tree, and only what it opens by name has code of its own.
         let is_a_walk = call.caller == "inspect" || ["list", "stat", "unlink"].contains(&call.name);
-        if is_a_walk && (call.about.starts_with("/var/lib/kubelet/pods/") || call.about.starts_with("/sys/fs/cgroup")) {
+        if is_a_walk
+            && (call.about.starts_with("/var/lib/kubelet/pods/")
+                || call.about.starts_with("/sys/fs/cgroup"))
+        {
             parts.truncate(5);
         } else if parts.len() > 5 {
             parts.drain(4..parts.len() - 1);
         }
-        Some(format!("{} {} {}", call.caller, call.name, parts.iter().collect::<PathBuf>().display()))
+        Some(format!(
+            "{} {} {}",
+            call.caller,
+            call.name,
+            parts.iter().collect::<PathBuf>().display()
+        ))
     }
 }
 
@@ -91,7 +121,9 @@ impl Fault<'_> {
         let hits = self.hits.clone();
         let mut shapes = Shapes::default();
         self.injector.set(move |call| {
-            hits.lock().unwrap().insert(shapes.of(call).filter(|shape| failing.contains(shape))?);
+            hits.lock()
+                .unwrap()
+                .insert(shapes.of(call).filter(|shape| failing.contains(shape))?);
             Some(errno)
         });
         let result = step();
@@ -100,15 +132,27 @@ impl Fault<'_> {
     }
 
     fn run(&self, arguments: &str) -> cli::Run {
-        let is_among_them = |name: &str| self.failing.iter().any(|shape| shape.split(' ').nth(1) == Some(name));
-        self.during(|| self.injector.cover_only(is_among_them, || cli::run(arguments)))
+        let is_among_them = |name: &str| {
+            self.failing
+                .iter()
+                .any(|shape| shape.split(' ').nth(1) == Some(name))
+        };
+        self.during(|| {
+            self.injector
+                .cover_only(is_among_them, || cli::run(arguments))
+        })
     }
 }
 
 /// Runs `round` with each shape failing alone, and then with several at once.
 fn fail_in_turn(injector: &Injector, shapes: &BTreeSet<String>, mut round: impl FnMut(&Fault)) {
-    let with =
-        |texts: &[&str]| shapes.iter().filter(|shape| texts.iter().any(|text| shape.contains(text))).cloned().collect();
+    let with = |texts: &[&str]| {
+        shapes
+            .iter()
+            .filter(|shape| texts.iter().any(|text| shape.contains(text)))
+            .cloned()
+            .collect()
+    };
     let mut rng = fastrand::Rng::with_seed(1);
     let mut faults: Vec<Vec<String>> = shapes.iter().map(|shape| vec![shape.clone()]).collect();
     faults.extend([
@@ -120,23 +164,37 @@ fn fail_in_turn(injector: &Injector, shapes: &BTreeSet<String>, mut round: impl 
     node::note(&format!("the kinds of call are {shapes:#?}"));
     let hits = Arc::new(Mutex::new(BTreeSet::new()));
     for failing in faults {
-        let errno = *rng.choice(&[Errno::EMFILE, Errno::EIO, Errno::ENOMEM]).unwrap();
-        let fault = Fault { injector, failing, errno, hits: &hits };
+        let errno = *rng
+            .choice(&[Errno::EMFILE, Errno::EIO, Errno::ENOMEM])
+            .unwrap();
+        let fault = Fault {
+            injector,
+            failing,
+            errno,
+            hits: &hits,
+        };
         if let Err(failure) = catch(|| round(&fault)) {
             panic!("with {errno} from {:#?}: {failure}", fault.failing);
         }
     }
     let hits = hits.lock().unwrap().len();
-    node::note(&format!("{hits} of {} kinds of call failed in turn", shapes.len()));
+    node::note(&format!(
+        "{hits} of {} kinds of call failed in turn",
+        shapes.len()
+    ));
     assert!(hits > 50, "only {hits} kinds of call were made to fail");
 }
 
 /// Pods that no sweep may touch, each for another reason. The kubelet is stopped, so that they stay as they are.
 fn start_untouchables(name: &str) -> Vec<Pod> {
     let name = |suffix| format!("{name}-{suffix}");
-    let live = held(nest_bind(Spec::empty_dir(&name("live")).start()), |pod| pod.running().rootfs.join("bin/busybox"));
+    let live = held(nest_bind(Spec::empty_dir(&name("live")).start()), |pod| {
+        pod.running().rootfs.join("bin/busybox")
+    });
     let in_grace = held(
-        Spec::memory(&name("in-grace")).set("/spec", json!({"terminationGracePeriodSeconds": 9000})).start(),
+        Spec::memory(&name("in-grace"))
+            .set("/spec", json!({"terminationGracePeriodSeconds": 9000}))
+            .start(),
         |pod| pod.volume.clone(),
     );
     let waiting = untouched::start_static_pod_with_no_mirror(&name("static"));
@@ -151,14 +209,20 @@ fn start_untouchables(name: &str) -> Vec<Pod> {
         cri::stop_sandbox(node::runtime_socket(), &pod.running().sandbox);
         pod.sh("umount $DIR/volumes/*projected/*");
     }
-    [&busy_disk, &uploading, &still_runs].into_iter().for_each(Pod::force_delete);
+    [&busy_disk, &uploading, &still_runs]
+        .into_iter()
+        .for_each(Pod::force_delete);
     let mut pods = vec![live, in_grace, still_runs];
     for pod in &mut pods {
         pod.requires("its processes or its address are gone", |pod| {
-            pod.running().process.is_alive() && pod.running().shim.is_alive() && pod.running().has_lease()
+            pod.running().process.is_alive()
+                && pod.running().shim.is_alive()
+                && pod.running().has_lease()
         });
     }
-    pods.into_iter().chain([waiting, no_del, busy_disk, uploading]).collect()
+    pods.into_iter()
+        .chain([waiting, no_del, busy_disk, uploading])
+        .collect()
 }
 
 /// The folder of a pod that is gone, with repairs that do harm if a step of theirs is left out.
@@ -176,14 +240,22 @@ impl Orphan {
 
     /// As an earlier round of repairs would have left it.
     fn parked(self) -> Self {
-        self.0.sh(&format!("mkdir -p {PARKED}; mv $VOLUME {PARKED}/$POD,1,parked,kubernetes.io~empty-dir,v"));
+        self.0.sh(&format!(
+            "mkdir -p {PARKED}; mv $VOLUME {PARKED}/$POD,1,parked,kubernetes.io~empty-dir,v"
+        ));
         self
     }
 
     fn assert_unharmed(&self) {
         let is_handed_back = |mount: &String| mount.contains(".handed-back-");
-        assert!(!node::mounts_with(&self.0.uid).iter().any(is_handed_back), "a mount was handed to the kubelet");
-        assert!(self.0.disk.join("m/in-submount").exists(), "the host's own mount went");
+        assert!(
+            !node::mounts_with(&self.0.uid).iter().any(is_handed_back),
+            "a mount was handed to the kubelet"
+        );
+        assert!(
+            self.0.disk.join("m/in-submount").exists(),
+            "the host's own mount went"
+        );
         let search = format!("grep -rqs only-copy-$POD $DIR/volumes/*nfs {QUARANTINE}");
         assert!(self.0.succeeds(&search), "the only copy is lost");
     }
@@ -200,42 +272,81 @@ impl Orphan {
 fn planned(sweep: &cli::Run) -> BTreeSet<String> {
     let report = serde_json::from_str(&sweep.stdout).unwrap_or_default();
     let repair = |finding: &Value| {
-        Some(format!("{} {}: {}", finding["pod"]["uid"], finding["path"], finding["action"].as_str()?))
+        Some(format!(
+            "{} {}: {}",
+            finding["pod"]["uid"],
+            finding["path"],
+            finding["action"].as_str()?
+        ))
     };
-    cli::findings(&report).into_iter().filter_map(repair).collect()
+    cli::findings(&report)
+        .into_iter()
+        .filter_map(repair)
+        .collect()
 }
 
 pub fn no_failed_call_leads_a_sweep_to_harm(name: &str) {
     let pods = start_untouchables(name);
-    sh(&format!("mkdir -p {0}/{name}/m; cd {0}/{name}; mount -t tmpfs tmpfs m; touch m/in-submount", node::DISKS));
+    sh(&format!(
+        "mkdir -p {0}/{name}/m; cd {0}/{name}; mount -t tmpfs tmpfs m; touch m/in-submount",
+        node::DISKS
+    ));
     let injector = Injector::new();
-    let other_mounts =
-        || node::mounts_with("").into_iter().filter(|line| !line.contains("0bad0bad")).collect::<Vec<_>>();
+    let other_mounts = || {
+        node::mounts_with("")
+            .into_iter()
+            .filter(|line| !line.contains("0bad0bad"))
+            .collect::<Vec<_>>()
+    };
     let before = other_mounts();
     let assert_untouched = || {
         let now = other_mounts();
         let changed: Vec<_> = before.iter().filter(|mount| !now.contains(mount)).collect();
-        assert!(changed.is_empty(), "these mounts were changed: {changed:#?}");
+        assert!(
+            changed.is_empty(),
+            "these mounts were changed: {changed:#?}"
+        );
         pods[..3].iter().for_each(Pod::assert_unharmed);
     };
 
     // A look costs a fifth of a whole sweep, so what fails in one is judged by the plan that follows from it.
     let orphans = [Orphan::plant(name), Orphan::plant(name).parked()];
-    until("the folders of the two finished pods count as orphaned", || {
-        planned(&cli::run(LOOK)).iter().filter(|repair| repair.contains("kubernetes.io~projected")).count() == 2
-    });
+    until(
+        "the folders of the two finished pods count as orphaned",
+        || {
+            planned(&cli::run(LOOK))
+                .iter()
+                .filter(|repair| repair.contains("kubernetes.io~projected"))
+                .count()
+                == 2
+        },
+    );
     let mut sound_plan = BTreeSet::new();
-    let of_a_look = record(&injector, || sound_plan = planned(&injector.cover(|| cli::run(LOOK))));
-    assert!(sound_plan.iter().any(|repair| repair.ends_with("after cutting propagation")), "{sound_plan:#?}");
+    let of_a_look = record(&injector, || {
+        sound_plan = planned(&injector.cover(|| cli::run(LOOK)))
+    });
+    assert!(
+        sound_plan
+            .iter()
+            .any(|repair| repair.ends_with("after cutting propagation")),
+        "{sound_plan:#?}"
+    );
     fail_in_turn(&injector, &of_a_look, |fault| {
         let plan = planned(&fault.run(LOOK));
         let unsound: Vec<_> = plan.difference(&sound_plan).collect();
-        assert!(unsound.is_empty(), "the fault leads to other repairs: {unsound:#?}");
+        assert!(
+            unsound.is_empty(),
+            "the fault leads to other repairs: {unsound:#?}"
+        );
     });
 
     let mut of_a_sweep = record(&injector, || drop(injector.cover(|| cli::run(SWEEP))));
     for orphan in orphans {
-        assert_eq!(node::mounts_with(&orphan.0.uid), [""; 0], "a sweep with no fault frees it");
+        assert_eq!(
+            node::mounts_with(&orphan.0.uid),
+            [""; 0],
+            "a sweep with no fault frees it"
+        );
         orphan.assert_unharmed();
     }
     assert_untouched();
@@ -252,8 +363,15 @@ pub fn no_failed_call_leads_a_sweep_to_harm(name: &str) {
         Orphan::remove_all();
         let orphan = Orphan::plant(name);
         let is_of_one_pod = fault.failing.iter().all(|shape| of_one_pod.contains(shape));
-        let sweep = fault.run(&if is_of_one_pod { alone(&orphan) } else { SWEEP.into() });
-        assert!(!sweep.stderr.contains("still changes"), "the sweep went round in circles");
+        let sweep = fault.run(&if is_of_one_pod {
+            alone(&orphan)
+        } else {
+            SWEEP.into()
+        });
+        assert!(
+            !sweep.stderr.contains("still changes"),
+            "the sweep went round in circles"
+        );
         orphan.assert_unharmed();
         assert_untouched();
     });
@@ -277,18 +395,30 @@ fn fail_each_call_of_the_guard(name: &str, first_missing_call: u32) {
     let _runtime = DyingRuntime::start();
     // With no way to the runtime's namespaces it makes no sweep, which could make up for the guard.
     let proxy = injector.cover(|| {
-        without_calls_from(first_missing_call, || janitor::start(&["--runtime-endpoint", DyingRuntime::SOCKET]))
+        without_calls_from(first_missing_call, || {
+            janitor::start(&["--runtime-endpoint", DyingRuntime::SOCKET])
+        })
     });
     let stop = || cri::try_stop_sandbox(SOCKET, &pod.running().sandbox).is_ok();
-    let reaches_the_runtime = || cri::create_container_fails_with(SOCKET, &pod).contains("find sandbox");
+    let reaches_the_runtime =
+        || cri::create_container_fails_with(SOCKET, &pod).contains("find sandbox");
     let is_in_place = || node::is_mounted(&pod.volume.join("data"));
     assert!(stop() && reaches_the_runtime());
-    let shapes = record(&injector, || assert!(stop() && !is_in_place() && reaches_the_runtime() && is_in_place()));
+    let shapes = record(&injector, || {
+        assert!(stop() && !is_in_place() && reaches_the_runtime() && is_in_place())
+    });
     fail_in_turn(&injector, &shapes, |fault| {
         fault.during(|| assert!(!stop() || !is_in_place(), "the stop succeeded unparked"));
         until("a stop succeeds", stop);
-        fault.during(|| assert!(!reaches_the_runtime() || is_in_place(), "a container came without its volume"));
-        until("the volume is back", || reaches_the_runtime() && is_in_place());
+        fault.during(|| {
+            assert!(
+                !reaches_the_runtime() || is_in_place(),
+                "a container came without its volume"
+            )
+        });
+        until("the volume is back", || {
+            reaches_the_runtime() && is_in_place()
+        });
         assert!(proxy.is_alive(), "the proxy died");
     });
     pod.assert_unharmed();
@@ -298,7 +428,9 @@ fn fail_each_call_of_the_guard(name: &str, first_missing_call: u32) {
 pub fn an_old_kernels_table_is_read_again_after_an_unmount(name: &str) {
     let mut pod = Spec::empty_dir(name).start();
     pod.make_disk();
-    pod.sh("mount --mkdir --bind $DISK $DIR/elsewhere/data; mount --mkdir -t tmpfs tmpfs $DIR/other");
+    pod.sh(
+        "mount --mkdir --bind $DISK $DIR/elsewhere/data; mount --mkdir -t tmpfs tmpfs $DIR/other",
+    );
     node::stop("kubelet");
     cri::stop_sandbox(node::runtime_socket(), &pod.running().sandbox);
     let injector = Injector::new();
@@ -313,10 +445,15 @@ pub fn an_old_kernels_table_is_read_again_after_an_unmount(name: &str) {
     let mut disturb = Some(pod.command("mv $DIR/elsewhere $VOLUME/; umount $DIR/other"));
     injector.set(move |call| {
         let table = fs::read("/proc/self/mountinfo").unwrap();
-        let is_at_its_end =
-            || fs::read_to_string(&call.fdinfo).unwrap().starts_with(&format!("pos:\t{}\n", table.len()));
+        let is_at_its_end = || {
+            fs::read_to_string(&call.fdinfo)
+                .unwrap()
+                .starts_with(&format!("pos:\t{}\n", table.len()))
+        };
         if call.name == "read" && call.about.ends_with("/mountinfo") && is_at_its_end() {
-            disturb.take().map(|mut script| output(&mut script).unwrap());
+            disturb
+                .take()
+                .map(|mut script| output(&mut script).unwrap());
         }
         (call.name == "listmount").then_some(Errno::ENOSYS)
     });
@@ -333,15 +470,18 @@ pub fn an_unmount_follows_a_rename_in_a_parked_volume(name: &str) {
     let (renamed, renames) = mpsc::channel();
     let uid = pod.uid.clone();
     let unmounts = move || {
-        let is_one =
-            |it: &serde_json::Value| it["repair"] == "unmount" && it["phase"] == "intent" && it["pod"]["uid"] == uid;
+        let is_one = |it: &serde_json::Value| {
+            it["repair"] == "unmount" && it["phase"] == "intent" && it["pod"]["uid"] == uid
+        };
         janitor::action_log().into_iter().filter(is_one).count()
     };
     let begun = unmounts.clone();
     injector.set(move |call| {
         if call.caller == "act" && call.about.ends_with(",v/old") && begun() > 0 {
             let old = Path::new(&call.about);
-            renamed.send(fs::rename(old, old.with_file_name("new")).is_ok()).ok();
+            renamed
+                .send(fs::rename(old, old.with_file_name("new")).is_ok())
+                .ok();
         }
         None
     });
@@ -358,10 +498,15 @@ pub fn a_mount_that_gives_no_handle_is_unmounted(name: &str) {
     let point = pod.dir.join(format!("volume-subpaths/{name}/c/0"));
     pod.hold(&point);
     let stale = point.clone();
-    injector.set(move |call| (call.caller != "main" && stale == Path::new(&call.about)).then_some(Errno::ESTALE));
+    injector.set(move |call| {
+        (call.caller != "main" && stale == Path::new(&call.about)).then_some(Errno::ESTALE)
+    });
     pod.delete();
     until("it is unmounted", || {
-        injector.cover_only(|call| call == "open", || cli::run(&format!("{SWEEP} --pod {name}")));
+        injector.cover_only(
+            |call| call == "open",
+            || cli::run(&format!("{SWEEP} --pod {name}")),
+        );
         !node::is_mounted(&point)
     });
     pod.await_gone();
@@ -372,11 +517,16 @@ pub fn a_kill_goes_through_a_pidfd_where_the_kernel_has_them(name: &str) {
     let new = plant("new");
     let old = plant("old");
     let injector = Injector::new();
-    for (pod, missing, used) in [(new, "kill", "pidfd_send_signal"), (old, "pidfd_open", "kill")] {
+    for (pod, missing, used) in [
+        (new, "kill", "pidfd_send_signal"),
+        (old, "pidfd_open", "kill"),
+    ] {
         let calls = Arc::new(Mutex::new(BTreeSet::new()));
         let seen = calls.clone();
         injector.set(move |call| {
-            seen.lock().unwrap().extend((call.caller == "act").then_some(call.name));
+            seen.lock()
+                .unwrap()
+                .extend((call.caller == "act").then_some(call.name));
             (call.caller == "act" && call.name == missing).then_some(Errno::ENOSYS)
         });
         pod.delete();

@@ -26,10 +26,15 @@ const PODS: &str = "/var/lib/kubelet/pods";
 fn make_pods(script: &str) {
     sh("rm -f /etc/kubernetes/manifests/*; kubectl delete pods --all");
     until("no pod has a folder", || {
-        sh(&format!("ls {PODS}/ | grep -vx -e cri-janitor -e lost+found || true")).is_empty()
+        sh(&format!(
+            "ls {PODS}/ | grep -vx -e cri-janitor -e lost+found || true"
+        ))
+        .is_empty()
     });
     node::stop("kubelet");
-    sh(&format!("cd {DISKS}; test -L {PODS} || umount -l {PODS} || true; rm -r {PODS}; {script}"));
+    sh(&format!(
+        "cd {DISKS}; test -L {PODS} || umount -l {PODS} || true; rm -r {PODS}; {script}"
+    ));
     node::start_kubelet(SOCKET);
 }
 
@@ -39,7 +44,9 @@ fn on_an_image(name: &str, mkfs: &str) -> String {
 
 /// Nothing of the pod may be left wherever the store is.
 fn leaves_no_trace(pod: &mut Pod) {
-    pod.may_leave("a folder in the store", |pod| pod.succeeds(&format!("find {PODS}/ -xdev -name \"$POD*\" | grep .")));
+    pod.may_leave("a folder in the store", |pod| {
+        pod.succeeds(&format!("find {PODS}/ -xdev -name \"$POD*\" | grep ."))
+    });
 }
 
 fn pods_go_and_keep_their_files(name: &str) {
@@ -47,14 +54,25 @@ fn pods_go_and_keep_their_files(name: &str) {
         let run = |drill: crate::drills::Drill| {
             scope.spawn(move || {
                 attempt(|| {
-                    let mut pod = (drill.plant)(&format!("{name}-{}", drill.name.replace('_', "-")));
+                    let mut pod =
+                        (drill.plant)(&format!("{name}-{}", drill.name.replace('_', "-")));
                     leaves_no_trace(&mut pod);
                     in_force_mode(drill.fate, pod);
                 })
             })
         };
-        let drills = named(&["bind_in_emptydir", "bind_over_emptydir", "rbind_in_emptydir", "files_under_mountpoint"]);
-        drills.into_iter().map(run).collect::<Vec<_>>().into_iter().for_each(|run| must(run.join().unwrap()));
+        let drills = named(&[
+            "bind_in_emptydir",
+            "bind_over_emptydir",
+            "rbind_in_emptydir",
+            "files_under_mountpoint",
+        ]);
+        drills
+            .into_iter()
+            .map(run)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|run| must(run.join().unwrap()));
     });
 }
 
@@ -67,14 +85,24 @@ pub fn pods_on_a_tmpfs(name: &str) {
     pods_go_and_keep_their_files(name);
     until("the pod is gone", || !kept.dir.exists());
     let listed = cli::json("quarantine list");
-    let parked = listed["items"].as_array().unwrap().iter().find(|item| item["kind"] == "parked").unwrap();
+    let parked = listed["items"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|item| item["kind"] == "parked")
+        .unwrap();
     node::start_kubelet(SOCKET);
     let mut bystander = Spec::secret(&format!("{name}-bystander")).start();
     leaves_no_trace(&mut bystander);
     bystander.delete();
     // That takes the kubelet's housekeeping.
     bystander.await_gone();
-    assert!(Path::new(parked["path"].as_str().unwrap()).join("empty").exists(), "the kubelet has been in the store");
+    assert!(
+        Path::new(parked["path"].as_str().unwrap())
+            .join("empty")
+            .exists(),
+        "the kubelet has been in the store"
+    );
     kept.assert_unharmed();
     kept.lift_fault();
     leaves_no_trace(&mut kept);
@@ -95,19 +123,34 @@ pub fn pods_behind_a_symlink(name: &str) {
 pub fn a_pods_volumes_on_a_mount_of_their_own(name: &str) {
     let mut pod = Spec::empty_dir(name).start();
     pod.make_disk();
-    pod.sh("mount --bind $VOLUME/.. $VOLUME/..; mkdir $VOLUME/data; mount --bind $DISK $VOLUME/data");
+    pod.sh(
+        "mount --bind $VOLUME/.. $VOLUME/..; mkdir $VOLUME/data; mount --bind $DISK $VOLUME/data",
+    );
     pod.delete();
     pod.await_gone();
 }
 
 /// The kubelet releases a quota only if it finds the quota's project at the volume's path.
 pub fn empty_dir_with_a_project_quota(name: &str) {
-    make_pods(&on_an_image(name, &format!("truncate -s 300M {name}.img; mkfs.xfs -q")));
-    let join =
-        |project, folder: &Path| sh(&format!("xfs_io -c 'chproj {project}' -c 'chattr +P' {}", folder.display()));
+    make_pods(&on_an_image(
+        name,
+        &format!("truncate -s 300M {name}.img; mkfs.xfs -q"),
+    ));
+    let join = |project, folder: &Path| {
+        sh(&format!(
+            "xfs_io -c 'chproj {project}' -c 'chattr +P' {}",
+            folder.display()
+        ))
+    };
     // The whole disk has a project too, so that no folder takes the volume without more ado.
-    until("the store is made", || Path::new(PODS).join("cri-janitor/volumes/cri-janitor/parked/v1").exists());
-    sh(&format!("xfs_io -c 'chproj -R 7' -c 'chattr -D +P' {PODS} || true"));
+    until("the store is made", || {
+        Path::new(PODS)
+            .join("cri-janitor/volumes/cri-janitor/parked/v1")
+            .exists()
+    });
+    sh(&format!(
+        "xfs_io -c 'chproj -R 7' -c 'chattr -D +P' {PODS} || true"
+    ));
     let mut pod = bind_in_emptydir(name);
     join(1048577, &pod.volume);
     let project = |pod: &Pod| pod.sh("lsattr -pd $VOLUME | awk '{print $1}'");
@@ -119,7 +162,10 @@ pub fn empty_dir_with_a_project_quota(name: &str) {
     pod.await_restart(1);
     assert!(node::is_mounted(&pod.volume.join("data")));
     assert_eq!(project(&pod), "1048577");
-    assert!(pod.sh("lsattr -d $VOLUME/.. | cut -d' ' -f1").contains('P'), "a folder has lost its flag");
+    assert!(
+        pod.sh("lsattr -d $VOLUME/.. | cut -d' ' -f1").contains('P'),
+        "a folder has lost its flag"
+    );
     pod.await_ready();
     leaves_no_trace(&mut pod);
     pod.delete();
@@ -147,10 +193,17 @@ pub fn the_kubelets_own_quota_is_released(name: &str) {
 
 /// The scratch poses as a pod's folder, which the kubelet would read if it lay straight in `pods`.
 pub fn pods_disk_is_full(name: &str) {
-    make_pods(&on_an_image(name, &format!("truncate -s 16M {name}.img; mkfs.ext4 -q -m0 -b4096")));
+    make_pods(&on_an_image(
+        name,
+        &format!("truncate -s 16M {name}.img; mkfs.ext4 -q -m0 -b4096"),
+    ));
     let mut pod = bind_in_emptydir(name);
     pod.sh("mkdir $VOLUME/volumes; ln -s $DISK $VOLUME/volumes/kubernetes.io~empty-dir");
-    until("the store is made", || Path::new(PODS).join("cri-janitor/volumes/cri-janitor/spare").exists());
+    until("the store is made", || {
+        Path::new(PODS)
+            .join("cri-janitor/volumes/cri-janitor/spare")
+            .exists()
+    });
     node::stop("kubelet");
     janitor::stop();
     cri::stop_sandbox(node::runtime_socket(), &pod.running().sandbox);
@@ -162,7 +215,10 @@ pub fn pods_disk_is_full(name: &str) {
     until("the scratch is handed back", || {
         pod.succeeds("test -d $DIR.handed-back-*/scratch -o -d $DIR.handed-back-*/volumes")
     });
-    assert!(!pod.succeeds("test -e $DIR.handed-back-*/volumes"), "the kubelet would take the scratch for a pod");
+    assert!(
+        !pod.succeeds("test -e $DIR.handed-back-*/volumes"),
+        "the kubelet would take the scratch for a pod"
+    );
     sh(&format!("rm {PODS}/fill"));
     node::start_kubelet(SOCKET);
     leaves_no_trace(&mut pod);
@@ -171,16 +227,27 @@ pub fn pods_disk_is_full(name: &str) {
 
 /// The bind is still writable, so the kubelet could delete through it, and no rename can take it out of the way.
 pub fn pods_disk_goes_read_only(name: &str) {
-    make_pods(&on_an_image(name, &format!("truncate -s 16M {name}.img; mkfs.ext4 -q -e remount-ro")));
+    make_pods(&on_an_image(
+        name,
+        &format!("truncate -s 16M {name}.img; mkfs.ext4 -q -e remount-ro"),
+    ));
     let pod = bind_in_emptydir(name);
     // Linux 5.10 aborts, and then fails the remount for that very reason.
-    sh(&format!("sync -f {PODS}; mount -o remount,abort {PODS} || true; ! touch {PODS}/probe"));
+    sh(&format!(
+        "sync -f {PODS}; mount -o remount,abort {PODS} || true; ! touch {PODS}/probe"
+    ));
     pod.delete();
     pod.await_event(&["TeardownBlocked"], &["takes no writes"]);
-    cli::await_finding(&format!("explain {name}"), "read-only-disk", "takes no writes");
+    cli::await_finding(
+        &format!("explain {name}"),
+        "read-only-disk",
+        "takes no writes",
+    );
     pod.assert_unharmed();
     node::stop("kubelet");
-    sh(&format!("cd {DISKS}; umount -R {PODS}; e2fsck -y {name}.img || test $? = 1; mount -o loop {name}.img {PODS}"));
+    sh(&format!(
+        "cd {DISKS}; umount -R {PODS}; e2fsck -y {name}.img || test $? = 1; mount -o loop {name}.img {PODS}"
+    ));
     node::start_kubelet(SOCKET);
     pod.await_gone();
 }
@@ -188,14 +255,22 @@ pub fn pods_disk_goes_read_only(name: &str) {
 /// It was full before the action log could take its room.
 pub fn state_folder_is_full(name: &str) {
     janitor::stop();
-    sh("mount --mkdir -t tmpfs -o size=4k tmpfs /var/lib/cri-janitor; head -c 4k /dev/zero >/var/lib/cri-janitor/fill");
+    sh(
+        "mount --mkdir -t tmpfs -o size=4k tmpfs /var/lib/cri-janitor; head -c 4k /dev/zero >/var/lib/cri-janitor/fill",
+    );
     janitor::start(&[]);
     let pods = [bind_in_emptydir(name), busy_secret(&format!("{name}-busy"))];
     pods.iter().for_each(Pod::delete);
     pods.iter().for_each(Pod::await_gone);
     sh("mount -o remount,size=8M /var/lib/cri-janitor");
-    let is_logged = |pod: &Pod| janitor::action_log().iter().any(|entry| entry["pod"]["uid"] == pod.uid);
-    until("the records have reached the log", || pods.iter().all(is_logged));
+    let is_logged = |pod: &Pod| {
+        janitor::action_log()
+            .iter()
+            .any(|entry| entry["pod"]["uid"] == pod.uid)
+    };
+    until("the records have reached the log", || {
+        pods.iter().all(is_logged)
+    });
 }
 
 /// It is too large for a sweep, but the guard keeps only what it needs of it.
@@ -203,16 +278,30 @@ pub fn mount_table_is_over_the_limit(name: &str) {
     let healthy = Spec::secret(&format!("{name}-healthy")).start();
     let exposed = bind_in_emptydir(name);
     node::stop("kubelet");
-    [&healthy, &exposed].into_iter().for_each(|pod| cri::stop_sandbox(node::runtime_socket(), &pod.running().sandbox));
+    [&healthy, &exposed]
+        .into_iter()
+        .for_each(|pod| cri::stop_sandbox(node::runtime_socket(), &pod.running().sandbox));
     sh("mount --mkdir -t tmpfs --make-private tmpfs /run/deep");
     let path = |folder: &File| format!("/proc/self/fd/{}/{}", folder.as_raw_fd(), "x".repeat(250));
-    let deeper = |folder: File, _| fs::create_dir(path(&folder)).and_then(|()| File::open(path(&folder))).unwrap();
+    let deeper = |folder: File, _| {
+        fs::create_dir(path(&folder))
+            .and_then(|()| File::open(path(&folder)))
+            .unwrap()
+    };
     let folder = (0..2000).fold(File::open("/run/deep").unwrap(), deeper);
     fs::create_dir(path(&folder)).unwrap();
     for _ in 0..140 {
-        mount(Some("tmpfs"), &*path(&folder), Some("tmpfs"), MsFlags::empty(), None::<&str>).unwrap();
+        mount(
+            Some("tmpfs"),
+            &*path(&folder),
+            Some("tmpfs"),
+            MsFlags::empty(),
+            None::<&str>,
+        )
+        .unwrap();
     }
-    let stops = [&healthy, &exposed].map(|pod| cri::try_stop_sandbox(SOCKET, &pod.running().sandbox));
+    let stops =
+        [&healthy, &exposed].map(|pod| cri::try_stop_sandbox(SOCKET, &pod.running().sandbox));
     let refusal = cli::run("status").stderr;
     nix::mount::umount2("/run/deep", nix::mount::MntFlags::MNT_DETACH).unwrap();
     assert!(refusal.contains("over the limit of 64 MiB"), "{refusal}");

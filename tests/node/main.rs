@@ -78,17 +78,38 @@ fn main() -> ExitCode {
     let repair = |name| Suite::new(name, || serve_kubelet("repair"));
     let force = |name| Suite::new(name, || serve_kubelet("force"));
     let old_kubelet = |name, node| {
-        (repair(name).node(node).together(scenarios![relaying::pod_starts_and_goes]))
-            .together(judged(named(&["busy_secret", "bind_in_emptydir", "busy_rootfs"]), in_repair_mode))
+        (repair(name)
+            .node(node)
+            .together(scenarios![relaying::pod_starts_and_goes]))
+        .together(judged(
+            named(&["busy_secret", "bind_in_emptydir", "busy_rootfs"]),
+            in_repair_mode,
+        ))
     };
     let old_containerd = |name, node, prepare| {
-        let others = ["busy_secret", "bind_in_emptydir", "hung_shim", "hung_fuse_with_reader", "cni_del_fails"];
-        let live = ["sandbox_restart_nested", "crash_with_busy_rootfs", "hung_shim_of_live_pod"];
-        let of_the_runtime: Vec<_> = drills::runtime::ALL.iter().map(|drill| drill.name).collect();
+        let others = [
+            "busy_secret",
+            "bind_in_emptydir",
+            "hung_shim",
+            "hung_fuse_with_reader",
+            "cni_del_fails",
+        ];
+        let live = [
+            "sandbox_restart_nested",
+            "crash_with_busy_rootfs",
+            "hung_shim_of_live_pod",
+        ];
+        let of_the_runtime: Vec<_> = drills::runtime::ALL
+            .iter()
+            .map(|drill| drill.name)
+            .collect();
         let drills = named(&[&of_the_runtime, &others[..], &live].concat());
-        Suite::new(name, prepare).node(node).together(judged(drills, in_force_mode))
+        Suite::new(name, prepare)
+            .node(node)
+            .together(judged(drills, in_force_mode))
     };
-    let may_tempt_force = |drill: &drills::Drill| !matches!(drill.fate, Fate::Copes | Fate::Repaired);
+    let may_tempt_force =
+        |drill: &drills::Drill| !matches!(drill.fate, Fate::Copes | Fate::Repaired);
     let drivers = || {
         scenarios![
             drivers::driver_still_uploading,
@@ -97,7 +118,9 @@ fn main() -> ExitCode {
         ]
     };
     runner::main(vec![
-        Suite::new("injection", stay_out).slow().in_turn(scenarios![injection::no_failed_call_leads_a_sweep_to_harm]),
+        Suite::new("injection", stay_out)
+            .slow()
+            .in_turn(scenarios![injection::no_failed_call_leads_a_sweep_to_harm]),
         repair("control")
             .together(scenarios![
                 commands::explain_tells_the_stage_the_holder_and_whether_to_force,
@@ -128,22 +151,24 @@ fn main() -> ExitCode {
                 policy::rules_and_metrics_from_observe_to_force,
                 control::health_follows_the_runtime,
             ]),
-        Suite::new("sweep", stay_out).together(advice::followed(named(&advice::ONE_OF_EACH_STEP))).in_turn(scenarios![
-            leftovers::netns_and_lease_of_no_sandbox,
-            leftovers::shim_of_no_sandbox,
-            leftovers::sandbox_that_is_being_created,
-            leftovers::mount_leaked_into_an_agent,
-            leftovers::mount_hidden_from_the_kubelet,
-            leftovers::two_thousand_orphaned_folders,
-            leftovers::vol_data_with_no_copy,
-            leftovers::absent_csi_driver,
-            leftovers::cni_del_fails_unseen,
-            injection::a_mount_that_gives_no_handle_is_unmounted,
-            injection::a_kill_goes_through_a_pidfd_where_the_kernel_has_them,
-            leftovers::force_deleted_pod_still_runs,
-            leftovers::mount_table_doubles,
-            leftovers::list_reply_nears_its_limit,
-        ]),
+        Suite::new("sweep", stay_out)
+            .together(advice::followed(named(&advice::ONE_OF_EACH_STEP)))
+            .in_turn(scenarios![
+                leftovers::netns_and_lease_of_no_sandbox,
+                leftovers::shim_of_no_sandbox,
+                leftovers::sandbox_that_is_being_created,
+                leftovers::mount_leaked_into_an_agent,
+                leftovers::mount_hidden_from_the_kubelet,
+                leftovers::two_thousand_orphaned_folders,
+                leftovers::vol_data_with_no_copy,
+                leftovers::absent_csi_driver,
+                leftovers::cni_del_fails_unseen,
+                injection::a_mount_that_gives_no_handle_is_unmounted,
+                injection::a_kill_goes_through_a_pidfd_where_the_kernel_has_them,
+                leftovers::force_deleted_pod_still_runs,
+                leftovers::mount_table_doubles,
+                leftovers::list_reply_nears_its_limit,
+            ]),
         repair("layouts").in_turn(scenarios![
             layouts::a_pods_volumes_on_a_mount_of_their_own,
             layouts::pods_on_a_tmpfs,
@@ -164,10 +189,16 @@ fn main() -> ExitCode {
             gate::a_kernel_without_permission_events_is_named,
         ]),
         guarded(repair("proxied_gate")).slow(),
-        guarded(Suite::new("kubelet_1_29", run_agent)).node("--kubelet 1.29.4").slow(),
+        guarded(Suite::new("kubelet_1_29", run_agent))
+            .node("--kubelet 1.29.4")
+            .slow(),
         as_on_a_stock_node(Suite::new("stock_gate", stay_out)).slow(),
-        repair("races").together(scenarios![deletes::evicted_pod, helpers::recorded_path_is_there_or_missing]).in_turn(
-            scenarios![
+        repair("races")
+            .together(scenarios![
+                deletes::evicted_pod,
+                helpers::recorded_path_is_there_or_missing
+            ])
+            .in_turn(scenarios![
                 helpers::so_does_one_that_left_its_disk_mounted,
                 races::the_stop_parks_though_the_pods_lock_is_busy,
                 races::the_proxy_follows_a_kubelet_that_starts_later,
@@ -177,21 +208,25 @@ fn main() -> ExitCode {
                 injection::nor_on_a_kernel_without_listmount,
                 injection::an_unmount_follows_a_rename_in_a_parked_volume,
                 injection::an_old_kernels_table_is_read_again_after_an_unmount,
-            ],
-        ),
-        repair("repair").together(judged(drills::all(), in_repair_mode)).together(scenarios![
-            untouched::static_pod_before_its_start,
-            untouched::static_pod_with_no_mirror,
-            untouched::old_sandbox_is_collected,
-            relaying::exec_logs_and_port_forward,
-        ]),
+            ]),
+        repair("repair")
+            .together(judged(drills::all(), in_repair_mode))
+            .together(scenarios![
+                untouched::static_pod_before_its_start,
+                untouched::static_pod_with_no_mirror,
+                untouched::old_sandbox_is_collected,
+                relaying::exec_logs_and_port_forward,
+            ]),
         repair("causes")
             .together(scenarios![
                 causes::the_kubelets_error_is_passed_on_and_bundled,
                 causes::a_pending_call_is_named,
                 causes::dra_driver_is_gone
             ])
-            .in_turn(scenarios![causes::lease_was_never_filled_in, causes::list_is_over_its_limit]),
+            .in_turn(scenarios![
+                causes::lease_was_never_filled_in,
+                causes::list_is_over_its_limit
+            ]),
         repair("static_pods").with_cgroup_v1().in_turn(scenarios![
             causes::frozen_static_pod_is_replaced_with_no_api_server,
             causes::frozen_static_pod_is_listed_as_stuck_with_no_proxy,
@@ -204,15 +239,21 @@ fn main() -> ExitCode {
             .slow()
             .together(agent::judged(drills::all().collect()))
             .in_turn(scenarios![gate::it_warns_when_no_agent_follows]),
-        Suite::new("agent", run_agent).together(agent::judged(named(&agent::ONE_OF_EACH_KIND))).in_turn(scenarios![
-            agent::it_stands_by_while_the_kubelet_uses_a_proxy,
-            agent::a_proxy_that_no_kubelet_uses_switches_nothing_off,
-            agent::it_is_not_ready_while_its_sweeps_fail,
-            agent::a_proxy_repairs_nothing_until_the_agent_has_let_go,
-            agent::it_takes_its_condition_along_when_it_stops,
-        ]),
-        Suite::new("observe", || serve_kubelet("observe")).slow().together(observing::every_drill_that_sticks()),
-        repair("delays").slow().in_turn(delays::every_drill_that_goes()),
+        Suite::new("agent", run_agent)
+            .together(agent::judged(named(&agent::ONE_OF_EACH_KIND)))
+            .in_turn(scenarios![
+                agent::it_stands_by_while_the_kubelet_uses_a_proxy,
+                agent::a_proxy_that_no_kubelet_uses_switches_nothing_off,
+                agent::it_is_not_ready_while_its_sweeps_fail,
+                agent::a_proxy_repairs_nothing_until_the_agent_has_let_go,
+                agent::it_takes_its_condition_along_when_it_stops,
+            ]),
+        Suite::new("observe", || serve_kubelet("observe"))
+            .slow()
+            .together(observing::every_drill_that_sticks()),
+        repair("delays")
+            .slow()
+            .in_turn(delays::every_drill_that_goes()),
         repair("resting").slow().in_turn(scenarios![
             resting::a_container_dies_on_a_busy_rootfs,
             resting::a_mount_is_made,
@@ -221,14 +262,25 @@ fn main() -> ExitCode {
         ]),
         Suite::new("stalls", relaying::serve_a_stalling_runtime)
             .together(scenarios![relaying::statuses_of_twenty_pods_hang])
-            .in_turn(scenarios![relaying::passes_do_not_pile_up_on_a_slow_runtime]),
-        Suite::new("stock_runtime", stock::without_the_proxy).slow().in_turn(stock::runtime_troubles()),
-        Suite::new("proxied_runtime", stock::with_the_proxy).slow().in_turn(stock::runtime_troubles()),
-        Suite::new("proxied_api", stock::with_the_proxy).slow().in_turn(stock::api_troubles()).in_turn(scenarios![
-            credentials::https_proxy_is_used_as_the_kubelet_uses_it,
-            credentials::credential_plugin_hangs_and_recovers,
-        ]),
-        Suite::new("stock_api", stock::without_the_proxy).slow().in_turn(stock::api_troubles()),
+            .in_turn(scenarios![
+                relaying::passes_do_not_pile_up_on_a_slow_runtime
+            ]),
+        Suite::new("stock_runtime", stock::without_the_proxy)
+            .slow()
+            .in_turn(stock::runtime_troubles()),
+        Suite::new("proxied_runtime", stock::with_the_proxy)
+            .slow()
+            .in_turn(stock::runtime_troubles()),
+        Suite::new("proxied_api", stock::with_the_proxy)
+            .slow()
+            .in_turn(stock::api_troubles())
+            .in_turn(scenarios![
+                credentials::https_proxy_is_used_as_the_kubelet_uses_it,
+                credentials::credential_plugin_hangs_and_recovers,
+            ]),
+        Suite::new("stock_api", stock::without_the_proxy)
+            .slow()
+            .in_turn(stock::api_troubles()),
         repair("restarts").in_turn(scenarios![
             restarts::stuck_before_the_proxy_started,
             restarts::killed_while_a_live_pod_is_parked,
@@ -243,7 +295,9 @@ fn main() -> ExitCode {
             restarts::client_certificate_rotates,
             untouched::static_pod_from_a_folder_that_only_a_flag_names,
         ]),
-        force("force").together(drivers()).together(judged(drills::all().filter(may_tempt_force), in_force_mode)),
+        force("force")
+            .together(drivers())
+            .together(judged(drills::all().filter(may_tempt_force), in_force_mode)),
         repair("guards").in_turn(scenarios![
             guards::a_folders_mounts_are_those_of_the_whole_table,
             guards::mount_made_during_the_stop_is_parked,
@@ -254,17 +308,41 @@ fn main() -> ExitCode {
             guards::relays_when_no_look_succeeds,
             guards::many_namespaces_follow_the_hosts_mounts,
         ]),
-        old_containerd("containerd_1_7", "--containerd 1.7", || serve_on_an_old_kernel(AFTER_LINUX_5_4)).slow(),
-        old_containerd("containerd_1_6", "--containerd 1.6", || serve_on_an_old_kernel(AFTER_LINUX_4_18)).slow(),
-        Suite::new("runtimes", runtimes::serve_kubelet).slow().node("--runtimes").together(runtimes::scenarios()),
+        old_containerd("containerd_1_7", "--containerd 1.7", || {
+            serve_on_an_old_kernel(AFTER_LINUX_5_4)
+        })
+        .slow(),
+        old_containerd("containerd_1_6", "--containerd 1.6", || {
+            serve_on_an_old_kernel(AFTER_LINUX_4_18)
+        })
+        .slow(),
+        Suite::new("runtimes", runtimes::serve_kubelet)
+            .slow()
+            .node("--runtimes")
+            .together(runtimes::scenarios()),
         force("cgroup2").node("--cgroup2").together(judged(
-            named(&["frozen_unified_cgroup", "frozen_but_running", "busy_secret", "busy_rootfs", "hung_shim"]),
+            named(&[
+                "frozen_unified_cgroup",
+                "frozen_but_running",
+                "busy_secret",
+                "busy_rootfs",
+                "hung_shim",
+            ]),
             in_force_mode,
         )),
         (repair("docker").node("--docker --containerd 1.6 --kubelet 1.23.6"))
-            .together(judged(named(&["busy_secret", "bind_in_emptydir"]), in_repair_mode))
             .together(judged(
-                named(&["busy_rootfs", "busy_shm", "stacked_shm", "busy_netns", "stacked_netns"]),
+                named(&["busy_secret", "bind_in_emptydir"]),
+                in_repair_mode,
+            ))
+            .together(judged(
+                named(&[
+                    "busy_rootfs",
+                    "busy_shm",
+                    "stacked_shm",
+                    "busy_netns",
+                    "stacked_netns",
+                ]),
                 |_, pod| {
                     in_repair_mode(Fate::Copes, pod);
                 },
@@ -279,7 +357,9 @@ fn main() -> ExitCode {
             .in_turn(scenarios![docker::dead_sandbox_is_probed_once]),
         old_kubelet("kubelet_1_30", "--kubelet 1.30.3").slow(),
         old_kubelet("kubelet_1_23", "--kubelet 1.23.6 --containerd 1.7").slow(),
-        old_kubelet("kubelet_1_18", "--kubelet 1.18.8 --containerd 1.6").with_cgroup_v1().slow(),
+        old_kubelet("kubelet_1_18", "--kubelet 1.18.8 --containerd 1.6")
+            .with_cgroup_v1()
+            .slow(),
         matrix::suite(),
     ])
 }

@@ -70,9 +70,16 @@ fn frozen_filesystem(name: &str) {
     let script = "while echo >>/v/log; do sleep 2; done";
     let mut pod = Spec::csi(name, Backing::Block).script(script).start();
     pod.sh("fsfreeze --freeze $VOLUME");
-    until("the write blocks", || pod.succeeds("grep ^State:.D /proc/$PID/status"));
-    pod.cure = r#"eval "$(cri-janitor explain $NAME -o json | jq -r '.findings[0].command')""#.into();
-    pod.blamed = vec!["frozen filesystem".into(), "/v/log".into(), pod.running().process.to_string()];
+    until("the write blocks", || {
+        pod.succeeds("grep ^State:.D /proc/$PID/status")
+    });
+    pod.cure =
+        r#"eval "$(cri-janitor explain $NAME -o json | jq -r '.findings[0].command')""#.into();
+    pod.blamed = vec![
+        "frozen filesystem".into(),
+        "/v/log".into(),
+        pod.running().process.to_string(),
+    ];
     pod.may_leave("the disk staged", |pod| !drills::volumes::is_unstaged(pod));
     in_force_mode(Fate::Held, pod);
 }

@@ -17,16 +17,32 @@ pub fn odd_pods_and_a_locked_state_folder_stop_no_repair(name: &str) {
         "annotations": {"kubernetes.io/config.mirror": pod.uid, "cri-janitor/skip": "true"},
         "finalizers": ["example.com/keep"],
     });
-    let forged = Spec::empty_dir(&format!("{name}-forged")).set("/metadata", forged).create();
-    let endless = Spec::empty_dir(&format!("{name}-endless")).script("trap '' TERM; while :; do sleep 1; done");
-    let endless = endless.set("/spec", json!({"terminationGracePeriodSeconds": 5_000_000_000_u64})).start();
+    let forged = Spec::empty_dir(&format!("{name}-forged"))
+        .set("/metadata", forged)
+        .create();
+    let endless = Spec::empty_dir(&format!("{name}-endless"))
+        .script("trap '' TERM; while :; do sleep 1; done");
+    let endless = endless
+        .set(
+            "/spec",
+            json!({"terminationGracePeriodSeconds": 5_000_000_000_u64}),
+        )
+        .start();
     endless.delete();
 
     let as_nobody = "exec setpriv --reuid 65534 --regid 65534 --clear-groups";
     pod.sh("chmod 755 /var/lib/cri-janitor");
-    let mut lock = bash(&format!("{as_nobody} flock --no-fork /var/lib/cri-janitor sleep 9999"));
+    let mut lock = bash(&format!(
+        "{as_nobody} flock --no-fork /var/lib/cri-janitor sleep 9999"
+    ));
     let holder = Process::spawn(&mut lock, "neighbour");
-    let is_free = || Command::new("flock").args(["-n", "/var/lib/cri-janitor", "true"]).status().unwrap().success();
+    let is_free = || {
+        Command::new("flock")
+            .args(["-n", "/var/lib/cri-janitor", "true"])
+            .status()
+            .unwrap()
+            .success()
+    };
     until("the state folder is locked", || !is_free());
 
     pod.delete();

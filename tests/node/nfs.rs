@@ -23,16 +23,38 @@ struct Way {
     sub_path: bool,
 }
 
-const fn way(version: &'static str, recovery: &'static str, driver: Option<Backing>, sub_path: bool) -> Way {
-    Way { version, recovery, driver, sub_path }
+const fn way(
+    version: &'static str,
+    recovery: &'static str,
+    driver: Option<Backing>,
+    sub_path: bool,
+) -> Way {
+    Way {
+        version,
+        recovery,
+        driver,
+        sub_path,
+    }
 }
 
 /// Each fault gets one of these pairs, so it meets both values of every choice.
 const PAIRS: [[Way; 2]; 4] = [
-    [way("4.1", "hard", None, true), way("3", "soft", Some(Backing::Nfs), false)],
-    [way("3", "hard", None, false), way("4.1", "soft", Some(Backing::Nfs), true)],
-    [way("4.1", "hard", Some(Backing::Nfs), false), way("3", "soft", None, true)],
-    [way("3", "hard", Some(Backing::Nfs), true), way("4.1", "soft", None, false)],
+    [
+        way("4.1", "hard", None, true),
+        way("3", "soft", Some(Backing::Nfs), false),
+    ],
+    [
+        way("3", "hard", None, false),
+        way("4.1", "soft", Some(Backing::Nfs), true),
+    ],
+    [
+        way("4.1", "hard", Some(Backing::Nfs), false),
+        way("3", "soft", None, true),
+    ],
+    [
+        way("3", "hard", Some(Backing::Nfs), true),
+        way("4.1", "soft", None, false),
+    ],
 ];
 
 type Fault = fn(&Volume, &str, Judge);
@@ -48,7 +70,12 @@ pub fn in_repair_mode_scenarios() -> Vec<Scenario> {
         ("healthy", healthy),
     ];
     let mut scenarios = paired(&faults, in_repair_mode);
-    scenarios.push(scenario("staged", staged, way("4.1", "hard", Some(Backing::StagedNfs), false), in_repair_mode));
+    scenarios.push(scenario(
+        "staged",
+        staged,
+        way("4.1", "hard", Some(Backing::StagedNfs), false),
+        in_repair_mode,
+    ));
     scenarios
 }
 
@@ -62,13 +89,20 @@ pub fn in_force_mode_scenarios() -> Vec<Scenario> {
     ];
     let mut scenarios = paired(&faults, in_force_mode);
     let staged = way("3", "hard", Some(Backing::StagedNfs), true);
-    scenarios.push(scenario("forced_dirty", gone_with_dirty_pages, staged, in_force_mode));
+    scenarios.push(scenario(
+        "forced_dirty",
+        gone_with_dirty_pages,
+        staged,
+        in_force_mode,
+    ));
     scenarios
 }
 
 fn paired(faults: &[(&str, Fault)], judge: Judge) -> Vec<Scenario> {
     let pairs = faults.iter().zip(PAIRS.iter().cycle());
-    pairs.flat_map(|((name, fault), pair)| pair.map(|way| scenario(name, *fault, way, judge))).collect()
+    pairs
+        .flat_map(|((name, fault), pair)| pair.map(|way| scenario(name, *fault, way, judge)))
+        .collect()
 }
 
 fn scenario(fault_name: &str, fault: Fault, way: Way, judge: Judge) -> Scenario {
@@ -78,8 +112,21 @@ fn scenario(fault_name: &str, fault: Fault, way: Way, judge: Judge) -> Scenario 
         Some(_) => "_csi",
     };
     let sub_path = if way.sub_path { "_subpath" } else { "" };
-    let name = format!("nfs_{fault_name}_v{}_{}{driver}{sub_path}", &way.version[..1], way.recovery);
-    Scenario::new(name.leak(), move |name| fault(&Volume { server: Server::start(), way }, name, judge))
+    let name = format!(
+        "nfs_{fault_name}_v{}_{}{driver}{sub_path}",
+        &way.version[..1],
+        way.recovery
+    );
+    Scenario::new(name.leak(), move |name| {
+        fault(
+            &Volume {
+                server: Server::start(),
+                way,
+            },
+            name,
+            judge,
+        )
+    })
 }
 
 struct Volume {
@@ -90,7 +137,11 @@ struct Volume {
 impl Volume {
     /// Version 4 counts from the export.
     fn path(&self, below: &str) -> String {
-        let top = if self.way.version == "3" { self.server.export.to_str().unwrap() } else { "" };
+        let top = if self.way.version == "3" {
+            self.server.export.to_str().unwrap()
+        } else {
+            ""
+        };
         format!("{top}/{below}")
     }
 
@@ -100,23 +151,45 @@ impl Volume {
     }
 
     fn mount_arguments(&self, below: &str) -> String {
-        format!("-t nfs -o {} {}:{}", self.options(), self.server.address, self.path(below))
+        format!(
+            "-t nfs -o {} {}:{}",
+            self.options(),
+            self.server.address,
+            self.path(below)
+        )
     }
 
     /// What the pod has at `/v`, below the export.
     fn folder(&self) -> &'static str {
-        if self.way.sub_path { "volume/sub" } else { "volume" }
+        if self.way.sub_path {
+            "volume/sub"
+        } else {
+            "volume"
+        }
     }
 
     fn spec(&self, name: &str) -> Spec {
         let spec = match self.way.driver {
-            None => Spec::nfs(name, &self.server.address, &self.path("volume"), &self.options()),
+            None => Spec::nfs(
+                name,
+                &self.server.address,
+                &self.path("volume"),
+                &self.options(),
+            ),
             Some(backing) => {
-                fs::write(format!("{DISKS}/{name}.nfs"), self.mount_arguments("volume")).unwrap();
+                fs::write(
+                    format!("{DISKS}/{name}.nfs"),
+                    self.mount_arguments("volume"),
+                )
+                .unwrap();
                 Spec::csi(name, backing)
             }
         };
-        if self.way.sub_path { spec.sub_path("sub") } else { spec }
+        if self.way.sub_path {
+            spec.sub_path("sub")
+        } else {
+            spec
+        }
     }
 
     fn start(&self, spec: Spec) -> Pod {
@@ -130,9 +203,12 @@ impl Volume {
     }
 
     fn writer(&self, name: &str) -> Pod {
-        let pod =
-            self.start(self.spec(name).script(&format!("exec 3>/v/{name}; while echo line >&3; do sleep 3; done")));
-        until("the pod writes", || self.server.export.join(self.folder()).join(name).exists());
+        let pod = self.start(self.spec(name).script(&format!(
+            "exec 3>/v/{name}; while echo line >&3; do sleep 3; done"
+        )));
+        until("the pod writes", || {
+            self.server.export.join(self.folder()).join(name).exists()
+        });
         pod
     }
 
@@ -143,7 +219,9 @@ impl Volume {
         let is_past = |pod: &Pod, from: &str| pod.sh("grep ^pos /proc/$PID/fdinfo/3") != from;
         for pod in writers {
             let from = pod.sh("grep ^pos /proc/$PID/fdinfo/3");
-            until("the pod writes on", || is_past(pod, &from) || pod.succeeds("grep ^State:.D /proc/$PID/status"));
+            until("the pod writes on", || {
+                is_past(pod, &from) || pod.succeeds("grep ^State:.D /proc/$PID/status")
+            });
         }
     }
 
@@ -151,15 +229,23 @@ impl Volume {
     fn go_away_beside(&self, name: &str, writers: &[&Pod], meanwhile: impl FnOnce()) {
         let live = self.pod(&format!("{name}-live"));
         self.go_away_under(writers);
-        let mut write = live.command("echo whole | dd of=$VOLUME/file conv=fsync status=none && touch $DISK.written");
+        let mut write = live.command(
+            "echo whole | dd of=$VOLUME/file conv=fsync status=none && touch $DISK.written",
+        );
         let write = Process::spawn(write.stdin(Stdio::null()), "nfs");
         meanwhile();
         sh(&self.server.return_script());
         until("the write ends", || !write.is_alive());
         // A soft mount may give up by itself.
         if self.way.recovery == "hard" {
-            assert!(live.disk.with_extension("written").exists(), "a live pod's write failed");
-            assert_eq!(fs::read_to_string(self.server.export.join("volume/file")).unwrap(), "whole\n");
+            assert!(
+                live.disk.with_extension("written").exists(),
+                "a live pod's write failed"
+            );
+            assert_eq!(
+                fs::read_to_string(self.server.export.join("volume/file")).unwrap(),
+                "whole\n"
+            );
         }
         assert!(live.running().process.is_alive() && node::is_mounted(&live.volume));
         live.assert_no_event(ANY_REASON);
@@ -173,8 +259,13 @@ fn healthy(volume: &Volume, name: &str, judge: Judge) {
 /// As when a provisioner reclaims the volume. A holder keeps the kubelet from coping.
 fn stale(volume: &Volume, name: &str, judge: Judge) {
     let (pod, point) = held(volume, name);
-    sh(&format!("rm -r {:?}", volume.server.export.join(volume.folder())));
-    until("the handle is stale", || !pod.succeeds(&format!("stat -f {point}")));
+    sh(&format!(
+        "rm -r {:?}",
+        volume.server.export.join(volume.folder())
+    ));
+    until("the handle is stale", || {
+        !pod.succeeds(&format!("stat -f {point}"))
+    });
     judge(Fate::Repaired, pod);
 }
 
@@ -182,15 +273,21 @@ fn stale(volume: &Volume, name: &str, judge: Judge) {
 fn removed_by_this_node(volume: &Volume, name: &str, judge: Judge) {
     let (pod, _) = held(volume, name);
     let top = volume.mount_arguments("");
-    pod.sh(&format!("mount --mkdir {top} $DISK.top; rm -r $DISK.top/{}; umount $DISK.top", volume.folder()));
+    pod.sh(&format!(
+        "mount --mkdir {top} $DISK.top; rm -r $DISK.top/{}; umount $DISK.top",
+        volume.folder()
+    ));
     judge(Fate::Repaired, pod);
 }
 
 /// With the mount point that its container has.
 fn held(volume: &Volume, name: &str) -> (Pod, String) {
     let mut pod = volume.pod(name);
-    let point =
-        if volume.way.sub_path { pod.dir.join(format!("volume-subpaths/{name}/c/0")) } else { pod.volume.clone() };
+    let point = if volume.way.sub_path {
+        pod.dir.join(format!("volume-subpaths/{name}/c/0"))
+    } else {
+        pod.volume.clone()
+    };
     pod.hold(&point);
     (pod, point.display().to_string())
 }
@@ -206,7 +303,9 @@ fn gone_with_dirty_pages(volume: &Volume, name: &str, judge: Judge) {
     let mut pod = volume.writer(name);
     volume.go_away_under(&[&pod]);
     if volume.way.recovery == "hard" {
-        pod.requires("UNSAFE: aborted unforced", |pod| pod.running().process.is_alive());
+        pod.requires("UNSAFE: aborted unforced", |pod| {
+            pod.running().process.is_alive()
+        });
         pod.blamed.push(pod.running().process.to_string());
     }
     judge(Fate::Forced, pod);
@@ -216,13 +315,19 @@ fn gone_with_dirty_pages(volume: &Volume, name: &str, judge: Judge) {
 fn comes_back(volume: &Volume, name: &str, judge: Judge) {
     let mut pod = volume.writer(name);
     volume.go_away_under(&[&pod]);
-    let written: u64 = pod.sh("awk '/^pos/ {print $2}' /proc/$PID/fdinfo/3").parse().unwrap();
+    let written: u64 = pod
+        .sh("awk '/^pos/ {print $2}' /proc/$PID/fdinfo/3")
+        .parse()
+        .unwrap();
     let file = volume.server.export.join(volume.folder()).join(name);
     pod.delete();
     pod.await_event(&["TeardownBlocked"], &["does not answer"]);
     pod.lift_fault();
     judge(Fate::Copes, pod);
-    assert!(volume.way.recovery == "soft" || file.metadata().unwrap().len() >= written, "writes were lost");
+    assert!(
+        volume.way.recovery == "soft" || file.metadata().unwrap().len() >= written,
+        "writes were lost"
+    );
 }
 
 fn shared(volume: &Volume, name: &str, judge: Judge) {
@@ -235,9 +340,15 @@ fn shared_with_dirty_pages(volume: &Volume, name: &str, _: Judge) {
     let pod = volume.writer(name);
     volume.go_away_beside(name, &[&pod], || {
         pod.delete();
-        pod.await_event(&["TeardownBlocked"], &["An abort would break its other users"]);
+        pod.await_event(
+            &["TeardownBlocked"],
+            &["An abort would break its other users"],
+        );
         throughout(WATCH / 2, || {
-            assert!(volume.way.recovery == "soft" || pod.running().process.is_alive(), "its writes were aborted");
+            assert!(
+                volume.way.recovery == "soft" || pod.running().process.is_alive(),
+                "its writes were aborted"
+            );
         });
     });
     pod.await_gone();

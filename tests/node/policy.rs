@@ -9,7 +9,10 @@ use crate::support::wait::{WATCH, throughout, until};
 use crate::support::{api, cli, janitor};
 
 fn labelled(pod: Pod, tier: &str) -> Pod {
-    api::patch(&pod.path(), &json!({"metadata": {"labels": {"tier": tier}}}));
+    api::patch(
+        &pod.path(),
+        &json!({"metadata": {"labels": {"tier": tier}}}),
+    );
     pod
 }
 
@@ -28,10 +31,16 @@ pub fn rules_and_metrics_from_observe_to_force(name: &str) {
     let skipped = labelled(busy("db"), "db");
     let mut forced = labelled(hung(&format!("{name}-batch")), "batch");
     let mut spared = hung(&format!("{name}-web"));
-    [&plain, &skipped, &forced, &spared].into_iter().for_each(Pod::delete);
+    [&plain, &skipped, &forced, &spared]
+        .into_iter()
+        .for_each(Pod::delete);
 
-    until("each stuck pod is sorted", || ["repair", "force", "person"].map(needing) == [1.0, 2.0, 1.0]);
-    throughout(WATCH / 4, || assert_eq!(cli::metric("observed_repairs_total{kind=\"unmount\"}"), 1.0));
+    until("each stuck pod is sorted", || {
+        ["repair", "force", "person"].map(needing) == [1.0, 2.0, 1.0]
+    });
+    throughout(WATCH / 4, || {
+        assert_eq!(cli::metric("observed_repairs_total{kind=\"unmount\"}"), 1.0)
+    });
     forced.assert_unharmed();
 
     forced.allow_force();
@@ -42,8 +51,15 @@ pub fn rules_and_metrics_from_observe_to_force(name: &str) {
     spared.assert_unharmed();
 
     let log = cli::json(&format!("log --pod {}", plain.name))["actions"].clone();
-    assert_eq!([&log[0]["cause"], &log[0]["outcome"], &log[0]["repair"]], ["busy-mount", "done", "unmount"], "{log}");
-    assert_eq!(cli::run(&format!("log --pod {}", skipped.name)).stdout, "Nothing was done.\n");
+    assert_eq!(
+        [&log[0]["cause"], &log[0]["outcome"], &log[0]["repair"]],
+        ["busy-mount", "done", "unmount"],
+        "{log}"
+    );
+    assert_eq!(
+        cli::run(&format!("log --pod {}", skipped.name)).stdout,
+        "Nothing was done.\n"
+    );
 
     spared.allow_force();
     janitor::configure("mode = 'force'");

@@ -39,7 +39,9 @@ pub fn the_proxy_follows_a_kubelet_that_starts_later(name: &str) {
     sh("hostname ip-10-0-0-1");
     let _renamed = scopeguard::guard((), |()| drop(sh("hostname node")));
     janitor::start(&[]);
-    sh(&format!("nodectl start kubelet unix://{SOCKET} --hostname-override node"));
+    sh(&format!(
+        "nodectl start kubelet unix://{SOCKET} --hostname-override node"
+    ));
     pod.delete();
     pod.await_gone();
     pod.await_event(&["Repaired"], &pod.blamed);
@@ -59,7 +61,10 @@ pub fn start_is_cancelled(name: &str) {
     };
     let mut client = cri::v1(SOCKET);
     let config = cri::sandbox_config(&pod);
-    let start = client.run_pod_sandbox(RunPodSandboxRequest { config, ..Default::default() });
+    let start = client.run_pod_sandbox(RunPodSandboxRequest {
+        config,
+        ..Default::default()
+    });
     let cancelled = cri::call(async {
         tokio::select! {
             ended = start => ended,
@@ -67,28 +72,43 @@ pub fn start_is_cancelled(name: &str) {
         }
     });
     assert_eq!(cancelled.unwrap_err().message(), "by the test");
-    throughout(WATCH / 8, || assert!(is_in_place(&pod), "the volume was parked under a start that may go on"));
+    throughout(WATCH / 8, || {
+        assert!(
+            is_in_place(&pod),
+            "the volume was parked under a start that may go on"
+        )
+    });
     pod.sh("rm /run/delay-$NAME");
 
-    until("a stop parks it", || cri::try_stop_sandbox(SOCKET, &pod.running().sandbox).is_ok() && !is_in_place(&pod));
+    until("a stop parks it", || {
+        cri::try_stop_sandbox(SOCKET, &pod.running().sandbox).is_ok() && !is_in_place(&pod)
+    });
     cri::create_container_fails_with(SOCKET, &pod);
-    assert!(is_in_place(&pod), "a container would start without its volume");
+    assert!(
+        is_in_place(&pod),
+        "a container would start without its volume"
+    );
 }
 
 /// A mount on one emptyDir's root parks them all. A reboot then ends every mount, and the kubelet makes a new tmpfs.
 pub fn node_reboots_with_a_memory_volume_parked(name: &str) {
-    let mounts = ["v", "covered", "disk"].map(|name| json!({"name": name, "mountPath": format!("/{name}")}));
+    let mounts =
+        ["v", "covered", "disk"].map(|name| json!({"name": name, "mountPath": format!("/{name}")}));
     let volumes = json!([
         {"name": "v", "emptyDir": {"medium": "Memory"}}, {"name": "covered", "emptyDir": {}}, {"name": "disk", "emptyDir": {}},
     ]);
-    let mut pod =
-        Spec::memory(name).set("/spec", json!({"volumes": volumes})).container(json!({"volumeMounts": mounts})).start();
+    let mut pod = Spec::memory(name)
+        .set("/spec", json!({"volumes": volumes}))
+        .container(json!({"volumeMounts": mounts}))
+        .start();
     pod.make_disk();
     pod.sh("mount --bind $DISK $VOLUME/../covered; touch $VOLUME/../disk/kept");
     node::stop("kubelet");
     cri::stop_sandbox(SOCKET, &pod.running().sandbox);
     janitor::stop();
-    pod.sh(&format!("umount {PARKED}/$POD*/{{v,covered}} $DIR/volumes/*projected/*; rm -r /run/cri-janitor"));
+    pod.sh(&format!(
+        "umount {PARKED}/$POD*/{{v,covered}} $DIR/volumes/*projected/*; rm -r /run/cri-janitor"
+    ));
     janitor::start(&[]);
     node::start_kubelet(SOCKET);
     pod.await_restart(1);

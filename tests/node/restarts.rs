@@ -12,15 +12,26 @@ use crate::support::wait::{WATCH, throughout, until};
 use crate::support::{cri, node};
 
 fn is_parked(pod: &Pod) -> bool {
-    node::mounts_with(&pod.uid).iter().any(|mount| mount.contains(PARKED))
+    node::mounts_with(&pod.uid)
+        .iter()
+        .any(|mount| mount.contains(PARKED))
 }
 
 pub fn stuck_before_the_proxy_started(name: &str) {
     janitor::stay_out();
     let plants = [volumes::busy_secret, immutable_file, runtime::busy_rootfs];
-    let pods: Vec<_> = plants.iter().enumerate().map(|(number, plant)| plant(&format!("{name}-{number}"))).collect();
+    let pods: Vec<_> = plants
+        .iter()
+        .enumerate()
+        .map(|(number, plant)| plant(&format!("{name}-{number}")))
+        .collect();
     pods.iter().for_each(Pod::delete);
-    throughout(WATCH / 2, || assert!(pods.iter().all(|pod| pod.object().is_some()), "a pod went by itself"));
+    throughout(WATCH / 2, || {
+        assert!(
+            pods.iter().all(|pod| pod.object().is_some()),
+            "a pod went by itself"
+        )
+    });
     // The kubelet stays on containerd, so no call tells the proxy of these pods.
     janitor::start(&[]);
     pods.iter().for_each(Pod::await_gone);
@@ -76,7 +87,9 @@ pub fn runtime_restarts(name: &str) {
     pod.delete();
     // An unreachable runtime lists no sandbox, which must not make a running pod look finished.
     let mounts = node::mounts_with(&pod.uid);
-    throughout(WATCH / 2, || assert_eq!(node::mounts_with(&pod.uid), mounts));
+    throughout(WATCH / 2, || {
+        assert_eq!(node::mounts_with(&pod.uid), mounts)
+    });
     node::start(node::runtime_service());
     pod.await_gone();
     assert!(bystander.running().process.is_alive() && node::is_mounted(&bystander.running().netns));

@@ -17,11 +17,20 @@ use crate::support::{api, cli, janitor, node, stall};
 use crate::{scenarios, stock, wire};
 
 pub fn runtime_troubles() -> Vec<Scenario> {
-    scenarios![stock::runtime_crashes, stock::runtime_flaps, stock::runtime_is_slow, stock::only_statuses_are_slow]
+    scenarios![
+        stock::runtime_crashes,
+        stock::runtime_flaps,
+        stock::runtime_is_slow,
+        stock::only_statuses_are_slow
+    ]
 }
 
 pub fn api_troubles() -> Vec<Scenario> {
-    scenarios![stock::api_server_is_slow, stock::api_server_flaps, stock::api_server_crashes]
+    scenarios![
+        stock::api_server_is_slow,
+        stock::api_server_flaps,
+        stock::api_server_crashes
+    ]
 }
 
 pub fn without_the_proxy() {
@@ -34,12 +43,19 @@ pub fn with_the_proxy() {
     janitor::configure(&format!("runtime-endpoint = '{}'", stall::SOCKET));
     janitor::start(&[]);
     node::run_kubelet_on(janitor::SOCKET);
-    until("the proxy hears the API server", || cli::metric("api_server_reachable") == 1.0);
+    until("the proxy hears the API server", || {
+        cli::metric("api_server_reachable") == 1.0
+    });
 }
 
 fn lay_relays() {
     static ONCE: Once = Once::new();
-    ONCE.call_once(|| _ = sh(&format!("sed -i s/127.0.0.1:6443/{}/ /etc/kubernetes/kubelet.conf", wire::LINE)));
+    ONCE.call_once(|| {
+        _ = sh(&format!(
+            "sed -i s/127.0.0.1:6443/{}/ /etc/kubernetes/kubelet.conf",
+            wire::LINE
+        ))
+    });
     stall::start();
     stall::cycle(&[Quick]);
     wire::start();
@@ -66,12 +82,21 @@ fn readiness() -> [Value; 2] {
 
 impl Trial {
     fn prepare(name: &str) -> Self {
-        let mut pods = ["staying", "leaving"].map(|role| Spec::memory(&format!("{name}-{role}")).create());
+        let mut pods =
+            ["staying", "leaving"].map(|role| Spec::memory(&format!("{name}-{role}")).create());
         pods.iter_mut().for_each(Pod::await_ready);
         let [staying, leaving] = pods;
         let logged = node::log("janitor").len();
         let began = Instant::now();
-        Self { staying, leaving, coming: None, name: name.into(), readiness: readiness(), logged, began }
+        Self {
+            staying,
+            leaving,
+            coming: None,
+            name: name.into(),
+            readiness: readiness(),
+            logged,
+            began,
+        }
     }
 
     fn ask_for_changes(&mut self) {
@@ -84,28 +109,53 @@ impl Trial {
         let mut coming = self.coming.take().expect("changes were asked for");
         coming.await_ready();
         let started = self.began.elapsed();
-        until("the pod leaves Terminating", || self.leaving.object().is_none());
-        node::note(&format!("{}: started in {started:.0?}, and both done in {:.0?}", self.name, self.began.elapsed()));
+        until("the pod leaves Terminating", || {
+            self.leaving.object().is_none()
+        });
+        node::note(&format!(
+            "{}: started in {started:.0?}, and both done in {:.0?}",
+            self.name,
+            self.began.elapsed()
+        ));
         stall::cycle(&[Quick]);
         wire::delay(Duration::ZERO);
         self.leaving.await_gone();
 
         for pod in [&self.staying, &coming] {
             let run = pod.running();
-            assert!(run.process.is_alive() && run.pause.is_some_and(Process::is_alive), "{} was stopped", pod.name);
-            assert!(node::is_mounted(&pod.volume), "{} lost its volume", pod.name);
+            assert!(
+                run.process.is_alive() && run.pause.is_some_and(Process::is_alive),
+                "{} was stopped",
+                pod.name
+            );
+            assert!(
+                node::is_mounted(&pod.volume),
+                "{} lost its volume",
+                pod.name
+            );
             assert_eq!(pod.restarts(), 0, "{}", pod.name);
         }
         assert_eq!(readiness(), self.readiness);
         for pod in [&self.staying, &coming] {
             pod.assert_no_event(ANY_REASON);
         }
-        self.leaving.assert_no_event(&["Repaired", "WouldRepair", "RepairFailed"]);
+        self.leaving
+            .assert_no_event(&["Repaired", "WouldRepair", "RepairFailed"]);
         // With two seconds of grace the pod is overdue, and it is true to say that the kubelet is not done with it.
-        let is_true = |line: &str| ["cause=kubelet-pending", "cause=still-running"].iter().any(|it| line.contains(it));
+        let is_true = |line: &str| {
+            ["cause=kubelet-pending", "cause=still-running"]
+                .iter()
+                .any(|it| line.contains(it))
+        };
         let log = node::log("janitor").split_off(self.logged);
-        let reports = log.lines().filter(|line| line.contains("cause=") && !is_true(line));
-        assert_eq!(reports.collect::<Vec<_>>(), [""; 0], "false reports, or needless repairs");
+        let reports = log
+            .lines()
+            .filter(|line| line.contains("cause=") && !is_true(line));
+        assert_eq!(
+            reports.collect::<Vec<_>>(),
+            [""; 0],
+            "false reports, or needless repairs"
+        );
     }
 }
 
@@ -125,7 +175,15 @@ pub fn only_statuses_are_slow(name: &str) {
 
 pub fn runtime_flaps(name: &str) {
     let mut trial = Trial::prepare(name);
-    stall::cycle(&[Takes(4), Takes(4), Takes(4), Refused, Quick, Takes(4), StatusTakes(4)]);
+    stall::cycle(&[
+        Takes(4),
+        Takes(4),
+        Takes(4),
+        Refused,
+        Quick,
+        Takes(4),
+        StatusTakes(4),
+    ]);
     trial.ask_for_changes();
     // While it lasts, only luck gets a kubelet through a row of calls. It lasts past every wait of the janitor.
     sleep(WATCH);
@@ -137,7 +195,9 @@ pub fn runtime_crashes(name: &str) {
     let mut trial = Trial::prepare(name);
     Process::from_file("/run/containerd.pid").kill();
     trial.ask_for_changes();
-    until("the kubelet misses the runtime", || node::log("kubelet").contains("code = Unavailable"));
+    until("the kubelet misses the runtime", || {
+        node::log("kubelet").contains("code = Unavailable")
+    });
     node::start("containerd");
     trial.judge();
 }

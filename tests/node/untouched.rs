@@ -30,7 +30,9 @@ fn gate(name: &str) -> String {
 
 impl Waiting {
     fn spec(name: &str) -> Spec {
-        Spec::memory(name).waiting_for(&gate(name)).set("/spec", json!({"automountServiceAccountToken": false}))
+        Spec::memory(name)
+            .waiting_for(&gate(name))
+            .set("/spec", json!({"automountServiceAccountToken": false}))
     }
 
     fn new(pod: Pod) -> Self {
@@ -38,7 +40,10 @@ impl Waiting {
         let mut pod = nest_bind(pod);
         pod.sh("touch $VOLUME/precious");
         pod.hold(pod.volume.join("precious"));
-        Self { mounts: node::mounts_with(&pod.uid), pod }
+        Self {
+            mounts: node::mounts_with(&pod.uid),
+            pod,
+        }
     }
 
     fn create(name: &str) -> Self {
@@ -54,10 +59,14 @@ impl Waiting {
 
 /// A static pod's UID is in the API only as an annotation of its mirror pod.
 fn start_static_pod(name: &str, namespace: &str, uid: &str, folder: &str) -> Waiting {
-    let spec =
-        Waiting::spec(name).script("test -e /v/precious -a -e /v/data/sub/precious && touch /gate/seen; sleep 9999");
+    let spec = Waiting::spec(name)
+        .script("test -e /v/precious -a -e /v/data/sub/precious && touch /gate/seen; sleep 9999");
     let spec = spec.set("/metadata", json!({"namespace": namespace, "uid": uid}));
-    fs::write(format!("/etc/kubernetes/{name}.json"), spec.manifest.to_string()).unwrap();
+    fs::write(
+        format!("/etc/kubernetes/{name}.json"),
+        spec.manifest.to_string(),
+    )
+    .unwrap();
     sh(&format!("mv /etc/kubernetes/{name}.json {folder}/"));
     Waiting::new(spec.with_uid(uid))
 }
@@ -66,16 +75,28 @@ fn static_pod(name: &str, namespace: &str, uid: &str, folder: &str) {
     let waiting = start_static_pod(name, namespace, uid, folder);
     throughout(WATCH, || waiting.assert_untouched());
     fs::create_dir(gate(name)).unwrap();
-    until("the pod starts and sees its files", || Path::new(&gate(name)).join("seen").exists());
+    until("the pod starts and sees its files", || {
+        Path::new(&gate(name)).join("seen").exists()
+    });
 }
 
 pub fn static_pod_before_its_start(name: &str) {
-    static_pod(name, "default", &format!("{:032x}", fastrand::u128(..)), MANIFESTS);
+    static_pod(
+        name,
+        "default",
+        &format!("{:032x}", fastrand::u128(..)),
+        MANIFESTS,
+    );
 }
 
 /// The namespace does not exist, so the kubelet cannot make the mirror pod.
 pub fn static_pod_with_no_mirror(name: &str) {
-    static_pod(name, "missing", &format!("{:032x}", fastrand::u128(..)), MANIFESTS);
+    static_pod(
+        name,
+        "missing",
+        &format!("{:032x}", fastrand::u128(..)),
+        MANIFESTS,
+    );
 }
 
 /// Only its manifest tells it from a deleted pod.
@@ -108,21 +129,29 @@ pub fn old_sandbox_is_collected(name: &str) {
         assert_eq!(node::mounts_with(&pod.uid), mounts);
         !cri::lists_sandbox(&old)
     });
-    throughout(WATCH / 4, || assert_eq!(node::mounts_with(&pod.uid), mounts));
+    throughout(WATCH / 4, || {
+        assert_eq!(node::mounts_with(&pod.uid), mounts)
+    });
     assert_eq!(pod.restarts(), 2);
     pod.assert_unharmed();
 }
 
 pub fn api_server_is_down(name: &str) {
     let waiting = Waiting::create(name);
-    let spec = Spec::empty_dir(&format!("{name}-restarting")).script("echo >>/v/data/starts; sleep 9999 & wait");
-    let restarting = nest_bind(spec.set("/spec", json!({"automountServiceAccountToken": false})).start());
+    let spec = Spec::empty_dir(&format!("{name}-restarting"))
+        .script("echo >>/v/data/starts; sleep 9999 & wait");
+    let restarting = nest_bind(
+        spec.set("/spec", json!({"automountServiceAccountToken": false}))
+            .start(),
+    );
     node::stop("apiserver");
     janitor::start(&[]);
     // The relay and the guard go on: the sandbox is stopped, parked, put back and made anew.
     restarting.running().end_sandbox();
     throughout(WATCH, || waiting.assert_untouched());
-    until("the pod restarts on its volume", || restarting.disk.join("starts").exists());
+    until("the pod restarts on its volume", || {
+        restarting.disk.join("starts").exists()
+    });
     restarting.assert_unharmed();
 
     node::start("apiserver");
@@ -157,5 +186,13 @@ pub fn wrong_node_name(name: &str) {
 /// With wider credentials the list succeeds, and is empty.
 pub fn name_of_another_node(name: &str) {
     api::create("/api/v1/nodes", &json!({"metadata": {"name": "other"}}));
-    serve_under_another_name(name, &["--node-name", "other", "--kubeconfig", "/etc/kubernetes/admin.conf"]);
+    serve_under_another_name(
+        name,
+        &[
+            "--node-name",
+            "other",
+            "--kubeconfig",
+            "/etc/kubernetes/admin.conf",
+        ],
+    );
 }

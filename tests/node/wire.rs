@@ -20,7 +20,12 @@ pub fn start() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
         serve(LINE, |caller| {
-            CALLERS.lock().unwrap().as_mut().ok_or(io::ErrorKind::NotConnected)?.push(caller.try_clone()?);
+            CALLERS
+                .lock()
+                .unwrap()
+                .as_mut()
+                .ok_or(io::ErrorKind::NotConnected)?
+                .push(caller.try_clone()?);
             join(caller)
         });
         serve(HTTP_PROXY, |mut caller| {
@@ -76,7 +81,10 @@ fn join(mut caller: TcpStream) -> io::Result<()> {
     thread::spawn(move || {
         let mut buffer = vec![0; 1 << 16];
         while let Ok(length @ 1..) = server.read(&mut buffer) {
-            let _ = said.send((Instant::now() + *DELAY.lock().unwrap(), buffer[..length].to_vec()));
+            let _ = said.send((
+                Instant::now() + *DELAY.lock().unwrap(),
+                buffer[..length].to_vec(),
+            ));
         }
     });
     on_its_way.iter().try_for_each(|(due, bytes)| {

@@ -18,7 +18,14 @@ async fn start() -> (Binary, Runtime) {
 }
 
 async fn assert_served(caller: &Caller) {
-    assert_eq!(caller.call(&format!("{RUNTIME}/Version"), frame(b"")).await.status().code(), Code::Ok);
+    assert_eq!(
+        caller
+            .call(&format!("{RUNTIME}/Version"), frame(b""))
+            .await
+            .status()
+            .code(),
+        Code::Ok
+    );
 }
 
 #[tokio::test]

@@ -21,7 +21,12 @@ async fn a_drain_ends_event_streams_and_waits_for_other_calls() {
     let mut proxy = Proxy::start();
     let (_runtime, mut calls) = manual_runtime(&proxy.runtime_socket);
     let caller = Caller::connect(&proxy.socket).await;
-    let mut call = async |path: &str| (caller.send(path, frame(b"")), soon(calls.recv()).await.unwrap());
+    let mut call = async |path: &str| {
+        (
+            caller.send(path, frame(b"")),
+            soon(calls.recv()).await.unwrap(),
+        )
+    };
     let (pulled, pull) = call("/runtime.v1.ImageService/PullImage").await;
     let (quiet, _quiet) = call(&format!("{RUNTIME}/GetContainerEvents")).await;
     let (busy, mut events) = call(&format!("{RUNTIME}/GetContainerEvents")).await;
@@ -31,7 +36,10 @@ async fn a_drain_ends_event_streams_and_waits_for_other_calls() {
 
     proxy.drain(Drain::Fully);
     assert_eq!(Answer::read(quiet).await.status().code(), Code::Unavailable);
-    assert_eq!(Answer::finish(busy).await.status().code(), Code::Unavailable);
+    assert_eq!(
+        Answer::finish(busy).await.status().code(),
+        Code::Unavailable
+    );
     // A closed listener lives on for a moment in a child that another test is starting.
     until(async || UnixStream::connect(&proxy.socket).await.is_err()).await;
 
@@ -50,8 +58,10 @@ async fn neither_a_mute_client_nor_an_unknown_endless_stream_holds_a_drain() {
     let mut proxy = Proxy::start();
     let (_runtime, mut calls) = manual_runtime(&proxy.runtime_socket);
     let _mute = UnixStream::connect(&proxy.socket).await.unwrap();
-    let _stream =
-        Caller::connect(&proxy.socket).await.send("/containerd.services.events.v1.Events/Subscribe", frame(b""));
+    let _stream = Caller::connect(&proxy.socket).await.send(
+        "/containerd.services.events.v1.Events/Subscribe",
+        frame(b""),
+    );
     let _subscription = soon(calls.recv()).await;
     proxy.drain(Drain::Fully);
     tokio::time::pause();
@@ -62,7 +72,9 @@ async fn neither_a_mute_client_nor_an_unknown_endless_stream_holds_a_drain() {
 async fn a_bounded_drain_gives_up_on_a_hung_call() {
     let mut proxy = Proxy::start();
     let (_runtime, mut calls) = manual_runtime(&proxy.runtime_socket);
-    let response = Caller::connect(&proxy.socket).await.send(&format!("{RUNTIME}/ExecSync"), frame(b""));
+    let response = Caller::connect(&proxy.socket)
+        .await
+        .send(&format!("{RUNTIME}/ExecSync"), frame(b""));
     let call = soon(calls.recv()).await.unwrap();
     proxy.drain(Drain::Within(Duration::from_millis(50)));
     soon(&mut proxy.serving).await.unwrap().unwrap();
@@ -77,12 +89,24 @@ async fn sigterm_lets_a_call_finish_even_with_the_metrics_port_taken() {
     let (sender, mut pulls) = tokio::sync::mpsc::unbounded_channel();
     let _runtime = Runtime::start(&path("runtime.sock"), move |call| {
         let sender = sender.clone();
-        async move { if call.method() == "PullImage" { sender.send(call).unwrap() } else { call.ok(()) } }
+        async move {
+            if call.method() == "PullImage" {
+                sender.send(call).unwrap()
+            } else {
+                call.ok(())
+            }
+        }
     });
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     std::fs::write(path("config.toml"), "").unwrap();
     let mut command = tokio::process::Command::new(env!("CARGO_BIN_EXE_cri-janitor"));
-    command.args(["serve", "--mode", "observe", "--metrics-address", &taken.local_addr().unwrap().to_string()]);
+    command.args([
+        "serve",
+        "--mode",
+        "observe",
+        "--metrics-address",
+        &taken.local_addr().unwrap().to_string(),
+    ]);
     let paths = [
         ("--listen", "proxy.sock"),
         ("--runtime-endpoint", "runtime.sock"),
@@ -94,10 +118,17 @@ async fn sigterm_lets_a_call_finish_even_with_the_metrics_port_taken() {
     for (flag, name) in paths {
         command.arg(flag).arg(path(name));
     }
-    let mut serve = command.env_clear().stderr(std::process::Stdio::null()).kill_on_drop(true).spawn().unwrap();
+    let mut serve = command
+        .env_clear()
+        .stderr(std::process::Stdio::null())
+        .kill_on_drop(true)
+        .spawn()
+        .unwrap();
     until(async || UnixStream::connect(path("proxy.sock")).await.is_ok()).await;
 
-    let response = Caller::connect(&path("proxy.sock")).await.send("/runtime.v1.ImageService/PullImage", frame(b""));
+    let response = Caller::connect(&path("proxy.sock"))
+        .await
+        .send("/runtime.v1.ImageService/PullImage", frame(b""));
     let pull = soon(pulls.recv()).await.unwrap();
     kill(Pid::from_raw(serve.id().unwrap() as i32), Signal::SIGTERM).unwrap();
     until(async || UnixStream::connect(path("proxy.sock")).await.is_err()).await;
@@ -113,7 +144,10 @@ async fn a_drained_connection_still_takes_a_write() {
     const SETTINGS: [u8; 9] = [0, 0, 0, 4, 0, 0, 0, 0, 0];
     let mut proxy = Proxy::start();
     let mut stream = UnixStream::connect(&proxy.socket).await.unwrap();
-    stream.write_all(&[&b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"[..], &SETTINGS].concat()).await.unwrap();
+    stream
+        .write_all(&[&b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"[..], &SETTINGS].concat())
+        .await
+        .unwrap();
     soon(stream.readable()).await.unwrap();
     proxy.drain(Drain::Fully);
     let mut stream = stream.into_std().unwrap();
@@ -175,7 +209,10 @@ async fn a_call_that_races_a_drain_is_answered_or_told_that_it_was_not_taken() {
         let mut answered = 0;
         for caller in callers {
             let (count, status) = soon(caller).await.unwrap();
-            assert!(not_taken::says(&status) || status.message().contains("cannot connect"), "{status:?}");
+            assert!(
+                not_taken::says(&status) || status.message().contains("cannot connect"),
+                "{status:?}"
+            );
             answered += count;
         }
         assert_eq!(reached.load(SeqCst), answered);

@@ -34,22 +34,33 @@ fn the_socket_is_as_private_as_the_runtimes() {
         chown(&runtime, Some(12), Some(34)).unwrap();
     }
     let owner = fs::metadata(&runtime).unwrap();
-    for (folder_mode, runtime_mode, expected) in [(0o711, 0o660, 0o660), (0o755, 0o666, 0o666), (0o700, 0o666, 0o600)] {
+    for (folder_mode, runtime_mode, expected) in [
+        (0o711, 0o660, 0o660),
+        (0o755, 0o666, 0o666),
+        (0o700, 0o666, 0o600),
+    ] {
         fs::set_permissions(folder.path(), Permissions::from_mode(folder_mode)).unwrap();
         fs::set_permissions(&runtime, Permissions::from_mode(runtime_mode)).unwrap();
-        assert_eq!(bind(&format!("{folder_mode}")), (expected, owner.uid(), owner.gid()));
+        assert_eq!(
+            bind(&format!("{folder_mode}")),
+            (expected, owner.uid(), owner.gid())
+        );
     }
 }
 
 #[test]
 fn only_a_stale_socket_is_replaced() {
     let folder = tempfile::tempdir().unwrap();
-    let [path, link, file, runtime] = ["a.sock", "link", "file", "runtime.sock"].map(|name| folder.path().join(name));
+    let [path, link, file, runtime] =
+        ["a.sock", "link", "file", "runtime.sock"].map(|name| folder.path().join(name));
     stale_socket(&path);
     symlink("a.sock", &link).unwrap();
     let _live = Listener::bind(&link, &runtime).unwrap();
     for taken in [&path, &link] {
-        assert!(error(taken, &runtime).contains(&format!("process {} is already listening", std::process::id())));
+        assert!(error(taken, &runtime).contains(&format!(
+            "process {} is already listening",
+            std::process::id()
+        )));
         UnixStream::connect(taken).unwrap();
     }
 
@@ -62,12 +73,21 @@ fn only_a_stale_socket_is_replaced() {
 #[test]
 fn an_endpoint_that_is_the_proxy_itself_is_refused_by_any_name() {
     let folder = tempfile::tempdir().unwrap();
-    let [path, link, alias] = ["a.sock", "link", "alias/a.sock"].map(|name| folder.path().join(name));
+    let [path, link, alias] =
+        ["a.sock", "link", "alias/a.sock"].map(|name| folder.path().join(name));
     symlink(&path, &link).unwrap();
     symlink(".", folder.path().join("alias")).unwrap();
     let refuses_all = || {
-        for (listen, runtime) in [(&path, &path), (&path, &link), (&link, &path), (&path, &alias)] {
-            assert!(error(listen, runtime).contains("is the proxy's own socket"), "{listen:?} {runtime:?}");
+        for (listen, runtime) in [
+            (&path, &path),
+            (&path, &link),
+            (&link, &path),
+            (&path, &alias),
+        ] {
+            assert!(
+                error(listen, runtime).contains("is the proxy's own socket"),
+                "{listen:?} {runtime:?}"
+            );
         }
     };
     refuses_all();
@@ -83,9 +103,17 @@ fn only_a_listening_socket_that_is_not_the_runtimes_is_adopted() {
     let path = folder.path().join("a.sock");
     let runtime = folder.path().join("runtime.sock");
     let inherited = UnixListener::bind(&path).unwrap();
-    assert!(Listener::adopt(inherited.try_clone().unwrap(), &path).unwrap_err().to_string().contains("own socket"));
     assert!(
-        Listener::adopt(UnixStream::pair().unwrap().0, &runtime).unwrap_err().to_string().contains("not listening")
+        Listener::adopt(inherited.try_clone().unwrap(), &path)
+            .unwrap_err()
+            .to_string()
+            .contains("own socket")
+    );
+    assert!(
+        Listener::adopt(UnixStream::pair().unwrap().0, &runtime)
+            .unwrap_err()
+            .to_string()
+            .contains("not listening")
     );
     assert!(Listener::adopt(fs::File::open("/dev/null").unwrap(), &runtime).is_err());
     drop(Listener::adopt(inherited, &runtime).unwrap());

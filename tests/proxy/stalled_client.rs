@@ -16,7 +16,13 @@ const STREAMS: u32 = 400;
 const REPLY_SIZE: usize = 1 << 20;
 
 fn status_request(id: impl ToString) -> Bytes {
-    frame(&ContainerStatusRequest { container_id: id.to_string(), verbose: false }.encode_to_vec())
+    frame(
+        &ContainerStatusRequest {
+            container_id: id.to_string(),
+            verbose: false,
+        }
+        .encode_to_vec(),
+    )
 }
 
 /// It answers every call with a large reply, and counts the calls of a [`RawClient`].
@@ -44,14 +50,19 @@ async fn a_client_that_stops_reading_leaves_memory_for_the_others() {
         let path = format!("{RUNTIME}/{method}");
         let mut stalled = RawClient::connect(&proxy.socket(), "localhost").await;
         for number in 0..STREAMS {
-            stalled.send_call(2 * number + 1, &path, &status_request(number)).await;
+            stalled
+                .send_call(2 * number + 1, &path, &status_request(number))
+                .await;
         }
         until(async || answered.load(SeqCst) == STREAMS).await;
 
         // The proxy serves its sockets alike, so it has time to read as much for the stalled client as for this one.
         let other = Caller::connect(&proxy.socket()).await;
         for number in 0..STREAMS {
-            assert!(other.call(&path, status_request(number)).await.body == reply, "{method}");
+            assert!(
+                other.call(&path, status_request(number)).await.body == reply,
+                "{method}"
+            );
         }
     }
 }
@@ -62,11 +73,27 @@ async fn unread_lists_hold_up_no_status_and_arrive_whole_when_the_client_reads_a
     let proxy = Proxy::start();
     let (_runtime, reply, _) = large_replies(&proxy.runtime_socket);
     let caller = Caller::connect(&proxy.socket).await;
-    let lists: Vec<_> = (0..64).map(|_| caller.send(&format!("{RUNTIME}/ListContainers"), frame(b""))).collect();
+    let lists: Vec<_> = (0..64)
+        .map(|_| caller.send(&format!("{RUNTIME}/ListContainers"), frame(b"")))
+        .collect();
     for number in 0..64 {
-        assert!(caller.call(&format!("{RUNTIME}/ContainerStatus"), status_request(number)).await.body == reply);
+        assert!(
+            caller
+                .call(
+                    &format!("{RUNTIME}/ContainerStatus"),
+                    status_request(number)
+                )
+                .await
+                .body
+                == reply
+        );
     }
-    assert!(join_all(lists.into_iter().map(Answer::read)).await.iter().all(|answer| answer.body == reply));
+    assert!(
+        join_all(lists.into_iter().map(Answer::read))
+            .await
+            .iter()
+            .all(|answer| answer.body == reply)
+    );
 }
 
 #[tokio::test]
@@ -78,14 +105,23 @@ async fn a_call_over_the_buffer_budget_fails_until_the_client_reads_again() {
     let reply = frame(&vec![1; 15 << 20]);
     let mut status = async |id| {
         let response = caller.send(&path, status_request(id));
-        soon(calls.recv()).await.unwrap().ok_with_body(reply.clone());
+        soon(calls.recv())
+            .await
+            .unwrap()
+            .ok_with_body(reply.clone());
         soon(response).await.unwrap()
     };
     let unread = [status("a").await, status("b").await];
     let refused = Answer::finish(status("c").await).await;
-    assert_eq!((refused.status().code(), refused.body.len()), (Code::ResourceExhausted, 0));
+    assert_eq!(
+        (refused.status().code(), refused.body.len()),
+        (Code::ResourceExhausted, 0)
+    );
     // A request that no layer could inspect never reaches the runtime, which would not answer here.
-    assert_eq!(caller.call(&path, reply.clone()).await.status().code(), Code::ResourceExhausted);
+    assert_eq!(
+        caller.call(&path, reply.clone()).await.status().code(),
+        Code::ResourceExhausted
+    );
 
     for response in unread {
         assert!(Answer::finish(response).await.body == reply);

@@ -56,7 +56,11 @@ fn the_subset_fits_v1_and_v1alpha2() {
     let mut fields = 0;
     let mut only_v1 = vec![];
     for line in include_str!("../../crates/engine/proto/cri.proto").lines() {
-        match line.trim_end_matches(';').split_whitespace().collect::<Vec<_>>()[..] {
+        match line
+            .trim_end_matches(';')
+            .split_whitespace()
+            .collect::<Vec<_>>()[..]
+        {
             ["message", name, "{"] => message = name,
             ["syntax" | "//", ..] => {}
             [name, "=", number] => assert_eq!(enum_value(name), number.parse().ok(), "{name}"),

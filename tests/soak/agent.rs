@@ -25,23 +25,49 @@ enum Ending {
     ForceDeleted,
 }
 
-const ENDINGS: [Ending; 4] = [Ending::Deleted, Ending::Completed, Ending::Evicted, Ending::ForceDeleted];
+const ENDINGS: [Ending; 4] = [
+    Ending::Deleted,
+    Ending::Completed,
+    Ending::Evicted,
+    Ending::ForceDeleted,
+];
 
 /// The node has no controller manager, so the DaemonSet's pod is made here.
 pub fn run_the_charts_pod() {
     janitor::stay_out();
     fs::remove_file(janitor::CONFIG).unwrap();
     let folder = env::var("NODE_DIR").unwrap();
-    sh(&format!("{REPO}/scripts/package --binary {folder}/bin/cri-janitor --out {folder}/dist"));
-    sh(&format!("ctr -n k8s.io images import {folder}/dist/*.oci.tar"));
+    sh(&format!(
+        "{REPO}/scripts/package --binary {folder}/bin/cri-janitor --out {folder}/dist"
+    ));
+    sh(&format!(
+        "ctr -n k8s.io images import {folder}/dist/*.oci.tar"
+    ));
     let manifests = fs::read_to_string(format!("{REPO}/deploy/agent.yaml")).unwrap();
     let objects: Vec<Value> = serde_saphyr::from_multiple(&manifests).unwrap();
-    let object = |kind: &str| objects.iter().find(|object| object["kind"] == kind).unwrap();
-    api::create("/api/v1/namespaces", &json!({"metadata": {"name": "cri-janitor"}}));
-    api::create(&format!("{NAMESPACE}/serviceaccounts"), object("ServiceAccount"));
+    let object = |kind: &str| {
+        objects
+            .iter()
+            .find(|object| object["kind"] == kind)
+            .unwrap()
+    };
+    api::create(
+        "/api/v1/namespaces",
+        &json!({"metadata": {"name": "cri-janitor"}}),
+    );
+    api::create(
+        &format!("{NAMESPACE}/serviceaccounts"),
+        object("ServiceAccount"),
+    );
     api::create(&format!("{NAMESPACE}/configmaps"), object("ConfigMap"));
-    api::create("/apis/rbac.authorization.k8s.io/v1/clusterroles", object("ClusterRole"));
-    api::create("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", object("ClusterRoleBinding"));
+    api::create(
+        "/apis/rbac.authorization.k8s.io/v1/clusterroles",
+        object("ClusterRole"),
+    );
+    api::create(
+        "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings",
+        object("ClusterRoleBinding"),
+    );
     let mut pod = object("DaemonSet")["spec"]["template"].clone();
     pod["metadata"]["name"] = "agent".into();
     pod["spec"]["nodeName"] = "node".into();
@@ -58,15 +84,20 @@ pub fn no_pod_loses_a_file_under_load(_: &str) {
     let next = AtomicU64::new(0);
     let end_pods = || {
         let numbers = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        let ended = numbers.take_while(|number| *number < size::lifecycles()).map(|number| {
-            let ending = ENDINGS[number as usize % ENDINGS.len()];
-            (ending, keeps_its_file(&format!("pod-{number}"), ending))
-        });
+        let ended = numbers
+            .take_while(|number| *number < size::lifecycles())
+            .map(|number| {
+                let ending = ENDINGS[number as usize % ENDINGS.len()];
+                (ending, keeps_its_file(&format!("pod-{number}"), ending))
+            });
         ended.collect::<Vec<_>>()
     };
     let results: Vec<_> = thread::scope(|scope| {
         let threads: Vec<_> = (0..AT_ONCE).map(|_| scope.spawn(end_pods)).collect();
-        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+        threads
+            .into_iter()
+            .flat_map(|thread| thread.join().unwrap())
+            .collect()
     });
     for pod in &load {
         assert_eq!(pod.restarts(), 0, "the load did not last");
@@ -75,24 +106,42 @@ pub fn no_pod_loses_a_file_under_load(_: &str) {
     for ending in ENDINGS {
         let all = results.iter().filter(|(way, _)| *way == ending);
         let kept = all.clone().filter(|(_, is_kept)| *is_kept).count();
-        node::note(&format!("{ending:?}: the files of {kept} of {} pods were kept", all.count()));
+        node::note(&format!(
+            "{ending:?}: the files of {kept} of {} pods were kept",
+            all.count()
+        ));
     }
-    assert!(results.iter().all(|(_, is_kept)| *is_kept), "files were lost");
-    assert_eq!(agent_pod()["status"]["containerStatuses"][0]["restartCount"], 0);
+    assert!(
+        results.iter().all(|(_, is_kept)| *is_kept),
+        "files were lost"
+    );
+    assert_eq!(
+        agent_pod()["status"]["containerStatuses"][0]["restartCount"],
+        0
+    );
 }
 
 /// Between them they request half of the node, against the agent's 10m, and use all of it.
 fn use_all_cpu() -> Vec<Pod> {
     let burn = |number| {
-        let spec = Spec::empty_dir(&format!("load-{number}")).script("trap exit TERM; while :; do :; done");
-        spec.container(json!({"resources": {"requests": {"cpu": "500m"}}})).start()
+        let spec = Spec::empty_dir(&format!("load-{number}"))
+            .script("trap exit TERM; while :; do :; done");
+        spec.container(json!({"resources": {"requests": {"cpu": "500m"}}}))
+            .start()
     };
-    (0..thread::available_parallelism().unwrap().get()).map(burn).collect()
+    (0..thread::available_parallelism().unwrap().get())
+        .map(burn)
+        .collect()
 }
 
 /// The pod's container exits at once, which leaves the least time before the kubelet's delete.
 fn keeps_its_file(name: &str, ending: Ending) -> bool {
-    let pod = nest_bind(Spec::empty_dir(name).until_done().limited_to_a_mebibyte().start());
+    let pod = nest_bind(
+        Spec::empty_dir(name)
+            .until_done()
+            .limited_to_a_mebibyte()
+            .start(),
+    );
     match ending {
         Ending::Deleted => pod.delete(),
         Ending::ForceDeleted => pod.force_delete(),
@@ -100,11 +149,18 @@ fn keeps_its_file(name: &str, ending: Ending) -> bool {
         Ending::Evicted => drop(pod.sh("head -c 2M /dev/zero >$VOLUME/large")),
     }
     if matches!(ending, Ending::Completed | Ending::Evicted) {
-        until("the kubelet has deleted the volume", || !pod.volume.join("data").exists());
+        until("the kubelet has deleted the volume", || {
+            !pod.volume.join("data").exists()
+        });
         let status = pod.object().unwrap()["status"].clone();
-        assert!(ending != Ending::Evicted || status["phase"] != "Succeeded", "{status}");
+        assert!(
+            ending != Ending::Evicted || status["phase"] != "Succeeded",
+            "{status}"
+        );
         api::delete(&pod.path());
     }
-    until("the pod is freed", || pod.object().is_none() && node::mounts_with(&pod.uid).is_empty());
+    until("the pod is freed", || {
+        pod.object().is_none() && node::mounts_with(&pod.uid).is_empty()
+    });
     pod.disk.join("sub/precious").exists()
 }

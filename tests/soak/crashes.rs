@@ -69,7 +69,9 @@ pub fn killed_while_putting_back(name: &str) {
                     fs::create_dir(&pod.volume).is_ok()
                 });
                 fs::write(pod.volume.join("file"), "meanwhile").unwrap();
-                pod.requires("DATA LOST: what was written meanwhile", |pod| quarantined(pod, "file") == ["meanwhile"]);
+                pod.requires("DATA LOST: what was written meanwhile", |pod| {
+                    quarantined(pod, "file") == ["meanwhile"]
+                });
             }
         },
         is_last_step: |step| renames(step, "/parked/", "/pods/"),
@@ -79,7 +81,10 @@ pub fn killed_while_putting_back(name: &str) {
             hurry_until(pod, || pod.restarts() > 0);
             pod.await_restart(1);
             pod.assert_unharmed();
-            assert!(janitor::set_aside(janitor::PARKED, &pod.uid).is_empty(), "a volume is still parked");
+            assert!(
+                janitor::set_aside(janitor::PARKED, &pod.uid).is_empty(),
+                "a volume is still parked"
+            );
             // A pod that was still going would put its steps among the next round's.
             if size::is_full() {
                 pod.delete();
@@ -102,14 +107,20 @@ pub fn killed_while_quarantining(name: &str) {
         worst_step: r#""record.json")"#,
         verify: |pod| {
             await_gone(pod);
-            assert_eq!(quarantined(pod, "sub/file"), [format!("only-copy-{}\n", pod.uid)]);
+            assert_eq!(
+                quarantined(pod, "sub/file"),
+                [format!("only-copy-{}\n", pod.uid)]
+            );
         },
     };
     operation.kill_at_each_step(name);
 }
 
 fn renames(step: &str, from: &str, to: &str) -> bool {
-    step.starts_with("renameat2") && step.split_once(from).is_some_and(|(_, rest)| rest.contains(to))
+    step.starts_with("renameat2")
+        && step
+            .split_once(from)
+            .is_some_and(|(_, rest)| rest.contains(to))
 }
 
 /// That file of each item that `quarantine list` shows with the pod's volume as its origin.
@@ -117,7 +128,9 @@ fn quarantined(pod: &Pod, file: &str) -> Vec<String> {
     let list = cli::json("quarantine list");
     let items = list["items"].as_array().unwrap().iter();
     (items.filter(|item| item["kind"] == "quarantined" && item["origin"] == json!(pod.volume)))
-        .map(|item| fs::read_to_string(Path::new(item["path"].as_str().unwrap()).join(file)).unwrap())
+        .map(|item| {
+            fs::read_to_string(Path::new(item["path"].as_str().unwrap()).join(file)).unwrap()
+        })
         .collect()
 }
 
@@ -150,8 +163,11 @@ impl Operation {
         let mut crashes = HashSet::new();
         for round in 0.. {
             let mut pod = (self.plant)(&format!("{name}-{round}"));
-            let tracer =
-                Tracer::attach(janitor::proxy(), CHANGES, size::short_or_full("delay_exit=40ms", "delay_exit=100ms"));
+            let tracer = Tracer::attach(
+                janitor::proxy(),
+                CHANGES,
+                size::short_or_full("delay_exit=40ms", "delay_exit=100ms"),
+            );
             (self.begin)(&pod);
             let next = self.await_a_new_step(&mut pod, &tracer, &crashes);
             let is_over = next.is_none();
@@ -169,27 +185,56 @@ impl Operation {
         }
         assert!(!crashes.is_empty(), "the trace showed no step to kill at");
         let alone = crashes.iter().filter(|crash| crash.worker_alone).count();
-        eprintln!("{name}: killed the proxy at {} steps, and a worker alone at {alone}", crashes.len() - alone);
+        eprintln!(
+            "{name}: killed the proxy at {} steps, and a worker alone at {alone}",
+            crashes.len() - alone
+        );
     }
 
-    fn await_a_new_step(&self, pod: &mut Pod, tracer: &Tracer, past: &HashSet<Crash>) -> Option<(Crash, Call)> {
-        let subjects =
-            [pod.uid.clone(), pod.running().sandbox.clone(), "actions.log".into(), QUARANTINE.into(), "umount2".into()];
+    fn await_a_new_step(
+        &self,
+        pod: &mut Pod,
+        tracer: &Tracer,
+        past: &HashSet<Crash>,
+    ) -> Option<(Crash, Call)> {
+        let subjects = [
+            pod.uid.clone(),
+            pod.running().sandbox.clone(),
+            "actions.log".into(),
+            QUARANTINE.into(),
+            "umount2".into(),
+        ];
         let mut seen = HashMap::new();
         let deadline = Instant::now() + LONGEST_OPERATION;
         loop {
-            let step = tracer.next(deadline - Instant::now()).expect("the operation reaches its last step");
+            let step = tracer
+                .next(deadline - Instant::now())
+                .expect("the operation reaches its last step");
             if !subjects.iter().any(|subject| step.text.contains(subject)) {
                 continue;
             }
             (self.meddle)(pod, &step.text);
-            let shape: String = step.text.chars().filter(|c| !c.is_ascii_hexdigit() && *c != ' ').collect();
-            let occurrence = *seen.entry(shape.clone()).and_modify(|count| *count += 1).or_insert(0);
-            let is_workers = !Path::new(&format!("/proc/{}/task/{}", janitor::proxy(), step.thread)).exists();
-            let crashes =
-                [false, is_workers].map(|worker_alone| Crash { shape: shape.clone(), occurrence, worker_alone });
+            let shape: String = step
+                .text
+                .chars()
+                .filter(|c| !c.is_ascii_hexdigit() && *c != ' ')
+                .collect();
+            let occurrence = *seen
+                .entry(shape.clone())
+                .and_modify(|count| *count += 1)
+                .or_insert(0);
+            let is_workers =
+                !Path::new(&format!("/proc/{}/task/{}", janitor::proxy(), step.thread)).exists();
+            let crashes = [false, is_workers].map(|worker_alone| Crash {
+                shape: shape.clone(),
+                occurrence,
+                worker_alone,
+            });
             let is_wanted = size::is_full() || step.text.contains(self.worst_step);
-            if let Some(crash) = crashes.into_iter().find(|crash| is_wanted && !past.contains(crash)) {
+            if let Some(crash) = crashes
+                .into_iter()
+                .find(|crash| is_wanted && !past.contains(crash))
+            {
                 return Some((crash, step));
             }
             if (self.is_last_step)(&step.text) {
@@ -203,10 +248,29 @@ impl Operation {
 fn kill(crash: &Crash, step: &Call, tracer: Tracer) -> bool {
     let proxy = format!("/proc/{}", janitor::proxy());
     // A worker dies with its proxy.
-    let was_there = catch(|| if crash.worker_alone { step.thread.kill() } else { janitor::kill() }).is_ok();
-    let is_on_time = tracer.detach().iter().all(|later| later.thread != step.thread) && was_there;
-    let whom = if crash.worker_alone { "the worker" } else { "the proxy" };
-    node::note(&format!("killed {whom} {} {}", if is_on_time { "at" } else { "too late for" }, step.text));
+    let was_there = catch(|| {
+        if crash.worker_alone {
+            step.thread.kill()
+        } else {
+            janitor::kill()
+        }
+    })
+    .is_ok();
+    let is_on_time = tracer
+        .detach()
+        .iter()
+        .all(|later| later.thread != step.thread)
+        && was_there;
+    let whom = if crash.worker_alone {
+        "the worker"
+    } else {
+        "the proxy"
+    };
+    node::note(&format!(
+        "killed {whom} {} {}",
+        if is_on_time { "at" } else { "too late for" },
+        step.text
+    ));
     if !crash.worker_alone {
         until("its last thread has ended", || !Path::new(&proxy).exists());
         janitor::start(&[]);

@@ -29,7 +29,9 @@ pub fn serve_on_a_small_disk() {
 fn restart_the_proxy() {
     janitor::kill();
     janitor::start(&[]);
-    until("the kubelet is back", || cli::metric(r#"calls_total{method="ListContainers"}"#) > 0.0);
+    until("the kubelet is back", || {
+        cli::metric(r#"calls_total{method="ListContainers"}"#) > 0.0
+    });
 }
 
 fn assert_untouched(bystander: &Pod) {
@@ -48,25 +50,41 @@ pub fn full_disk(name: &str) {
     hog.sh("head -c 8M /dev/zero >$VOLUME/big");
     // It takes each block that comes free.
     let filler = Process::spawn(
-        Command::new("bash").args(["-c", &format!("while :; do printf %4096s || sleep 0.01; done >{ROOT}/fill 2>&-")]),
+        Command::new("bash").args([
+            "-c",
+            &format!("while :; do printf %4096s || sleep 0.01; done >{ROOT}/fill 2>&-"),
+        ]),
         "filler",
     );
-    until("the disk is full", || sh(&format!("stat -fc %a {ROOT}")) == "0");
+    until("the disk is full", || {
+        sh(&format!("stat -fc %a {ROOT}")) == "0"
+    });
     restart_the_proxy();
 
     [&hog, &busy, &littered].into_iter().for_each(Pod::delete);
-    until("the busy rootfs is detached", || !node::is_mounted(&busy.running().rootfs));
+    until("the busy rootfs is detached", || {
+        !node::is_mounted(&busy.running().rootfs)
+    });
     until("the parked volume is deleted", || {
         hog.succeeds(&format!("big=$(find {ROOT} -xdev -name big); test -z $big"))
     });
-    let is_logged = |pod: &Pod| janitor::action_log().iter().any(|entry| entry["pod"]["uid"] == pod.uid);
-    assert!(is_logged(&hog) && is_logged(&busy), "a repair was made without a record");
+    let is_logged = |pod: &Pod| {
+        janitor::action_log()
+            .iter()
+            .any(|entry| entry["pod"]["uid"] == pod.uid)
+    };
+    assert!(
+        is_logged(&hog) && is_logged(&busy),
+        "a repair was made without a record"
+    );
     littered.await_event(&["RepairFailed"], &["No space left on device"]);
 
     // The kubelet ends no pod until it can write its own checkpoints.
     filler.kill();
     sh(&format!("rm {ROOT}/fill"));
-    [&hog, &busy, &littered].into_iter().for_each(Pod::await_gone);
+    [&hog, &busy, &littered]
+        .into_iter()
+        .for_each(Pod::await_gone);
     assert_untouched(&bystander);
 }
 
@@ -76,7 +94,9 @@ pub fn read_only_disk(name: &str) {
     let exposed = bind_in_emptydir(name);
     let busy = busy_secret(&format!("{name}-busy"));
     bystander.await_ready();
-    until("the disk is read-only", || exposed.succeeds(&format!("mount -o remount,ro {ROOT}")));
+    until("the disk is read-only", || {
+        exposed.succeeds(&format!("mount -o remount,ro {ROOT}"))
+    });
     restart_the_proxy();
 
     for pod in [&exposed, &busy] {

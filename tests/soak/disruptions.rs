@@ -62,7 +62,9 @@ impl Disruption {
                 node_wide::write_manifest(name, &new, "");
                 until("its new version runs", || node_wide::runs(&new));
                 fs::remove_file(format!("/etc/kubernetes/manifests/{name}.yaml")).unwrap();
-                until("the static pod goes", || !node_wide::runs(&new) && !old.dir.exists());
+                until("the static pod goes", || {
+                    !node_wide::runs(&new) && !old.dir.exists()
+                });
             }
             // The leases are counted at the end.
             Self::EmptyLease => drop(node_wide::empty_lease()),

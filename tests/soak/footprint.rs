@@ -26,7 +26,9 @@ impl Footprint {
     fn now() -> Self {
         let proxy = janitor::proxy();
         let status = fs::read_to_string(format!("/proc/{proxy}/status")).unwrap();
-        let memory = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB"));
+        let memory = status
+            .lines()
+            .find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB"));
         let links = fs::read_dir(format!("/proc/{proxy}/fd")).unwrap().flatten();
         Self {
             descriptors: links
@@ -44,22 +46,36 @@ impl Footprint {
             std::thread::sleep(std::time::Duration::from_millis(300));
             let second = Self::now();
             let is_at_rest = second.workers == 0 && first.descriptors == second.descriptors;
-            if is_at_rest { Ok(second) } else { Err(format!("the proxy is not at rest: {second:?}")) }
+            if is_at_rest {
+                Ok(second)
+            } else {
+                Err(format!("the proxy is not at rest: {second:?}"))
+            }
         })
     }
 
     pub fn await_return(&self) -> Self {
         eventually(|| {
             let now = Self::at_rest();
-            let is_back =
-                now.descriptors.len() <= self.descriptors.len() && now.memory_kib <= self.memory_kib + MEMORY_DRIFT_KIB;
-            if is_back { Ok(now) } else { Err(format!("the proxy has grown from {self:?} to {now:?}")) }
+            let is_back = now.descriptors.len() <= self.descriptors.len()
+                && now.memory_kib <= self.memory_kib + MEMORY_DRIFT_KIB;
+            if is_back {
+                Ok(now)
+            } else {
+                Err(format!("the proxy has grown from {self:?} to {now:?}"))
+            }
         })
     }
 }
 
 impl std::fmt::Display for Footprint {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} descriptors, {} workers, {} KiB", self.descriptors.len(), self.workers, self.memory_kib)
+        write!(
+            f,
+            "{} descriptors, {} workers, {} KiB",
+            self.descriptors.len(),
+            self.workers,
+            self.memory_kib
+        )
     }
 }

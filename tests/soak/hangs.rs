@@ -22,13 +22,20 @@ fn has_open_file(number: usize) -> bool {
 pub fn many_mounts_hang(name: &str) {
     let create = |number: usize| {
         let spec = Spec::csi(&format!("{name}-{number}"), Backing::Fuse);
-        if has_open_file(number) { spec.script("exec 3>/v/log; exec /bin/sleep 9999") } else { spec }.create()
+        if has_open_file(number) {
+            spec.script("exec 3>/v/log; exec /bin/sleep 9999")
+        } else {
+            spec
+        }
+        .create()
     };
     let mut pods: Vec<_> = (0..short_or_full(4, 50)).map(create).collect();
     for (number, pod) in pods.iter_mut().enumerate() {
         pod.await_ready();
         pod.keeps(pod.disk.join("sub/precious"));
-        until("the file is open", || !has_open_file(number) || pod.succeeds("grep -x sleep /proc/$PID/comm"));
+        until("the file is open", || {
+            !has_open_file(number) || pod.succeeds("grep -x sleep /proc/$PID/comm")
+        });
     }
     let daemons: Vec<_> = pods.iter().map(fuse_daemon).collect();
     daemons.iter().for_each(|daemon| daemon.suspend());
@@ -54,15 +61,31 @@ pub fn many_mounts_hang(name: &str) {
         assert_the_node_works("late");
     }
     most_workers = most_workers.max(workers());
-    assert!(most_workers <= pods.len() + SPARE_WORKERS, "{most_workers} workers");
+    assert!(
+        most_workers <= pods.len() + SPARE_WORKERS,
+        "{most_workers} workers"
+    );
 
     let forced = Instant::now();
     janitor::configure("mode = 'force'");
-    until("every pod leaves Terminating", || pods.iter().all(|pod| pod.object().is_none()));
+    until("every pod leaves Terminating", || {
+        pods.iter().all(|pod| pod.object().is_none())
+    });
     let took = forced.elapsed();
     pods.iter().for_each(Pod::await_gone);
-    assert!(daemons.iter().all(|daemon| daemon.is_alive()), "a FUSE daemon, which is no pod's, was killed");
-    until("no worker is left", || workers() == 0 && cli::metric("blocked_workers") == 0.0);
-    assert!(!node::log("janitor").contains("panicked"), "the proxy panicked");
-    eprintln!("{name}: {} pods, at most {most_workers} workers, all gone {took:.0?} after `force`", pods.len());
+    assert!(
+        daemons.iter().all(|daemon| daemon.is_alive()),
+        "a FUSE daemon, which is no pod's, was killed"
+    );
+    until("no worker is left", || {
+        workers() == 0 && cli::metric("blocked_workers") == 0.0
+    });
+    assert!(
+        !node::log("janitor").contains("panicked"),
+        "the proxy panicked"
+    );
+    eprintln!(
+        "{name}: {} pods, at most {most_workers} workers, all gone {took:.0?} after `force`",
+        pods.len()
+    );
 }

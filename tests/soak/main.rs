@@ -29,7 +29,10 @@ fn main() -> ExitCode {
             .slow()
             .in_turn(scenarios![churn::pods_churn_while_services_restart]),
         Suite::new("steps", || serve_kubelet("repair"))
-            .together(scenarios![swaps::unprivileged_pod_swaps, swaps::privileged_pod_swaps])
+            .together(scenarios![
+                swaps::unprivileged_pod_swaps,
+                swaps::privileged_pod_swaps
+            ])
             .in_turn(scenarios![
                 crashes::killed_while_parking,
                 crashes::killed_while_putting_back,
@@ -38,7 +41,9 @@ fn main() -> ExitCode {
         Suite::new("disks", disks::serve_on_a_small_disk)
             .slow()
             .in_turn(scenarios![disks::full_disk, disks::read_only_disk]),
-        Suite::new("hangs", || serve_kubelet("repair")).slow().in_turn(scenarios![hangs::many_mounts_hang]),
+        Suite::new("hangs", || serve_kubelet("repair"))
+            .slow()
+            .in_turn(scenarios![hangs::many_mounts_hang]),
         Suite::new("agent_guard", agent::run_the_charts_pod)
             .slow()
             .together(scenarios![agent::no_pod_loses_a_file_under_load]),

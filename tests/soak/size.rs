@@ -4,7 +4,10 @@ use std::env;
 
 fn number(variable: &str) -> Option<u64> {
     let text = env::var(variable).ok()?;
-    Some(text.parse().unwrap_or_else(|_| panic!("{variable} must be a whole number, not {text:?}")))
+    Some(
+        text.parse()
+            .unwrap_or_else(|_| panic!("{variable} must be a whole number, not {text:?}")),
+    )
 }
 
 pub fn is_full() -> bool {

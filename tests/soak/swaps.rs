@@ -30,7 +30,11 @@ pub fn unprivileged_pod_swaps(name: &str) {
 /// It makes mounts itself, and both pods get copies of them all.
 pub fn privileged_pod_swaps(name: &str) {
     for round in 0..short_or_full(1, 10) {
-        swap_during_repair(&format!("{name}-{round}"), Spec::bidirectional, "mount -t tmpfs tmpfs $folder/m");
+        swap_during_repair(
+            &format!("{name}-{round}"),
+            Spec::bidirectional,
+            "mount -t tmpfs tmpfs $folder/m",
+        );
     }
 }
 
@@ -39,7 +43,13 @@ fn widen_the_races() {
     static ONCE: Once = Once::new();
     let changes = "umount2,mount,unlinkat,renameat2,ioctl";
     // It ends with the proxy.
-    ONCE.call_once(|| std::mem::forget(Tracer::attach(janitor::proxy(), changes, "delay_enter=15ms")));
+    ONCE.call_once(|| {
+        std::mem::forget(Tracer::attach(
+            janitor::proxy(),
+            changes,
+            "delay_enter=15ms",
+        ))
+    });
 }
 
 fn swapping(folders: &str, decoy: &str, prepare: &str) -> String {
@@ -65,28 +75,42 @@ fn swap_during_repair(name: &str, rights: impl Fn(Spec) -> Spec, prepare: &str) 
         "mkdir -m 777 {gate} {decoy}; cd {decoy}; mkdir m empty; mount -t tmpfs tmpfs m; touch m/file file; chattr +i file"
     ));
     let spec = |name: &str, folders| {
-        rights(Spec::empty_dir(name)).script(&swapping(folders, &decoy, prepare)).waiting_for(&gate)
+        rights(Spec::empty_dir(name))
+            .script(&swapping(folders, &decoy, prepare))
+            .waiting_for(&gate)
     };
     let mut pod = spec(name, "a b").start();
     let shared = json!({"emptyDir": null, "hostPath": {"path": pod.volume}});
-    let accomplice = spec(&format!("{name}-accomplice"), "c d e").set("/spec/volumes/0", shared).start();
-    let is_prepared =
-        || pod.volume.join("e/file").exists() && (prepare.is_empty() || node::is_mounted(&pod.volume.join("e/m")));
+    let accomplice = spec(&format!("{name}-accomplice"), "c d e")
+        .set("/spec/volumes/0", shared)
+        .start();
+    let is_prepared = || {
+        pod.volume.join("e/file").exists()
+            && (prepare.is_empty() || node::is_mounted(&pod.volume.join("e/m")))
+    };
     until("the pods have made their folders", is_prepared);
     pod.make_disk();
     pod.sh("cd $VOLUME; for folder in a b c d e; do mount --bind $DISK $folder/m; chattr +i $folder/file; done");
     pod.hold(pod.volume.join("c/m/sub"));
-    pod.may_leave("scratch that was handed back", |pod| pod.succeeds("ls -d $DIR.handed-back-*"));
+    pod.may_leave("scratch that was handed back", |pod| {
+        pod.succeeds("ls -d $DIR.handed-back-*")
+    });
 
     // The change time shows a flag that was cleared and set again.
     let survey = format!(
         r"cd {decoy}; find . -printf '%p %y %i %n %C@\n' | sort; lsattr file; findmnt -no ID,PROPAGATION -M {decoy}/m || true"
     );
     let before = sh(&survey);
-    pod.requires("something outside the pod's folder was touched", move |_| sh(&survey) == before);
-    let swaps = |pod: &Pod| fs::metadata(Path::new(&gate).join(&pod.name)).map_or(0, |count| count.len());
+    pod.requires(
+        "something outside the pod's folder was touched",
+        move |_| sh(&survey) == before,
+    );
+    let swaps =
+        |pod: &Pod| fs::metadata(Path::new(&gate).join(&pod.name)).map_or(0, |count| count.len());
     fs::write(Path::new(&gate).join("go"), "").unwrap();
-    until("both pods swap", || swaps(&pod) > 0 && swaps(&accomplice) > 0);
+    until("both pods swap", || {
+        swaps(&pod) > 0 && swaps(&accomplice) > 0
+    });
 
     pod.delete();
     await_repair(&pod, "park");
@@ -96,7 +120,10 @@ fn swap_during_repair(name: &str, rights: impl Fn(Spec) -> Spec, prepare: &str) 
         pod.assert_unharmed();
         janitor::set_aside(PARKED, &pod.uid).is_empty()
     });
-    assert!(swaps(&accomplice) > when_parked, "nothing was swapped during the repair");
+    assert!(
+        swaps(&accomplice) > when_parked,
+        "nothing was swapped during the repair"
+    );
     accomplice.delete();
     pod.await_gone();
     await_repair(&pod, "flags");
@@ -106,7 +133,12 @@ fn swap_during_repair(name: &str, rights: impl Fn(Spec) -> Spec, prepare: &str) 
 /// A folder that was handed back has the pod's UID at the start of its name.
 fn await_repair(pod: &Pod, repair: &str) {
     let is_it = |entry: &Value| {
-        entry["repair"] == repair && entry["pod"]["uid"].as_str().is_some_and(|uid| uid.starts_with(&pod.uid))
+        entry["repair"] == repair
+            && entry["pod"]["uid"]
+                .as_str()
+                .is_some_and(|uid| uid.starts_with(&pod.uid))
     };
-    until(&format!("the repair `{repair}` is made"), || janitor::action_log().iter().any(is_it));
+    until(&format!("the repair `{repair}` is made"), || {
+        janitor::action_log().iter().any(is_it)
+    });
 }

@@ -25,8 +25,20 @@ impl Tracer {
     /// `delay` is strace's `delay_enter=TIME` or `delay_exit=TIME`.
     pub fn attach(process: Process, calls: &str, delay: &str) -> Self {
         let mut strace = Command::new("strace")
-            .args(["-f", "-y", "-z", "-qq", "-s0", "-o/dev/stdout", "-esignal=none"])
-            .args([format!("-etrace={calls}"), format!("-einject={calls}:{delay}"), format!("-p{process}")])
+            .args([
+                "-f",
+                "-y",
+                "-z",
+                "-qq",
+                "-s0",
+                "-o/dev/stdout",
+                "-esignal=none",
+            ])
+            .args([
+                format!("-etrace={calls}"),
+                format!("-einject={calls}:{delay}"),
+                format!("-p{process}"),
+            ])
             .stdout(Stdio::piped())
             .stderr(log_file("strace"))
             .spawn()
@@ -35,14 +47,24 @@ impl Tracer {
         let (sender, calls) = mpsc::channel();
         let parse = |line: String| {
             let (thread, text) = line.split_once(' ')?;
-            Some(Call { thread: Process(thread.parse().ok()?), text: text.trim().into() })
+            Some(Call {
+                thread: Process(thread.parse().ok()?),
+                text: text.trim().into(),
+            })
         };
         std::thread::spawn(move || {
-            lines.map_while(Result::ok).filter_map(parse).try_for_each(|call| sender.send(call))
+            lines
+                .map_while(Result::ok)
+                .filter_map(parse)
+                .try_for_each(|call| sender.send(call))
         });
         until("strace has every thread", || {
-            let mut threads = fs::read_dir(format!("/proc/{process}/task")).unwrap().flatten();
-            let status = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("status")).unwrap_or_default();
+            let mut threads = fs::read_dir(format!("/proc/{process}/task"))
+                .unwrap()
+                .flatten();
+            let status = |thread: fs::DirEntry| {
+                fs::read_to_string(thread.path().join("status")).unwrap_or_default()
+            };
             threads.all(|thread| !status(thread).contains("TracerPid:\t0\n"))
         });
         Self { strace, calls }

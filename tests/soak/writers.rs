@@ -35,8 +35,10 @@ fn gate(name: &str) -> PathBuf {
 /// One on each kind of volume that the janitor would treat differently if it took the pod for finished.
 pub fn start() -> Vec<Writer> {
     let specs = [
-        Spec::empty_dir("writer-nested")
-            .set("/spec/containers/0/volumeMounts/0", json!({"mountPropagation": "HostToContainer"})),
+        Spec::empty_dir("writer-nested").set(
+            "/spec/containers/0/volumeMounts/0",
+            json!({"mountPropagation": "HostToContainer"}),
+        ),
         Spec::memory("writer-memory"),
         Spec::csi("writer-block", Backing::Block),
         Spec::csi("writer-fuse", Backing::Fuse),
@@ -44,7 +46,9 @@ pub fn start() -> Vec<Writer> {
     let pods = specs.map(|spec| {
         let gate = gate(spec.manifest["metadata"]["name"].as_str().unwrap());
         fs::create_dir(&gate).unwrap();
-        spec.script(SCRIPT).waiting_for(gate.to_str().unwrap()).create()
+        spec.script(SCRIPT)
+            .waiting_for(gate.to_str().unwrap())
+            .create()
     });
     let begin = |mut pod: Pod| {
         pod.await_ready();
@@ -54,14 +58,20 @@ pub fn start() -> Vec<Writer> {
         fs::create_dir_all(pod.volume.join("data")).unwrap();
         pod.hold(pod.volume.join("data"));
         fs::write(gate(&pod.name).join("go"), "").unwrap();
-        Writer { ledger: gate(&pod.name).join("ledger"), pod }
+        Writer {
+            ledger: gate(&pod.name).join("ledger"),
+            pod,
+        }
     };
     pods.into_iter().map(begin).collect()
 }
 
 impl Writer {
     fn records(&self) -> usize {
-        fs::read_to_string(&self.ledger).unwrap_or_default().lines().count()
+        fs::read_to_string(&self.ledger)
+            .unwrap_or_default()
+            .lines()
+            .count()
     }
 
     /// Returns how many records were checked.
@@ -73,11 +83,20 @@ impl Writer {
             "{} was ended",
             pod.name
         );
-        until(&format!("{} still writes", pod.name), || self.records() > before);
+        until(&format!("{} still writes", pod.name), || {
+            self.records() > before
+        });
         let checked = self.records();
-        pod.sh(&format!("cd $VOLUME/data && sha256sum --check --strict --quiet {}", self.ledger.display()));
+        pod.sh(&format!(
+            "cd $VOLUME/data && sha256sum --check --strict --quiet {}",
+            self.ledger.display()
+        ));
         assert_eq!(pod.restarts(), 0, "{} was restarted", pod.name);
-        assert!(pod.running().has_lease() && pod.succeeds("mountpoint $NETNS"), "{} lost its network", pod.name);
+        assert!(
+            pod.running().has_lease() && pod.succeeds("mountpoint $NETNS"),
+            "{} lost its network",
+            pod.name
+        );
         pod.assert_unharmed();
         pod.assert_no_event(ANY_REASON);
         checked

@@ -14,16 +14,26 @@ use super::shell::must;
 pub const PODS: &str = "/api/v1/namespaces/default/pods";
 pub const NODE: &str = "/api/v1/nodes/node";
 
-static CLIENT: LazyLock<kube::Client> = LazyLock::new(|| TOKIO.block_on(kube::Client::try_default()).unwrap());
+static CLIENT: LazyLock<kube::Client> =
+    LazyLock::new(|| TOKIO.block_on(kube::Client::try_default()).unwrap());
 
 /// Requests wait while this is locked for writing, so that the server can restart under running scenarios.
 pub static OUTAGE: RwLock<()> = RwLock::new(());
 
 /// `None` means 404.
 fn request(method: &str, path: &str, body: Option<&Value>) -> Result<Option<Value>, String> {
-    let kind = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
-    let request = http::Request::builder().method(method).uri(path).header("content-type", kind);
-    let request = request.body(body.map(Value::to_string).unwrap_or_default().into_bytes()).unwrap();
+    let kind = if method == "PATCH" {
+        "application/merge-patch+json"
+    } else {
+        "application/json"
+    };
+    let request = http::Request::builder()
+        .method(method)
+        .uri(path)
+        .header("content-type", kind);
+    let request = request
+        .body(body.map(Value::to_string).unwrap_or_default().into_bytes())
+        .unwrap();
     let client = &*CLIENT;
     let _no_outage = OUTAGE.read();
     match TOKIO.block_on(client.request(request)) {
@@ -56,8 +66,14 @@ pub fn delete(path: &str) {
 
 /// The condition of that type in an object's status, or null.
 pub fn condition(object: &Value, kind: &str) -> Value {
-    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
-    conditions.find(|condition| condition["type"] == kind).cloned().unwrap_or(json!(null))
+    let mut conditions = object["status"]["conditions"]
+        .as_array()
+        .into_iter()
+        .flatten();
+    conditions
+        .find(|condition| condition["type"] == kind)
+        .cloned()
+        .unwrap_or(json!(null))
 }
 
 pub fn is_ready(object: &Value) -> bool {
@@ -79,23 +95,50 @@ const EVENTS: &str = "/api/v1/events?fieldSelector=source%3Dcri-janitor";
 static WATCHED: Mutex<Option<BTreeMap<String, Event>>> = Mutex::new(None);
 
 fn named_event(event: &Value) -> (String, Event) {
-    let text = |pointer| event.pointer(pointer).and_then(Value::as_str).unwrap_or_default().to_owned();
-    let [reason, kind, message, object] = ["/reason", "/type", "/message", "/involvedObject/name"].map(text);
-    (text("/metadata/name"), Event { reason, kind, message, object })
+    let text = |pointer| {
+        event
+            .pointer(pointer)
+            .and_then(Value::as_str)
+            .unwrap_or_default()
+            .to_owned()
+    };
+    let [reason, kind, message, object] =
+        ["/reason", "/type", "/message", "/involvedObject/name"].map(text);
+    (
+        text("/metadata/name"),
+        Event {
+            reason,
+            kind,
+            message,
+            object,
+        },
+    )
 }
 
 fn named_events(list: &Value) -> BTreeMap<String, Event> {
-    list["items"].as_array().unwrap().iter().map(named_event).collect()
+    list["items"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(named_event)
+        .collect()
 }
 
 async fn watch_events(client: &kube::Client) -> kube::Result<()> {
     let request = |url: &str| http::Request::get(url).body(Vec::new()).unwrap();
     let list: Value = client.request(request(EVENTS)).await?;
-    let url = format!("{EVENTS}&watch=1&resourceVersion={}", list["metadata"]["resourceVersion"].as_str().unwrap());
+    let url = format!(
+        "{EVENTS}&watch=1&resourceVersion={}",
+        list["metadata"]["resourceVersion"].as_str().unwrap()
+    );
     let mut changes = Box::pin(client.request_events::<Value>(request(&url)).await?);
     *WATCHED.lock().unwrap() = Some(named_events(&list));
     while let Some(Ok(WatchEvent::Added(event))) = changes.next().await {
-        WATCHED.lock().unwrap().get_or_insert_default().extend([named_event(&event)]);
+        WATCHED
+            .lock()
+            .unwrap()
+            .get_or_insert_default()
+            .extend([named_event(&event)]);
     }
     Ok(())
 }
@@ -114,14 +157,22 @@ pub fn janitor_events() -> Vec<Event> {
         });
     });
     let watched = WATCHED.lock().unwrap().clone();
-    watched.unwrap_or_else(|| named_events(&get(EVENTS).unwrap())).into_values().collect()
+    watched
+        .unwrap_or_else(|| named_events(&get(EVENTS).unwrap()))
+        .into_values()
+        .collect()
 }
 
 /// Waits for a Warning on the node with that reason, and with `text` in it.
 #[track_caller]
 pub fn await_node_warning(reason: &str, text: &str) {
     let is_it = |event: &Event| {
-        event.object == "node" && event.kind == "Warning" && event.reason == reason && event.message.contains(text)
+        event.object == "node"
+            && event.kind == "Warning"
+            && event.reason == reason
+            && event.message.contains(text)
     };
-    super::wait::until(&format!("the node has a {reason} warning"), || janitor_events().iter().any(is_it));
+    super::wait::until(&format!("the node has a {reason} warning"), || {
+        janitor_events().iter().any(is_it)
+    });
 }

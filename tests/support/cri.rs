@@ -15,7 +15,10 @@ use super::{TOKIO, node};
 
 pub fn channel(socket: &'static str) -> Channel {
     let _context = TOKIO.enter();
-    let connect = tower::service_fn(move |_| async move { UnixStream::connect(socket).await.map(TokioIo::new) });
+    let connect =
+        tower::service_fn(
+            move |_| async move { UnixStream::connect(socket).await.map(TokioIo::new) },
+        );
     Endpoint::from_static("http://localhost").connect_with_connector_lazy(connect)
 }
 
@@ -38,27 +41,47 @@ pub fn stop_sandbox(socket: &'static str, id: &str) {
 }
 
 pub fn try_stop_sandbox(socket: &'static str, id: &str) -> Result<(), Status> {
-    call(v1(socket).stop_pod_sandbox(v1::StopPodSandboxRequest { pod_sandbox_id: id.into() })).map(drop)
+    call(v1(socket).stop_pod_sandbox(v1::StopPodSandboxRequest {
+        pod_sandbox_id: id.into(),
+    }))
+    .map(drop)
 }
 
 /// Enough for the proxy to know the pod.
 pub fn sandbox_config(pod: &Pod) -> Option<v1::PodSandboxConfig> {
     let name = pod.name.clone();
     let uid = pod.uid.clone();
-    let metadata = Some(v1::PodSandboxMetadata { name, uid, namespace: "default".into(), attempt: 1 });
-    Some(v1::PodSandboxConfig { metadata, ..Default::default() })
+    let metadata = Some(v1::PodSandboxMetadata {
+        name,
+        uid,
+        namespace: "default".into(),
+        attempt: 1,
+    });
+    Some(v1::PodSandboxConfig {
+        metadata,
+        ..Default::default()
+    })
 }
 
 /// Asks for a container in a sandbox that does not exist.
 pub fn create_container_fails_with(socket: &'static str, pod: &Pod) -> String {
     let pod_sandbox_id = "missing".into();
     let config = Some(v1::ContainerConfig::default());
-    let request = v1::CreateContainerRequest { pod_sandbox_id, config, sandbox_config: sandbox_config(pod) };
-    call(v1(socket).create_container(request)).unwrap_err().message().into()
+    let request = v1::CreateContainerRequest {
+        pod_sandbox_id,
+        config,
+        sandbox_config: sandbox_config(pod),
+    };
+    call(v1(socket).create_container(request))
+        .unwrap_err()
+        .message()
+        .into()
 }
 
 pub fn lists_sandbox(id: &str) -> bool {
-    let listed = call(v1(node::runtime_socket()).list_pod_sandbox(v1::ListPodSandboxRequest::default())).unwrap();
+    let listed =
+        call(v1(node::runtime_socket()).list_pod_sandbox(v1::ListPodSandboxRequest::default()))
+            .unwrap();
     listed.items.iter().any(|sandbox| sandbox.id == id)
 }
 

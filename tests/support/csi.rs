@@ -50,7 +50,8 @@ pub enum Backing {
 static DRIVER: Mutex<Option<Process>> = Mutex::new(None);
 
 fn is_registered() -> bool {
-    api::get("/apis/storage.k8s.io/v1/csinodes/node").is_some_and(|node| node["spec"].to_string().contains(NAME))
+    api::get("/apis/storage.k8s.io/v1/csinodes/node")
+        .is_some_and(|node| node["spec"].to_string().contains(NAME))
 }
 
 pub fn start() {
@@ -58,11 +59,17 @@ pub fn start() {
     if driver.is_none() {
         let drivers = "/apis/storage.k8s.io/v1/csidrivers";
         if api::get(&format!("{drivers}/{NAME}")).is_none() {
-            api::create(drivers, &json!({"metadata": {"name": NAME}, "spec": {"attachRequired": false}}));
+            api::create(
+                drivers,
+                &json!({"metadata": {"name": NAME}, "spec": {"attachRequired": false}}),
+            );
         }
         // Like a real driver's container: a mount namespace of its own, with Bidirectional propagation.
         let mut command = Command::new("unshare");
-        command.args(["--mount", "--propagation", "unchanged"]).arg(env::current_exe().unwrap()).arg(ROLE);
+        command
+            .args(["--mount", "--propagation", "unchanged"])
+            .arg(env::current_exe().unwrap())
+            .arg(ROLE);
         *driver = Some(Process::spawn(command.stdin(Stdio::null()), "csi"));
     }
     drop(driver);
@@ -70,7 +77,12 @@ pub fn start() {
 }
 
 pub fn uninstall() {
-    DRIVER.lock().unwrap().take().expect("a running driver").kill();
+    DRIVER
+        .lock()
+        .unwrap()
+        .take()
+        .expect("a running driver")
+        .kill();
     fs::remove_file(SOCKET).unwrap();
     until("the CSI driver is unregistered", || !is_registered());
 }
@@ -78,8 +90,13 @@ pub fn uninstall() {
 pub fn serve() -> ExitCode {
     super::node::assert_inside();
     TOKIO.block_on(grpc::serve_plugin(SOCKET, |method, message| {
-        answer(method, message)
-            .map_err(|text| if text == PENDING { Status::aborted(text) } else { Status::internal(text) })
+        answer(method, message).map_err(|text| {
+            if text == PENDING {
+                Status::aborted(text)
+            } else {
+                Status::internal(text)
+            }
+        })
     }));
     ExitCode::SUCCESS
 }
@@ -115,7 +132,12 @@ struct PluginInfo {
 }
 
 pub fn plugin_info(kind: &str, name: &str, version: &str) -> Vec<u8> {
-    PluginInfo { kind: kind.into(), name: name.into(), versions: vec![version.into()] }.encode_to_vec()
+    PluginInfo {
+        kind: kind.into(),
+        name: name.into(),
+        versions: vec![version.into()],
+    }
+    .encode_to_vec()
 }
 
 fn answer(method: &str, request: &[u8]) -> Result<Vec<u8>, String> {
@@ -141,8 +163,25 @@ pub fn handle(backing: Backing, name: &str) -> String {
 fn parse(handle: &str) -> (Backing, String) {
     use Backing::*;
     let (kind, name) = handle.split_once(':').unwrap();
-    let mut backings = [Bind, Fuse, Block, Lying, LyingFuse, Caching, CachingAborts, Wary, Nfs, StagedNfs].into_iter();
-    (backings.find(|backing| format!("{backing:?}") == kind).unwrap(), format!("{DISKS}/{name}"))
+    let mut backings = [
+        Bind,
+        Fuse,
+        Block,
+        Lying,
+        LyingFuse,
+        Caching,
+        CachingAborts,
+        Wary,
+        Nfs,
+        StagedNfs,
+    ]
+    .into_iter();
+    (
+        backings
+            .find(|backing| format!("{backing:?}") == kind)
+            .unwrap(),
+        format!("{DISKS}/{name}"),
+    )
 }
 
 fn run(program: &str, arguments: &[&str]) -> Result<(), String> {
@@ -150,20 +189,30 @@ fn run(program: &str, arguments: &[&str]) -> Result<(), String> {
 }
 
 fn unmount(path: &str) -> Result<(), String> {
-    if is_mounted(Path::new(path)) { run("umount", &[path]) } else { Ok(()) }
+    if is_mounted(Path::new(path)) {
+        run("umount", &[path])
+    } else {
+        Ok(())
+    }
 }
 
 fn mount_nfs(disk: &str, target: &str) -> Result<(), String> {
     let arguments = fs::read_to_string(format!("{disk}.nfs")).map_err(|error| error.to_string())?;
-    run("mount", &arguments.split(' ').chain([target]).collect::<Vec<_>>())
+    run(
+        "mount",
+        &arguments.split(' ').chain([target]).collect::<Vec<_>>(),
+    )
 }
 
 fn stage(request: &Mount) -> Result<(), String> {
     match parse(&request.handle) {
-        (Backing::Block, disk) if !is_mounted(Path::new(&request.staging)) => {
-            run("mount", &["-o", "loop", &format!("{disk}.img"), &request.staging])
+        (Backing::Block, disk) if !is_mounted(Path::new(&request.staging)) => run(
+            "mount",
+            &["-o", "loop", &format!("{disk}.img"), &request.staging],
+        ),
+        (Backing::StagedNfs, disk) if !is_mounted(Path::new(&request.staging)) => {
+            mount_nfs(&disk, &request.staging)
         }
-        (Backing::StagedNfs, disk) if !is_mounted(Path::new(&request.staging)) => mount_nfs(&disk, &request.staging),
         _ => Ok(()),
     }
 }
@@ -180,8 +229,12 @@ fn publish(request: &Mount) -> Result<(), String> {
             fs::write(format!("{disk}.pid"), daemon.to_string()).map_err(|error| error.to_string())
         }
         (Backing::Nfs, disk) => mount_nfs(&disk, target),
-        (Backing::Block | Backing::StagedNfs, _) => run("mount", &["--bind", &request.staging, target]),
-        (Backing::Bind | Backing::Lying | Backing::Wary, disk) => run("mount", &["--bind", &disk, target]),
+        (Backing::Block | Backing::StagedNfs, _) => {
+            run("mount", &["--bind", &request.staging, target])
+        }
+        (Backing::Bind | Backing::Lying | Backing::Wary, disk) => {
+            run("mount", &["--bind", &disk, target])
+        }
     }
 }
 
@@ -204,20 +257,26 @@ fn unpublish(request: &Unmount) -> Result<(), String> {
     }
     unmount(&request.path)?;
     match fs::remove_dir(&request.path) {
-        Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(format!("{}: {error}", request.path)),
+        Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+            Err(format!("{}: {error}", request.path))
+        }
         _ => Ok(()),
     }
 }
 
 fn unstage(request: &Unmount) -> Result<(), String> {
     unmount(&request.path)?;
-    fs::write(format!("{}.unstaged", parse(&request.handle).1), "").map_err(|error| error.to_string())
+    fs::write(format!("{}.unstaged", parse(&request.handle).1), "")
+        .map_err(|error| error.to_string())
 }
 
 /// Mounts a folder through FUSE with no caching, so that every stat blocks once the daemon is suspended.
 pub fn serve_fuse(source: &Path, target: &Path) -> Process {
     let mut bindfs = Command::new("bindfs");
-    bindfs.args(["-f", "-o", "attr_timeout=0,entry_timeout=0"]).args([source, target]).stdin(Stdio::null());
+    bindfs
+        .args(["-f", "-o", "attr_timeout=0,entry_timeout=0"])
+        .args([source, target])
+        .stdin(Stdio::null());
     let daemon = Process::spawn(&mut bindfs, "bindfs");
     until("bindfs has mounted", || is_mounted(target));
     daemon

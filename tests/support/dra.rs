@@ -43,11 +43,16 @@ fn answer(method: &str, request: &[u8]) -> Result<Vec<u8>, Status> {
         "NodePrepareResources" | "NodeUnprepareResources" => {
             let claims = Request::decode(request).unwrap().claims;
             if method.contains("Unprepare")
-                && claims.iter().any(|it| Path::new(&format!("/run/keep-{}", it.name)).exists())
+                && claims
+                    .iter()
+                    .any(|it| Path::new(&format!("/run/keep-{}", it.name)).exists())
             {
                 return Err(Status::internal("the device does not reset"));
             }
-            Ok(Reply { claims: claims.into_iter().map(|claim| (claim.uid, ())).collect() }.encode_to_vec())
+            Ok(Reply {
+                claims: claims.into_iter().map(|claim| (claim.uid, ())).collect(),
+            }
+            .encode_to_vec())
         }
         _ => Err(Status::unimplemented(method)),
     }
@@ -58,14 +63,27 @@ pub fn start_pod(spec: Spec) -> Pod {
     static DRIVER: Once = Once::new();
     DRIVER.call_once(|| {
         TOKIO.spawn(grpc::serve_plugin(SOCKET, answer));
-        until("the DRA driver is registered", || node::log("kubelet").contains("devices.sock"));
+        until("the DRA driver is registered", || {
+            node::log("kubelet").contains("devices.sock")
+        });
     });
-    let name = spec.manifest["metadata"]["name"].as_str().unwrap().to_owned();
+    let name = spec.manifest["metadata"]["name"]
+        .as_str()
+        .unwrap()
+        .to_owned();
     let claims = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims";
     let request = json!({"name": "r", "exactly": {"deviceClassName": "test"}});
-    api::create(claims, &json!({"metadata": {"name": name}, "spec": {"devices": {"requests": [request]}}}));
-    let spec = spec.set("/spec", json!({"nodeName": "", "resourceClaims": [{"name": "d", "resourceClaimName": name}]}));
-    let mut pod = spec.container(json!({"resources": {"claims": [{"name": "d"}]}})).create();
+    api::create(
+        claims,
+        &json!({"metadata": {"name": name}, "spec": {"devices": {"requests": [request]}}}),
+    );
+    let spec = spec.set(
+        "/spec",
+        json!({"nodeName": "", "resourceClaims": [{"name": "d", "resourceClaimName": name}]}),
+    );
+    let mut pod = spec
+        .container(json!({"resources": {"claims": [{"name": "d"}]}}))
+        .create();
     api::patch(
         &format!("{claims}/{name}/status"),
         &json!({"status": {
@@ -73,7 +91,10 @@ pub fn start_pod(spec: Spec) -> Pod {
             "reservedFor": [{"resource": "pods", "name": name, "uid": pod.uid}],
         }}),
     );
-    api::create(&format!("{}/binding", pod.path()), &json!({"metadata": {"name": name}, "target": {"name": "node"}}));
+    api::create(
+        &format!("{}/binding", pod.path()),
+        &json!({"metadata": {"name": name}, "target": {"name": "node"}}),
+    );
     pod.await_ready();
     pod
 }

@@ -25,7 +25,11 @@ impl DyingRuntime {
         let mut child = Command::new("true");
         // A socket's peer is the process that last called `listen` on it.
         // SAFETY: the child makes one system call, on a descriptor that it has inherited.
-        unsafe { child.pre_exec(move || Ok(nix::errno::Errno::result(nix::libc::listen(fd, 128)).map(drop)?)) };
+        unsafe {
+            child.pre_exec(move || {
+                Ok(nix::errno::Errno::result(nix::libc::listen(fd, 128)).map(drop)?)
+            })
+        };
         output(&mut child).unwrap();
         let kept = listener.try_clone().unwrap().into();
         listener.set_nonblocking(true).unwrap();
@@ -33,8 +37,11 @@ impl DyingRuntime {
             let listener = tokio::net::UnixListener::from_std(listener).unwrap();
             while let Ok((mut caller, _)) = listener.accept().await {
                 tokio::spawn(async move {
-                    tokio::io::copy_bidirectional(&mut caller, &mut UnixStream::connect(node::runtime_socket()).await?)
-                        .await
+                    tokio::io::copy_bidirectional(
+                        &mut caller,
+                        &mut UnixStream::connect(node::runtime_socket()).await?,
+                    )
+                    .await
                 });
             }
         });

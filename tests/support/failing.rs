@@ -14,9 +14,23 @@ const UNANSWERED: [u32; 3] = [2, 36, 42];
 
 /// The daemon is a thread, which ends with the mount.
 pub fn mount_at(target: &Path, errno: Errno) {
-    let mut device = File::options().read(true).write(true).open("/dev/fuse").unwrap();
-    let options = format!("fd={},rootmode=40000,user_id=0,group_id=0,allow_other", device.as_raw_fd());
-    mount(Some("failing"), target, Some("fuse.failing"), MsFlags::empty(), Some(options.as_str())).unwrap();
+    let mut device = File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/fuse")
+        .unwrap();
+    let options = format!(
+        "fd={},rootmode=40000,user_id=0,group_id=0,allow_other",
+        device.as_raw_fd()
+    );
+    mount(
+        Some("failing"),
+        target,
+        Some("fuse.failing"),
+        MsFlags::empty(),
+        Some(options.as_str()),
+    )
+    .unwrap();
     std::thread::spawn(move || {
         let mut request = vec![0; 1 << 17];
         while device.read(&mut request).is_ok() {
@@ -27,7 +41,15 @@ pub fn mount_at(target: &Path, errno: Errno) {
                 _ => (-(errno as i32), Vec::new()),
             };
             let length = 16 + body.len() as u32;
-            let _ = device.write(&[&length.to_ne_bytes()[..], &error.to_ne_bytes(), &request[8..16], &body].concat());
+            let _ = device.write(
+                &[
+                    &length.to_ne_bytes()[..],
+                    &error.to_ne_bytes(),
+                    &request[8..16],
+                    &body,
+                ]
+                .concat(),
+            );
         }
     });
 }

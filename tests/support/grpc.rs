@@ -11,8 +11,10 @@ use tonic::Status;
 use tonic::body::Body;
 
 /// Serves for ever. Each request's body is read whole: neither CRI nor CSI has a client stream.
-pub async fn serve<F>(listener: UnixListener, handle: impl Fn(Request<Bytes>) -> F + Clone + Send + 'static)
-where
+pub async fn serve<F>(
+    listener: UnixListener,
+    handle: impl Fn(Request<Bytes>) -> F + Clone + Send + 'static,
+) where
     F: Future<Output = Response<Body>> + Send,
 {
     loop {
@@ -26,7 +28,10 @@ where
                 Ok::<_, hyper::Error>(handle(Request::from_parts(head, body)).await)
             }
         });
-        tokio::spawn(http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service));
+        tokio::spawn(
+            http2::Builder::new(TokioExecutor::new())
+                .serve_connection(TokioIo::new(stream), service),
+        );
     }
 }
 
@@ -34,12 +39,22 @@ where
 pub async fn serve_plugin(socket: &str, answer: fn(&str, &[u8]) -> Result<Vec<u8>, Status>) {
     let stack = Next::new(move |mut request| async move {
         let path = request.head.uri.path().to_owned();
-        let message = Unary::read(&mut request).await.and_then(|unary| unary.message()).unwrap_or_default();
-        let answer = tokio::task::spawn_blocking(move || answer(path.rsplit('/').next().unwrap(), &message));
-        answer.await.unwrap().map_or_else(Reply::error, Reply::ok).into_response()
+        let message = Unary::read(&mut request)
+            .await
+            .and_then(|unary| unary.message())
+            .unwrap_or_default();
+        let answer =
+            tokio::task::spawn_blocking(move || answer(path.rsplit('/').next().unwrap(), &message));
+        answer
+            .await
+            .unwrap()
+            .map_or_else(Reply::error, Reply::ok)
+            .into_response()
     });
     let listener = Listener::bind(socket.as_ref(), "/nonexistent".as_ref()).unwrap();
-    proxy::serve(listener, stack, std::future::pending()).await.unwrap();
+    proxy::serve(listener, stack, std::future::pending())
+        .await
+        .unwrap();
 }
 
 pub fn method<B>(request: &Request<B>) -> &str {

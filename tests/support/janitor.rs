@@ -60,14 +60,22 @@ pub fn run_agent() {
 }
 
 pub fn start_agent(flags: &[&str]) {
-    let agent = Process::spawn(Command::new("cri-janitor").arg("agent").args(flags).stdin(Stdio::null()), "janitor");
+    let agent = Process::spawn(
+        Command::new("cri-janitor")
+            .arg("agent")
+            .args(flags)
+            .stdin(Stdio::null()),
+        "janitor",
+    );
     *AGENT.lock().unwrap() = Some(agent);
 }
 
 #[track_caller]
 pub fn await_ready_agent() {
-    let is_ready =
-        || cli::http_get("/readyz").0 == 200 && ["agent", "api_server_reachable"].map(cli::metric) == [1.0; 2];
+    let is_ready = || {
+        cli::http_get("/readyz").0 == 200
+            && ["agent", "api_server_reachable"].map(cli::metric) == [1.0; 2]
+    };
     until("the agent is ready", is_ready);
 }
 
@@ -96,7 +104,10 @@ pub fn daemon() -> Process {
 /// The node has a PID namespace of its own, so these are the gates that this test's janitors have started.
 pub fn gates() -> Vec<Process> {
     let pids = sh("pgrep -x janitor-gate || true");
-    pids.lines().map(|pid| Process(pid.parse().unwrap())).filter(|gate| gate.is_alive()).collect()
+    pids.lines()
+        .map(|pid| Process(pid.parse().unwrap()))
+        .filter(|gate| gate.is_alive())
+        .collect()
 }
 
 /// A gate outlives the janitor that has started it.
@@ -104,7 +115,9 @@ pub fn kill_gates() {
     until("no gate is left", || {
         let gates = gates();
         // One may be ending by itself.
-        gates.iter().for_each(|gate| _ = nix::sys::signal::kill(Pid::from_raw(gate.0), Signal::SIGKILL));
+        gates
+            .iter()
+            .for_each(|gate| _ = nix::sys::signal::kill(Pid::from_raw(gate.0), Signal::SIGKILL));
         gates.is_empty()
     });
 }
@@ -113,19 +126,32 @@ pub fn kill_gates() {
 pub fn start_without_a_gate(flags: &[&str]) -> Process {
     stop();
     kill_gates();
-    super::inject::with_failing_call(nix::libc::SYS_fanotify_mark, nix::errno::Errno::EINVAL, || start(flags))
+    super::inject::with_failing_call(
+        nix::libc::SYS_fanotify_mark,
+        nix::errno::Errno::EINVAL,
+        || start(flags),
+    )
 }
 
 /// Installs the binary and replaces its config file, which always sets a patience of 5 s.
 pub fn configure(settings: &str) {
     let installed = Path::new(&env::var("NODE_DIR").unwrap()).join("bin/cri-janitor");
     if !installed.exists() {
-        let binary = env::var("CRI_JANITOR_TEST_BINARY").unwrap_or_else(|_| env!("CARGO_BIN_EXE_cri-janitor").into());
+        let binary = env::var("CRI_JANITOR_TEST_BINARY")
+            .unwrap_or_else(|_| env!("CARGO_BIN_EXE_cri-janitor").into());
         fs::copy(binary, installed).unwrap();
     }
     fs::create_dir_all("/etc/cri-janitor").unwrap();
-    let listen = if node::has_crio() { format!("listen = '{SOCKET}'\n") } else { String::new() };
-    fs::write("/etc/cri-janitor/next", format!("patience = '5s'\n{listen}{settings}\n")).unwrap();
+    let listen = if node::has_crio() {
+        format!("listen = '{SOCKET}'\n")
+    } else {
+        String::new()
+    };
+    fs::write(
+        "/etc/cri-janitor/next",
+        format!("patience = '5s'\n{listen}{settings}\n"),
+    )
+    .unwrap();
     fs::rename("/etc/cri-janitor/next", CONFIG).unwrap();
 }
 
@@ -140,7 +166,9 @@ pub fn start_as(command: &mut Command) -> Process {
     stop();
     let proxy = Process::spawn(command.stdin(Stdio::null()), "janitor");
     *PROXY.lock().unwrap() = Some(proxy);
-    until("the proxy listens", || !proxy.is_alive() || UnixStream::connect(SOCKET).is_ok());
+    until("the proxy listens", || {
+        !proxy.is_alive() || UnixStream::connect(SOCKET).is_ok()
+    });
     assert!(proxy.is_alive(), "the proxy exited at its start");
     proxy
 }
@@ -167,7 +195,13 @@ fn end(signal: Signal) {
 
 /// The entries of `PARKED` or `QUARANTINE` that have the pod's UID in their name or in a record at their top.
 pub fn set_aside(folder: &str, uid: &str) -> Vec<PathBuf> {
-    let list = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().collect::<Vec<_>>();
+    let list = |folder: &Path| {
+        fs::read_dir(folder)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .collect::<Vec<_>>()
+    };
     let is_record = |file: &fs::DirEntry| {
         file.file_type().is_ok_and(|kind| kind.is_file())
             && fs::read_to_string(file.path()).is_ok_and(|text| text.contains(uid))
@@ -177,12 +211,20 @@ pub fn set_aside(folder: &str, uid: &str) -> Vec<PathBuf> {
             || is_record(entry)
             || list(&entry.path()).iter().any(is_record)
     };
-    list(Path::new(folder)).into_iter().filter(is_the_pods).map(|entry| entry.path()).collect()
+    list(Path::new(folder))
+        .into_iter()
+        .filter(is_the_pods)
+        .map(|entry| entry.path())
+        .collect()
 }
 
 pub fn action_log() -> Vec<serde_json::Value> {
     let log = fs::read_to_string("/var/lib/cri-janitor/actions.log").unwrap_or_default();
     // The last line may be half written.
-    let lines = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
-    lines.map(|line| serde_json::from_str(line).unwrap()).collect()
+    let lines = log
+        .split_inclusive('\n')
+        .filter(|line| line.ends_with('\n'));
+    lines
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
 }

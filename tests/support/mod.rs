@@ -26,5 +26,10 @@ use std::sync::LazyLock;
 use tokio::runtime::{Builder, Runtime};
 
 /// Scenarios are plain threads; this serves their clients.
-static TOKIO: LazyLock<Runtime> =
-    LazyLock::new(|| Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap());
+static TOKIO: LazyLock<Runtime> = LazyLock::new(|| {
+    Builder::new_multi_thread()
+        .worker_threads(2)
+        .enable_all()
+        .build()
+        .unwrap()
+});

@@ -42,12 +42,31 @@ impl Server {
              printf '%s\\n' 'link set lo up' 'link set eth0 up' 'addr add {address}/24 dev eth0' | ip -n {name} -b -"
         ));
         let mut command = Command::new("nsenter");
-        command.arg(format!("--net=/run/netns/{name}")).args(["unshare", "-mu", "--propagation", "slave"]);
-        command.args(["sh", "-ec", SERVE]).env("NAME", &name).env("EXPORT", &export).stdin(Stdio::null());
+        command.arg(format!("--net=/run/netns/{name}")).args([
+            "unshare",
+            "-mu",
+            "--propagation",
+            "slave",
+        ]);
+        command
+            .args(["sh", "-ec", SERVE])
+            .env("NAME", &name)
+            .env("EXPORT", &export)
+            .stdin(Stdio::null());
         let process = Process::spawn(&mut command, "nfs");
-        until("the NFS server is up", || !process.is_alive() || export.with_extension("ready").exists());
-        assert!(process.is_alive(), "the NFS server did not start: {}", super::node::log("nfs"));
-        Self { name, address, export }
+        until("the NFS server is up", || {
+            !process.is_alive() || export.with_extension("ready").exists()
+        });
+        assert!(
+            process.is_alive(),
+            "the NFS server did not start: {}",
+            super::node::log("nfs")
+        );
+        Self {
+            name,
+            address,
+            export,
+        }
     }
 
     pub fn go_away(&self) {
@@ -56,7 +75,10 @@ impl Server {
 
     /// As a script.
     pub fn return_script(&self) -> String {
-        format!("ip -n {} addr replace {}/24 dev eth0", self.name, self.address)
+        format!(
+            "ip -n {} addr replace {}/24 dev eth0",
+            self.name, self.address
+        )
     }
 }
 

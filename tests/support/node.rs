@@ -17,8 +17,13 @@ pub const DISKS: &str = "/var/lib/disks";
 /// Scenarios mount, freeze and kill, which must never reach the machine itself.
 pub fn assert_inside() {
     let identity = |path: &str| fs::metadata(path).map(|file| (file.dev(), file.ino())).ok();
-    let own = env::var("NODE_DIR").ok().and_then(|node| identity(&format!("{node}/lib")));
-    assert!(own.is_some() && own == identity("/var/lib"), "this runs only inside a node: see scripts/node");
+    let own = env::var("NODE_DIR")
+        .ok()
+        .and_then(|node| identity(&format!("{node}/lib")));
+    assert!(
+        own.is_some() && own == identity("/var/lib"),
+        "this runs only inside a node: see scripts/node"
+    );
 }
 
 pub fn has_docker() -> bool {
@@ -67,7 +72,10 @@ pub fn start_kubelet(socket: &str) {
 
 /// Starts whatever an earlier scenario left stopped, or on another socket.
 pub fn run_kubelet_on(socket: &str) {
-    ["apiserver", runtime_service()].into_iter().filter(|service| !is_running(service)).for_each(start);
+    ["apiserver", runtime_service()]
+        .into_iter()
+        .filter(|service| !is_running(service))
+        .for_each(start);
     if !is_running("kubelet") || kubelet_endpoint() != socket {
         start_kubelet(socket);
     }
@@ -75,21 +83,34 @@ pub fn run_kubelet_on(socket: &str) {
 
 /// The socket of the kubelet that runs.
 pub fn kubelet_endpoint() -> String {
-    let command = fs::read_to_string(format!("/proc/{}/cmdline", Process::from_file("/run/kubelet.pid")));
+    let command = fs::read_to_string(format!(
+        "/proc/{}/cmdline",
+        Process::from_file("/run/kubelet.pid")
+    ));
     let command = command.unwrap_or_default();
-    command.split('\0').find_map(|word| word.strip_prefix("unix://")).unwrap_or_default().into()
+    command
+        .split('\0')
+        .find_map(|word| word.strip_prefix("unix://"))
+        .unwrap_or_default()
+        .into()
 }
 
 /// The lines of the mount table that hold `text`.
 pub fn mounts_with(text: &str) -> Vec<String> {
     let table = fs::read("/proc/self/mountinfo").unwrap();
-    String::from_utf8_lossy(&table).lines().filter(|line| line.contains(text)).map(Into::into).collect()
+    String::from_utf8_lossy(&table)
+        .lines()
+        .filter(|line| line.contains(text))
+        .map(Into::into)
+        .collect()
 }
 
 /// Asks the mount table, since a stat could hang.
 pub fn is_mounted(path: &Path) -> bool {
     let path = path.to_str().unwrap();
-    mounts_with(path).iter().any(|line| line.split(' ').nth(4) == Some(path))
+    mounts_with(path)
+        .iter()
+        .any(|line| line.split(' ').nth(4) == Some(path))
 }
 
 /// Chains a CNI plugin that holds ADD while /run/delay-POD_NAME exists, and refuses DEL while /run/refuse-SANDBOX does.
@@ -135,11 +156,14 @@ exec /var/lib/runc "$@"
 
 /// Adds a line to scenarios.log.
 pub fn note(text: &str) {
-    log_file("scenarios").write_all(format!("{} {text}\n", jiff::Timestamp::now()).as_bytes()).unwrap();
+    log_file("scenarios")
+        .write_all(format!("{} {text}\n", jiff::Timestamp::now()).as_bytes())
+        .unwrap();
 }
 
 pub fn log(service: &str) -> String {
-    String::from_utf8_lossy(&fs::read(format!("/var/log/{service}.log")).unwrap_or_default()).into_owned()
+    String::from_utf8_lossy(&fs::read(format!("/var/log/{service}.log")).unwrap_or_default())
+        .into_owned()
 }
 
 /// The last lines of each log about any of the subjects, or about anything if there are none.
@@ -147,7 +171,9 @@ pub fn log_excerpts(subjects: &[String]) -> String {
     let mut excerpts = String::new();
     for (service, count) in [("janitor", 15), ("kubelet", 5), (runtime_service(), 3)] {
         let log = log(service);
-        let is_about = |line: &&str| subjects.is_empty() || subjects.iter().any(|subject| line.contains(subject));
+        let is_about = |line: &&str| {
+            subjects.is_empty() || subjects.iter().any(|subject| line.contains(subject))
+        };
         let lines: Vec<_> = log.lines().filter(is_about).collect();
         for line in &lines[lines.len().saturating_sub(count)..] {
             excerpts += &format!("  {service}: {line:.700}\n");

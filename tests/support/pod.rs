@@ -68,7 +68,9 @@ impl Pod {
     }
 
     pub fn restarts(&self) -> u64 {
-        self.container_status()["restartCount"].as_u64().unwrap_or_default()
+        self.container_status()["restartCount"]
+            .as_u64()
+            .unwrap_or_default()
     }
 
     /// Waits until the pod is ready, and notes what the runtime has made for it.
@@ -78,9 +80,17 @@ impl Pod {
             let object = self.object().unwrap_or_default();
             let status = object["status"].clone();
             let is_up = api::is_ready(&object) && status["podIP"].is_string();
-            if is_up { Ok(status) } else { Err(format!("{} is not ready: {status}", self.name)) }
+            if is_up {
+                Ok(status)
+            } else {
+                Err(format!("{} is not ready: {status}", self.name))
+            }
         });
-        let (_, container) = status["containerStatuses"][0]["containerID"].as_str().unwrap().split_once("//").unwrap();
+        let (_, container) = status["containerStatuses"][0]["containerID"]
+            .as_str()
+            .unwrap()
+            .split_once("//")
+            .unwrap();
         self.runs_as(Running::find(container, status["podIP"].as_str().unwrap()));
     }
 
@@ -95,7 +105,9 @@ impl Pod {
         eventually(|| {
             let status = self.container_status();
             let is_back = status["ready"] == true && status["restartCount"].as_u64() >= Some(count);
-            is_back.then_some(()).ok_or_else(|| format!("{} has not come back: {status}", self.name))
+            is_back
+                .then_some(())
+                .ok_or_else(|| format!("{} has not come back: {status}", self.name))
         });
     }
 
@@ -119,10 +131,21 @@ impl Pod {
     pub fn command(&self, script: &str) -> Command {
         let mut command = bash(script);
         command.envs([("NAME", &self.name), ("POD", &self.uid)]);
-        command.envs([("DIR", &self.dir), ("VOLUME", &self.volume), ("DISK", &self.disk)]);
+        command.envs([
+            ("DIR", &self.dir),
+            ("VOLUME", &self.volume),
+            ("DISK", &self.disk),
+        ]);
         if let Some(run) = &self.running {
-            command.env("SANDBOX", &run.sandbox).env("PID", run.process.to_string());
-            command.envs([("CGROUP", &run.cgroup), ("ROOTFS", &run.rootfs), ("SHM", &run.shm), ("NETNS", &run.netns)]);
+            command
+                .env("SANDBOX", &run.sandbox)
+                .env("PID", run.process.to_string());
+            command.envs([
+                ("CGROUP", &run.cgroup),
+                ("ROOTFS", &run.rootfs),
+                ("SHM", &run.shm),
+                ("NETNS", &run.netns),
+            ]);
         }
         command
     }
@@ -139,7 +162,12 @@ impl Pod {
     /// Keeps a path open from a process of the host, as a backup or scanning agent would.
     #[track_caller]
     pub fn hold(&mut self, path: impl AsRef<Path>) -> Process {
-        let holder = Process::spawn(Command::new("sleep").arg("infinity").stdin(File::open(path).unwrap()), "holders");
+        let holder = Process::spawn(
+            Command::new("sleep")
+                .arg("infinity")
+                .stdin(File::open(path).unwrap()),
+            "holders",
+        );
         self.holders.push(holder);
         holder
     }
@@ -165,7 +193,8 @@ impl Pod {
 
     /// Drops the invariants that last only while the fault must be respected: those that begin with UNSAFE.
     pub fn allow_force(&mut self) {
-        self.invariants.retain(|(complaint, _)| !complaint.starts_with("UNSAFE"));
+        self.invariants
+            .retain(|(complaint, _)| !complaint.starts_with("UNSAFE"));
     }
 
     /// Ends the holders and runs the cure.
@@ -178,28 +207,46 @@ impl Pod {
 
     #[track_caller]
     pub fn assert_unharmed(&self) {
-        let broken = self.invariants.iter().filter(|(_, holds)| !holds(self)).map(|(complaint, _)| complaint.clone());
+        let broken = self
+            .invariants
+            .iter()
+            .filter(|(_, holds)| !holds(self))
+            .map(|(complaint, _)| complaint.clone());
         let killed = self.holders.iter().filter(|holder| !holder.is_alive());
-        must(none_of(broken.chain(killed.map(|holder| format!("BYSTANDER KILLED: {holder}"))).collect()));
+        must(none_of(
+            broken
+                .chain(killed.map(|holder| format!("BYSTANDER KILLED: {holder}")))
+                .collect(),
+        ));
     }
 
     pub fn leftovers(&self) -> Vec<String> {
         let own = [
             ("mounts", !node::mounts_with(&self.uid).is_empty()),
             ("the folder", self.dir.symlink_metadata().is_ok()),
-            ("a parked volume", !janitor::set_aside(janitor::PARKED, &self.uid).is_empty()),
+            (
+                "a parked volume",
+                !janitor::set_aside(janitor::PARKED, &self.uid).is_empty(),
+            ),
         ];
-        (own.into_iter().chain(self.running.iter().flat_map(Running::leftovers)))
-            .chain(self.leftovers.iter().map(|(what, is_there)| (*what, is_there(self))))
-            .filter(|(_, is_there)| *is_there)
-            .map(|(what, _)| format!("left {what}"))
-            .collect()
+        (own.into_iter()
+            .chain(self.running.iter().flat_map(Running::leftovers)))
+        .chain(
+            self.leftovers
+                .iter()
+                .map(|(what, is_there)| (*what, is_there(self))),
+        )
+        .filter(|(_, is_there)| *is_there)
+        .map(|(what, _)| format!("left {what}"))
+        .collect()
     }
 
     /// Waits until neither the API server nor the node has anything of the pod, and checks that nothing was harmed.
     #[track_caller]
     pub fn await_gone(&self) {
-        until(&format!("{} leaves Terminating", self.name), || self.object().is_none());
+        until(&format!("{} leaves Terminating", self.name), || {
+            self.object().is_none()
+        });
         node::note(&format!("{} gone", self.name));
         self.assert_unharmed();
         eventually(|| none_of(self.leftovers()));
@@ -208,37 +255,73 @@ impl Pod {
 
     /// The janitor's events on the pod, and those on the node that name it.
     pub fn events(&self) -> Vec<Event> {
-        let names_it = |text: &str| has_word(text, &self.uid) || has_word(text, &format!("default/{}", self.name));
+        let names_it = |text: &str| {
+            has_word(text, &self.uid) || has_word(text, &format!("default/{}", self.name))
+        };
         let events = api::janitor_events();
-        let is_about = |event: &&Event| event.object == self.name || event.object == "node" && names_it(&event.message);
+        let is_about = |event: &&Event| {
+            event.object == self.name || event.object == "node" && names_it(&event.message)
+        };
         events.iter().filter(is_about).cloned().collect()
     }
 
     /// Waits for an event with one of the reasons and all of the words.
     #[track_caller]
-    pub fn await_event(&self, reasons: &[&str], words: &[impl AsRef<str> + std::fmt::Debug]) -> Event {
+    pub fn await_event(
+        &self,
+        reasons: &[&str],
+        words: &[impl AsRef<str> + std::fmt::Debug],
+    ) -> Event {
         let event = eventually(|| {
             let events = self.events();
-            let has_words = |event: &&Event| words.iter().all(|word| has_word(&event.message, word.as_ref()));
-            let found = events.iter().filter(has_words).find(|event| reasons.contains(&&*event.reason));
-            found.cloned().ok_or_else(|| format!("no {reasons:?} event names {words:?}: {events:#?}"))
+            let has_words = |event: &&Event| {
+                words
+                    .iter()
+                    .all(|word| has_word(&event.message, word.as_ref()))
+            };
+            let found = events
+                .iter()
+                .filter(has_words)
+                .find(|event| reasons.contains(&&*event.reason));
+            found
+                .cloned()
+                .ok_or_else(|| format!("no {reasons:?} event names {words:?}: {events:#?}"))
         });
-        assert_eq!(event.kind, if event.reason == "Repaired" { "Normal" } else { "Warning" }, "{event:?}");
+        assert_eq!(
+            event.kind,
+            if event.reason == "Repaired" {
+                "Normal"
+            } else {
+                "Warning"
+            },
+            "{event:?}"
+        );
         event
     }
 
     #[track_caller]
     pub fn assert_no_event(&self, reasons: &[&str]) {
         let events = self.events();
-        assert!(!events.iter().any(|event| reasons.contains(&&*event.reason)), "unwanted events: {events:#?}");
+        assert!(
+            !events.iter().any(|event| reasons.contains(&&*event.reason)),
+            "unwanted events: {events:#?}"
+        );
     }
 }
 
-pub const ANY_REASON: &[&str] = &["Repaired", "TeardownBlocked", "WouldRepair", "RepairFailed", "FilesMayBeLost"];
+pub const ANY_REASON: &[&str] = &[
+    "Repaired",
+    "TeardownBlocked",
+    "WouldRepair",
+    "RepairFailed",
+    "FilesMayBeLost",
+];
 
 /// Whether `word` stands in the text by itself, so that a PID is not found inside a UID.
 pub fn has_word(text: &str, word: &str) -> bool {
-    let is_part = |neighbour: Option<char>| neighbour.is_some_and(|c| c.is_alphanumeric() || c == '-');
-    (text.match_indices(word))
-        .any(|(at, _)| !is_part(text[..at].chars().next_back()) && !is_part(text[at + word.len()..].chars().next()))
+    let is_part =
+        |neighbour: Option<char>| neighbour.is_some_and(|c| c.is_alphanumeric() || c == '-');
+    (text.match_indices(word)).any(|(at, _)| {
+        !is_part(text[..at].chars().next_back()) && !is_part(text[at + word.len()..].chars().next())
+    })
 }

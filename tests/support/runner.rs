@@ -30,7 +30,10 @@ pub struct Scenario {
 
 impl Scenario {
     pub fn new(name: &'static str, run: impl Fn(&str) + Send + Sync + 'static) -> Self {
-        Self { name, run: Box::new(run) }
+        Self {
+            name,
+            run: Box::new(run),
+        }
     }
 }
 
@@ -70,7 +73,10 @@ impl Suite {
             needs_cgroup_v1: false,
             is_slow: false,
             prepare,
-            rounds: vec![Round { prepare, scenarios: Vec::new() }],
+            rounds: vec![Round {
+                prepare,
+                scenarios: Vec::new(),
+            }],
         }
     }
 
@@ -81,35 +87,55 @@ impl Suite {
 
     /// It loads kernel modules or can hang the kernel, so it is listed as ignored anywhere but in `scripts/guest`.
     pub fn in_a_guest(self) -> Self {
-        Self { needs_a_guest: true, ..self }
+        Self {
+            needs_a_guest: true,
+            ..self
+        }
     }
 
     /// It is listed as ignored on a machine with cgroup v2 alone, and a line says why.
     pub fn with_cgroup_v1(self) -> Self {
-        Self { needs_cgroup_v1: true, ..self }
+        Self {
+            needs_cgroup_v1: true,
+            ..self
+        }
     }
 
     /// It runs only with `--ignored`, or if a filter names it.
     pub fn slow(self) -> Self {
-        Self { is_slow: true, ..self }
+        Self {
+            is_slow: true,
+            ..self
+        }
     }
 
     /// Adds scenarios to the last round.
     pub fn together(mut self, scenarios: Vec<Scenario>) -> Self {
-        self.rounds.last_mut().expect("a first round").scenarios.extend(scenarios);
+        self.rounds
+            .last_mut()
+            .expect("a first round")
+            .scenarios
+            .extend(scenarios);
         self
     }
 
     /// Adds scenarios that disturb the whole node, and so get a round each.
     pub fn in_turn(mut self, scenarios: Vec<Scenario>) -> Self {
         let prepare = self.prepare;
-        self.rounds.extend(scenarios.into_iter().map(|scenario| Round { prepare, scenarios: vec![scenario] }));
+        self.rounds
+            .extend(scenarios.into_iter().map(|scenario| Round {
+                prepare,
+                scenarios: vec![scenario],
+            }));
         self
     }
 
     /// Begins a new round, and from it on prepares the node in this way.
     pub fn then(mut self, prepare: fn()) -> Self {
-        self.rounds.push(Round { prepare, scenarios: Vec::new() });
+        self.rounds.push(Round {
+            prepare,
+            scenarios: Vec::new(),
+        });
         Self { prepare, ..self }
     }
 }
@@ -119,7 +145,13 @@ pub fn main(suites: Vec<Suite>) -> ExitCode {
     match arguments.as_slice() {
         [role] if role == csi::ROLE => csi::serve(),
         [role, suite, chosen @ ..] if role == "--inside" => {
-            run_inside(suites.iter().find(|each| each.name == suite).expect("a suite's name"), chosen);
+            run_inside(
+                suites
+                    .iter()
+                    .find(|each| each.name == suite)
+                    .expect("a suite's name"),
+                chosen,
+            );
             ExitCode::SUCCESS
         }
         _ => run_outside(suites),
@@ -141,30 +173,49 @@ fn run_outside(suites: Vec<Suite>) -> ExitCode {
     let mut trials = Vec::new();
     let mut jobs = Vec::new();
     for suite in suites {
-        let lacks_cgroup_v1 = suite.needs_cgroup_v1 && Path::new("/sys/fs/cgroup/cgroup.controllers").exists();
+        let lacks_cgroup_v1 =
+            suite.needs_cgroup_v1 && Path::new("/sys/fs/cgroup/cgroup.controllers").exists();
         if lacks_cgroup_v1 {
             eprintln!("suite {} is ignored: it needs cgroup v1", suite.name);
         }
-        let Suite { name, node, minutes, needs_a_guest, .. } = suite;
+        let Suite {
+            name,
+            node,
+            minutes,
+            needs_a_guest,
+            ..
+        } = suite;
         let cannot_run = lacks_cgroup_v1 || (needs_a_guest && !is_in_a_guest);
         if cannot_run && (arguments.ignored || arguments.include_ignored) {
             continue;
         }
-        let mut job = Job { suite: name, node, minutes, needs_a_guest, verdicts: Vec::new() };
+        let mut job = Job {
+            suite: name,
+            node,
+            minutes,
+            needs_a_guest,
+            verdicts: Vec::new(),
+        };
         for scenario in suite.rounds.iter().flat_map(|round| &round.scenarios) {
             let verdict = Arc::new(OnceLock::<Verdict>::new());
             let awaited = verdict.clone();
-            let trial =
-                Trial::test(format!("{}::{}", suite.name, scenario.name), move || Ok(awaited.wait().clone()?))
-                    .with_ignored_flag(cannot_run || (suite.is_slow && arguments.filter.is_none()));
-            if !arguments.list && !arguments.is_filtered_out(&trial) && !arguments.is_ignored(&trial) {
+            let trial = Trial::test(format!("{}::{}", suite.name, scenario.name), move || {
+                Ok(awaited.wait().clone()?)
+            })
+            .with_ignored_flag(cannot_run || (suite.is_slow && arguments.filter.is_none()));
+            if !arguments.list
+                && !arguments.is_filtered_out(&trial)
+                && !arguments.is_ignored(&trial)
+            {
                 job.verdicts.push((scenario.name, verdict));
             }
             trials.push(trial);
         }
         jobs.extend((!job.verdicts.is_empty()).then_some(job));
     }
-    let nodes = arguments.test_threads.unwrap_or(NODES_AT_ONCE.div_ceil(slowness() as usize));
+    let nodes = arguments
+        .test_threads
+        .unwrap_or(NODES_AT_ONCE.div_ceil(slowness() as usize));
     // A trial only waits for its verdict; with a thread each, verdicts are printed as they come.
     arguments.test_threads = Some(trials.len());
     let jobs = Mutex::new(jobs.into_iter());
@@ -186,7 +237,10 @@ fn node_script() -> Command {
 
 impl Job {
     fn run(&self) {
-        let failure = self.run_on_a_node().err().unwrap_or_else(|| "the suite ended early".into());
+        let failure = self
+            .run_on_a_node()
+            .err()
+            .unwrap_or_else(|| "the suite ended early".into());
         for (_, verdict) in &self.verdicts {
             verdict.get_or_init(|| Err(failure.clone()));
         }
@@ -195,12 +249,22 @@ impl Job {
     fn run_on_a_node(&self) -> Verdict {
         let started = Instant::now();
         // The last of two options wins.
-        let options = format!("{} {}", env::var("CRI_JANITOR_TEST_NODE").unwrap_or_default(), self.node);
+        let options = format!(
+            "{} {}",
+            env::var("CRI_JANITOR_TEST_NODE").unwrap_or_default(),
+            self.node
+        );
         let folder = output(node_script().arg("up").args(options.split_whitespace()))?;
-        let relayed = self.relay_verdicts(&folder).map_err(|error| error.to_string());
-        let logs = Path::new(env!("CARGO_TARGET_TMPDIR")).join("node-logs").join(self.suite);
+        let relayed = self
+            .relay_verdicts(&folder)
+            .map_err(|error| error.to_string());
+        let logs = Path::new(env!("CARGO_TARGET_TMPDIR"))
+            .join("node-logs")
+            .join(self.suite);
         let saved = fs::create_dir_all(&logs).and_then(|()| {
-            let mut files = fs::read_dir(Path::new(&folder).join("log"))?.flatten().filter(|log| log.path().is_file());
+            let mut files = fs::read_dir(Path::new(&folder).join("log"))?
+                .flatten()
+                .filter(|log| log.path().is_file());
             files.try_for_each(|log| fs::copy(log.path(), logs.join(log.file_name())).map(drop))
         });
         // The kernel can take for ever to end NFS servers, so such a node ends with its guest.
@@ -208,7 +272,12 @@ impl Job {
             true => Ok(String::new()),
             false => output(node_script().args(["down", &folder])),
         };
-        eprintln!("suite {} took {:.0?}; logs in {}", self.suite, started.elapsed(), logs.display());
+        eprintln!(
+            "suite {} took {:.0?}; logs in {}",
+            self.suite,
+            started.elapsed(),
+            logs.display()
+        );
         if let Err(error) = down.and(saved.map_err(|error| error.to_string())) {
             eprintln!("suite {}: cleaning up: {error}", self.suite);
         }
@@ -252,18 +321,35 @@ fn run_inside(suite: &Suite, chosen: &[String]) {
         let pod = scenario.name.replace('_', "-");
         let started = Instant::now();
         let verdict = prepared.and_then(|()| attempt(|| (scenario.run)(&pod)));
-        let failure = verdict.as_ref().err().map(|failure| format!(" and failed: {failure}")).unwrap_or_default();
-        node::note(&format!("{} took {:.1?}{failure}", scenario.name, started.elapsed()));
+        let failure = verdict
+            .as_ref()
+            .err()
+            .map(|failure| format!(" and failed: {failure}"))
+            .unwrap_or_default();
+        node::note(&format!(
+            "{} took {:.1?}{failure}",
+            scenario.name,
+            started.elapsed()
+        ));
         println!("{}", serde_json::json!([scenario.name, verdict]));
     };
-    for round in suite.rounds.iter().filter(|round| round.scenarios.iter().any(|scenario| is_chosen(&scenario))) {
+    for round in suite
+        .rounds
+        .iter()
+        .filter(|round| round.scenarios.iter().any(|scenario| is_chosen(&scenario)))
+    {
         let prepared = attempt(round.prepare);
         let waiting = Mutex::new(round.scenarios.iter().filter(is_chosen));
         let next = || waiting.lock().unwrap().next();
         // Each scenario gets a new thread, since it keeps settings there.
-        let run_next = |scenario| thread::scope(|scope| drop(scope.spawn(|| run(scenario, prepared.clone()))));
+        let run_next =
+            |scenario| thread::scope(|scope| drop(scope.spawn(|| run(scenario, prepared.clone()))));
         thread::scope(|scope| {
-            for _ in 0..if slowness() > 1 { EMULATED_SCENARIOS_AT_ONCE } else { round.scenarios.len() } {
+            for _ in 0..if slowness() > 1 {
+                EMULATED_SCENARIOS_AT_ONCE
+            } else {
+                round.scenarios.len()
+            } {
                 scope.spawn(|| std::iter::from_fn(next).for_each(run_next));
             }
         });

@@ -30,21 +30,34 @@ impl Running {
     pub fn find(container: &str, ip: &str) -> Self {
         let path = |value: &Value| PathBuf::from(value.as_str().unwrap());
         let find = |list: &Value, key: &str, value: &str| {
-            list.as_array().unwrap().iter().find(|item| item[key] == value).cloned().unwrap()
+            list.as_array()
+                .unwrap()
+                .iter()
+                .find(|item| item[key] == value)
+                .cloned()
+                .unwrap()
         };
         let own = config(container);
         let (sandbox, netns);
         if node::has_docker() {
-            let inspect = |id: &str, field| sh(&format!("docker inspect -f '{{{{{field}}}}}' {id}"));
-            sandbox = inspect(container, r#"index .Config.Labels "io.kubernetes.sandbox.id""#);
+            let inspect =
+                |id: &str, field| sh(&format!("docker inspect -f '{{{{{field}}}}}' {id}"));
+            sandbox = inspect(
+                container,
+                r#"index .Config.Labels "io.kubernetes.sandbox.id""#,
+            );
             netns = inspect(&sandbox, ".NetworkSettings.SandboxKey").into();
         } else {
-            sandbox = own["annotations"]
-                [if node::has_crio() { "io.kubernetes.cri-o.SandboxID" } else { "io.kubernetes.cri.sandbox-id" }]
+            sandbox = own["annotations"][if node::has_crio() {
+                "io.kubernetes.cri-o.SandboxID"
+            } else {
+                "io.kubernetes.cri.sandbox-id"
+            }]
             .as_str()
             .unwrap()
             .to_owned();
-            netns = path(&find(&config(&sandbox)["linux"]["namespaces"], "type", "network")["path"]);
+            netns =
+                path(&find(&config(&sandbox)["linux"]["namespaces"], "type", "network")["path"]);
         }
         let process = first_process(container).unwrap();
         Self {
@@ -64,11 +77,17 @@ impl Running {
 
     /// As a crash would, if it has a process, and else behind the proxy's back.
     pub fn end_sandbox(&self) {
-        let Some(pause) = self.pause else { return cri::stop_sandbox(node::runtime_socket(), &self.sandbox) };
+        let Some(pause) = self.pause else {
+            return cri::stop_sandbox(node::runtime_socket(), &self.sandbox);
+        };
         pause.kill();
-        eventually(|| match output(&mut bash(&format!("ps -L -o pid,ppid,stat,wchan:30,cmd -p {pause}"))) {
-            Ok(state) => Err(format!("the sandbox's process has not gone:\n{state}")),
-            Err(_) => Ok(()),
+        eventually(|| {
+            match output(&mut bash(&format!(
+                "ps -L -o pid,ppid,stat,wchan:30,cmd -p {pause}"
+            ))) {
+                Ok(state) => Err(format!("the sandbox's process has not gone:\n{state}")),
+                Err(_) => Ok(()),
+            }
         });
     }
 
@@ -78,10 +97,20 @@ impl Running {
 
     pub fn leftovers(&self) -> [(&'static str, bool); 6] {
         [
-            ("the sandbox's mounts", !node::mounts_with(&self.sandbox).is_empty()),
+            (
+                "the sandbox's mounts",
+                !node::mounts_with(&self.sandbox).is_empty(),
+            ),
             ("the rootfs", node::is_mounted(&self.rootfs)),
             // Docker collects the bare file by itself, a minute later.
-            ("the netns", if node::has_docker() { node::is_mounted(&self.netns) } else { self.netns.exists() }),
+            (
+                "the netns",
+                if node::has_docker() {
+                    node::is_mounted(&self.netns)
+                } else {
+                    self.netns.exists()
+                },
+            ),
             ("the lease", self.has_lease()),
             ("the process", self.process.is_alive()),
             ("the shim", self.shim.is_alive()),
@@ -91,9 +120,17 @@ impl Running {
 
 /// With systemd a container's is `SLICE:PREFIX:ID`, and each dash in a slice's name is one more level.
 fn pod_cgroup(containers: &str) -> PathBuf {
-    let Some((slice, _)) = containers.split_once(':') else { return Path::new(containers).parent().unwrap().into() };
-    let parents = slice.match_indices('-').map(|(at, _)| format!("{}.slice", &slice[..at]));
-    ["/".into()].into_iter().chain(parents).chain([slice.into()]).collect()
+    let Some((slice, _)) = containers.split_once(':') else {
+        return Path::new(containers).parent().unwrap().into();
+    };
+    let parents = slice
+        .match_indices('-')
+        .map(|(at, _)| format!("{}.slice", &slice[..at]));
+    ["/".into()]
+        .into_iter()
+        .chain(parents)
+        .chain([slice.into()])
+        .collect()
 }
 
 pub fn rootfs_of(id: &str) -> PathBuf {
@@ -113,6 +150,10 @@ fn bundle(id: &str) -> PathBuf {
 }
 
 fn first_process(id: &str) -> Option<Process> {
-    let file = bundle(id).join(if node::has_crio() { "pidfile" } else { "init.pid" });
+    let file = bundle(id).join(if node::has_crio() {
+        "pidfile"
+    } else {
+        "init.pid"
+    });
     file.exists().then(|| Process::from_file(file))
 }

@@ -8,13 +8,21 @@ use nix::unistd::Pid;
 
 /// The command's trimmed output, or what it said when it failed.
 pub fn output(command: &mut Command) -> Result<String, String> {
-    let done = command.stdin(Stdio::null()).output().map_err(|error| format!("{command:?}: {error}"))?;
+    let done = command
+        .stdin(Stdio::null())
+        .output()
+        .map_err(|error| format!("{command:?}: {error}"))?;
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_owned();
     if done.status.success() {
         return Ok(text(&done.stdout));
     }
     let arguments: Vec<_> = command.get_args().collect();
-    Err(format!("{:?} {arguments:?}: {}: {}", command.get_program(), done.status, text(&done.stderr)))
+    Err(format!(
+        "{:?} {arguments:?}: {}: {}",
+        command.get_program(),
+        done.status,
+        text(&done.stderr)
+    ))
 }
 
 pub fn bash(script: &str) -> Command {
@@ -38,7 +46,11 @@ pub fn must<T>(result: Result<T, String>) -> T {
 }
 
 pub fn log_file(name: &str) -> File {
-    File::options().create(true).append(true).open(format!("/var/log/{name}.log")).unwrap()
+    File::options()
+        .create(true)
+        .append(true)
+        .open(format!("/var/log/{name}.log"))
+        .unwrap()
 }
 
 /// A process of the node. It ends with the node at the latest.
@@ -47,7 +59,11 @@ pub struct Process(pub i32);
 
 impl Process {
     pub fn spawn(command: &mut Command, log: &str) -> Self {
-        let mut child = command.stdout(log_file(log)).stderr(log_file(log)).spawn().unwrap();
+        let mut child = command
+            .stdout(log_file(log))
+            .stderr(log_file(log))
+            .spawn()
+            .unwrap();
         let pid = child.id().cast_signed();
         std::thread::spawn(move || child.wait());
         Self(pid)
@@ -60,15 +76,23 @@ impl Process {
 
     fn status(self, field: &str) -> Option<String> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.0)).ok()?;
-        status.lines().find_map(|line| Some(line.strip_prefix(field)?.trim().to_owned()))
+        status
+            .lines()
+            .find_map(|line| Some(line.strip_prefix(field)?.trim().to_owned()))
     }
 
     pub fn is_alive(self) -> bool {
-        self.status("State:").is_some_and(|state| !state.starts_with('Z'))
+        self.status("State:")
+            .is_some_and(|state| !state.starts_with('Z'))
     }
 
     pub fn parent(self) -> Self {
-        Self(self.status("PPid:").expect("a running process").parse().unwrap())
+        Self(
+            self.status("PPid:")
+                .expect("a running process")
+                .parse()
+                .unwrap(),
+        )
     }
 
     #[track_caller]

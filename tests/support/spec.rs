@@ -39,24 +39,38 @@ impl Spec {
         let manifest = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": {
             "nodeName": "node", "terminationGracePeriodSeconds": 2, "volumes": [{"name": "v"}], "containers": [container],
         }});
-        Self { manifest, folder }.set("/spec/volumes/0", volume).set("/spec", COMMON.with_borrow(Clone::clone))
+        Self { manifest, folder }
+            .set("/spec/volumes/0", volume)
+            .set("/spec", COMMON.with_borrow(Clone::clone))
     }
 
     /// A secret with the one file `key`.
     pub fn secret(name: &str) -> Self {
         let secret = json!({"metadata": {"name": name}, "stringData": {"key": "value"}});
         api::create("/api/v1/namespaces/default/secrets", &secret);
-        Self::new(name, json!({"secret": {"secretName": name}}), "kubernetes.io~secret/v".into())
+        Self::new(
+            name,
+            json!({"secret": {"secretName": name}}),
+            "kubernetes.io~secret/v".into(),
+        )
     }
 
     pub fn config_map(name: &str) -> Self {
         let map = json!({"metadata": {"name": name}, "data": {"key": "value"}});
         api::create("/api/v1/namespaces/default/configmaps", &map);
-        Self::new(name, json!({"configMap": {"name": name}}), "kubernetes.io~configmap/v".into())
+        Self::new(
+            name,
+            json!({"configMap": {"name": name}}),
+            "kubernetes.io~configmap/v".into(),
+        )
     }
 
     pub fn empty_dir(name: &str) -> Self {
-        Self::new(name, json!({"emptyDir": {}}), "kubernetes.io~empty-dir/v".into())
+        Self::new(
+            name,
+            json!({"emptyDir": {}}),
+            "kubernetes.io~empty-dir/v".into(),
+        )
     }
 
     pub fn memory(name: &str) -> Self {
@@ -68,16 +82,27 @@ impl Spec {
         csi::start();
         make_disk(name);
         if backing == Backing::Block {
-            sh(&format!("mkfs.ext4 -q -d {DISKS}/{name} {DISKS}/{name}.img 16M"));
+            sh(&format!(
+                "mkfs.ext4 -q -d {DISKS}/{name} {DISKS}/{name}.img 16M"
+            ));
         }
-        Self::bind_claim(name, json!({"csi": {"driver": csi::NAME, "volumeHandle": csi::handle(backing, name)}}));
+        Self::bind_claim(
+            name,
+            json!({"csi": {"driver": csi::NAME, "volumeHandle": csi::handle(backing, name)}}),
+        );
         Self::claim(name, name)
     }
 
     /// A pod on a volume of the kubelet's own NFS plugin.
     pub fn nfs(name: &str, server: &str, path: &str, options: &str) -> Self {
-        Self::bind_claim(name, json!({"nfs": {"server": server, "path": path}, "mountOptions": [options]}));
-        Self { folder: format!("kubernetes.io~nfs/{name}"), ..Self::claim(name, name) }
+        Self::bind_claim(
+            name,
+            json!({"nfs": {"server": server, "path": path}, "mountOptions": [options]}),
+        );
+        Self {
+            folder: format!("kubernetes.io~nfs/{name}"),
+            ..Self::claim(name, name)
+        }
     }
 
     /// A raw block volume at /dev/disk, which is a local one on a loop device.
@@ -85,17 +110,27 @@ impl Spec {
         let device = sh(&format!(
             "cd {DISKS}; echo precious >{name}.raw; truncate -s 1M {name}.raw; losetup -f --show $PWD/{name}.raw"
         ));
-        let here =
-            json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": ["node"]}]});
+        let here = json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": ["node"]}]});
         let affinity = json!({"required": {"nodeSelectorTerms": [here]}});
-        Self::bind_claim(name, json!({"local": {"path": device}, "volumeMode": "Block", "nodeAffinity": affinity}));
+        Self::bind_claim(
+            name,
+            json!({"local": {"path": device}, "volumeMode": "Block", "nodeAffinity": affinity}),
+        );
         let container = json!({"volumeMounts": [], "volumeDevices": [{"name": "v", "devicePath": "/dev/disk"}]});
-        Self { folder: String::new(), ..Self::claim(name, name) }.container(container)
+        Self {
+            folder: String::new(),
+            ..Self::claim(name, name)
+        }
+        .container(container)
     }
 
     /// The test image as an image volume.
     pub fn image_volume(name: &str) -> Self {
-        Self::new(name, json!({"image": {"reference": IMAGE, "pullPolicy": "Never"}}), String::new())
+        Self::new(
+            name,
+            json!({"image": {"reference": IMAGE, "pullPolicy": "Never"}}),
+            String::new(),
+        )
     }
 
     fn bind_claim(name: &str, mut volume: Value) {
@@ -109,8 +144,12 @@ impl Spec {
         let claim = api::create(claims, &claim);
         volume["accessModes"] = modes;
         volume["capacity"] = size;
-        volume["claimRef"] = json!({"namespace": "default", "name": name, "uid": claim["metadata"]["uid"]});
-        api::create("/api/v1/persistentvolumes", &json!({"metadata": {"name": name}, "spec": volume}));
+        volume["claimRef"] =
+            json!({"namespace": "default", "name": name, "uid": claim["metadata"]["uid"]});
+        api::create(
+            "/api/v1/persistentvolumes",
+            &json!({"metadata": {"name": name}, "spec": volume}),
+        );
         // No controller manager runs to bind it.
         api::patch(
             &format!("{claims}/{name}/status"),
@@ -126,8 +165,14 @@ impl Spec {
 
     /// Sets fields of the object at a JSON pointer.
     pub fn set(mut self, pointer: &str, fields: Value) -> Self {
-        let Value::Object(fields) = fields else { panic!("{fields} is no object") };
-        self.manifest.pointer_mut(pointer).and_then(Value::as_object_mut).unwrap().extend(fields);
+        let Value::Object(fields) = fields else {
+            panic!("{fields} is no object")
+        };
+        self.manifest
+            .pointer_mut(pointer)
+            .and_then(Value::as_object_mut)
+            .unwrap()
+            .extend(fields);
         self
     }
 
@@ -145,13 +190,19 @@ impl Spec {
     }
 
     pub fn sub_path(self, path: &str) -> Self {
-        self.set("/spec/containers/0/volumeMounts/0", json!({"subPath": path}))
+        self.set(
+            "/spec/containers/0/volumeMounts/0",
+            json!({"subPath": path}),
+        )
     }
 
     /// What the container mounts in the volume reaches the host.
     pub fn bidirectional(self) -> Self {
         self.container(json!({"securityContext": {"privileged": true}}))
-            .set("/spec/containers/0/volumeMounts/0", json!({"mountPropagation": "Bidirectional"}))
+            .set(
+                "/spec/containers/0/volumeMounts/0",
+                json!({"mountPropagation": "Bidirectional"}),
+            )
     }
 
     /// A Job's pod, which completes when the file `done` is in its volume.
@@ -167,16 +218,28 @@ impl Spec {
 
     /// Adds a volume, mounted at /NAME.
     pub fn with_volume(mut self, name: &str, mut volume: Value) -> Self {
-        let mut add = |list, item| self.manifest.pointer_mut(list).and_then(Value::as_array_mut).unwrap().push(item);
+        let mut add = |list, item| {
+            self.manifest
+                .pointer_mut(list)
+                .and_then(Value::as_array_mut)
+                .unwrap()
+                .push(item)
+        };
         volume["name"] = name.into();
         add("/spec/volumes", volume);
-        add("/spec/containers/0/volumeMounts", json!({"name": name, "mountPath": format!("/{name}")}));
+        add(
+            "/spec/containers/0/volumeMounts",
+            json!({"name": name, "mountPath": format!("/{name}")}),
+        );
         self
     }
 
     /// Adds a second volume that cannot be mounted until that folder of the host exists.
     pub fn waiting_for(self, folder: &str) -> Self {
-        self.with_volume("gate", json!({"hostPath": {"path": folder, "type": "Directory"}}))
+        self.with_volume(
+            "gate",
+            json!({"hostPath": {"path": folder, "type": "Directory"}}),
+        )
     }
 
     /// Creates the pod, without waiting for it to run.
@@ -188,7 +251,11 @@ impl Spec {
 
     /// The pod that the kubelet made of this manifest.
     pub fn with_uid(&self, uid: &str) -> Pod {
-        Pod::new(self.manifest["metadata"]["name"].as_str().unwrap(), uid, &self.folder)
+        Pod::new(
+            self.manifest["metadata"]["name"].as_str().unwrap(),
+            uid,
+            &self.folder,
+        )
     }
 
     /// Creates the pod, and waits until it is ready.

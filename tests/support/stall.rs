@@ -39,8 +39,12 @@ pub fn start() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
         let runtime = cri::channel(node::CONTAINERD);
-        let listener = TOKIO.block_on(async { UnixListener::bind(SOCKET) }).unwrap();
-        TOKIO.spawn(grpc::serve(listener, move |request| relay(runtime.clone(), request)));
+        let listener = TOKIO
+            .block_on(async { UnixListener::bind(SOCKET) })
+            .unwrap();
+        TOKIO.spawn(grpc::serve(listener, move |request| {
+            relay(runtime.clone(), request)
+        }));
     });
 }
 
@@ -50,10 +54,14 @@ pub fn cycle(phases: &'static [Phase]) {
 }
 
 fn phase(request: &Request<Bytes>) -> Phase {
-    let is_read =
-        matches!(grpc::method(request), "PodSandboxStatus" | "ContainerStatus" | "ListPodSandbox" | "ListContainers");
+    let is_read = matches!(
+        grpc::method(request),
+        "PodSandboxStatus" | "ContainerStatus" | "ListPodSandbox" | "ListContainers"
+    );
     let phases = PHASES.lock().unwrap().filter(|_| is_read);
-    phases.map_or(Phase::Quick, |(since, phases)| phases[since.elapsed().as_secs() as usize % phases.len()])
+    phases.map_or(Phase::Quick, |(since, phases)| {
+        phases[since.elapsed().as_secs() as usize % phases.len()]
+    })
 }
 
 /// From now on, status calls for these sandboxes and containers hang, and no others.
@@ -73,8 +81,14 @@ pub fn most_lists_at_once() -> usize {
 
 fn is_stalled(request: &Request<Bytes>) -> bool {
     let message = String::from_utf8_lossy(grpc::message(request));
-    matches!(grpc::method(request), "PodSandboxStatus" | "ContainerStatus")
-        && STALLED.lock().unwrap().iter().any(|id| message.contains(id))
+    matches!(
+        grpc::method(request),
+        "PodSandboxStatus" | "ContainerStatus"
+    ) && STALLED
+        .lock()
+        .unwrap()
+        .iter()
+        .any(|id| message.contains(id))
 }
 
 async fn relay(runtime: Channel, request: Request<Bytes>) -> Response<Body> {
@@ -85,14 +99,23 @@ async fn relay(runtime: Channel, request: Request<Bytes>) -> Response<Body> {
     match phase(&request) {
         Phase::Quick => {}
         Phase::StatusTakes(_) if grpc::method(&request).starts_with("List") => {}
-        Phase::Takes(_) if grpc::method(&request).starts_with("List") && grpc::message(&request).len() < 16 => {
-            MOST_SLOW_LISTS.fetch_max(SLOW_LISTS.fetch_add(1, Ordering::Relaxed) + 1, Ordering::Relaxed);
+        Phase::Takes(_)
+            if grpc::method(&request).starts_with("List") && grpc::message(&request).len() < 16 =>
+        {
+            MOST_SLOW_LISTS.fetch_max(
+                SLOW_LISTS.fetch_add(1, Ordering::Relaxed) + 1,
+                Ordering::Relaxed,
+            );
             let _ends = scopeguard::guard((), |()| _ = SLOW_LISTS.fetch_sub(1, Ordering::Relaxed));
             tokio::time::sleep(Duration::from_millis(1100)).await;
         }
-        Phase::Takes(seconds) | Phase::StatusTakes(seconds) => tokio::time::sleep(Duration::from_secs(seconds)).await,
+        Phase::Takes(seconds) | Phase::StatusTakes(seconds) => {
+            tokio::time::sleep(Duration::from_secs(seconds)).await
+        }
         Phase::Refused => return Status::unavailable("the runtime is away").into_http(),
     }
-    let reply = runtime.oneshot(request.map(|body| Body::new(Full::new(body)))).await;
+    let reply = runtime
+        .oneshot(request.map(|body| Body::new(Full::new(body))))
+        .await;
     reply.unwrap_or_else(|error| Status::unavailable(error.to_string()).into_http())
 }

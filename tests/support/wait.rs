@@ -12,7 +12,8 @@ pub fn deadline() -> Duration {
 
 /// How many times slower an emulated machine is taken to be.
 pub fn slowness() -> u32 {
-    std::env::var("CRI_JANITOR_TEST_SLOW").map_or(1, |factor| factor.parse().expect("a whole number"))
+    std::env::var("CRI_JANITOR_TEST_SLOW")
+        .map_or(1, |factor| factor.parse().expect("a whole number"))
 }
 
 /// How long a thing is watched to show that the janitor leaves it alone: past the patience, and past the 10 s after
@@ -29,20 +30,34 @@ pub fn eventually<T>(mut check: impl FnMut() -> Result<T, String>) -> T {
         match check() {
             Ok(value) => {
                 if started.elapsed() > WATCH {
-                    node::note(&format!("waited {:.0?} while: {problem:.200}", started.elapsed()));
+                    node::note(&format!(
+                        "waited {:.0?} while: {problem:.200}",
+                        started.elapsed()
+                    ));
                 }
                 return value;
             }
             Err(latest) => problem = latest,
         }
-        assert!(started.elapsed() < deadline(), "after {:?}: {problem}", deadline());
-        sleep((started.elapsed() / 8).clamp(Duration::from_millis(100) * slow, Duration::from_secs(1) * slow));
+        assert!(
+            started.elapsed() < deadline(),
+            "after {:?}: {problem}",
+            deadline()
+        );
+        sleep((started.elapsed() / 8).clamp(
+            Duration::from_millis(100) * slow,
+            Duration::from_secs(1) * slow,
+        ));
     }
 }
 
 #[track_caller]
 pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
-    eventually(|| holds().then_some(()).ok_or_else(|| format!("still waiting until {what}")));
+    eventually(|| {
+        holds()
+            .then_some(())
+            .ok_or_else(|| format!("still waiting until {what}"))
+    });
 }
 
 /// Runs the assertions again and again for a while.
@@ -58,5 +73,9 @@ pub fn throughout(period: Duration, mut assertions: impl FnMut()) {
 
 /// `Ok` if there is no problem.
 pub fn none_of(problems: Vec<String>) -> Result<(), String> {
-    if problems.is_empty() { Ok(()) } else { Err(problems.join("; ")) }
+    if problems.is_empty() {
+        Ok(())
+    } else {
+        Err(problems.join("; "))
+    }
 }

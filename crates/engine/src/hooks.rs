@@ -14,7 +14,9 @@ pub trait Answer: Send {
 
     /// For a stop or a removal. The kubelet takes NotFound for success.
     fn has_ended(&self) -> bool {
-        self.status().err().is_none_or(|status| status.code() == Code::NotFound)
+        self.status()
+            .err()
+            .is_none_or(|status| status.code() == Code::NotFound)
     }
 }
 
@@ -48,7 +50,12 @@ pub trait TeardownHooks: Send + Sync + 'static {
     /// The call has failed. True if something was repaired since it was `sent`, so that a retry may help.
     fn repair(&self, id: &str, error: &Status, sent: Instant) -> impl Future<Output = bool> + Send;
     fn retry_failed(&self, id: &str, error: &Status);
-    fn after(&self, call: Teardown, id: &str, result: Result<(), Code>) -> impl Future<Output = ()> + Send;
+    fn after(
+        &self,
+        call: Teardown,
+        id: &str,
+        result: Result<(), Code>,
+    ) -> impl Future<Output = ()> + Send;
     /// The runtime has a call about this container, sandbox or pod until the result is dropped.
     fn pending(&self, method: Method, subject: String) -> Box<dyn Send>;
     /// A call shows that a pod or the runtime has changed, or is about to.

@@ -23,7 +23,11 @@ pub fn run(args: &Config, output: Output) -> Result<ExitCode> {
 }
 
 fn text(Report { checks, .. }: &Report) -> String {
-    let width = checks.iter().map(|check| check.name.len()).max().unwrap_or(0);
+    let width = checks
+        .iter()
+        .map(|check| check.name.len())
+        .max()
+        .unwrap_or(0);
     let mut lines = Vec::new();
     for Check { name, outcome } in checks {
         let word = match outcome.status {
@@ -32,8 +36,16 @@ fn text(Report { checks, .. }: &Report) -> String {
             Verdict::Fail => styled(BAD, "FAIL"),
             Verdict::Skip => styled(FAINT, "skip"),
         };
-        lines.push(format!("{word}  {name:width$}  {}", one_line(&outcome.detail)));
-        lines.extend(outcome.fix.iter().map(|fix| format!("      {:width$}  Fix: {}", "", one_line(fix))));
+        lines.push(format!(
+            "{word}  {name:width$}  {}",
+            one_line(&outcome.detail)
+        ));
+        lines.extend(
+            outcome
+                .fix
+                .iter()
+                .map(|fix| format!("      {:width$}  Fix: {}", "", one_line(fix))),
+        );
     }
     lines.join("\n")
 }

@@ -93,8 +93,17 @@ pub struct InstallArgs {
 
 impl InstallArgs {
     fn options(self, service_only: bool, dry_run: bool) -> Result<Options> {
-        let binary = self.binary.map_or_else(std::env::current_exe, std::path::absolute)?;
-        Ok(Options { binary, bin_dir: self.bin_dir, timeout: self.timeout, service_only, dry_run, trial: false })
+        let binary = self
+            .binary
+            .map_or_else(std::env::current_exe, std::path::absolute)?;
+        Ok(Options {
+            binary,
+            bin_dir: self.bin_dir,
+            timeout: self.timeout,
+            service_only,
+            dry_run,
+            trial: false,
+        })
     }
 }
 
@@ -118,29 +127,54 @@ pub enum InstallerCommand {
 
 /// A duration that can be stored as whole seconds, and added to any time.
 fn seconds(text: &str) -> Result<Duration, String> {
-    let duration = humantime::parse_duration(text).map_err(|error| format!("{error}; write it like 90s or 10m"))?;
+    let duration = humantime::parse_duration(text)
+        .map_err(|error| format!("{error}; write it like 90s or 10m"))?;
     let allowed = Duration::from_secs(1)..=Duration::from_secs(365 * 24 * 3600);
-    if allowed.contains(&duration) { Ok(duration) } else { Err("it must be between a second and a year".into()) }
+    if allowed.contains(&duration) {
+        Ok(duration)
+    } else {
+        Err("it must be between a second and a year".into())
+    }
 }
 
 pub fn run(command: Command) -> Result<ExitCode> {
     match command {
-        Command::Doctor { output, node } => return doctor::run(&super::node::on_the_host(&node)?, output),
+        Command::Doctor { output, node } => {
+            return doctor::run(&super::node::on_the_host(&node)?, output);
+        }
         Command::Rollout(args) => return rollout::run(args),
-        Command::Install { install, service_only, dry_run, node } => {
-            block_on(install::install(&node, &install.options(service_only, dry_run)?))?;
+        Command::Install {
+            install,
+            service_only,
+            dry_run,
+            node,
+        } => {
+            block_on(install::install(
+                &node,
+                &install.options(service_only, dry_run)?,
+            ))?;
         }
         Command::Uninstall { dry_run, node } => block_on(install::uninstall(&node, dry_run))?,
-        Command::Reload { binary } => println!("Process {} has taken over", handover::request(&binary)?),
+        Command::Reload { binary } => {
+            println!("Process {} has taken over", handover::request(&binary)?)
+        }
         Command::AwaitHealthy { timeout } => block_on(install::await_healthy(timeout))?,
         Command::RestoreParked => block_on(install::restore_parked())?,
-        Command::Installer(InstallerCommand::Run { .. }) if !pod::is_supervised() => return block_on(pod::supervise()),
-        Command::Installer(InstallerCommand::Run { name, node_name, install }) => {
+        Command::Installer(InstallerCommand::Run { .. }) if !pod::is_supervised() => {
+            return block_on(pod::supervise());
+        }
+        Command::Installer(InstallerCommand::Run {
+            name,
+            node_name,
+            install,
+        }) => {
             let installer = Installer::enter(name, node_name, install.options(false, false)?)?;
             block_on(installer.run())?;
         }
         Command::Installer(InstallerCommand::Ready) => block_on(installer::readiness()?)?,
-        Command::Installer(InstallerCommand::Idle) => block_on(until_terminated(std::future::pending()))?,
+        Command::Installer(InstallerCommand::Idle) => {
+            block_on(until_terminated(std::future::pending()))?
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -15,14 +15,25 @@ impl Progress {
     pub fn show(&self, update: Update) {
         let mut bar = self.0.borrow_mut();
         let text = match update {
-            Update::Soaking { elapsed, of, comparison } => {
+            Update::Soaking {
+                elapsed,
+                of,
+                comparison,
+            } => {
                 let bar = bar.get_or_insert_with(|| soak_bar(of));
                 bar.set_position(elapsed.as_secs());
                 return bar.set_message(comparison_table(comparison));
             }
-            Update::Stage { number, of, mode, nodes, pool } => {
-                styled(BOLD, format!("Step {number} of {of}: {mode} on {nodes} of {pool} nodes"))
-            }
+            Update::Stage {
+                number,
+                of,
+                mode,
+                nodes,
+                pool,
+            } => styled(
+                BOLD,
+                format!("Step {number} of {of}: {mode} on {nodes} of {pool} nodes"),
+            ),
             Update::Node(node, news) => format!("  {node}: {news}"),
             Update::Compared(comparison) => comparison_table(comparison),
             Update::Note(note) => one_line(note),
@@ -36,22 +47,51 @@ impl Progress {
 
 fn soak_bar(soak: Duration) -> ProgressBar {
     let style = ProgressStyle::with_template("  soaking {bar:30} {pos}/{len} s\n{msg}");
-    ProgressBar::new(soak.as_secs()).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+    ProgressBar::new(soak.as_secs())
+        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
 }
 
 fn comparison_table(comparison: &Comparison) -> String {
     let row = |name: &str, side: &Side| {
         let ready = format!("{}/{}", side.nodes - side.not_ready, side.nodes);
         let errors = format!("{}/{}", side.errors, side.calls);
-        vec![name.into(), ready, side.sampled.to_string(), errors, side.restarts.to_string(), side.stuck.to_string()]
+        vec![
+            name.into(),
+            ready,
+            side.sampled.to_string(),
+            errors,
+            side.restarts.to_string(),
+            side.stuck.to_string(),
+        ]
     };
-    let rows = [row("canaries", &comparison.canaries), row("others", &comparison.others)];
-    table("  ", &["", "READY", "SAMPLED", "CRI ERRORS", "RESTARTS", "STUCK PODS"], &rows)
+    let rows = [
+        row("canaries", &comparison.canaries),
+        row("others", &comparison.others),
+    ];
+    table(
+        "  ",
+        &[
+            "",
+            "READY",
+            "SAMPLED",
+            "CRI ERRORS",
+            "RESTARTS",
+            "STUCK PODS",
+        ],
+        &rows,
+    )
 }
 
 pub fn status(state: Option<&State>, nodes: &[NodeStatus]) -> String {
-    let mut parts = vec![state.map_or_else(|| "There is no rollout".into(), |state| one_line(&state.summary()))];
-    parts.extend(state.and_then(|state| state.comparison.as_ref()).map(comparison_table));
+    let mut parts = vec![state.map_or_else(
+        || "There is no rollout".into(),
+        |state| one_line(&state.summary()),
+    )];
+    parts.extend(
+        state
+            .and_then(|state| state.comparison.as_ref())
+            .map(comparison_table),
+    );
     let row = |node: &NodeStatus| {
         let or_dash = |text: Option<&str>| text.unwrap_or("-").to_owned();
         let yes_no = |holds| if holds { "yes" } else { "no" }.to_owned();
@@ -67,7 +107,19 @@ pub fn status(state: Option<&State>, nodes: &[NodeStatus]) -> String {
     };
     if !nodes.is_empty() {
         let rows: Vec<_> = nodes.iter().map(row).collect();
-        parts.push(table("", &["NODE", "READY", "INSTALLER", "MODE", "TRIAL", "PROGRESS", "MESSAGE"], &rows));
+        parts.push(table(
+            "",
+            &[
+                "NODE",
+                "READY",
+                "INSTALLER",
+                "MODE",
+                "TRIAL",
+                "PROGRESS",
+                "MESSAGE",
+            ],
+            &rows,
+        ));
     }
     parts.join("\n\n")
 }

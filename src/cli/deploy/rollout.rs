@@ -57,7 +57,13 @@ enum Command {
     /// Take cri-janitor off the nodes that have an installer
     Uninstall {
         /// Only the nodes with these labels
-        #[arg(short = 'l', long, value_name = "LABELS", default_value = "", hide_default_value = true)]
+        #[arg(
+            short = 'l',
+            long,
+            value_name = "LABELS",
+            default_value = "",
+            hide_default_value = true
+        )]
         selector: String,
         /// First delete this Deployment of `rollout control`, and end its rollout
         #[arg(long, value_name = "NAME")]
@@ -118,12 +124,20 @@ struct BatchArgs {
 
 impl Start {
     fn spec(self) -> Result<Spec> {
-        ensure!(self.modes.is_sorted_by(|one, next| one < next), "--modes must rise: observe, repair, force");
+        ensure!(
+            self.modes.is_sorted_by(|one, next| one < next),
+            "--modes must rise: observe, repair, force"
+        );
         let rises = |one: &Step, next: &Step| match (one, next) {
-            (Step::Nodes(one), Step::Nodes(next)) | (Step::Percent(one), Step::Percent(next)) => one < next,
+            (Step::Nodes(one), Step::Nodes(next)) | (Step::Percent(one), Step::Percent(next)) => {
+                one < next
+            }
             _ => true,
         };
-        ensure!(self.steps.is_sorted_by(rises), "--steps must rise: each counts the nodes of the steps before it");
+        ensure!(
+            self.steps.is_sorted_by(rises),
+            "--steps must rise: each counts the nodes of the steps before it"
+        );
         Ok(Spec {
             selector: self.selector,
             image: self.image,
@@ -134,7 +148,11 @@ impl Start {
             node_timeout_seconds: self.batching.node_timeout.as_secs(),
             batch: self.batching.batch.get(),
             tolerance: self.tolerance,
-            config: self.proxy_config.as_deref().map(checked_config).transpose()?,
+            config: self
+                .proxy_config
+                .as_deref()
+                .map(checked_config)
+                .transpose()?,
             pod_spec: self.pod_spec,
         })
     }
@@ -146,16 +164,35 @@ fn object(text: &str) -> serde_json::Result<Map<String, Value>> {
 }
 
 fn checked_config(path: &Path) -> Result<String> {
-    let text = files::read_text(path)?.with_context(|| format!("{} does not exist", path.display()))?;
-    let config = Config::parse(text.as_bytes()).with_context(|| format!("config file {}", path.display()))?;
-    ensure!(config != Config::default(), "config file {} holds no settings", path.display());
+    let text =
+        files::read_text(path)?.with_context(|| format!("{} does not exist", path.display()))?;
+    let config = Config::parse(text.as_bytes())
+        .with_context(|| format!("config file {}", path.display()))?;
+    ensure!(
+        config != Config::default(),
+        "config file {} holds no settings",
+        path.display()
+    );
     Ok(text)
 }
 
-pub fn run(Args { kubeconfig, context, namespace, command }: Args) -> Result<ExitCode> {
+pub fn run(
+    Args {
+        kubeconfig,
+        context,
+        namespace,
+        command,
+    }: Args,
+) -> Result<ExitCode> {
     let progress = Progress::default();
     let show = |update: deploy::rollout::Update| progress.show(update);
-    let connect = async { anyhow::Ok(Rollout::new(cluster_client(kubeconfig, context).await?, &namespace, &show)) };
+    let connect = async {
+        anyhow::Ok(Rollout::new(
+            cluster_client(kubeconfig, context).await?,
+            &namespace,
+            &show,
+        ))
+    };
     let problems = block_on(async {
         Ok(match command {
             Command::Start(start) => {
@@ -175,13 +212,21 @@ pub fn run(Args { kubeconfig, context, namespace, command }: Args) -> Result<Exi
                 false
             }
             Command::Status { output } => status(&connect.await?, output).await?,
-            Command::Uninstall { selector, controller, batching } => {
+            Command::Uninstall {
+                selector,
+                controller,
+                batching,
+            } => {
                 let rollout = connect.await?;
                 if let Some(controller) = controller {
-                    rollout.stop_controller(&controller, batching.node_timeout).await?;
+                    rollout
+                        .stop_controller(&controller, batching.node_timeout)
+                        .await?;
                     rollout.end().await?;
                 }
-                let nodes = rollout.uninstall(&selector, batching.batch.get(), batching.node_timeout).await?;
+                let nodes = rollout
+                    .uninstall(&selector, batching.batch.get(), batching.node_timeout)
+                    .await?;
                 print(&format!("Nodes uninstalled: {nodes}"));
                 false
             }
@@ -208,8 +253,13 @@ async fn status(rollout: &Rollout<'_>, output: Output) -> Result<bool> {
     let (state, nodes) = rollout.status().await?;
     print(&match output {
         Output::Text => progress::status(state.as_ref(), &nodes),
-        Output::Json => format!("{:#}", json!({"format": 1, "rollout": state, "nodes": nodes})),
+        Output::Json => format!(
+            "{:#}",
+            json!({"format": 1, "rollout": state, "nodes": nodes})
+        ),
     });
-    let failed = nodes.iter().any(|node| matches!(node.progress, Some("failed" | "stranded")));
+    let failed = nodes
+        .iter()
+        .any(|node| matches!(node.progress, Some("failed" | "stranded")));
     Ok(failed || state.as_ref().is_some_and(went_wrong))
 }

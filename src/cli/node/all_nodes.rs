@@ -65,19 +65,33 @@ pub async fn run(client: Client, output: Output) -> Result<ExitCode> {
     let now = SystemTime::now();
     let node = |node| Some(Node::deserialize(node).map(|node| node_row(&node)));
     let nodes = each::<Node, _>(&client, "", node).await?;
-    let nodes = nodes.into_iter().collect::<Result<Vec<_>, _>>().context("read the cluster's nodes")?;
+    let nodes = nodes
+        .into_iter()
+        .collect::<Result<Vec<_>, _>>()
+        .context("read the cluster's nodes")?;
     let stuck = each::<Pod, _>(&client, "", |pod| stuck_pod(&pod, now)).await?;
     let mut events = Vec::new();
     if !stuck.is_empty() {
         let selector = format!("source={COMPONENT},type=Warning,involvedObject.kind=Pod");
         // An event that cannot be read is a tenant's, and not a janitor's.
-        events = each::<Event, _>(&client, &selector, |event| Event::deserialize(event).ok()).await?;
+        events =
+            each::<Event, _>(&client, &selector, |event| Event::deserialize(event).ok()).await?;
     }
     // The newest word on each pod wins, and of one pass's words the earliest cause.
-    events.sort_by_key(|event| (event.last_timestamp.clone(), std::cmp::Reverse(cause_of(event))));
-    let latest: HashMap<_, _> =
-        events.iter().filter_map(|event| Some((event.involved_object.uid.clone()?, event))).collect();
-    let mut pods: Vec<_> = stuck.into_iter().map(|pod| pod_row(pod, &nodes, &latest)).collect();
+    events.sort_by_key(|event| {
+        (
+            event.last_timestamp.clone(),
+            std::cmp::Reverse(cause_of(event)),
+        )
+    });
+    let latest: HashMap<_, _> = events
+        .iter()
+        .filter_map(|event| Some((event.involved_object.uid.clone()?, event)))
+        .collect();
+    let mut pods: Vec<_> = stuck
+        .into_iter()
+        .map(|pod| pod_row(pod, &nodes, &latest))
+        .collect();
     pods.sort_by_key(|pod| std::cmp::Reverse(pod.overdue_seconds));
     let report = Report { nodes, pods };
     output.show(&report, text)?;
@@ -85,7 +99,11 @@ pub async fn run(client: Client, output: Output) -> Result<ExitCode> {
 }
 
 /// Page by page, keeping only what `keep` returns, since a cluster's pods may not fit in memory.
-async fn each<K, T>(client: &Client, fields: &str, keep: impl Fn(Value) -> Option<T>) -> Result<Vec<T>>
+async fn each<K, T>(
+    client: &Client,
+    fields: &str,
+    keep: impl Fn(Value) -> Option<T>,
+) -> Result<Vec<T>>
 where
     K: Resource<DynamicType = ()>,
 {
@@ -96,7 +114,12 @@ where
         let page = client.request::<Page>(collection.list(&params)?).await;
         let page = page.with_context(|| format!("list the cluster's {}", K::plural(&())));
         let page = page.map_err(|error| anyhow!(brief(&error)))?;
-        kept.extend(page.items.into_iter().flatten().filter_map(|item| keep(item.0)));
+        kept.extend(
+            page.items
+                .into_iter()
+                .flatten()
+                .filter_map(|item| keep(item.0)),
+        );
         params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
         if params.continue_token.is_none() {
             return Ok(kept);
@@ -110,19 +133,42 @@ fn stuck_pod(pod: &Value, now: SystemTime) -> Option<StuckPod> {
     let metadata = &pod["metadata"];
     let timestamp = metadata.get("deletionTimestamp")?;
     let id = PodRef::deserialize(metadata).unwrap_or_default();
-    let grace = metadata["deletionGracePeriodSeconds"].as_f64().map(grace_period).unwrap_or_default();
-    let Some(deadline) = timestamp.as_str().and_then(|timestamp| stated_deadline(timestamp, grace)) else {
+    let grace = metadata["deletionGracePeriodSeconds"]
+        .as_f64()
+        .map(grace_period)
+        .unwrap_or_default();
+    let Some(deadline) = timestamp
+        .as_str()
+        .and_then(|timestamp| stated_deadline(timestamp, grace))
+    else {
         eprintln!("cri-janitor: pod {id} is deleted, but the end of its grace period is not known");
         return None;
     };
-    let overdue = now.duration_since(deadline).ok().filter(|overdue| *overdue >= STUCK_AFTER)?;
-    let finalizers = metadata["finalizers"].as_array().into_iter().flatten().filter_map(text).collect();
-    Some(StuckPod { id, node: text(&pod["spec"]["nodeName"]), finalizers, overdue })
+    let overdue = now
+        .duration_since(deadline)
+        .ok()
+        .filter(|overdue| *overdue >= STUCK_AFTER)?;
+    let finalizers = metadata["finalizers"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(text)
+        .collect();
+    Some(StuckPod {
+        id,
+        node: text(&pod["spec"]["nodeName"]),
+        finalizers,
+        overdue,
+    })
 }
 
 fn node_row(node: &Node) -> NodeRow {
     let condition = condition(node, CONDITION).map(|condition| condition.status.clone());
-    NodeRow { name: node.name_any(), ready: is_ready(node), condition }
+    NodeRow {
+        name: node.name_any(),
+        ready: is_ready(node),
+        condition,
+    }
 }
 
 fn cause_of(event: &Event) -> Option<Cause> {
@@ -130,40 +176,78 @@ fn cause_of(event: &Event) -> Option<Cause> {
 }
 
 fn pod_row(pod: StuckPod, nodes: &[NodeRow], latest: &HashMap<String, &Event>) -> PodRow {
-    let StuckPod { id, node: name, finalizers, overdue } = pod;
+    let StuckPod {
+        id,
+        node: name,
+        finalizers,
+        overdue,
+    } = pod;
     let node = nodes.iter().find(|node| Some(&node.name) == name.as_ref());
     let (cause, detail) = match (node, latest.get(&id.uid)) {
-        (Some(NodeRow { ready: false, .. }), _) => {
-            (None, "Its node is not ready, so nothing there can confirm its end".into())
-        }
+        (Some(NodeRow { ready: false, .. }), _) => (
+            None,
+            "Its node is not ready, so nothing there can confirm its end".into(),
+        ),
         (_, Some(event)) => (cause_of(event), event.message.clone().unwrap_or_default()),
-        _ if !finalizers.is_empty() => {
-            (Some(Cause::Finalizer), format!("It has the finalizer {}", printable(finalizers.join(", "))))
-        }
+        _ if !finalizers.is_empty() => (
+            Some(Cause::Finalizer),
+            format!("It has the finalizer {}", printable(finalizers.join(", "))),
+        ),
         (None, _) => (None, "Its node does not exist".into()),
-        (Some(NodeRow { condition: None, .. }), _) => {
-            (None, "cri-janitor does not run on its node: run `cri-janitor explain` there".into())
-        }
-        _ => (None, "No event tells why: run `cri-janitor explain` on its node".into()),
+        (
+            Some(NodeRow {
+                condition: None, ..
+            }),
+            _,
+        ) => (
+            None,
+            "cri-janitor does not run on its node: run `cri-janitor explain` there".into(),
+        ),
+        _ => (
+            None,
+            "No event tells why: run `cri-janitor explain` on its node".into(),
+        ),
     };
-    PodRow { id, node: name, overdue_seconds: overdue.as_secs(), cause, detail }
+    PodRow {
+        id,
+        node: name,
+        overdue_seconds: overdue.as_secs(),
+        cause,
+        detail,
+    }
 }
 
 fn text(Report { nodes, pods }: &Report) -> String {
     let watched = nodes.iter().filter(|node| node.condition.is_some()).count();
-    let coverage = format!("cri-janitor reports from {watched} of {}.", count(nodes.len(), "node"));
+    let coverage = format!(
+        "cri-janitor reports from {watched} of {}.",
+        count(nodes.len(), "node")
+    );
     if pods.is_empty() {
         return format!("{} {coverage}", styled(GOOD, "No pod is stuck."));
     }
     let row = |pod: &PodRow| {
         let node = pod.node.as_deref().unwrap_or("-");
         let cause = pod.cause.map_or("-", Into::into);
-        vec![node.into(), pod.id.to_string(), age(Duration::from_secs(pod.overdue_seconds)), cause.into()]
+        vec![
+            node.into(),
+            pod.id.to_string(),
+            age(Duration::from_secs(pod.overdue_seconds)),
+            cause.into(),
+        ]
     };
-    let detail = |pod: &PodRow| format!("  {}\n    {}", styled(BOLD, &pod.id), one_line(&pod.detail));
+    let detail =
+        |pod: &PodRow| format!("  {}\n    {}", styled(BOLD, &pod.id), one_line(&pod.detail));
     let details = Vec::from_iter(pods.iter().take(DETAILS_SHOWN).map(detail)).join("\n");
-    let table = table("", &["NODE", "POD", "OVERDUE", "CAUSE"], &pods.iter().map(row).collect::<Vec<_>>());
-    format!("{table}\n\n{details}\n\n{} {coverage}", styled(BAD, format!("{} stuck.", count(pods.len(), "pod"))))
+    let table = table(
+        "",
+        &["NODE", "POD", "OVERDUE", "CAUSE"],
+        &pods.iter().map(row).collect::<Vec<_>>(),
+    );
+    format!(
+        "{table}\n\n{details}\n\n{} {coverage}",
+        styled(BAD, format!("{} stuck.", count(pods.len(), "pod")))
+    )
 }
 
 #[cfg(test)]
@@ -185,9 +269,18 @@ mod tests {
                 "/api/v1/events" => json!([{"lastTimestamp": "9999-12-31T23:59:59Z"}]),
                 _ => json!([]),
             };
-            let body = kube::client::Body::from(json!({"metadata": {}, "items": items}).to_string().into_bytes());
+            let body = kube::client::Body::from(
+                json!({"metadata": {}, "items": items})
+                    .to_string()
+                    .into_bytes(),
+            );
             std::future::ready(Ok::<_, std::convert::Infallible>(http::Response::new(body)))
         });
-        assert_eq!(run(Client::new(server, "default"), Output::Json).await.unwrap(), exit_code(true));
+        assert_eq!(
+            run(Client::new(server, "default"), Output::Json)
+                .await
+                .unwrap(),
+            exit_code(true)
+        );
     }
 }

@@ -16,7 +16,12 @@ use crate::cli::output::print;
 use planner::model::{Inspected, Pod, Snapshot};
 
 /// Returns the file, unless that was the standard output.
-pub fn write(to: Option<PathBuf>, report: &impl Serialize, snapshot: &Snapshot, pod: &Pod) -> Result<Option<PathBuf>> {
+pub fn write(
+    to: Option<PathBuf>,
+    report: &impl Serialize,
+    snapshot: &Snapshot,
+    pod: &Pod,
+) -> Result<Option<PathBuf>> {
     let seen = Inspected::check(snapshot, pod);
     let copies = seen.into_iter().flat_map(Inspected::copies);
     let bundle = json!({
@@ -39,9 +44,17 @@ pub fn write(to: Option<PathBuf>, report: &impl Serialize, snapshot: &Snapshot, 
         print(&format!("{bundle:#}"));
         return Ok(None);
     }
-    let file = File::options().write(true).create_new(true).mode(0o600).open(&path);
+    let file = File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(&path);
     let written = file.and_then(|mut file| writeln!(file, "{bundle:#}"));
-    written
-        .with_context(|| format!("write {} (nothing is overwritten; --bundle=FILE names another)", path.display()))?;
+    written.with_context(|| {
+        format!(
+            "write {} (nothing is overwritten; --bundle=FILE names another)",
+            path.display()
+        )
+    })?;
     Ok(Some(std::path::absolute(path)?))
 }

@@ -44,7 +44,11 @@ struct MountView {
     holders: Vec<HolderView>,
 }
 
-pub async fn run(wanted: &str, bundle: Option<Option<PathBuf>>, common: &Common) -> Result<ExitCode> {
+pub async fn run(
+    wanted: &str,
+    bundle: Option<Option<PathBuf>>,
+    common: &Common,
+) -> Result<ExitCode> {
     let settings = as_served(&common.node)?;
     let janitor = Command::connect(&settings).await?;
     let uid = janitor.find_pod(wanted).await?;
@@ -60,12 +64,17 @@ pub async fn run(wanted: &str, bundle: Option<Option<PathBuf>>, common: &Common)
         history: log::named(janitor.history.into_iter().filter(is_its).collect()),
         bundle: None,
     };
-    if let Some(logged) =
-        report.history.first().and_then(|action| action.pod.clone()).filter(|_| pod.id.name.is_empty())
+    if let Some(logged) = report
+        .history
+        .first()
+        .and_then(|action| action.pod.clone())
+        .filter(|_| pod.id.name.is_empty())
     {
         report.pod.id = logged;
     }
-    let written = bundle.map(|to| bundle::write(to, &report, &snapshot, pod)).transpose()?;
+    let written = bundle
+        .map(|to| bundle::write(to, &report, &snapshot, pod))
+        .transpose()?;
     if written != Some(None) {
         report.bundle = written.flatten().map(Into::into);
         common.output.show(&report, text)?;
@@ -82,21 +91,48 @@ fn mounts(snapshot: &Snapshot, pod: &Pod) -> Vec<MountView> {
     let mut pending: Vec<(usize, &Mount)> = bases.rev().map(|base| (0, base)).collect();
     let mut views = Vec::new();
     let seen = Inspected::check(snapshot, pod);
-    while let Some((depth, mount)) = pending.pop().filter(|_| views.len() <= snapshot.mounts.all().len()) {
-        pending.extend(snapshot.mounts.children(mount.id).rev().map(|child| (depth + 1, child)));
-        let holders = seen.iter().flat_map(|seen| seen.holders(mount)).map(Into::into).collect();
+    while let Some((depth, mount)) = pending
+        .pop()
+        .filter(|_| views.len() <= snapshot.mounts.all().len())
+    {
+        pending.extend(
+            snapshot
+                .mounts
+                .children(mount.id)
+                .rev()
+                .map(|child| (depth + 1, child)),
+        );
+        let holders = seen
+            .iter()
+            .flat_map(|seen| seen.holders(mount))
+            .map(Into::into)
+            .collect();
         let path = mount.point.clone();
         let fs_type = mount.fs_type.clone();
-        views.push(MountView { path, fs_type, depth, health: snapshot.health(mount).map(Into::into), holders });
+        views.push(MountView {
+            path,
+            fs_type,
+            depth,
+            health: snapshot.health(mount).map(Into::into),
+            holders,
+        });
     }
     views
 }
 
 fn text(report: &Report) -> String {
     let pod = &report.pod;
-    let field = |name: &str, value: String| format!("{} {value}", styled(BOLD, format!("{name:13}")));
-    let overdue = pod.overdue().map(|overdue| format!(", {overdue} past its grace period")).unwrap_or_default();
-    let safe = if report.force_delete.safe { styled(GOOD, "safe") } else { styled(BAD, "NOT SAFE") };
+    let field =
+        |name: &str, value: String| format!("{} {value}", styled(BOLD, format!("{name:13}")));
+    let overdue = pod
+        .overdue()
+        .map(|overdue| format!(", {overdue} past its grace period"))
+        .unwrap_or_default();
+    let safe = if report.force_delete.safe {
+        styled(GOOD, "safe")
+    } else {
+        styled(BAD, "NOT SAFE")
+    };
     let mut lines = vec![
         field("Pod", pod.id.to_string()),
         field("Node", report.node.text()),
@@ -104,7 +140,13 @@ fn text(report: &Report) -> String {
         field("Stage", format!("{}{overdue}", pod.stage.description())),
     ];
     if pod.stage != Stage::Gone {
-        lines.extend([field("Force delete", format!("{safe}: {}", report.force_delete.reason)), String::new()]);
+        lines.extend([
+            field(
+                "Force delete",
+                format!("{safe}: {}", report.force_delete.reason),
+            ),
+            String::new(),
+        ]);
         lines.push(match pod.cause {
             None => styled(GOOD, "Nothing blocks this pod."),
             Some(Cause::AwaitingRetry) => styled(GOOD, "It is repaired."),
@@ -117,16 +159,40 @@ fn text(report: &Report) -> String {
         lines.extend(report.mounts.iter().take(MOUNTS_SHOWN).map(mount_text));
     }
     if report.mounts.len() > MOUNTS_SHOWN {
-        lines.push(styled(FAINT, format!("  … and {} more; -o json lists all", report.mounts.len() - MOUNTS_SHOWN)));
+        lines.push(styled(
+            FAINT,
+            format!(
+                "  … and {} more; -o json lists all",
+                report.mounts.len() - MOUNTS_SHOWN
+            ),
+        ));
     }
     if !report.history.is_empty() {
-        let latest = report.history.iter().skip(report.history.len().saturating_sub(ACTIONS_SHOWN));
-        lines.extend([String::new(), styled(BOLD, "What was done")].into_iter().chain(latest.map(log::action_text)));
+        let latest = report
+            .history
+            .iter()
+            .skip(report.history.len().saturating_sub(ACTIONS_SHOWN));
+        lines.extend(
+            [String::new(), styled(BOLD, "What was done")]
+                .into_iter()
+                .chain(latest.map(log::action_text)),
+        );
     }
-    lines.extend(report.bundle.iter().map(|file| format!("\nThe bundle for a bug report is in {file}")));
+    lines.extend(
+        report
+            .bundle
+            .iter()
+            .map(|file| format!("\nThe bundle for a bug report is in {file}")),
+    );
     // A command keeps its whole paths, since it is there to be pasted.
     let inside = format!("{}/", printable(report.folder.bytes()));
-    let shortened = |line: &str| if line.contains("Next:") { line.into() } else { line.replace(&inside, "$POD/") };
+    let shortened = |line: &str| {
+        if line.contains("Next:") {
+            line.into()
+        } else {
+            line.replace(&inside, "$POD/")
+        }
+    };
     Vec::from_iter(lines.join("\n").lines().map(shortened)).join("\n")
 }
 
@@ -138,7 +204,17 @@ fn mount_text(mount: &MountView) -> String {
         .filter(|health| *health != "answers")
         .map(|health| styled(BAD, format!("  {health}")))
         .unwrap_or_default();
-    let held_by = |holder: &HolderView| styled(WARN, format!("\n{indent}  held by {}: {}", holder.text, holder.path));
+    let held_by = |holder: &HolderView| {
+        styled(
+            WARN,
+            format!("\n{indent}  held by {}: {}", holder.text, holder.path),
+        )
+    };
     let holders = mount.holders.iter().map(held_by);
-    format!("{indent}{branch}{}  {}{health}{}", mount.path, styled(FAINT, &mount.fs_type), String::from_iter(holders))
+    format!(
+        "{indent}{branch}{}  {}{health}{}",
+        mount.path,
+        styled(FAINT, &mount.fs_type),
+        String::from_iter(holders)
+    )
 }

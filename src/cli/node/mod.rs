@@ -89,14 +89,27 @@ pub async fn run(mut command: Command) -> Result<ExitCode> {
     | Command::Explain { common, .. }
     | Command::Sweep { common, .. }
     | Command::Log { common, .. }
-    | Command::Quarantine(List { common } | Restore { common, .. } | Drop { common, .. })) = &mut command;
+    | Command::Quarantine(List { common } | Restore { common, .. } | Drop { common, .. })) =
+        &mut command;
     common.node = on_the_host(&common.node)?;
     match command {
-        Command::Status { all_nodes: true, context, common } => {
-            all_nodes::run(super::cluster_client(common.node.kubeconfig, context).await?, common.output).await
+        Command::Status {
+            all_nodes: true,
+            context,
+            common,
+        } => {
+            all_nodes::run(
+                super::cluster_client(common.node.kubeconfig, context).await?,
+                common.output,
+            )
+            .await
         }
         Command::Status { common, .. } => status::run(&common).await,
-        Command::Explain { pod, bundle, common } => explain::run(&pod, bundle, &common).await,
+        Command::Explain {
+            pod,
+            bundle,
+            common,
+        } => explain::run(&pod, bundle, &common).await,
         Command::Sweep { apply, pod, common } => sweep::run(apply, pod.as_deref(), &common).await,
         Command::Log { filter, common } => log::run(&filter, &common),
         Command::Quarantine(command) => quarantine::run(command),
@@ -105,7 +118,11 @@ pub async fn run(mut command: Command) -> Result<ExitCode> {
 
 /// In the agent's pod a command works on the host, with that pod's settings.
 pub(super) fn on_the_host(args: &Config) -> Result<Config> {
-    if pod::is_the_agents() { pod::enter_host_with(args.clone()) } else { Ok(args.clone()) }
+    if pod::is_the_agents() {
+        pod::enter_host_with(args.clone())
+    } else {
+        Ok(args.clone())
+    }
 }
 
 /// For a command that repairs nothing, which a typo in the config file must not disable.
@@ -124,7 +141,9 @@ fn as_served(args: &Config) -> Result<Settings> {
     let mut settings = despite_a_typo(args)?;
     let proxy = ProxyStatus::current(&settings.run_dir());
     let agent = AgentStatus::current(&settings.run_dir());
-    let served = proxy.map(|it| (it.mode, it.patience)).or(agent.map(|it| (it.mode, it.patience)));
+    let served = proxy
+        .map(|it| (it.mode, it.patience))
+        .or(agent.map(|it| (it.mode, it.patience)));
     let (mode, patience) = served.unwrap_or((Mode::Observe, settings.policy.patience));
     settings.policy.mode = args.mode.unwrap_or(mode);
     settings.policy.patience = args.patience.unwrap_or(patience);

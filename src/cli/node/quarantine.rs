@@ -56,18 +56,23 @@ struct Dropped {
 
 pub fn run(command: Command) -> Result<ExitCode> {
     match command {
-        Command::List { common } => {
-            common.output.show(&List { items: quarantine::list(&despite_a_typo(&common.node)?)? }, text)?
-        }
+        Command::List { common } => common.output.show(
+            &List {
+                items: quarantine::list(&despite_a_typo(&common.node)?)?,
+            },
+            text,
+        )?,
         Command::Restore { id, to, common } => {
             let to = quarantine::restore(&despite_a_typo(&common.node)?, &id, to.as_deref())?;
-            common.output.show(&Restored { id, to }, |restored| format!("Restored to {}", restored.to))?;
+            common.output.show(&Restored { id, to }, |restored| {
+                format!("Restored to {}", restored.to)
+            })?;
         }
         Command::Drop { id, common } => {
             quarantine::discard(&despite_a_typo(&common.node)?, &id)?;
-            common
-                .output
-                .show(&Dropped { id }, |it| format!("Dropped {}. The kubelet deletes it within seconds.", it.id))?;
+            common.output.show(&Dropped { id }, |it| {
+                format!("Dropped {}. The kubelet deletes it within seconds.", it.id)
+            })?;
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -79,12 +84,26 @@ fn text(List { items }: &List) -> String {
     }
     let or_unknown = |text: Option<String>| text.unwrap_or_else(|| "unknown".into());
     let row = |item: &Item| {
-        let kind = if item.kind == Kind::Parked { "parked" } else { "quarantined" };
+        let kind = if item.kind == Kind::Parked {
+            "parked"
+        } else {
+            "quarantined"
+        };
         let pod = item.pod.as_ref().map(ToString::to_string);
         let origin = item.origin.as_ref().map(ToString::to_string);
-        vec![item.id.clone(), kind.into(), HumanBytes(item.bytes).to_string(), or_unknown(pod), or_unknown(origin)]
+        vec![
+            item.id.clone(),
+            kind.into(),
+            HumanBytes(item.bytes).to_string(),
+            or_unknown(pod),
+            or_unknown(origin),
+        ]
     };
-    let table = table("", &["ID", "KIND", "SIZE", "POD", "ORIGIN"], &items.iter().map(row).collect::<Vec<_>>());
+    let table = table(
+        "",
+        &["ID", "KIND", "SIZE", "POD", "ORIGIN"],
+        &items.iter().map(row).collect::<Vec<_>>(),
+    );
     format!(
         "{table}\n\n{}. `cri-janitor quarantine restore ID [--to PATH]` moves one out, and `drop ID` deletes it.",
         count(items.len(), "item")

@@ -9,7 +9,9 @@ use crate::cli::output::{BAD, BOLD, FAINT, WARN, age, count, styled};
 use engine::config::Settings;
 use engine::store::{AgentStatus, ProxyStatus};
 use planner::faults::diagnosis::{Stage, first_cause};
-use planner::model::{Cause, Finding, Holder, Mode, NodePath, Pod, PodRef, Repair, Snapshot, Verdict};
+use planner::model::{
+    Cause, Finding, Holder, Mode, NodePath, Pod, PodRef, Repair, Snapshot, Verdict,
+};
 
 /// Of each cause in a list of the whole node. The JSON has them all.
 pub const SHOWN_OF_A_CAUSE: usize = 10;
@@ -41,8 +43,12 @@ impl NodeView {
             (None, Some(mode)) => format!("the agent is in {mode} mode"),
             (None, None) => "no proxy runs".into(),
         };
-        let warning = (self.api_error.iter())
-            .map(|error| styled(WARN, format!("\nWithout the API server no pod counts as finished: {error}")));
+        let warning = (self.api_error.iter()).map(|error| {
+            styled(
+                WARN,
+                format!("\nWithout the API server no pod counts as finished: {error}"),
+            )
+        });
         format!("{}, {proxy}{}", self.node, String::from_iter(warning))
     }
 }
@@ -76,8 +82,20 @@ pub struct HolderView {
 impl From<&Holder> for HolderView {
     fn from(holder: &Holder) -> Self {
         let text = holder.to_string();
-        let Holder { pid, command, pod, path, .. } = holder.clone();
-        Self { pid, command, pod, path, text }
+        let Holder {
+            pid,
+            command,
+            pod,
+            path,
+            ..
+        } = holder.clone();
+        Self {
+            pid,
+            command,
+            pod,
+            path,
+            text,
+        }
     }
 }
 
@@ -100,9 +118,15 @@ impl From<&Finding> for FindingView {
 
 impl FindingView {
     pub fn text(&self, with_pod: bool) -> String {
-        let pod = self.pod.as_ref().filter(|_| with_pod).map(|pod| format!("  {}", styled(BOLD, pod)));
-        let style = if matches!(self.verdict, Verdict::Due | Verdict::Waiting | Verdict::Observed)
-            || self.cause == Cause::AwaitingRetry
+        let pod = self
+            .pod
+            .as_ref()
+            .filter(|_| with_pod)
+            .map(|pod| format!("  {}", styled(BOLD, pod)));
+        let style = if matches!(
+            self.verdict,
+            Verdict::Due | Verdict::Waiting | Verdict::Observed
+        ) || self.cause == Cause::AwaitingRetry
         {
             WARN
         } else {
@@ -110,12 +134,21 @@ impl FindingView {
         };
         let cause = styled(style, self.cause);
         let next = styled(FAINT, "Next:");
-        format!("  {cause}{}\n    {}.\n    {next} {}", pod.unwrap_or_default(), self.detail, self.next_step)
+        format!(
+            "  {cause}{}\n    {}.\n    {next} {}",
+            pod.unwrap_or_default(),
+            self.detail,
+            self.next_step
+        )
     }
 }
 
 /// The first few of each cause, in the order of teardown.
-pub fn abridged<T>(items: &[T], cause: impl Fn(&T) -> Cause, text: impl Fn(&T) -> String) -> String {
+pub fn abridged<T>(
+    items: &[T],
+    cause: impl Fn(&T) -> Cause,
+    text: impl Fn(&T) -> String,
+) -> String {
     abridged_from(items, cause, |_, count| count, text)
 }
 
@@ -134,7 +167,13 @@ pub fn abridged_from<T>(
     for (cause, items) in by_cause {
         lines.extend(items.iter().take(SHOWN_OF_A_CAUSE).map(|item| text(item)));
         if let Some(more @ 1..) = total(cause, items.len()).checked_sub(SHOWN_OF_A_CAUSE) {
-            lines.push(styled(FAINT, format!("  … and {} ({cause}); -o json lists all", count(more, "other"))));
+            lines.push(styled(
+                FAINT,
+                format!(
+                    "  … and {} ({cause}); -o json lists all",
+                    count(more, "other")
+                ),
+            ));
         }
     }
     lines.join("\n")
@@ -154,7 +193,11 @@ pub struct PodView {
 }
 
 impl PodView {
-    pub fn new<'a>(snapshot: &Snapshot, pod: &Pod, findings: impl IntoIterator<Item = &'a Finding>) -> Self {
+    pub fn new<'a>(
+        snapshot: &Snapshot,
+        pod: &Pod,
+        findings: impl IntoIterator<Item = &'a Finding>,
+    ) -> Self {
         let mut findings: Vec<_> = findings.into_iter().collect();
         findings.sort_by_key(|finding| finding.cause);
         Self {
@@ -168,6 +211,7 @@ impl PodView {
     }
 
     pub fn overdue(&self) -> Option<String> {
-        self.overdue_seconds.map(|seconds| age(Duration::from_secs(seconds)))
+        self.overdue_seconds
+            .map(|seconds| age(Duration::from_secs(seconds)))
     }
 }

@@ -38,7 +38,9 @@ fn volume_answers_ehostdown(name: &str) -> Pod {
 const IMAGE_VOLUME: &str = "/run/containerd/io.containerd.grpc.v1.cri/image-volumes/$SANDBOX/*";
 
 fn busy_image_volume(name: &str) -> Pod {
-    held(Spec::image_volume(name).start(), |pod| pod.sh(&format!("ls {IMAGE_VOLUME}/bin/busybox")).into())
+    held(Spec::image_volume(name).start(), |pod| {
+        pod.sh(&format!("ls {IMAGE_VOLUME}/bin/busybox")).into()
+    })
 }
 
 fn mount_in_image_volume(name: &str) -> Pod {
@@ -53,24 +55,37 @@ fn empty_plugin_file(name: &str) -> Pod {
     node::chain_obstructive_cni_plugin();
     let mut pod = Spec::secret(name).start();
     pod.sh("mkdir -p /var/lib/cni/obstructive; : >/var/lib/cni/obstructive/$SANDBOX");
-    pod.blamed.extend([format!("/var/lib/cni/obstructive/{}", pod.running().sandbox), "item".into()]);
+    pod.blamed.extend([
+        format!("/var/lib/cni/obstructive/{}", pod.running().sandbox),
+        "item".into(),
+    ]);
     pod
 }
 
 /// The volume is mounted inside a Bidirectional hostPath, so each container's start doubles its copies on the host.
 fn doubling(name: &str, spec: Spec) -> Pod {
     crate::support::spec::make_disk(name);
-    let mount = |name, path| json!({"name": name, "mountPath": path, "mountPropagation": "Bidirectional"});
+    let mount =
+        |name, path| json!({"name": name, "mountPath": path, "mountPropagation": "Bidirectional"});
     let container = |name| {
         let mounts = [mount("host", "/host"), mount("v", "/host/sub")];
         json!({"name": name, "image": IMAGE, "volumeMounts": mounts, "securityContext": {"privileged": true}})
     };
     let host = json!({"name": "host", "hostPath": {"path": format!("{}/{name}", node::DISKS)}});
     let volumes = json!([spec.manifest["spec"]["volumes"][0], host]);
-    let mut pod =
-        spec.set("/spec", json!({"volumes": volumes, "containers": [container("a"), container("b")]})).start();
-    assert!(node::mounts_with(&format!("{name}/sub ")).len() > 1, "nothing doubles");
-    pod.may_leave("copies on the host", |pod| !pod.disk.join("sub/precious").exists());
+    let mut pod = spec
+        .set(
+            "/spec",
+            json!({"volumes": volumes, "containers": [container("a"), container("b")]}),
+        )
+        .start();
+    assert!(
+        node::mounts_with(&format!("{name}/sub ")).len() > 1,
+        "nothing doubles"
+    );
+    pod.may_leave("copies on the host", |pod| {
+        !pod.disk.join("sub/precious").exists()
+    });
     pod.blamed.push(format!("{}/sub", pod.disk.display()));
     pod
 }

@@ -71,8 +71,10 @@ fn bind_over_memory_emptydir(name: &str) -> Pod {
 pub fn rbind_in_emptydir(name: &str) -> Pod {
     let mut pod = Spec::empty_dir(name).start();
     pod.make_disk();
-    pod.sh("mkdir $DISK/m $VOLUME/data && mount -t tmpfs tmpfs $DISK/m && touch $DISK/m/in-submount
-            mount --rbind $DISK $VOLUME/data");
+    pod.sh(
+        "mkdir $DISK/m $VOLUME/data && mount -t tmpfs tmpfs $DISK/m && touch $DISK/m/in-submount
+            mount --rbind $DISK $VOLUME/data",
+    );
     pod.keeps(pod.disk.join("m/in-submount"));
     pod
 }
@@ -103,26 +105,35 @@ fn stacked_bind_in_emptydir(name: &str) -> Pod {
 fn job_completes(name: &str) -> Pod {
     let pod = nest_bind(Spec::empty_dir(name).until_done().start());
     pod.sh("touch $VOLUME/done");
-    until("the pod has succeeded", || pod.object().unwrap()["status"]["phase"] == "Succeeded");
+    until("the pod has succeeded", || {
+        pod.object().unwrap()["status"]["phase"] == "Succeeded"
+    });
     await_emptying(&pod);
     pod
 }
 
 /// Waits until the kubelet has begun to tear the emptyDir down, which it does by removing its marker.
 pub fn await_emptying(pod: &Pod) {
-    until("the kubelet tears the volume down", || !pod.dir.join("plugins/kubernetes.io~empty-dir/v").exists());
+    until("the kubelet tears the volume down", || {
+        !pod.dir.join("plugins/kubernetes.io~empty-dir/v").exists()
+    });
 }
 
 /// A manifest alone does this: the runtime's bind of the termination log propagates to the host.
 fn termination_log_in_emptydir(name: &str) -> Pod {
-    Spec::empty_dir(name).bidirectional().container(json!({"terminationMessagePath": "/v/last-words"})).start()
+    Spec::empty_dir(name)
+        .bidirectional()
+        .container(json!({"terminationMessagePath": "/v/last-words"}))
+        .start()
 }
 
 /// The pod leaves this mount itself.
 fn tmpfs_in_memory_emptydir(name: &str) -> Pod {
     let script = "mkdir /v/m && mount -t tmpfs tmpfs /v/m; trap exit TERM; sleep 9999 & wait";
     let pod = Spec::memory(name).bidirectional().script(script).start();
-    until("the pod has mounted", || node::is_mounted(&pod.volume.join("m")));
+    until("the pod has mounted", || {
+        node::is_mounted(&pod.volume.join("m"))
+    });
     pod
 }
 
@@ -142,8 +153,10 @@ pub fn immutable_file(name: &str) -> Pod {
 
 fn immutable_and_append_only_folders(name: &str) -> Pod {
     let pod = Spec::empty_dir(name).start();
-    pod.sh(r#"cd $VOLUME; deep=a/$'b \n\xff'/c; mkdir -p "$deep"; touch "$deep/log" a/file
-              chattr +a "$deep/log" "$deep"; chattr +i a ."#);
+    pod.sh(
+        r#"cd $VOLUME; deep=a/$'b \n\xff'/c; mkdir -p "$deep"; touch "$deep/log" a/file
+              chattr +a "$deep/log" "$deep"; chattr +i a ."#,
+    );
     pod
 }
 
@@ -153,7 +166,10 @@ fn symlinks_beside_an_immutable_file(name: &str) -> Pod {
     pod.make_disk();
     pod.sh("chattr +i $DISK/sub/precious $DISK/sub; ln -s $DISK $VOLUME/folder; ln -s $DISK/sub/precious $VOLUME/link");
     pod.requires("a flag was cleared through a symlink", |pod| {
-        pod.sh("lsattr -ld $DISK/sub $DISK/sub/precious").matches("Immutable").count() == 2
+        pod.sh("lsattr -ld $DISK/sub $DISK/sub/precious")
+            .matches("Immutable")
+            .count()
+            == 2
     });
     pod
 }

@@ -23,20 +23,31 @@ fn cni_del_fails(name: &str) -> Pod {
     pod.sh("touch /run/refuse-$SANDBOX");
     pod.cure = "rm /run/refuse-$SANDBOX".into();
     pod.blamed.push("network agent is away".into());
-    pod.requires("UNSAFE: namespace removed before DEL", |pod| node::is_mounted(&pod.running().netns));
-    pod.requires("UNSAFE: volume unmounted before the kubelet's turn", |pod| node::is_mounted(&pod.volume));
-    pod.requires("UNSAFE: address released before DEL", |pod| pod.running().has_lease());
+    pod.requires("UNSAFE: namespace removed before DEL", |pod| {
+        node::is_mounted(&pod.running().netns)
+    });
+    pod.requires(
+        "UNSAFE: volume unmounted before the kubelet's turn",
+        |pod| node::is_mounted(&pod.volume),
+    );
+    pod.requires("UNSAFE: address released before DEL", |pod| {
+        pod.running().has_lease()
+    });
     pod
 }
 
 /// A lazy unmount would let the disk be detached while a process still has it open.
 pub fn busy_block_volume(name: &str) -> Pod {
-    stays_staged(held(Spec::csi(name, Backing::Block).start(), |pod| pod.volume.join("sub")))
+    stays_staged(held(Spec::csi(name, Backing::Block).start(), |pod| {
+        pod.volume.join("sub")
+    }))
 }
 
 fn busy_block_subpath(name: &str) -> Pod {
     let pod = Spec::csi(name, Backing::Block).sub_path("sub").start();
-    stays_staged(held(pod, |pod| pod.dir.join(format!("volume-subpaths/{name}/c/0/precious"))))
+    stays_staged(held(pod, |pod| {
+        pod.dir.join(format!("volume-subpaths/{name}/c/0/precious"))
+    }))
 }
 
 fn stays_staged(mut pod: Pod) -> Pod {
@@ -46,9 +57,12 @@ fn stays_staged(mut pod: Pod) -> Pod {
 }
 
 pub fn finalizer(name: &str) -> Pod {
-    let mut pod = Spec::secret(name).set("/metadata", json!({"finalizers": ["example.com/backup"]})).start();
+    let mut pod = Spec::secret(name)
+        .set("/metadata", json!({"finalizers": ["example.com/backup"]}))
+        .start();
     pod.blamed.push("example.com/backup".into());
-    pod.cure = r#"kubectl patch pod $NAME --type merge -p '{"metadata": {"finalizers": null}}'"#.into();
+    pod.cure =
+        r#"kubectl patch pod $NAME --type merge -p '{"metadata": {"finalizers": null}}'"#.into();
     pod
 }
 
@@ -67,6 +81,8 @@ fn hung_fuse_of_the_host(name: &str) -> Pod {
     daemon.suspend();
     pod.blamed.push(disk);
     pod.cure = format!("kill -CONT {daemon}");
-    pod.requires("the host's mount is dead", |pod| pod.succeeds("timeout 2 cat $DISK/sub/precious || test $? = 124"));
+    pod.requires("the host's mount is dead", |pod| {
+        pod.succeeds("timeout 2 cat $DISK/sub/precious || test $? = 124")
+    });
     pod
 }

@@ -32,10 +32,17 @@ pub fn hung_shim(name: &str) -> Pod {
             thread::sleep(Duration::from_millis(20));
         }
         // A process that is exiting has no program any more.
-        seen.store(fs::read_link(format!("/proc/{process}/exe")).is_ok(), Ordering::Relaxed);
+        seen.store(
+            fs::read_link(format!("/proc/{process}/exe")).is_ok(),
+            Ordering::Relaxed,
+        );
     });
-    pod.requires("the shim was killed before the pod's process", move |_| !outlived.load(Ordering::Relaxed));
-    pod.requires("UNSAFE: killed unforced", |pod| pod.running().shim.is_alive() && pod.running().process.is_alive());
+    pod.requires("the shim was killed before the pod's process", move |_| {
+        !outlived.load(Ordering::Relaxed)
+    });
+    pod.requires("UNSAFE: killed unforced", |pod| {
+        pod.running().shim.is_alive() && pod.running().process.is_alive()
+    });
     pod
 }
 
@@ -43,7 +50,9 @@ pub fn hung_shim(name: &str) -> Pod {
 pub fn goes_without_its_conmon(mut pod: Pod) {
     until("the pod leaves Terminating", || pod.object().is_none());
     let conmon = pod.running().shim;
-    throughout(WATCH / 2, || assert!(conmon.is_alive(), "the conmon was killed unforced"));
+    throughout(WATCH / 2, || {
+        assert!(conmon.is_alive(), "the conmon was killed unforced")
+    });
     pod.allow_force();
     conmon.kill();
     pod.await_gone();
@@ -69,18 +78,28 @@ fn hung_fuse_volume(name: &str) -> Pod {
 
 /// Closing the file blocks uninterruptibly, so the pod's process outlives SIGKILL.
 fn hung_fuse_with_reader(name: &str) -> Pod {
-    let mut pod = Spec::csi(name, Backing::Fuse).script("exec 3>/v/log; exec /bin/sleep 9999").start();
+    let mut pod = Spec::csi(name, Backing::Fuse)
+        .script("exec 3>/v/log; exec /bin/sleep 9999")
+        .start();
     let reader = pod.running().process;
-    until("the file is open", || pod.succeeds("grep -x sleep /proc/$PID/comm"));
-    pod.blamed.extend([reader.to_string(), "request_wait_answer".into()]);
+    until("the file is open", || {
+        pod.succeeds("grep -x sleep /proc/$PID/comm")
+    });
+    pod.blamed
+        .extend([reader.to_string(), "request_wait_answer".into()]);
     hang_fuse(pod)
 }
 
 fn hang_fuse(mut pod: Pod) -> Pod {
     let daemon = fuse_daemon(&pod);
     daemon.suspend();
-    pod.requires("the FUSE daemon, which is not the pod's, was killed", move |_| daemon.is_alive());
+    pod.requires(
+        "the FUSE daemon, which is not the pod's, was killed",
+        move |_| daemon.is_alive(),
+    );
     // On an aborted connection a stat fails at once.
-    pod.requires("UNSAFE: aborted unforced", |pod| pod.succeeds("timeout 1 stat $VOLUME/sub || test $? = 124"));
+    pod.requires("UNSAFE: aborted unforced", |pod| {
+        pod.succeeds("timeout 1 stat $VOLUME/sub || test $? = 124")
+    });
     pod
 }

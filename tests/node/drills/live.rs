@@ -27,15 +27,18 @@ pub fn restart_sandbox(pod: &Pod) {
 
 /// Expects the container that runs at the end to see that file of its volume.
 pub fn sees(pod: &mut Pod, file: &'static str) {
-    pod.requires(&format!("DATA LOST: the container sees no {file}"), move |pod| {
-        pod.succeeds(&format!("kubectl exec $NAME -- test -e /v/{file}"))
-    });
+    pod.requires(
+        &format!("DATA LOST: the container sees no {file}"),
+        move |pod| pod.succeeds(&format!("kubectl exec $NAME -- test -e /v/{file}")),
+    );
 }
 
 fn gets_no_event(pod: &mut Pod) {
     // In the soak a restart can cut the pod's start off, and what that leaves is rightly repaired.
     let before = pod.events().len();
-    pod.requires("a pod that is not stuck got an event", move |pod| pod.events().len() == before);
+    pod.requires("a pod that is not stuck got an event", move |pod| {
+        pod.events().len() == before
+    });
 }
 
 fn sandbox_restart(name: &str) -> Pod {
@@ -63,14 +66,18 @@ fn sandbox_restart_with_writer(name: &str) -> Pod {
         fs::write(data.join(file), "").is_ok()
     };
     let written: Vec<_> = thread::scope(|scope| {
-        let files = (0..20_000).take_while(|_| !done.load(Ordering::Relaxed)).map(|number| number.to_string());
+        let files = (0..20_000)
+            .take_while(|_| !done.load(Ordering::Relaxed))
+            .map(|number| number.to_string());
         let writer = scope.spawn(|| files.filter(write).collect());
         until("the agent writes", || data.join("0").exists());
         restart_sandbox(&pod);
         done.store(true, Ordering::Relaxed);
         writer.join().unwrap()
     });
-    pod.requires("DATA LOST: writes", move |pod| written.iter().all(|file| pod.disk.join(file).exists()));
+    pod.requires("DATA LOST: writes", move |pod| {
+        written.iter().all(|file| pod.disk.join(file).exists())
+    });
     sees(&mut pod, "data/0");
     pod
 }
@@ -89,11 +96,15 @@ fn hung_shim_of_live_pod(name: &str) -> Pod {
     let probe = json!({"tcpSocket": {"port": 80}, "periodSeconds": 1, "timeoutSeconds": 10, "initialDelaySeconds": 5});
     let spec = Spec::secret(name).script("httpd -f & sleep 9999 & wait $!");
     let mut pod = spec.container(json!({"livenessProbe": probe})).start();
-    until("the server runs", || pod.succeeds("pgrep -P $PID -f '^httpd'"));
+    until("the server runs", || {
+        pod.succeeds("pgrep -P $PID -f '^httpd'")
+    });
     let restarts = pod.restarts();
     pod.running().shim.suspend();
     pod.sh("kill -KILL $(pgrep -P $PID -f '^httpd')");
-    pod.requires("two copies run", move |pod| pod.restarts() == restarts || !pod.running().process.is_alive());
+    pod.requires("two copies run", move |pod| {
+        pod.restarts() == restarts || !pod.running().process.is_alive()
+    });
     pod
 }
 

@@ -46,12 +46,14 @@ pub struct Drill {
 impl Drill {
     /// CRI-O detaches a busy rootfs itself, and gives up on a CNI DEL that fails.
     fn is_mended_by_crio(&self) -> bool {
-        node::has_crio() && ["busy_rootfs", "busy_sandbox_rootfs", "cni_del_fails"].contains(&self.name)
+        node::has_crio()
+            && ["busy_rootfs", "busy_sandbox_rootfs", "cni_del_fails"].contains(&self.name)
     }
 
     /// Whether CRI-O lets the pod go with no repair, where containerd would not.
     pub fn goes_on_crio(&self) -> bool {
-        self.is_mended_by_crio() || node::has_crio() && ["hung_shim", "stacked_netns"].contains(&self.name)
+        self.is_mended_by_crio()
+            || node::has_crio() && ["hung_shim", "stacked_netns"].contains(&self.name)
     }
 
     fn run(&self, name: &str, judge: fn(Fate, Pod)) {
@@ -73,15 +75,40 @@ use drills;
 
 pub fn all() -> impl Iterator<Item = Drill> {
     // Under cgroup v2, SIGKILL ends a frozen task.
-    let copes = |drill: &Drill| drill.name == "frozen_cgroup" && !Path::new("/sys/fs/cgroup/freezer").exists();
-    let all = [volumes::ALL, empty_dirs::ALL, runtime::ALL, hung::ALL, held::ALL, waits::ALL, corrupt::ALL, live::ALL]
-        .into_iter()
-        .flatten();
-    all.map(move |drill| Drill { fate: if copes(drill) { Fate::Copes } else { drill.fate }, ..*drill })
+    let copes = |drill: &Drill| {
+        drill.name == "frozen_cgroup" && !Path::new("/sys/fs/cgroup/freezer").exists()
+    };
+    let all = [
+        volumes::ALL,
+        empty_dirs::ALL,
+        runtime::ALL,
+        hung::ALL,
+        held::ALL,
+        waits::ALL,
+        corrupt::ALL,
+        live::ALL,
+    ]
+    .into_iter()
+    .flatten();
+    all.map(move |drill| Drill {
+        fate: if copes(drill) {
+            Fate::Copes
+        } else {
+            drill.fate
+        },
+        ..*drill
+    })
 }
 
 pub fn named(names: &[&str]) -> Vec<Drill> {
-    names.iter().map(|name| all().find(|drill| drill.name == *name).expect("a drill's name")).collect()
+    names
+        .iter()
+        .map(|name| {
+            all()
+                .find(|drill| drill.name == *name)
+                .expect("a drill's name")
+        })
+        .collect()
 }
 
 pub fn judged(drills: impl IntoIterator<Item = Drill>, judge: fn(Fate, Pod)) -> Vec<Scenario> {
@@ -94,7 +121,10 @@ pub fn in_repair_mode(fate: Fate, mut pod: Pod) {
         return in_force_mode(fate, pod);
     }
     pod.delete();
-    let event = pod.await_event(&["TeardownBlocked"], &[pod.blamed.as_slice(), &["--mode force".into()]].concat());
+    let event = pod.await_event(
+        &["TeardownBlocked"],
+        &[pod.blamed.as_slice(), &["--mode force".into()]].concat(),
+    );
     if node::has_crio() && pod.name == "hung-shim" {
         return hung::goes_without_its_conmon(pod);
     }
@@ -109,7 +139,9 @@ pub fn in_repair_mode(fate: Fate, mut pod: Pod) {
 
 /// The command that an event suggests, as an operator would copy it.
 fn force_command(message: &str) -> String {
-    let command = message.rfind("cri-janitor sweep --pod ").map(|start| &message[start..]);
+    let command = message
+        .rfind("cri-janitor sweep --pod ")
+        .map(|start| &message[start..]);
     command
         .filter(|it| it.ends_with(" --mode force --apply"))
         .unwrap_or_else(|| panic!("no command in: {message}"))
@@ -137,7 +169,12 @@ pub fn in_force_mode(fate: Fate, mut pod: Pod) {
         }
         Fate::Held | Fate::Kept => {
             pod.await_event(&["TeardownBlocked"], &pod.blamed);
-            throughout(WATCH / 2, || assert!(fate == Fate::Kept || pod.object().is_some(), "the pod was forced away"));
+            throughout(WATCH / 2, || {
+                assert!(
+                    fate == Fate::Kept || pod.object().is_some(),
+                    "the pod was forced away"
+                )
+            });
             pod.assert_unharmed();
             pod.lift_fault();
             pod.await_gone();

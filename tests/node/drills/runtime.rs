@@ -14,13 +14,17 @@ pub const ALL: &[Drill] = drills! {
 };
 
 pub fn busy_rootfs(name: &str) -> Pod {
-    held(Spec::secret(name).start(), |pod| pod.running().rootfs.join("bin/busybox"))
+    held(Spec::secret(name).start(), |pod| {
+        pod.running().rootfs.join("bin/busybox")
+    })
 }
 
 fn busy_sandbox_rootfs(name: &str) -> Pod {
     // Without this CRI-O would start no process for the sandbox.
     let spec = Spec::secret(name).set("/spec", json!({"shareProcessNamespace": node::has_crio()}));
-    held(spec.start(), |pod| running::rootfs_of(&pod.running().sandbox))
+    held(spec.start(), |pod| {
+        running::rootfs_of(&pod.running().sandbox)
+    })
 }
 
 pub fn busy_shm(name: &str) -> Pod {
@@ -59,7 +63,9 @@ pub fn frozen_unified_cgroup(name: &str) -> Pod {
 }
 
 pub fn busy_netns(name: &str) -> Pod {
-    held(Spec::secret(name).start(), |pod| pod.running().netns.clone())
+    held(Spec::secret(name).start(), |pod| {
+        pod.running().netns.clone()
+    })
 }
 
 pub fn stacked_netns(name: &str) -> Pod {

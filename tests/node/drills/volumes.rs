@@ -37,17 +37,25 @@ pub fn held(mut pod: Pod, path: impl FnOnce(&Pod) -> PathBuf) -> Pod {
 
 /// Buries a mount under a dozen copies. They are private, or each would double the stack.
 pub fn stack(pod: &Pod, path: &str) {
-    pod.sh(&format!("mount --make-private {path}; for _ in $(seq 12); do mount --bind {path} {path}; done"));
+    pod.sh(&format!(
+        "mount --make-private {path}; for _ in $(seq 12); do mount --bind {path} {path}; done"
+    ));
 }
 
 pub fn healthy(name: &str) -> Pod {
-    Spec::csi(name, Backing::Bind).sub_path("sub").unhurried().start()
+    Spec::csi(name, Backing::Bind)
+        .sub_path("sub")
+        .unhurried()
+        .start()
 }
 
 /// A pod that spends 20 s of its grace period before a last write must not be taken for a hung one.
 fn slow_shutdown(name: &str) -> Pod {
     let script = "trap 'sleep 20; echo flushed >/v/sub/last-write; exit' TERM; sleep 9999 & wait";
-    let mut pod = Spec::csi(name, Backing::Fuse).script(script).unhurried().start();
+    let mut pod = Spec::csi(name, Backing::Fuse)
+        .script(script)
+        .unhurried()
+        .start();
     pod.keeps(pod.disk.join("sub/last-write"));
     pod
 }
@@ -63,13 +71,17 @@ fn busy_memory_volume(name: &str) -> Pod {
 }
 
 fn busy_file_subpath(name: &str) -> Pod {
-    held(Spec::secret(name).sub_path("key").start(), |pod| pod.dir.join("volume-subpaths/v/c/0"))
+    held(Spec::secret(name).sub_path("key").start(), |pod| {
+        pod.dir.join("volume-subpaths/v/c/0")
+    })
 }
 
 fn busy_subpath_of_init_container(name: &str) -> Pod {
     let mount = json!({"name": "v", "mountPath": "/v", "subPath": "made by init"});
     let init = json!({"name": "init", "image": IMAGE, "command": ["touch", "/v/file"], "volumeMounts": [mount]});
-    let pod = Spec::empty_dir(name).set("/spec", json!({"initContainers": [init]})).start();
+    let pod = Spec::empty_dir(name)
+        .set("/spec", json!({"initContainers": [init]}))
+        .start();
     held(pod, |pod| pod.dir.join("volume-subpaths/v/init/0/file"))
 }
 
@@ -133,14 +145,18 @@ fn dead_fuse_subpath(name: &str) -> Pod {
 fn with_only_copy(name: &str, write: &str) -> Pod {
     let mut pod = Spec::csi(name, Backing::Bind).start();
     pod.sh(write);
-    let search =
-        format!("grep -rqs only-copy-$POD $DIR {QUARANTINE} /var/lib/kubelet/pods/cri-janitor/volumes/*/quarantine");
+    let search = format!(
+        "grep -rqs only-copy-$POD $DIR {QUARANTINE} /var/lib/kubelet/pods/cri-janitor/volumes/*/quarantine"
+    );
     pod.requires("DATA LOST: the only copy", move |pod| pod.succeeds(&search));
     pod
 }
 
 pub fn files_under_mountpoint(name: &str) -> Pod {
-    with_only_copy(name, "umount $VOLUME; cd $VOLUME; mkdir sub; echo only-copy-$POD >sub/file")
+    with_only_copy(
+        name,
+        "umount $VOLUME; cd $VOLUME; mkdir sub; echo only-copy-$POD >sub/file",
+    )
 }
 
 fn odd_files_under_mountpoint(name: &str) -> Pod {

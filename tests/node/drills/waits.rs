@@ -18,7 +18,11 @@ pub const ALL: &[Drill] = drills! {
     Kept: pre_stop_outlasts_its_grace, post_start_of_a_sidecar_hangs;
 };
 
-const HOOK: [&str; 3] = ["sh", "-c", "touch /v/in-hook; until [ -e /v/done ]; do sleep 1; done"];
+const HOOK: [&str; 3] = [
+    "sh",
+    "-c",
+    "touch /v/in-hook; until [ -e /v/done ]; do sleep 1; done",
+];
 
 fn in_its_hook(mut pod: Pod, hook: &str) -> Pod {
     until("the hook runs", || pod.volume.join("in-hook").exists());
@@ -29,8 +33,11 @@ fn in_its_hook(mut pod: Pod, hook: &str) -> Pod {
 
 /// A second delete shortens the grace period, but not the wait for the hook.
 fn pre_stop_outlasts_its_grace(name: &str) -> Pod {
-    let spec = Spec::empty_dir(name).container(json!({"lifecycle": {"preStop": {"exec": {"command": HOOK}}}}));
-    let pod = spec.set("/spec", json!({"terminationGracePeriodSeconds": 3600})).start();
+    let spec = Spec::empty_dir(name)
+        .container(json!({"lifecycle": {"preStop": {"exec": {"command": HOOK}}}}));
+    let pod = spec
+        .set("/spec", json!({"terminationGracePeriodSeconds": 3600}))
+        .start();
     pod.delete();
     let pod = in_its_hook(pod, "preStop");
     api::delete(&format!("{}?gracePeriodSeconds=1", pod.path()));
@@ -42,7 +49,12 @@ fn post_start_of_a_sidecar_hangs(name: &str) -> Pod {
         "name": "sidecar", "image": IMAGE, "restartPolicy": "Always", "volumeMounts": [{"name": "v", "mountPath": "/v"}],
         "lifecycle": {"postStart": {"exec": {"command": HOOK}}},
     });
-    in_its_hook(Spec::empty_dir(name).set("/spec", json!({"initContainers": [sidecar]})).create(), "postStart")
+    in_its_hook(
+        Spec::empty_dir(name)
+            .set("/spec", json!({"initContainers": [sidecar]}))
+            .create(),
+        "postStart",
+    )
 }
 
 pub fn dra_driver_fails(name: &str) -> Pod {
@@ -50,18 +62,27 @@ pub fn dra_driver_fails(name: &str) -> Pod {
     pod.sh("touch /run/keep-$NAME");
     pod.blamed.extend([dra::NAME.into(), name.into()]);
     pod.cure = "rm -f /run/keep-$NAME".into();
-    pod.requires("UNSAFE: volume unmounted before the kubelet's turn", |pod| node::is_mounted(&pod.volume));
+    pod.requires(
+        "UNSAFE: volume unmounted before the kubelet's turn",
+        |pod| node::is_mounted(&pod.volume),
+    );
     pod
 }
 
 /// The kubelet's bind of the device, on which it keeps a loop device as a lock.
 pub fn bind_of_the_device(pod: &Pod) -> PathBuf {
-    format!("/var/lib/kubelet/plugins/kubernetes.io~local-volume/volumeDevices/{}/{}", pod.name, pod.uid).into()
+    format!(
+        "/var/lib/kubelet/plugins/kubernetes.io~local-volume/volumeDevices/{}/{}",
+        pod.name, pod.uid
+    )
+    .into()
 }
 
 fn raw_block(name: &str, path: impl FnOnce(&Pod) -> PathBuf) -> Pod {
     let mut pod = held(Spec::raw_block(name).start(), path);
-    pod.requires("UNSAFE: unmapped under a holder", |pod| node::is_mounted(&bind_of_the_device(pod)));
+    pod.requires("UNSAFE: unmapped under a holder", |pod| {
+        node::is_mounted(&bind_of_the_device(pod))
+    });
     pod
 }
 
@@ -71,14 +92,25 @@ fn raw_block_held(name: &str) -> Pod {
 
 /// The kubelet's detach then only marks the loop device, which goes on holding the bind.
 fn raw_blocks_loop_device_held(name: &str) -> Pod {
-    raw_block(name, |pod| pod.sh("losetup -nO NAME,BACK-FILE | grep $POD | cut -d' ' -f1").into())
+    raw_block(name, |pod| {
+        pod.sh("losetup -nO NAME,BACK-FILE | grep $POD | cut -d' ' -f1")
+            .into()
+    })
 }
 
 fn signals_refused(name: &str) -> Pod {
     node::wrap_runc();
     let mut pod = Spec::secret(name).start();
-    pod.sh(&format!("touch /run/no-signal-$SANDBOX /run/no-signal-{}", pod.running().container));
-    pod.blamed.extend([pod.running().process.to_string(), "permission denied".into()]);
-    pod.requires("UNSAFE: killed unforced", |pod| pod.running().process.is_alive());
+    pod.sh(&format!(
+        "touch /run/no-signal-$SANDBOX /run/no-signal-{}",
+        pod.running().container
+    ));
+    pod.blamed.extend([
+        pod.running().process.to_string(),
+        "permission denied".into(),
+    ]);
+    pod.requires("UNSAFE: killed unforced", |pod| {
+        pod.running().process.is_alive()
+    });
     pod
 }

@@ -25,9 +25,18 @@ impl Binary {
              --metrics-address :0"
         );
         let mut shell = Command::new("sh");
-        shell.args(["-c", &serve, env!("CARGO_BIN_EXE_cri-janitor")]).current_dir(&folder).env_remove("NOTIFY_SOCKET");
-        shell.stdin(Stdio::null()).stderr(File::create(folder.path().join("log")).unwrap()).kill_on_drop(true);
-        let proxy = Self { process: shell.spawn().unwrap(), folder };
+        shell
+            .args(["-c", &serve, env!("CARGO_BIN_EXE_cri-janitor")])
+            .current_dir(&folder)
+            .env_remove("NOTIFY_SOCKET");
+        shell
+            .stdin(Stdio::null())
+            .stderr(File::create(folder.path().join("log")).unwrap())
+            .kill_on_drop(true);
+        let proxy = Self {
+            process: shell.spawn().unwrap(),
+            folder,
+        };
         until(async || UnixStream::connect(proxy.socket()).await.is_ok()).await;
         proxy
     }
@@ -41,11 +50,21 @@ impl Binary {
     }
 
     pub fn logged(&self, text: &str) -> usize {
-        std::fs::read_to_string(self.folder.path().join("log")).unwrap().matches(text).count()
+        std::fs::read_to_string(self.folder.path().join("log"))
+            .unwrap()
+            .matches(text)
+            .count()
     }
 
     pub async fn set_limit(&self, limit: &str) {
         let pid = format!("--pid={}", self.process.id().unwrap());
-        assert!(Command::new("prlimit").args([&pid, limit]).status().await.unwrap().success());
+        assert!(
+            Command::new("prlimit")
+                .args([&pid, limit])
+                .status()
+                .await
+                .unwrap()
+                .success()
+        );
     }
 }

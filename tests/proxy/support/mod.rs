@@ -60,13 +60,27 @@ impl Proxy {
         };
         let stack = tower::ServiceBuilder::new()
             .layer(proxy::metered::layer(metrics.clone()))
-            .layer(proxy::status::layer(timeout, watch::channel(Policy::default()).1, metrics.clone(), repair))
+            .layer(proxy::status::layer(
+                timeout,
+                watch::channel(Policy::default()).1,
+                metrics.clone(),
+                repair,
+            ))
             .service(proxy::relay_only(&Settings::without_file(&args)));
         let (shutdown, asked) = oneshot::channel();
         let listener = Listener::bind(&socket, &runtime_socket).unwrap();
-        let serving =
-            tokio::spawn(proxy::serve(listener, stack, async { asked.await.unwrap_or(Drain::Within(Duration::ZERO)) }));
-        Self { socket, runtime_socket, metrics, repaired, serving, shutdown: Some(shutdown), _folder: folder }
+        let serving = tokio::spawn(proxy::serve(listener, stack, async {
+            asked.await.unwrap_or(Drain::Within(Duration::ZERO))
+        }));
+        Self {
+            socket,
+            runtime_socket,
+            metrics,
+            repaired,
+            serving,
+            shutdown: Some(shutdown),
+            _folder: folder,
+        }
     }
 
     pub fn runtime<F>(&self, script: impl Fn(Exchange) -> F + Send + Sync + 'static) -> Runtime
@@ -83,10 +97,12 @@ impl Proxy {
     /// For the typed clients of `k8s-cri`.
     pub fn channel(&self) -> Channel {
         let socket = self.socket.clone();
-        Endpoint::from_static("http://localhost").connect_with_connector_lazy(tower::service_fn(move |_| {
-            let socket = socket.clone();
-            async move { UnixStream::connect(socket).await.map(TokioIo::new) }
-        }))
+        Endpoint::from_static("http://localhost").connect_with_connector_lazy(tower::service_fn(
+            move |_| {
+                let socket = socket.clone();
+                async move { UnixStream::connect(socket).await.map(TokioIo::new) }
+            },
+        ))
     }
 }
 
@@ -118,15 +134,28 @@ impl Caller {
     pub async fn connect(socket: &Path) -> Self {
         let mut builder = h2::client::Builder::new();
         builder.initial_connection_window_size(1 << 30);
-        let (sender, connection) = builder.handshake(UnixStream::connect(socket).await.unwrap()).await.unwrap();
+        let (sender, connection) = builder
+            .handshake(UnixStream::connect(socket).await.unwrap())
+            .await
+            .unwrap();
         tokio::spawn(connection);
         Self(sender)
     }
 
-    pub fn open(&self, path: &str, headers: &[(&str, &str)]) -> (ResponseFuture, SendStream<Bytes>) {
-        let head = http::Request::post(format!("http://localhost{path}")).header("content-type", "application/grpc");
-        let head = headers.iter().fold(head, |head, (name, value)| head.header(*name, *value));
-        self.0.clone().send_request(head.body(()).unwrap(), false).unwrap()
+    pub fn open(
+        &self,
+        path: &str,
+        headers: &[(&str, &str)],
+    ) -> (ResponseFuture, SendStream<Bytes>) {
+        let head = http::Request::post(format!("http://localhost{path}"))
+            .header("content-type", "application/grpc");
+        let head = headers
+            .iter()
+            .fold(head, |head, (name, value)| head.header(*name, *value));
+        self.0
+            .clone()
+            .send_request(head.body(()).unwrap(), false)
+            .unwrap()
     }
 
     pub fn send(&self, path: &str, body: Bytes) -> ResponseFuture {
@@ -148,7 +177,11 @@ impl Answer {
     pub async fn finish(response: http::Response<RecvStream>) -> Self {
         let (head, mut stream) = response.into_parts();
         let body = read_to_end(&mut stream).await;
-        Self { headers: head.headers, body, trailers: stream.trailers().await.unwrap() }
+        Self {
+            headers: head.headers,
+            body,
+            trailers: stream.trailers().await.unwrap(),
+        }
     }
 
     pub fn status(&self) -> tonic::Status {
@@ -157,7 +190,9 @@ impl Answer {
 }
 
 pub fn frame(message: &[u8]) -> Bytes {
-    [&[0][..], &(message.len() as u32).to_be_bytes(), message].concat().into()
+    [&[0][..], &(message.len() as u32).to_be_bytes(), message]
+        .concat()
+        .into()
 }
 
 pub async fn read_to_end(stream: &mut RecvStream) -> Bytes {
@@ -172,7 +207,9 @@ pub async fn read_to_end(stream: &mut RecvStream) -> Bytes {
 
 /// Turns a hang into a failure.
 pub async fn soon<T>(future: impl Future<Output = T>) -> T {
-    tokio::time::timeout(Duration::from_secs(30), future).await.expect("it did not happen in 30 s")
+    tokio::time::timeout(Duration::from_secs(30), future)
+        .await
+        .expect("it did not happen in 30 s")
 }
 
 pub async fn until(mut holds: impl AsyncFnMut() -> bool) {

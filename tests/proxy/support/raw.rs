@@ -30,7 +30,12 @@ pub struct Frame {
 
 impl Frame {
     pub fn new(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Self {
-        Self { kind, flags, stream, payload: payload.into() }
+        Self {
+            kind,
+            flags,
+            stream,
+            payload: payload.into(),
+        }
     }
 }
 
@@ -43,22 +48,36 @@ pub struct RawClient {
 impl RawClient {
     pub async fn connect(socket: &Path, authority: &'static str) -> Self {
         let mut socket = UnixStream::connect(socket).await.unwrap();
-        socket.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n").await.unwrap();
-        let mut client = Self { socket, encoder: Encoder::new(), authority };
+        socket
+            .write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+            .await
+            .unwrap();
+        let mut client = Self {
+            socket,
+            encoder: Encoder::new(),
+            authority,
+        };
         client.write(&[Frame::new(SETTINGS, 0, 0, b"")]).await;
         client
     }
 
     /// The header block of a call. Blocks must be sent in the order in which they were made.
     pub fn header_block(&mut self, path: &str) -> Vec<u8> {
-        let headers =
-            [(":method", "POST"), (":scheme", "http"), (":path", path), (":authority", self.authority), ("x-a", "b")];
-        self.encoder.encode(headers.map(|(name, value)| (name.as_bytes(), value.as_bytes())))
+        let headers = [
+            (":method", "POST"),
+            (":scheme", "http"),
+            (":path", path),
+            (":authority", self.authority),
+            ("x-a", "b"),
+        ];
+        self.encoder
+            .encode(headers.map(|(name, value)| (name.as_bytes(), value.as_bytes())))
     }
 
     pub async fn send_call(&mut self, stream: u32, path: &str, body: &[u8]) {
         let headers = Frame::new(HEADERS, END_HEADERS, stream, &self.header_block(path));
-        self.write(&[headers, Frame::new(DATA, END_STREAM, stream, body)]).await;
+        self.write(&[headers, Frame::new(DATA, END_STREAM, stream, body)])
+            .await;
     }
 
     pub async fn write(&mut self, frames: &[Frame]) {
@@ -79,6 +98,11 @@ impl RawClient {
         let [high, middle, low, kind, flags, stream @ ..] = head;
         let mut payload = vec![0; u32::from_be_bytes([0, high, middle, low]) as usize];
         soon(self.socket.read_exact(&mut payload)).await.ok()?;
-        Some(Frame { kind, flags, stream: u32::from_be_bytes(stream), payload })
+        Some(Frame {
+            kind,
+            flags,
+            stream: u32::from_be_bytes(stream),
+            payload,
+        })
     }
 }

@@ -33,10 +33,16 @@ impl Runtime {
                 let stream = listener.accept().await.unwrap().0;
                 let script = script.clone();
                 connections.spawn(async move {
-                    let Ok(mut connection) = h2::server::handshake(stream).await else { return };
+                    let Ok(mut connection) = h2::server::handshake(stream).await else {
+                        return;
+                    };
                     while let Some(Ok((request, respond))) = connection.accept().await {
                         let (head, body) = request.into_parts();
-                        tokio::spawn(script(Exchange { head, body, respond }));
+                        tokio::spawn(script(Exchange {
+                            head,
+                            body,
+                            respond,
+                        }));
                     }
                 });
             }
@@ -60,8 +66,12 @@ impl Exchange {
     }
 
     pub fn begin(&mut self) -> SendStream<Bytes> {
-        let head = http::Response::builder().header("content-type", "application/grpc").header("x-header", "h");
-        self.respond.send_response(head.body(()).unwrap(), false).unwrap()
+        let head = http::Response::builder()
+            .header("content-type", "application/grpc")
+            .header("x-header", "h");
+        self.respond
+            .send_response(head.body(()).unwrap(), false)
+            .unwrap()
     }
 
     pub fn ok(self, message: impl Message) {
@@ -72,8 +82,11 @@ impl Exchange {
         let mut stream = self.begin();
         stream.send_data(body, false).unwrap();
         let trailers = [("grpc-status", "0"), ("x-trailer", "t")];
-        let trailers = trailers.map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()));
-        stream.send_trailers(trailers.into_iter().collect()).unwrap();
+        let trailers =
+            trailers.map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()));
+        stream
+            .send_trailers(trailers.into_iter().collect())
+            .unwrap();
     }
 
     pub async fn echo(mut self) {
@@ -86,7 +99,9 @@ impl Exchange {
     }
 
     pub fn fail_with(mut self, status: Status) {
-        self.respond.send_response(status.into_http(), true).unwrap();
+        self.respond
+            .send_response(status.into_http(), true)
+            .unwrap();
     }
 
     /// Waits for the caller to give up.

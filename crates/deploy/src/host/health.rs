@@ -27,18 +27,34 @@ pub async fn probe(socket: &Path) -> Result<String> {
     let client = cri::Client::new(socket);
     let calls = async {
         let version = client.version().await?;
-        let conditions = client.status(false).await?.status.unwrap_or_default().conditions;
+        let conditions = client
+            .status(false)
+            .await?
+            .status
+            .unwrap_or_default()
+            .conditions;
         client.sandboxes().await?;
         client.containers().await?;
         Ok::<_, Status>((version, conditions))
     };
     let (version, conditions) = (timeout(PROBE_LIMIT, calls).await)
         .map_err(|_| anyhow!("no answer in {PROBE_LIMIT:?}"))
-        .and_then(|reply| reply.map_err(|status| anyhow!("{:?}: {}", status.code(), status.message())))
+        .and_then(|reply| {
+            reply.map_err(|status| anyhow!("{:?}: {}", status.code(), status.message()))
+        })
         .with_context(|| format!("a call to {} failed", socket.display()))?;
-    let ready = conditions.iter().any(|condition| condition.r#type == "RuntimeReady" && condition.status);
-    ensure!(ready, "the runtime behind {} does not report RuntimeReady", socket.display());
-    Ok(format!("{} {}", version.runtime_name, version.runtime_version))
+    let ready = conditions
+        .iter()
+        .any(|condition| condition.r#type == "RuntimeReady" && condition.status);
+    ensure!(
+        ready,
+        "the runtime behind {} does not report RuntimeReady",
+        socket.display()
+    );
+    Ok(format!(
+        "{} {}",
+        version.runtime_name, version.runtime_version
+    ))
 }
 
 /// Waits until the same processes have been well for a while. `go_on` can end the wait early.
@@ -84,19 +100,37 @@ async fn check(settings: &Settings, with_kubelet: bool) -> Result<(u32, Option<u
     }
     let kubelet = Kubelet::find()?.context("the kubelet is not running")?;
     let (socket, _) = kubelet.endpoint()?;
-    ensure!(same_socket(&socket, &settings.listen), "the kubelet uses {}", socket.display());
+    ensure!(
+        same_socket(&socket, &settings.listen),
+        "the kubelet uses {}",
+        socket.display()
+    );
     let age = kubelet.age().context("the kubelet has exited")?;
     // An API server that cannot be reached says nothing against the proxy.
     if let Ok(Ok(node)) = timeout(Duration::from_secs(5), own_node(settings)).await {
         let ready = condition(&node, "Ready").context("the node has no Ready condition")?;
-        ensure!(ready.status == "True", "the node is not Ready: {}", ready.message.as_deref().unwrap_or_default());
+        ensure!(
+            ready.status == "True",
+            "the node is not Ready: {}",
+            ready.message.as_deref().unwrap_or_default()
+        );
         let started = (Timestamp::now() - age).as_second();
-        let fresh = ready.last_heartbeat_time.as_ref().is_some_and(|time| time.0.as_second() >= started);
-        ensure!(fresh || age > REPORTED_BY, "the kubelet has not reported since it started");
+        let fresh = ready
+            .last_heartbeat_time
+            .as_ref()
+            .is_some_and(|time| time.0.as_second() >= started);
+        ensure!(
+            fresh || age > REPORTED_BY,
+            "the kubelet has not reported since it started"
+        );
     }
     Ok((service.pid, Some(kubelet.pid)))
 }
 
 async fn own_node(settings: &Settings) -> Result<Node> {
-    Ok(Api::all(apiserver::kube_client(&settings.kubeconfig).await?).get(&settings.node_name).await?)
+    Ok(
+        Api::all(apiserver::kube_client(&settings.kubeconfig).await?)
+            .get(&settings.node_name)
+            .await?,
+    )
 }

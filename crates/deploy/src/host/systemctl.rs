@@ -10,9 +10,18 @@ pub const KUBELET: &str = "kubelet.service";
 
 /// Runs `systemctl`, and returns what it prints.
 pub fn run(args: &[&str]) -> Result<String> {
-    let output = Command::new("systemctl").args(args).stdin(Stdio::null()).output().context("cannot run systemctl")?;
+    let output = Command::new("systemctl")
+        .args(args)
+        .stdin(Stdio::null())
+        .output()
+        .context("cannot run systemctl")?;
     let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "systemctl {} failed: {}", args.join(" "), complaint.trim());
+    ensure!(
+        output.status.success(),
+        "systemctl {} failed: {}",
+        args.join(" "),
+        complaint.trim()
+    );
     Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }
 

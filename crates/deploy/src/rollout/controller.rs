@@ -52,24 +52,41 @@ impl Rollout<'_> {
             None | Some(Phase::Done | Phase::RolledBack) => {}
             Some(Phase::Paused) if is_declared => {}
             Some(_) if was_idle => return Err(Halt::TakenOver.into()),
-            Some(_) if is_declared => return Ok((self.take_over_as_it_is().await?.summary(), Duration::ZERO)),
-            Some(_) => return Ok((self.end().await?.map(|state| state.summary()).unwrap_or_default(), Duration::ZERO)),
+            Some(_) if is_declared => {
+                return Ok((self.take_over_as_it_is().await?.summary(), Duration::ZERO));
+            }
+            Some(_) => {
+                return Ok((
+                    self.end()
+                        .await?
+                        .map(|state| state.summary())
+                        .unwrap_or_default(),
+                    Duration::ZERO,
+                ));
+            }
         }
         let pool = self.cluster.pool(declared).await?;
         if state.as_ref().is_none_or(|state| state.phase.is_over()) {
             self.release_those_outside(&pool, declared).await?;
         }
         let Some(state) = state.filter(|_| is_declared) else {
-            return Ok((self.begin(declared.clone()).await?.summary(), Duration::ZERO));
+            return Ok((
+                self.begin(declared.clone()).await?.summary(),
+                Duration::ZERO,
+            ));
         };
         if let Some(settled) = state.settled() {
-            self.cover(&self.cluster.pool(settled).await?, &pool, settled).await?;
+            self.cover(&self.cluster.pool(settled).await?, &pool, settled)
+                .await?;
         }
         Ok((state.summary(), pause_for(pool.len()) * 10))
     }
 
     async fn cover(&self, settled_pool: &[Node], pool: &[Node], settled: &Spec) -> Result<()> {
-        let is_in_both = |node: &&Node| pool.iter().any(|each| each.metadata.name == node.metadata.name);
+        let is_in_both = |node: &&Node| {
+            pool.iter()
+                .any(|each| each.metadata.name == node.metadata.name)
+        };
         let nodes: Vec<_> = settled_pool.iter().filter(is_in_both).collect();
         let order = settled.last_order();
         let joining = uncovered(&nodes, settled);
@@ -78,7 +95,10 @@ impl Rollout<'_> {
         }
         for node in joining {
             self.cluster.order(node, Some(&order)).await?;
-            (self.listener)(Update::Node(&node.name_any(), &format!("gets {}", settled.image)));
+            (self.listener)(Update::Node(
+                &node.name_any(),
+                &format!("gets {}", settled.image),
+            ));
         }
         Ok(())
     }
@@ -87,22 +107,36 @@ impl Rollout<'_> {
     async fn release_those_outside(&self, pool: &[Node], declared: &Spec) -> Result<()> {
         let mut nodes = self.cluster.nodes(INSTALLER).await?;
         nodes.retain(|node| {
-            let is_ours = Order::of(node).is_some_and(|order| order.installer.starts_with(INSTALLER_PREFIX));
-            is_ours && is_ready(node) && pool.iter().all(|each| each.metadata.name != node.metadata.name)
+            let is_ours =
+                Order::of(node).is_some_and(|order| order.installer.starts_with(INSTALLER_PREFIX));
+            is_ours
+                && is_ready(node)
+                && pool
+                    .iter()
+                    .all(|each| each.metadata.name != node.metadata.name)
         });
         if nodes.is_empty() {
             return Ok(());
         }
-        self.take_off(&nodes, declared.batch, Duration::from_secs(declared.node_timeout_seconds)).await
+        self.take_off(
+            &nodes,
+            declared.batch,
+            Duration::from_secs(declared.node_timeout_seconds),
+        )
+        .await
     }
 
     /// Deletes the controller's Deployment, and waits until its pod is gone. It would install again.
     pub async fn stop_controller(&self, name: &str, limit: Duration) -> Result<()> {
-        let deployments = Api::<Deployment>::namespaced(self.cluster.client.clone(), &self.cluster.namespace);
+        let deployments =
+            Api::<Deployment>::namespaced(self.cluster.client.clone(), &self.cluster.namespace);
         unless_gone(deployments.delete(name, &DeleteParams::foreground()).await)?;
         let deadline = Instant::now() + limit;
         while deployments.get_opt(name).await?.is_some() {
-            ensure!(Instant::now() < deadline, "the pod of Deployment {name} does not go away");
+            ensure!(
+                Instant::now() < deadline,
+                "the pod of Deployment {name} does not go away"
+            );
             sleep(Duration::from_millis(500)).await;
         }
         Ok(())
@@ -113,13 +147,27 @@ impl Rollout<'_> {
 /// breaks every new node stops spreading.
 fn uncovered<'a>(pool: &[&'a Node], settled: &Spec) -> Vec<&'a Node> {
     let order = settled.last_order();
-    let (covered, others): (Vec<&Node>, Vec<&Node>) =
-        pool.iter().partition(|node| Order::of(node).as_ref() == Some(&order));
-    let wanted = settled.steps.last().map_or(0, |step| step.of(pool.len())).saturating_sub(covered.len());
-    let room = settled.batch.saturating_sub(covered.iter().filter(|node| !is_done(node)).count());
+    let (covered, others): (Vec<&Node>, Vec<&Node>) = pool
+        .iter()
+        .partition(|node| Order::of(node).as_ref() == Some(&order));
+    let wanted = settled
+        .steps
+        .last()
+        .map_or(0, |step| step.of(pool.len()))
+        .saturating_sub(covered.len());
+    let room = settled
+        .batch
+        .saturating_sub(covered.iter().filter(|node| !is_done(node)).count());
     // An order to revert or to uninstall is an operator's.
-    let is_free = |node: &&Node| Order::of(node).is_none_or(|order| !order.trial && order.install_mode().is_some());
-    others.into_iter().filter(|node| is_ready(node)).filter(is_free).take(wanted.min(room)).collect()
+    let is_free = |node: &&Node| {
+        Order::of(node).is_none_or(|order| !order.trial && order.install_mode().is_some())
+    };
+    others
+        .into_iter()
+        .filter(|node| is_ready(node))
+        .filter(is_free)
+        .take(wanted.min(room))
+        .collect()
 }
 
 #[cfg(test)]
@@ -140,7 +188,13 @@ mod tests {
     fn node(mode: Option<&str>, progress: Progress, ready: &str) -> Node {
         let order = spec("1").last_order();
         let labels = mode.map(|mode| json!({INSTALLER: order.installer, MODE: mode}));
-        let report = json!(Report { format: 1, order, binary: String::new(), progress, message: String::new() });
+        let report = json!(Report {
+            format: 1,
+            order,
+            binary: String::new(),
+            progress,
+            message: String::new()
+        });
         let metadata = json!({"labels": labels, "annotations": {REPORT: report.to_string()}});
         serde_json::from_value(
             json!({"metadata": metadata, "status": {"conditions": [{"type": "Ready", "status": ready}]}}),
@@ -150,7 +204,8 @@ mod tests {
 
     #[test]
     fn new_nodes_are_covered_a_batch_at_a_time_and_only_up_to_the_last_step() {
-        let [done, failed] = [Progress::Done, Progress::Failed].map(|progress| node(Some("repair"), progress, "True"));
+        let [done, failed] = [Progress::Done, Progress::Failed]
+            .map(|progress| node(Some("repair"), progress, "True"));
         let [new, down] = ["True", "False"].map(|ready| node(None, Progress::Done, ready));
         let taken_off = node(Some("uninstall"), Progress::Done, "True");
         let count = |pool: &[&Node], last_step| uncovered(pool, &spec(last_step)).len();

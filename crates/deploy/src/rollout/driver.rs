@@ -21,11 +21,19 @@ const RETRIES: usize = 11;
 
 /// Returns when the rollout is over or paused.
 pub async fn drive(run: &Run<'_>) -> Result<State> {
-    let back_off = ConstantBuilder::new().with_delay(Duration::from_secs(5)).with_max_times(RETRIES);
+    let back_off = ConstantBuilder::new()
+        .with_delay(Duration::from_secs(5))
+        .with_max_times(RETRIES);
     let may_pass = |error: &anyhow::Error| !error.downcast_ref().is_none_or(is_refusal);
-    let tell = |error: &anyhow::Error, _| run.tell(Update::Note(&format!("Trying again in 5 s: {error:#}")));
+    let tell = |error: &anyhow::Error, _| {
+        run.tell(Update::Note(&format!("Trying again in 5 s: {error:#}")))
+    };
     loop {
-        let state = (|| advance(run)).retry(back_off).when(may_pass).notify(tell).await?;
+        let state = (|| advance(run))
+            .retry(back_off)
+            .when(may_pass)
+            .notify(tell)
+            .await?;
         if state.phase.is_over() || state.phase == Phase::Paused {
             return Ok(state);
         }
@@ -37,7 +45,13 @@ async fn advance(run: &Run<'_>) -> Result<State> {
     match state.phase {
         Phase::Running if state.stage >= run.spec.stages().len() => {
             // A pause or an abort that came first wins.
-            let confirm = |phase| if phase == Phase::Running { Phase::Confirming } else { phase };
+            let confirm = |phase| {
+                if phase == Phase::Running {
+                    Phase::Confirming
+                } else {
+                    phase
+                }
+            };
             run.update(|state| state.phase = confirm(state.phase)).await
         }
         Phase::Running => {
@@ -49,7 +63,10 @@ async fn advance(run: &Run<'_>) -> Result<State> {
             run.update(|state| state.phase = Phase::Done).await
         }
         Phase::RollingBack => {
-            run.tell(Update::Note(&format!("Rolling back: {}", state.reason.unwrap_or_default())));
+            run.tell(Update::Note(&format!(
+                "Rolling back: {}",
+                state.reason.unwrap_or_default()
+            )));
             roll_back(run).await?;
             run.update(|state| state.phase = Phase::RolledBack).await
         }
@@ -81,25 +98,45 @@ async fn after_stage(run: &Run<'_>, outcome: Result<Option<Comparison>>) -> Resu
 }
 
 async fn confirm(run: &Run<'_>) -> Result<()> {
-    run.tell(Update::Note("Confirming on every node, which ends its revert timer"));
+    run.tell(Update::Note(
+        "Confirming on every node, which ends its revert timer",
+    ));
     let installer = run.spec.installer();
-    reorder(run, |node| Some(Order { trial: false, ..Order::of(node)? })).await?;
+    reorder(run, |node| {
+        Some(Order {
+            trial: false,
+            ..Order::of(node)?
+        })
+    })
+    .await?;
     // One that is down cannot answer, and will find its order when it returns.
     let confirmed = |node: &Node| !is_ready(node) || is_done(node);
     let ours = format!("{INSTALLER}={installer}");
-    await_nodes(&run.cluster, &ours, run.node_timeout(), confirmed).await.context("cannot confirm")?;
+    await_nodes(&run.cluster, &ours, run.node_timeout(), confirmed)
+        .await
+        .context("cannot confirm")?;
     run.cluster.remove_unused_installers().await
 }
 
 /// The installer that already runs on a node reverts it, or the host's timer does: neither needs a new pod.
 async fn roll_back(run: &Run<'_>) -> Result<()> {
     let installer = run.spec.installer();
-    reorder(run, |node| Some(Order { mode: REVERT.into(), ..Order::of(node)? })).await?;
-    let reverted = |node: &Node| match Report::of(node).filter(|report| report.order.installer == installer) {
+    reorder(run, |node| {
+        Some(Order {
+            mode: REVERT.into(),
+            ..Order::of(node)?
+        })
+    })
+    .await?;
+    let reverted = |node: &Node| match Report::of(node)
+        .filter(|report| report.order.installer == installer)
+    {
         None => true,
         Some(report) => (report.progress == Progress::Failed || is_done(node)) && is_ready(node),
     };
-    await_nodes(&run.cluster, TRIAL, run.node_timeout(), reverted).await.context("cannot finish the rollback")?;
+    await_nodes(&run.cluster, TRIAL, run.node_timeout(), reverted)
+        .await
+        .context("cannot finish the rollback")?;
     for node in run.cluster.nodes(TRIAL).await? {
         run.tell(Update::Node(&node.name_any(), "as it was before"));
     }
@@ -131,11 +168,25 @@ pub(super) async fn await_nodes(
         if late.is_empty() {
             return Ok(());
         }
-        if Instant::now() >= deadline || late.iter().all(|node| Report::current(node).is_some_and(|it| it.failed())) {
+        if Instant::now() >= deadline
+            || late
+                .iter()
+                .all(|node| Report::current(node).is_some_and(|it| it.failed()))
+        {
             let why = |node: &&Node| {
-                let message = Report::current(node).map(|report| report.message).filter(|text| !text.is_empty());
-                let silent = if is_ready(node) { "its installer has not answered" } else { "it is not Ready" };
-                format!("{}: {}", node.name_any(), message.as_deref().unwrap_or(silent))
+                let message = Report::current(node)
+                    .map(|report| report.message)
+                    .filter(|text| !text.is_empty());
+                let silent = if is_ready(node) {
+                    "its installer has not answered"
+                } else {
+                    "it is not Ready"
+                };
+                format!(
+                    "{}: {}",
+                    node.name_any(),
+                    message.as_deref().unwrap_or(silent)
+                )
             };
             bail!(
                 "these nodes keep their order; mend or delete them, and try again:\n{}",

@@ -21,11 +21,19 @@ const SHIPPED_IMAGE: &str = concat!("image: localhost/cri-janitor:", env!("CARGO
 
 /// The namespace and the rollout's rights, and with an image the DaemonSet too.
 pub fn yaml(namespace: &str, image: Option<&str>) -> String {
-    let installer = image.map(|image| INSTALLER_YAML.replace(SHIPPED_IMAGE, &format!("image: {}", json!(image))));
+    let installer = image
+        .map(|image| INSTALLER_YAML.replace(SHIPPED_IMAGE, &format!("image: {}", json!(image))));
     let own = NAMESPACE_YAML.replace(NAMESPACE, namespace);
-    let all = [&own, RBAC_YAML].into_iter().chain(installer.as_deref()).collect::<Vec<_>>().join("---\n");
-    (all.replace(&format!("namespace: {NAMESPACE}"), &format!("namespace: {namespace}")))
-        .replace(&format!("[{NAMESPACE}]"), &format!("[{namespace}]"))
+    let all = [&own, RBAC_YAML]
+        .into_iter()
+        .chain(installer.as_deref())
+        .collect::<Vec<_>>()
+        .join("---\n");
+    (all.replace(
+        &format!("namespace: {NAMESPACE}"),
+        &format!("namespace: {namespace}"),
+    ))
+    .replace(&format!("[{NAMESPACE}]"), &format!("[{namespace}]"))
 }
 
 pub fn namespace(name: &str) -> Result<Namespace> {
@@ -46,17 +54,27 @@ pub fn daemon_set(spec: &Spec) -> Result<DaemonSet> {
     template["spec"]["nodeSelector"][INSTALLER] = name;
     let container = &mut template["spec"]["containers"][0];
     container["image"] = json!(spec.image);
-    let args = container["args"].as_array_mut().context("the installer has no arguments")?;
+    let args = container["args"]
+        .as_array_mut()
+        .context("the installer has no arguments")?;
     args.push(json!(format!("--timeout={}s", spec.revert_after_seconds)));
     // The kubelet reads `$$` as `$`, and would replace a `$(NAME)`.
-    let config = spec.config.iter().map(|text| json!({"name": CONFIG_VARIABLE, "value": text.replace('$', "$$")}));
-    container["env"].as_array_mut().context("the installer has no variables")?.extend(config);
+    let config = spec
+        .config
+        .iter()
+        .map(|text| json!({"name": CONFIG_VARIABLE, "value": text.replace('$', "$$")}));
+    container["env"]
+        .as_array_mut()
+        .context("the installer has no variables")?
+        .extend(config);
     add_fields(&mut template["spec"], spec);
     Ok(serde_json::from_value(set)?)
 }
 
 fn add_fields(pod_spec: &mut Value, spec: &Spec) {
-    spec.pod_spec.iter().for_each(|(field, value)| pod_spec[field] = value.clone());
+    spec.pod_spec
+        .iter()
+        .for_each(|(field, value)| pod_spec[field] = value.clone());
 }
 
 /// An ordinary pod, with a network and a mounted volume to tear down. Its image is already on the node.
@@ -97,7 +115,9 @@ mod tests {
 
     #[test]
     fn the_shipped_manifest_names_this_version_and_takes_another_image() {
-        assert!(yaml(NAMESPACE, Some("example.test/a:1")).contains("image: \"example.test/a:1\"\n"));
+        assert!(
+            yaml(NAMESPACE, Some("example.test/a:1")).contains("image: \"example.test/a:1\"\n")
+        );
         assert!(!yaml(NAMESPACE, None).contains("DaemonSet"));
         assert!(!yaml("other", Some("a")).contains("namespace: cri-janitor"));
     }

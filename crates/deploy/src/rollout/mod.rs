@@ -47,7 +47,10 @@ impl<'a> Rollout<'a> {
     pub fn new(client: Client, namespace: &str, listener: &'a dyn Fn(Update)) -> Self {
         Self {
             store: Store::new(client.clone(), namespace),
-            cluster: Cluster { client, namespace: namespace.into() },
+            cluster: Cluster {
+                client,
+                namespace: namespace.into(),
+            },
             listener,
         }
     }
@@ -61,19 +64,30 @@ impl<'a> Rollout<'a> {
     async fn begin(&self, spec: Spec) -> Result<State> {
         let pool = self.cluster.pool(&spec).await?;
         let ready = pool.iter().find(|node| is_ready(node));
-        let ready = ready.with_context(|| format!("no Ready Linux node matches the selector {:?}", spec.selector))?;
+        let ready = ready.with_context(|| {
+            format!(
+                "no Ready Linux node matches the selector {:?}",
+                spec.selector
+            )
+        })?;
         // Without them the comparison would be blind to CRI errors.
         self.cluster.calls_of(&ready.name_any()).await?;
-        self.take_over(|stored| match stored.clone().filter(|state| !state.phase.is_over()) {
-            Some(state) if state.spec == spec => Ok(unpaused(state)),
-            Some(state) => bail!("a rollout of {} is under way; `resume` or `abort` it first", state.spec.image),
-            None => Ok(State::new(spec.clone(), stored.as_ref())),
-        })
+        self.take_over(
+            |stored| match stored.clone().filter(|state| !state.phase.is_over()) {
+                Some(state) if state.spec == spec => Ok(unpaused(state)),
+                Some(state) => bail!(
+                    "a rollout of {} is under way; `resume` or `abort` it first",
+                    state.spec.image
+                ),
+                None => Ok(State::new(spec.clone(), stored.as_ref())),
+            },
+        )
         .await
     }
 
     pub async fn resume(&self) -> Result<State> {
-        self.take_over(|stored| stored.map(unpaused).context(NO_ROLLOUT)).await
+        self.take_over(|stored| stored.map(unpaused).context(NO_ROLLOUT))
+            .await
     }
 
     pub async fn abort(&self) -> Result<State> {
@@ -95,8 +109,17 @@ impl<'a> Rollout<'a> {
     /// The driver stops at its next look, and no further node gets an order.
     pub async fn pause(&self) -> Result<State> {
         let paused = |stored: Option<State>| match stored.context(NO_ROLLOUT)? {
-            state @ State { phase: Phase::Running | Phase::Paused, .. } => Ok(State { phase: Phase::Paused, ..state }),
-            state => bail!("the rollout cannot be paused in its phase {:?}", state.phase),
+            state @ State {
+                phase: Phase::Running | Phase::Paused,
+                ..
+            } => Ok(State {
+                phase: Phase::Paused,
+                ..state
+            }),
+            state => bail!(
+                "the rollout cannot be paused in its phase {:?}",
+                state.phase
+            ),
         };
         self.store.update(paused).await
     }
@@ -104,7 +127,10 @@ impl<'a> Rollout<'a> {
     /// Brings a rollout that is under way to its end: back, unless it has passed every step.
     pub async fn end(&self) -> Result<Option<State>> {
         Ok(match self.store.load().await? {
-            Some(State { phase: Phase::Confirming, .. }) => Some(self.resume().await?),
+            Some(State {
+                phase: Phase::Confirming,
+                ..
+            }) => Some(self.resume().await?),
             Some(state) if !state.phase.is_over() => Some(self.abort().await?),
             over => over,
         })
@@ -119,8 +145,22 @@ impl<'a> Rollout<'a> {
         let store = self.store.clone();
         let listener = self.listener;
         let id = fastrand::u32(..);
-        let state = store.update(|stored| Ok(State { driver: id, ..change(stored)? })).await?;
-        driver::drive(&Run { cluster, store, spec: state.spec, id, listener }).await
+        let state = store
+            .update(|stored| {
+                Ok(State {
+                    driver: id,
+                    ..change(stored)?
+                })
+            })
+            .await?;
+        driver::drive(&Run {
+            cluster,
+            store,
+            spec: state.spec,
+            id,
+            listener,
+        })
+        .await
     }
 
     /// The last rollout, with its pool and any other node that has an installer.
@@ -128,7 +168,13 @@ impl<'a> Rollout<'a> {
         let state = self.store.load().await?;
         let mut nodes = self.cluster.nodes(INSTALLER).await?;
         if let Some(state) = &state {
-            nodes.extend(self.cluster.pool(&state.spec).await?.into_iter().filter(|node| Order::of(node).is_none()));
+            nodes.extend(
+                self.cluster
+                    .pool(&state.spec)
+                    .await?
+                    .into_iter()
+                    .filter(|node| Order::of(node).is_none()),
+            );
             nodes.sort_by_key(ResourceExt::name_any);
         }
         Ok((state, nodes.iter().map(NodeStatus::of).collect()))
@@ -137,19 +183,36 @@ impl<'a> Rollout<'a> {
     /// Returns the number of nodes. A batch that does not come back Ready stops the rest.
     pub async fn uninstall(&self, selector: &str, batch: usize, limit: Duration) -> Result<usize> {
         let state = self.store.load().await?;
-        ensure!(state.is_none_or(|state| state.phase.is_over()), "a rollout is under way; `abort` it first");
+        ensure!(
+            state.is_none_or(|state| state.phase.is_over()),
+            "a rollout is under way; `abort` it first"
+        );
         let nodes = self.cluster.nodes(&both(INSTALLER, selector)).await?;
-        self.take_off(&nodes, batch, limit).await.map(|()| nodes.len())
+        self.take_off(&nodes, batch, limit)
+            .await
+            .map(|()| nodes.len())
     }
 
     async fn take_off(&self, nodes: &[Node], batch: usize, limit: Duration) -> Result<()> {
         let leaving = format!("{INSTALLER},{MODE}={UNINSTALL}");
         for batch in nodes.chunks(batch) {
-            let leave = |node: &Node| Some(Order { mode: UNINSTALL.into(), trial: false, ..Order::of(node)? });
+            let leave = |node: &Node| {
+                Some(Order {
+                    mode: UNINSTALL.into(),
+                    trial: false,
+                    ..Order::of(node)?
+                })
+            };
             self.cluster.order_all(batch, &leave).await?;
-            let is_another = |node: &Node| batch.iter().all(|each| each.metadata.name != node.metadata.name);
-            await_nodes(&self.cluster, &leaving, limit, |node| is_another(node) || is_done(node) && is_ready(node))
-                .await?;
+            let is_another = |node: &Node| {
+                batch
+                    .iter()
+                    .all(|each| each.metadata.name != node.metadata.name)
+            };
+            await_nodes(&self.cluster, &leaving, limit, |node| {
+                is_another(node) || is_done(node) && is_ready(node)
+            })
+            .await?;
             for node in batch {
                 self.cluster.order(node, None).await?;
                 (self.listener)(Update::Node(&node.name_any(), "uninstalled"));
@@ -164,5 +227,12 @@ impl<'a> Rollout<'a> {
 }
 
 fn unpaused(state: State) -> State {
-    State { phase: if state.phase == Phase::Paused { Phase::Running } else { state.phase }, ..state }
+    State {
+        phase: if state.phase == Phase::Paused {
+            Phase::Running
+        } else {
+            state.phase
+        },
+        ..state
+    }
 }

@@ -23,7 +23,9 @@ impl NodeStatus {
     pub(super) fn of(node: &Node) -> Self {
         let order = Order::of(node);
         let report = Report::current(node);
-        let progress = report.as_ref().map_or("pending", |report| report.progress.into());
+        let progress = report
+            .as_ref()
+            .map_or("pending", |report| report.progress.into());
         Self {
             name: node.name_any(),
             ready: is_ready(node),
@@ -31,7 +33,9 @@ impl NodeStatus {
             mode: order.as_ref().map(|order| order.mode.clone()),
             trial: order.as_ref().is_some_and(|order| order.trial),
             progress: order.map(|_| progress),
-            message: report.map(|report| report.message).filter(|message| !message.is_empty()),
+            message: report
+                .map(|report| report.message)
+                .filter(|message| !message.is_empty()),
         }
     }
 }

@@ -32,7 +32,10 @@ impl Order {
         let labels = node.labels();
         Some(Self {
             installer: labels.get(INSTALLER)?.clone(),
-            mode: labels.get(MODE).cloned().unwrap_or_else(|| Mode::Observe.to_string()),
+            mode: labels
+                .get(MODE)
+                .cloned()
+                .unwrap_or_else(|| Mode::Observe.to_string()),
             trial: labels.contains_key(TRIAL),
         })
     }

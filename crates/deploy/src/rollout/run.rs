@@ -12,9 +12,19 @@ use planner::model::Mode;
 
 /// What the operator is told along the way.
 pub enum Update<'a> {
-    Stage { number: usize, of: usize, mode: Mode, nodes: usize, pool: usize },
+    Stage {
+        number: usize,
+        of: usize,
+        mode: Mode,
+        nodes: usize,
+        pool: usize,
+    },
     Node(&'a str, &'a str),
-    Soaking { elapsed: Duration, of: Duration, comparison: &'a Comparison },
+    Soaking {
+        elapsed: Duration,
+        of: Duration,
+        comparison: &'a Comparison,
+    },
     Compared(&'a Comparison),
     Note(&'a str),
 }
@@ -58,7 +68,9 @@ impl Run<'_> {
     }
 
     pub fn own(&self, state: Option<State>) -> Result<State> {
-        Ok(state.filter(|state| state.driver == self.id).ok_or(Halt::TakenOver)?)
+        Ok(state
+            .filter(|state| state.driver == self.id)
+            .ok_or(Halt::TakenOver)?)
     }
 
     pub async fn update(&self, change: impl Fn(&mut State)) -> Result<State> {

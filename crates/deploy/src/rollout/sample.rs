@@ -31,20 +31,34 @@ impl Sample {
         let baselines = try_join_all(nodes.iter().take(SAMPLE_SIZE).map(|node| async move {
             let pods = cluster.pods_on(node).await?;
             let calls = cluster.calls_of(node).await.ok();
-            anyhow::Ok(Baseline { node: node.clone(), pods, calls })
+            anyhow::Ok(Baseline {
+                node: node.clone(),
+                pods,
+                calls,
+            })
         }));
-        Ok(Self { baselines: baselines.await?, nodes })
+        Ok(Self {
+            baselines: baselines.await?,
+            nodes,
+        })
     }
 
     pub fn error_share(&self) -> f64 {
         let calls = || self.baselines.iter().filter_map(|baseline| baseline.calls);
-        share(calls().map(|calls| calls.failed).sum(), calls().map(|calls| calls.total).sum())
+        share(
+            calls().map(|calls| calls.failed).sum(),
+            calls().map(|calls| calls.total).sum(),
+        )
     }
 
     /// Counts calls from now, which leaves out those of the kubelet's restart and of the test pod.
     pub async fn restart_call_count(&mut self, cluster: &Cluster) {
         let counts = self.baselines.iter_mut().map(|baseline| async {
-            baseline.calls = cluster.calls_of(&baseline.node).await.ok().or(baseline.calls);
+            baseline.calls = cluster
+                .calls_of(&baseline.node)
+                .await
+                .ok()
+                .or(baseline.calls);
         });
         futures_util::future::join_all(counts).await;
     }
@@ -53,15 +67,25 @@ impl Sample {
     pub async fn measure(&self, cluster: &Cluster, pool: &[Node]) -> Result<Side> {
         let members: std::collections::BTreeSet<_> = self.nodes.iter().collect();
         let mut side = Side::default();
-        for node in pool.iter().filter(|node| members.contains(&node.name_any())) {
+        for node in pool
+            .iter()
+            .filter(|node| members.contains(&node.name_any()))
+        {
             side.nodes += 1;
             side.not_ready += u64::from(!is_ready(node));
         }
         let readings = self.baselines.iter().map(|before| async move {
-            anyhow::Ok((before, cluster.pods_on(&before.node).await?, cluster.calls_of(&before.node).await.ok()))
+            anyhow::Ok((
+                before,
+                cluster.pods_on(&before.node).await?,
+                cluster.calls_of(&before.node).await.ok(),
+            ))
         });
         for (before, pods, calls) in try_join_all(readings).await? {
-            let calls = calls.zip(before.calls).map(|(now, before)| now.since(before)).unwrap_or_default();
+            let calls = calls
+                .zip(before.calls)
+                .map(|(now, before)| now.since(before))
+                .unwrap_or_default();
             side.sampled += 1;
             side.calls += calls.total;
             side.errors += calls.failed;

@@ -32,7 +32,10 @@ impl FromStr for Step {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim();
-        match text.strip_suffix('%').map_or_else(|| text.parse().map(Self::Nodes), |it| it.parse().map(Self::Percent)) {
+        match text.strip_suffix('%').map_or_else(
+            || text.parse().map(Self::Nodes),
+            |it| it.parse().map(Self::Percent),
+        ) {
             Ok(step @ (Self::Nodes(1..) | Self::Percent(1..=100))) => Ok(step),
             _ => Err("a step is a number of nodes from 1, or a share from 1% to 100%".into()),
         }
@@ -62,21 +65,43 @@ pub struct Spec {
 impl Spec {
     /// The name of the DaemonSet. A second rollout of the same version finds the first one's.
     pub fn installer(&self) -> String {
-        let pod: String = self.pod_spec.iter().map(|(field, value)| format!(" {field}={value}")).collect();
-        let template =
-            format!("{} {}{pod}{}", self.image, self.revert_after_seconds, self.config.as_deref().unwrap_or_default());
-        format!("{INSTALLER_PREFIX}{}", &planner::model::fingerprint(template.as_bytes())[6..])
+        let pod: String = self
+            .pod_spec
+            .iter()
+            .map(|(field, value)| format!(" {field}={value}"))
+            .collect();
+        let template = format!(
+            "{} {}{pod}{}",
+            self.image,
+            self.revert_after_seconds,
+            self.config.as_deref().unwrap_or_default()
+        );
+        format!(
+            "{INSTALLER_PREFIX}{}",
+            &planner::model::fingerprint(template.as_bytes())[6..]
+        )
     }
 
     /// What a node has when the rollout is done.
     pub fn last_order(&self) -> Order {
-        let mode = self.modes.last().map(ToString::to_string).unwrap_or_default();
-        Order { installer: self.installer(), mode, trial: false }
+        let mode = self
+            .modes
+            .last()
+            .map(ToString::to_string)
+            .unwrap_or_default();
+        Order {
+            installer: self.installer(),
+            mode,
+            trial: false,
+        }
     }
 
     /// Every step in the first mode, then every step in the next.
     pub fn stages(&self) -> Vec<(Mode, Step)> {
-        self.modes.iter().flat_map(|mode| self.steps.iter().map(|step| (*mode, *step))).collect()
+        self.modes
+            .iter()
+            .flat_map(|mode| self.steps.iter().map(|step| (*mode, *step)))
+            .collect()
     }
 }
 
@@ -86,7 +111,9 @@ mod tests {
 
     #[test]
     fn steps_round_up_and_stay_within_the_pool() {
-        let sizes = |pool| ["1", "10%", "50%", "40", "100%"].map(|step| step.parse::<Step>().unwrap().of(pool));
+        let sizes = |pool| {
+            ["1", "10%", "50%", "40", "100%"].map(|step| step.parse::<Step>().unwrap().of(pool))
+        };
         assert_eq!(sizes(3), [1, 1, 2, 3, 3]);
         assert_eq!(sizes(200), [1, 20, 100, 40, 200]);
     }

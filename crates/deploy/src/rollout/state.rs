@@ -50,12 +50,25 @@ pub struct State {
 impl State {
     pub fn new(spec: Spec, last: Option<&Self>) -> Self {
         let previous = last.and_then(Self::settled).cloned();
-        Self { format: 1, spec, phase: Phase::Running, stage: 0, driver: 0, reason: None, comparison: None, previous }
+        Self {
+            format: 1,
+            spec,
+            phase: Phase::Running,
+            stage: 0,
+            driver: 0,
+            reason: None,
+            comparison: None,
+            previous,
+        }
     }
 
     /// What the pool has, and a node that joins it gets.
     pub fn settled(&self) -> Option<&Spec> {
-        if self.phase == Phase::Done { Some(&self.spec) } else { self.previous.as_ref() }
+        if self.phase == Phase::Done {
+            Some(&self.spec)
+        } else {
+            self.previous.as_ref()
+        }
     }
 
     pub fn summary(&self) -> String {
@@ -64,9 +77,13 @@ impl State {
         let step = (self.stage + 1).min(steps);
         let reason = self.reason.as_deref().unwrap_or_default();
         match self.phase {
-            Phase::Running => format!("The rollout of {image} is at step {step} of {steps}; `resume` takes it over"),
+            Phase::Running => format!(
+                "The rollout of {image} is at step {step} of {steps}; `resume` takes it over"
+            ),
             Phase::Paused => format!("The rollout of {image} is paused at step {step} of {steps}"),
-            Phase::Confirming => format!("The rollout of {image} has passed every step, and is being confirmed"),
+            Phase::Confirming => {
+                format!("The rollout of {image} has passed every step, and is being confirmed")
+            }
             Phase::Done => format!("The rollout of {image} is done"),
             Phase::RollingBack => format!("The rollout of {image} is being rolled back: {reason}"),
             Phase::RolledBack => format!("The rollout of {image} was rolled back: {reason}"),
@@ -83,13 +100,23 @@ impl Store {
     }
 
     pub async fn load(&self) -> Result<Option<State>> {
-        self.0.get_opt(NAME).await.context("cannot read the rollout's state")?.as_ref().map(parse).transpose()
+        self.0
+            .get_opt(NAME)
+            .await
+            .context("cannot read the rollout's state")?
+            .as_ref()
+            .map(parse)
+            .transpose()
     }
 
     /// Stores what `change` makes of the state, unless someone else changed it meanwhile; then it asks again.
     pub async fn update(&self, change: impl Fn(Option<State>) -> Result<State>) -> Result<State> {
         loop {
-            let stored = self.0.get_opt(NAME).await.context("cannot read the rollout's state")?;
+            let stored = self
+                .0
+                .get_opt(NAME)
+                .await
+                .context("cannot read the rollout's state")?;
             let state = change(stored.as_ref().map(parse).transpose()?)?;
             let mut map = stored.clone().unwrap_or_default();
             map.metadata.name = Some(NAME.into());
@@ -100,7 +127,11 @@ impl Store {
             };
             match written {
                 Err(error) if is_conflict(&error) => {}
-                written => return written.map(|_| state).context("cannot store the rollout's state"),
+                written => {
+                    return written
+                        .map(|_| state)
+                        .context("cannot store the rollout's state");
+                }
             }
         }
     }
@@ -111,8 +142,16 @@ impl Store {
 }
 
 fn parse(map: &ConfigMap) -> Result<State> {
-    let text = map.data.as_ref().and_then(|data| data.get(KEY)).map_or("", String::as_str);
-    let state: State = serde_json::from_str(text).with_context(|| format!("ConfigMap {NAME} is damaged"))?;
-    ensure!(state.format == 1, "ConfigMap {NAME} is from a later version of cri-janitor");
+    let text = map
+        .data
+        .as_ref()
+        .and_then(|data| data.get(KEY))
+        .map_or("", String::as_str);
+    let state: State =
+        serde_json::from_str(text).with_context(|| format!("ConfigMap {NAME} is damaged"))?;
+    ensure!(
+        state.format == 1,
+        "ConfigMap {NAME} is from a later version of cri-janitor"
+    );
     Ok(state)
 }

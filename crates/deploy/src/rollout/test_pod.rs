@@ -23,13 +23,22 @@ pub(super) async fn run_test_pod(run: &Run<'_>, node: &str) -> Result<()> {
     // An interrupted rollout may have left one.
     delete().await?;
     pods.create(&Default::default(), &pod).await?;
-    await_pod(run, &name, node, "start", |pod| pod.is_some_and(is_pod_ready)).await?;
+    await_pod(run, &name, node, "start", |pod| {
+        pod.is_some_and(is_pod_ready)
+    })
+    .await?;
     delete().await?;
     run.tell(Update::Node(node, "a test pod started and went away"));
     Ok(())
 }
 
-async fn await_pod(run: &Run<'_>, name: &str, node: &str, goal: &str, reached: fn(Option<&Pod>) -> bool) -> Result<()> {
+async fn await_pod(
+    run: &Run<'_>,
+    name: &str,
+    node: &str,
+    goal: &str,
+    reached: fn(Option<&Pod>) -> bool,
+) -> Result<()> {
     let deadline = Instant::now() + run.node_timeout();
     loop {
         let pod = run.cluster.own_pods().get_opt(name).await?;
@@ -38,11 +47,19 @@ async fn await_pod(run: &Run<'_>, name: &str, node: &str, goal: &str, reached: f
         }
         if Instant::now() >= deadline {
             // The pods of a node that was scaled away are collected, which says nothing against the proxy.
-            if run.cluster.pool(&run.spec).await?.iter().all(|each| each.name_any() != node) {
+            if run
+                .cluster
+                .pool(&run.spec)
+                .await?
+                .iter()
+                .all(|each| each.name_any() != node)
+            {
                 return Ok(());
             }
             let why = pod.as_ref().map(pending_reason).unwrap_or_default();
-            bail!(Halt::regression(format!("the test pod on {node} did not {goal} in time: {why}")));
+            bail!(Halt::regression(format!(
+                "the test pod on {node} did not {goal} in time: {why}"
+            )));
         }
         sleep(Duration::from_millis(500)).await;
     }

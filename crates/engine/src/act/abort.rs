@@ -20,7 +20,9 @@ const PAUSE: Duration = Duration::from_millis(50);
 
 pub fn run(layout: &Layout, plan: &AbortPlan) -> io::Result<bool> {
     let namespace = plan.namespace.as_ref();
-    let mount = MountNamespace::enter(namespace, |namespace| find(layout, &namespace.table()?, &plan.target).cloned())?;
+    let mount = MountNamespace::enter(namespace, |namespace| {
+        find(layout, &namespace.table()?, &plan.target).cloned()
+    })?;
     // The abort wakes this probe.
     if within(LAST_CHANCE, namespace, &mount, MountNamespace::probe).is_some() {
         return Ok(false);
@@ -35,14 +37,21 @@ pub fn run(layout: &Layout, plan: &AbortPlan) -> io::Result<bool> {
             match first_alive(&plan.waiting)?.filter(|_| mount.is_network()) {
                 None => return Ok(()),
                 Some(_) if Instant::now() < deadline => sleep(PAUSE),
-                Some(process) => return Err(io::Error::other(format!("{process} has not exited, so the mount stays"))),
+                Some(process) => {
+                    return Err(io::Error::other(format!(
+                        "{process} has not exited, so the mount stays"
+                    )));
+                }
             }
         }
     })?;
     if mount.is_network() {
         let table = mountinfo::own()?;
         let deadline = Instant::now() + UNMOUNT_TIME;
-        let mut own = plan.mounts.iter().filter_map(|target| find(layout, &table, target).ok());
+        let mut own = plan
+            .mounts
+            .iter()
+            .filter_map(|target| find(layout, &table, target).ok());
         own.try_for_each(|own| force_off(own, deadline))?;
     }
     Ok(true)
@@ -50,7 +59,9 @@ pub fn run(layout: &Layout, plan: &AbortPlan) -> io::Result<bool> {
 
 fn first_alive(processes: &[Process]) -> io::Result<Option<&Process>> {
     for process in processes {
-        if process::describe(process.pid)?.is_some_and(|now| now.started == process.started && now.state != 'Z') {
+        if process::describe(process.pid)?
+            .is_some_and(|now| now.started == process.started && now.state != 'Z')
+        {
             return Ok(Some(process));
         }
     }
@@ -60,11 +71,19 @@ fn first_alive(processes: &[Process]) -> io::Result<Option<&Process>> {
 /// Each try wakes the calls that keep the mount busy.
 fn force_off(mount: &Mount, deadline: Instant) -> io::Result<()> {
     loop {
-        match within(UNMOUNT_TIME, None, mount, |namespace, mount| namespace.unmount(mount, MntFlags::MNT_FORCE)) {
-            Some(Err(error)) if error.kind() == ErrorKind::ResourceBusy && Instant::now() < deadline => sleep(PAUSE),
+        match within(UNMOUNT_TIME, None, mount, |namespace, mount| {
+            namespace.unmount(mount, MntFlags::MNT_FORCE)
+        }) {
+            Some(Err(error))
+                if error.kind() == ErrorKind::ResourceBusy && Instant::now() < deadline =>
+            {
+                sleep(PAUSE)
+            }
             Some(Err(error)) if error.kind() != ErrorKind::NotFound => return Err(error),
             // A filesystem's last unmount goes on to take leave of its server, when the mount is gone already.
-            None if mountinfo::own()?.get(mount.id) == Some(mount) => return Err(ErrorKind::TimedOut.into()),
+            None if mountinfo::own()?.get(mount.id) == Some(mount) => {
+                return Err(ErrorKind::TimedOut.into());
+            }
             _ => return Ok(()),
         }
     }
@@ -80,6 +99,10 @@ fn within<T: Send + 'static>(
     let (sender, answer) = mpsc::channel();
     let namespace = namespace.cloned();
     let mount = mount.clone();
-    thread::spawn(move || sender.send(MountNamespace::enter(namespace.as_ref(), |namespace| call(namespace, &mount))));
+    thread::spawn(move || {
+        sender.send(MountNamespace::enter(namespace.as_ref(), |namespace| {
+            call(namespace, &mount)
+        }))
+    });
     answer.recv_timeout(limit).ok()
 }

@@ -13,7 +13,8 @@ const DYING_TIME: Duration = Duration::from_secs(5);
 pub fn thaw(cgroups: &[NodePath]) -> io::Result<bool> {
     let mut changed = false;
     for path in cgroups {
-        changed |= cgroup::is_frozen(path)? && if_present(cgroup::thaw(path).doing("thaw", path))?.is_some();
+        changed |= cgroup::is_frozen(path)?
+            && if_present(cgroup::thaw(path).doing("thaw", path))?.is_some();
     }
     Ok(changed)
 }
@@ -24,21 +25,40 @@ pub fn kill(cgroups: &[NodePath], shims: &[Process]) -> io::Result<bool> {
     let deadline = Instant::now() + DYING_TIME;
     let is_shim = |process: &Process| shims.iter().any(|shim| shim.pid == process.pid);
     // Such a process has ended, and waits only for the hung shim to reap it or its children.
-    let has_ended = |process: &Process| process.state == 'Z' || process.wait_channel == "zap_pid_ns_processes";
-    let members =
-        || io::Result::Ok(cgroups.iter().map(|path| cgroup::members(path)).collect::<io::Result<Vec<_>>>()?.concat());
+    let has_ended =
+        |process: &Process| process.state == 'Z' || process.wait_channel == "zap_pid_ns_processes";
+    let members = || {
+        io::Result::Ok(
+            cgroups
+                .iter()
+                .map(|path| cgroup::members(path))
+                .collect::<io::Result<Vec<_>>>()?
+                .concat(),
+        )
+    };
     loop {
-        let described = members()?.into_iter().map(process::describe).collect::<io::Result<Vec<_>>>()?;
-        let alive: Vec<_> =
-            described.into_iter().flatten().filter(|process| !is_shim(process) && !has_ended(process)).collect();
+        let described = members()?
+            .into_iter()
+            .map(process::describe)
+            .collect::<io::Result<Vec<_>>>()?;
+        let alive: Vec<_> = described
+            .into_iter()
+            .flatten()
+            .filter(|process| !is_shim(process) && !has_ended(process))
+            .collect();
         let Some(survivor) = alive.first() else { break };
         if Instant::now() > deadline {
             let channel = &survivor.wait_channel;
-            return Err(io::Error::other(format!("{survivor} outlives SIGKILL at {channel}, so the shim stays")));
+            return Err(io::Error::other(format!(
+                "{survivor} outlives SIGKILL at {channel}, so the shim stays"
+            )));
         }
         // A PID may have passed to a stranger between being listed and being described.
         let still_listed: HashSet<_> = members()?.into_iter().collect();
-        for process in alive.iter().filter(|process| still_listed.contains(&process.pid)) {
+        for process in alive
+            .iter()
+            .filter(|process| still_listed.contains(&process.pid))
+        {
             changed |= process::kill_exactly(process)?;
         }
         std::thread::sleep(Duration::from_millis(20));
@@ -58,7 +78,10 @@ mod tests {
 
     #[test]
     fn a_stranger_that_took_a_listed_pid_is_not_killed() {
-        let mut stranger = std::process::Command::new("sleep").arg("60").spawn().unwrap();
+        let mut stranger = std::process::Command::new("sleep")
+            .arg("60")
+            .spawn()
+            .unwrap();
         let folder = tempfile::tempdir().unwrap();
         let list = folder.path().join("cgroup.procs");
         let pid = stranger.id();

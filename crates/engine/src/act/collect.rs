@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use crate::cri::api::{ContainerState, PodSandboxState, RemoveContainerRequest, RemovePodSandboxRequest};
+use crate::cri::api::{
+    ContainerState, PodSandboxState, RemoveContainerRequest, RemovePodSandboxRequest,
+};
 use crate::cri::{Client, Code, Method, Status};
 use planner::model::{Garbage, Outcome, printable};
 
@@ -12,7 +14,11 @@ pub async fn run(runtime: &Client, garbage: &Garbage) -> Outcome {
     let mut outcome = Outcome::Unneeded;
     let containers = garbage.containers().iter().map(|id| (id, false));
     for (id, is_sandbox) in containers.chain(garbage.sandboxes().iter().map(|id| (id, true))) {
-        match if is_sandbox { remove_sandbox(runtime, id).await } else { remove_container(runtime, id).await } {
+        match if is_sandbox {
+            remove_sandbox(runtime, id).await
+        } else {
+            remove_container(runtime, id).await
+        } {
             Ok(()) => outcome = Outcome::Done,
             Err(status) if status.code() == Code::NotFound => {}
             Err(status) => return Outcome::Failed(printable(status.message())),
@@ -23,20 +29,49 @@ pub async fn run(runtime: &Client, garbage: &Garbage) -> Outcome {
 
 /// A removal kills what runs, so the runtime is asked once more.
 async fn remove_container(runtime: &Client, id: &str) -> Result<(), Status> {
-    let state = runtime.container_status(id, false, CALL_TIME).await?.status.map(|status| status.state);
-    if ![ContainerState::ContainerCreated, ContainerState::ContainerExited]
-        .iter()
-        .any(|dead| state == Some(*dead as i32))
+    let state = runtime
+        .container_status(id, false, CALL_TIME)
+        .await?
+        .status
+        .map(|status| status.state);
+    if ![
+        ContainerState::ContainerCreated,
+        ContainerState::ContainerExited,
+    ]
+    .iter()
+    .any(|dead| state == Some(*dead as i32))
     {
-        return Err(Status::failed_precondition(format!("container {id} may run")));
+        return Err(Status::failed_precondition(format!(
+            "container {id} may run"
+        )));
     }
-    runtime.call(Method::RemoveContainer, RemoveContainerRequest { container_id: id.into() }, CALL_TIME).await
+    runtime
+        .call(
+            Method::RemoveContainer,
+            RemoveContainerRequest {
+                container_id: id.into(),
+            },
+            CALL_TIME,
+        )
+        .await
 }
 
 async fn remove_sandbox(runtime: &Client, id: &str) -> Result<(), Status> {
-    let state = runtime.sandbox_status(id, false, CALL_TIME).await?.status.map(|status| status.state);
+    let state = runtime
+        .sandbox_status(id, false, CALL_TIME)
+        .await?
+        .status
+        .map(|status| status.state);
     if state != Some(PodSandboxState::SandboxNotready as i32) {
         return Err(Status::failed_precondition(format!("sandbox {id} may run")));
     }
-    runtime.call(Method::RemovePodSandbox, RemovePodSandboxRequest { pod_sandbox_id: id.into() }, CALL_TIME).await
+    runtime
+        .call(
+            Method::RemovePodSandbox,
+            RemovePodSandboxRequest {
+                pod_sandbox_id: id.into(),
+            },
+            CALL_TIME,
+        )
+        .await
 }

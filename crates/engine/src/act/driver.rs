@@ -26,11 +26,19 @@ pub async fn unpublish(kubelet_root: &Path, volume: &VolData, target: &Path) -> 
     let driver = match plugins::find(kubelet_root, plugins::CSI, &volume.driver_name).await {
         Ok(Some(socket)) => Client::new(&socket),
         Ok(None) => return DriverAnswer::Absent,
-        Err(error) => return DriverAnswer::Busy(printable(format!("it could not be asked: {error}"))),
+        Err(error) => {
+            return DriverAnswer::Busy(printable(format!("it could not be asked: {error}")));
+        }
     };
-    let request = Unpublish { volume_id: volume.volume_handle.clone(), target_path: target.to_string_lossy().into() };
+    let request = Unpublish {
+        volume_id: volume.volume_handle.clone(),
+        target_path: target.to_string_lossy().into(),
+    };
     let text = |status: &Status| printable(status.message().chars().take(300).collect::<String>());
-    match driver.call_path("/csi.v1.Node/NodeUnpublishVolume", request, UNPUBLISH_TIME).await {
+    match driver
+        .call_path("/csi.v1.Node/NodeUnpublishVolume", request, UNPUBLISH_TIME)
+        .await
+    {
         Ok(()) => DriverAnswer::Done,
         Err(status) if may_be_at_work(&status) => DriverAnswer::Busy(text(&status)),
         Err(status) => DriverAnswer::Failed(text(&status)),
@@ -40,6 +48,8 @@ pub async fn unpublish(kubelet_root: &Path, volume: &VolData, target: &Path) -> 
 /// Aborted is CSI's word for an operation that is still pending. An error with a source is not the driver's own.
 fn may_be_at_work(status: &Status) -> bool {
     use Code::{Aborted, Cancelled, DeadlineExceeded, ResourceExhausted, Unavailable};
-    matches!(status.code(), Aborted | Cancelled | DeadlineExceeded | ResourceExhausted | Unavailable)
-        || std::error::Error::source(status).is_some()
+    matches!(
+        status.code(),
+        Aborted | Cancelled | DeadlineExceeded | ResourceExhausted | Unavailable
+    ) || std::error::Error::source(status).is_some()
 }

@@ -44,10 +44,16 @@ pub struct Order {
 pub fn work(job: Job, reply: &mut dyn FnMut(Outcome)) {
     for order in &job.orders {
         let pod = order.pod.clone().unwrap_or_default();
-        let mut lock = order.pod.as_ref().map(|pod| PodLock::take(&job.run_dir, &pod.uid, LOCK_WAIT)).transpose();
+        let mut lock = order
+            .pod
+            .as_ref()
+            .map(|pod| PodLock::take(&job.run_dir, &pod.uid, LOCK_WAIT))
+            .transpose();
         for action in &order.actions {
             reply(match &mut lock {
-                Ok(Some(lock)) if lock.is_starting || lock.changed_since(job.observed) => Outcome::Unneeded,
+                Ok(Some(lock)) if lock.is_starting || lock.changed_since(job.observed) => {
+                    Outcome::Unneeded
+                }
                 Ok(Some(lock)) if !lock.held && !action.frees_a_worker() => {
                     Outcome::Failed("another repair of this pod has not ended".into())
                 }
@@ -58,7 +64,12 @@ pub fn work(job: Job, reply: &mut dyn FnMut(Outcome)) {
     }
 }
 
-fn perform(layout: &Layout, pod: &PodRef, lock: Option<&mut PodLock>, action: &Action) -> io::Result<bool> {
+fn perform(
+    layout: &Layout,
+    pod: &PodRef,
+    lock: Option<&mut PodLock>,
+    action: &Action,
+) -> io::Result<bool> {
     let uid = pod.uid.as_str();
     if action.uid().is_some_and(|proven| proven != uid) {
         return Err(io::Error::other("its proof is about another pod"));
@@ -84,9 +95,13 @@ fn perform(layout: &Layout, pod: &PodRef, lock: Option<&mut PodLock>, action: &A
         Action::ReleaseLease(_, path, sandbox) => network::release_lease(path, sandbox),
         Action::Quarantine(_, relative, id) => folders::quarantine(layout, pod, relative, id),
         Action::ClearFlags(_) => folders::clear_flags(layout, uid),
-        Action::HandBack(_, relative) => moves::hand_back(layout, uid, &layout.pod(uid).join(relative)),
+        Action::HandBack(_, relative) => {
+            moves::hand_back(layout, uid, &layout.pod(uid).join(relative))
+        }
         Action::Release(_, parked) => parking::release(layout, parked),
-        Action::RestoreVolData(_, volume, content) => folders::restore_vol_data(layout, uid, volume, content),
+        Action::RestoreVolData(_, volume, content) => {
+            folders::restore_vol_data(layout, uid, volume, content)
+        }
         Action::Prune(..) => prune::run(layout, uid),
         Action::Thaw(_, cgroups) => cgroup::thaw(cgroups),
         Action::Kill(_, cgroups, shims) => cgroup::kill(cgroups, shims),
@@ -104,18 +119,32 @@ mod tests {
     #[test]
     fn a_proof_allows_nothing_on_another_pod() {
         let root = tempfile::tempdir().unwrap();
-        let snapshot = Snapshot::new(SystemTime::now(), Default::default(), Layout::at(root.path()));
+        let snapshot = Snapshot::new(
+            SystemTime::now(),
+            Default::default(),
+            Layout::at(root.path()),
+        );
         let pod = |uid: &str| Pod {
             id: PodRef::unnamed(uid),
-            presence: ApiPresence::Absent { since: snapshot.now, grace: Duration::ZERO, left: snapshot.now },
+            presence: ApiPresence::Absent {
+                since: snapshot.now,
+                grace: Duration::ZERO,
+                left: snapshot.now,
+            },
             origin: Origin::Api,
             cgroups: Known::Is(Cgroups::default()),
             ..Pod::default()
         };
-        let action = Action::Prune(Finished::check(&snapshot, &pod("a")).unwrap(), Gone::check(&pod("a")).unwrap());
+        let action = Action::Prune(
+            Finished::check(&snapshot, &pod("a")).unwrap(),
+            Gone::check(&pod("a")).unwrap(),
+        );
         for (uid, stays) in [("b", true), ("a", false)] {
             std::fs::create_dir_all(snapshot.layout.pod(uid)).unwrap();
-            assert_eq!(perform(&snapshot.layout, &pod(uid).id, None, &action).is_err(), stays);
+            assert_eq!(
+                perform(&snapshot.layout, &pod(uid).id, None, &action).is_err(),
+                stays
+            );
             assert_eq!(snapshot.layout.pod(uid).exists(), stays);
         }
     }

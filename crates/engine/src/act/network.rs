@@ -19,9 +19,13 @@ pub fn clear_netns(path: &NodePath, keep_namespace: bool) -> io::Result<bool> {
         loop {
             let table = namespace.table()?;
             let mut layers = table.in_trees(table.trees_within(path));
-            let kept = layers.iter().rposition(|layer| keep_namespace && layer.fs_type == "nsfs");
+            let kept = layers
+                .iter()
+                .rposition(|layer| keep_namespace && layer.fs_type == "nsfs");
             layers.truncate(kept.unwrap_or(layers.len()));
-            let Some(top) = layers.first() else { return Ok((changed, kept.is_some())) };
+            let Some(top) = layers.first() else {
+                return Ok((changed, kept.is_some()));
+            };
             namespace.unmount(top, MntFlags::MNT_DETACH)?;
             changed = true;
         }

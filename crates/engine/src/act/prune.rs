@@ -29,7 +29,10 @@ fn clear(dir: &Dir, relative: &Path) -> usize {
     for entry in dir.entries().unwrap_or_default() {
         let relative = relative.join(&entry.name);
         if entry.kind == Kind::Dir {
-            let below = dir.open(&entry.name).ok().filter(|_| relative.iter().count() < DEEPEST);
+            let below = dir
+                .open(&entry.name)
+                .ok()
+                .filter(|_| relative.iter().count() < DEEPEST);
             removed += below.map_or(0, |below| clear(&below, &relative));
             removed += usize::from(dir.remove_empty(&entry.name).is_ok());
         } else if entry.kind == Kind::File && is_metadata(dir, &entry.name, &relative) {
@@ -40,7 +43,10 @@ fn clear(dir: &Dir, relative: &Path) -> usize {
 }
 
 fn is_metadata(dir: &Dir, name: &OsStr, relative: &Path) -> bool {
-    let parts: Vec<_> = relative.iter().map(|part| part.to_str().unwrap_or_default()).collect();
+    let parts: Vec<_> = relative
+        .iter()
+        .map(|part| part.to_str().unwrap_or_default())
+        .collect();
     match parts[..] {
         ["etc-hosts" | "userns"] | ["containers", _, _] | ["plugins", _, _, "ready"] => true,
         ["volumes", CSI, _, VOL_DATA] => true,
@@ -59,20 +65,37 @@ mod tests {
     fn only_metadata_goes() {
         let root = tempfile::tempdir().unwrap();
         let layout = Layout::at(root.path());
-        let metadata = ["etc-hosts", "containers/c/1a", "volumes/kubernetes.io~csi/a/vol_data.json"];
+        let metadata = [
+            "etc-hosts",
+            "containers/c/1a",
+            "volumes/kubernetes.io~csi/a/vol_data.json",
+        ];
         let data = [
             "volumes/kubernetes.io~csi/b/mount/vol_data.json",
             "volumes/kubernetes.io~nfs/c/ready",
             "volume-subpaths/d/c/0",
             "notes",
         ];
-        for file in metadata.iter().chain(&data).map(|file| layout.pod("u").join(file)) {
+        for file in metadata
+            .iter()
+            .chain(&data)
+            .map(|file| layout.pod("u").join(file))
+        {
             std::fs::create_dir_all(file.parent().unwrap()).unwrap();
             std::fs::write(file, "x").unwrap();
         }
         assert!(run(&layout, "u").unwrap());
-        assert!(!metadata.iter().any(|file| layout.pod("u").join(file).exists()));
+        assert!(
+            !metadata
+                .iter()
+                .any(|file| layout.pod("u").join(file).exists())
+        );
         assert!(data.iter().all(|file| layout.pod("u").join(file).exists()));
-        assert!(run(&layout, "u").unwrap_err().to_string().contains("not empty"));
+        assert!(
+            run(&layout, "u")
+                .unwrap_err()
+                .to_string()
+                .contains("not empty")
+        );
     }
 }

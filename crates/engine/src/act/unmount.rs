@@ -6,20 +6,35 @@ use nix::mount::MntFlags;
 
 use crate::kernel::{MountNamespace, mountinfo, subtree};
 use crate::store::PodLock;
-use planner::model::{Layout, Mount, MountRef, MountTable, NodePath, PathKind, UnmountMode, UnmountPlan, UnmountStep};
+use planner::model::{
+    Layout, Mount, MountRef, MountTable, NodePath, PathKind, UnmountMode, UnmountPlan, UnmountStep,
+};
 
 /// A pod that shares a parked volume can rename a folder in it between the read of the table and the unmount.
 const TRIES_IF_MOVED: u32 = 8;
 
 /// Tells the pod's next start which volumes are about to be only bare folders.
-pub fn mark_bare(layout: &Layout, uid: &str, lock: &mut PodLock, plan: &UnmountPlan) -> io::Result<()> {
+pub fn mark_bare(
+    layout: &Layout,
+    uid: &str,
+    lock: &mut PodLock,
+    plan: &UnmountPlan,
+) -> io::Result<()> {
     let folder = layout.pod(uid);
     let known = lock.record.bare.len();
-    if !plan.steps.iter().any(|step| step.target.point.starts_with(&folder)) {
+    if !plan
+        .steps
+        .iter()
+        .any(|step| step.target.point.starts_with(&folder))
+    {
         return Ok(());
     }
     let table = mountinfo::of_folders(layout, &[&folder])?;
-    for mount in plan.steps.iter().filter_map(|step| table.get(step.target.id)) {
+    for mount in plan
+        .steps
+        .iter()
+        .filter_map(|step| table.get(step.target.id))
+    {
         let is_volume = match mount.point.strip_prefix(&folder).map(PathKind::of) {
             Ok(PathKind::Scratch) => mount.is_memory_volume(),
             place => matches!(place, Ok(PathKind::DriverVolume | PathKind::KubeletVolume)),
@@ -32,26 +47,42 @@ pub fn mark_bare(layout: &Layout, uid: &str, lock: &mut PodLock, plan: &UnmountP
         return Ok(());
     }
     // What was not saved must not let a later step of this job pass for recorded.
-    lock.save().inspect_err(|_| lock.record.bare.truncate(known))
+    lock.save()
+        .inspect_err(|_| lock.record.bare.truncate(known))
 }
 
 pub fn run(layout: &Layout, uid: &str, plan: &UnmountPlan) -> io::Result<bool> {
     let own = layout.pod(uid);
     let parked = layout.parked();
     let lies_in = |folders: &&[&NodePath]| {
-        let mut mounts = plan.steps.iter().flat_map(|step| step.cut.iter().chain([&step.target]));
-        plan.namespace.is_none() && mounts.all(|mount| folders.iter().any(|folder| mount.point.starts_with(folder)))
+        let mut mounts = plan
+            .steps
+            .iter()
+            .flat_map(|step| step.cut.iter().chain([&step.target]));
+        plan.namespace.is_none()
+            && mounts.all(|mount| folders.iter().any(|folder| mount.point.starts_with(folder)))
     };
     // The pod's folder comes first, so that a volume which is being parked is not missed.
     let both = [&own, &parked];
     let folders = [&both[1..], &both].into_iter().find(lies_in);
     MountNamespace::enter(plan.namespace.as_ref(), |namespace| {
-        let read = || folders.and_then(|folders| subtree::below(folders).ok()).map_or_else(|| namespace.table(), Ok);
+        let read = || {
+            folders
+                .and_then(|folders| subtree::below(folders).ok())
+                .map_or_else(|| namespace.table(), Ok)
+        };
         let mut table = read()?;
         let mut changed = false;
         // A whole tree is compared with the first table, so it gets no second.
-        let mut tries =
-            1..if plan.steps.iter().any(|step| step.mode == UnmountMode::WholeTree) { 1 } else { TRIES_IF_MOVED };
+        let mut tries = 1..if plan
+            .steps
+            .iter()
+            .any(|step| step.mode == UnmountMode::WholeTree)
+        {
+            1
+        } else {
+            TRIES_IF_MOVED
+        };
         loop {
             let mut first_error = None;
             for step in &plan.steps {
@@ -63,13 +94,21 @@ pub fn run(layout: &Layout, uid: &str, plan: &UnmountPlan) -> io::Result<bool> {
                 }
             }
             table = read()?;
-            let Some(left) = plan.steps.iter().find_map(|step| find(layout, &table, &step.target).ok()) else {
+            let Some(left) = plan
+                .steps
+                .iter()
+                .find_map(|step| find(layout, &table, &step.target).ok())
+            else {
                 return Ok(changed);
             };
             let may_have_moved = left.point.starts_with(&parked)
-                && first_error.as_ref().is_none_or(|error| error.kind() == ErrorKind::NotADirectory);
+                && first_error
+                    .as_ref()
+                    .is_none_or(|error| error.kind() == ErrorKind::NotADirectory);
             if !may_have_moved || tries.next().is_none() {
-                return Err(first_error.unwrap_or_else(|| io::Error::other(format!("no path reaches {}", left.point))));
+                return Err(first_error.unwrap_or_else(|| {
+                    io::Error::other(format!("no path reaches {}", left.point))
+                }));
             }
         }
     })
@@ -87,14 +126,19 @@ fn take(
         namespace.make_private(find(layout, table, parent)?, false)?;
     }
     // A lazy unmount takes all that is below, so that must be what the plan saw: nothing, or for a whole tree no more.
-    let holds_only_the_known = |known: usize| Ok::<_, io::Error>(read_again()?.unmount_order(mount).len() <= known);
-    if step.mode == UnmountMode::WholeTree && holds_only_the_known(table.unmount_order(mount).len())? {
+    let holds_only_the_known =
+        |known: usize| Ok::<_, io::Error>(read_again()?.unmount_order(mount).len() <= known);
+    if step.mode == UnmountMode::WholeTree
+        && holds_only_the_known(table.unmount_order(mount).len())?
+    {
         namespace.make_private(mount, true)?;
         return namespace.unmount(mount, MntFlags::MNT_DETACH);
     }
     let is_lazy = step.mode == UnmountMode::Lazy;
     match namespace.unmount(mount, MntFlags::empty()) {
-        Err(error) if error.kind() == ErrorKind::ResourceBusy && is_lazy && holds_only_the_known(1)? => {
+        Err(error)
+            if error.kind() == ErrorKind::ResourceBusy && is_lazy && holds_only_the_known(1)? =>
+        {
             namespace.unmount(mount, MntFlags::MNT_DETACH)
         }
         unmounted => unmounted,
@@ -102,9 +146,17 @@ fn take(
 }
 
 /// The planned mount, if that ID still means it. It may have been parked since.
-pub(super) fn find<'a>(layout: &Layout, table: &'a MountTable, target: &MountRef) -> io::Result<&'a Mount> {
+pub(super) fn find<'a>(
+    layout: &Layout,
+    table: &'a MountTable,
+    target: &MountRef,
+) -> io::Result<&'a Mount> {
     let is_same = |mount: &&Mount| {
-        mount.device == target.device && (mount.point == target.point || mount.point.starts_with(layout.parked()))
+        mount.device == target.device
+            && (mount.point == target.point || mount.point.starts_with(layout.parked()))
     };
-    table.get(target.id).filter(is_same).ok_or_else(|| ErrorKind::NotFound.into())
+    table
+        .get(target.id)
+        .filter(is_same)
+        .ok_or_else(|| ErrorKind::NotFound.into())
 }

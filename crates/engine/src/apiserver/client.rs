@@ -31,34 +31,72 @@ pub async fn kube_client(kubeconfig: &Path) -> Result<Client> {
 
 pub async fn node_client(kubeconfig: &Path, plugin_wait: Duration) -> Result<Client> {
     let build = async {
-        let mut config = route::load(Kubeconfig::read_from(kubeconfig)?, &KubeConfigOptions::default()).await?;
+        let mut config = route::load(
+            Kubeconfig::read_from(kubeconfig)?,
+            &KubeConfigOptions::default(),
+        )
+        .await?;
         let auth = &mut config.auth_info;
-        let runs_a_program = auth.auth_provider.as_ref().is_some_and(|it| it.config.contains_key("cmd-path"));
-        ensure!(!runs_a_program, "an auth-provider's cmd-path is not supported: use an exec plugin");
+        let runs_a_program = auth
+            .auth_provider
+            .as_ref()
+            .is_some_and(|it| it.config.contains_key("cmd-path"));
+        ensure!(
+            !runs_a_program,
+            "an auth-provider's cmd-path is not supported: use an exec plugin"
+        );
         // As in client-go, any other credential wins.
-        let others = [&auth.token_file, &auth.username, &auth.client_certificate, &auth.client_certificate_data];
-        let has_other = auth.token.is_some() || others.iter().any(|it| it.as_ref().is_some_and(|it| !it.is_empty()));
-        let Some(exec) = auth.exec.take().filter(|_| !has_other) else { return route::client(config) };
+        let others = [
+            &auth.token_file,
+            &auth.username,
+            &auth.client_certificate,
+            &auth.client_certificate_data,
+        ];
+        let has_other = auth.token.is_some()
+            || others
+                .iter()
+                .any(|it| it.as_ref().is_some_and(|it| !it.is_empty()));
+        let Some(exec) = auth.exec.take().filter(|_| !has_other) else {
+            return route::client(config);
+        };
         let plugin = Plugin::shared(exec);
         let late = |_| PluginIsLate(plugin.name(), plugin_wait);
-        timeout(plugin_wait, plugin.credential()).await.map_err(late)??;
+        timeout(plugin_wait, plugin.credential())
+            .await
+            .map_err(late)??;
         Ok(with_plugin(config, plugin))
     };
-    build.await.with_context(|| format!("kubeconfig {}", kubeconfig.display()))
+    build
+        .await
+        .with_context(|| format!("kubeconfig {}", kubeconfig.display()))
 }
 
 /// The kubelet's way to the API server, with a service account's token in place of its credentials.
 pub async fn with_token(kubeconfig: &Path, token_file: &Path) -> Result<Client> {
-    let mut config = route::load(Kubeconfig::read_from(kubeconfig)?, &KubeConfigOptions::default()).await?;
-    config.auth_info = kube::config::AuthInfo { token_file: Some(token_file.display().to_string()), ..<_>::default() };
+    let mut config = route::load(
+        Kubeconfig::read_from(kubeconfig)?,
+        &KubeConfigOptions::default(),
+    )
+    .await?;
+    config.auth_info = kube::config::AuthInfo {
+        token_file: Some(token_file.display().to_string()),
+        ..<_>::default()
+    };
     route::client(config)
 }
 
 /// Each request goes through a client that has the plugin's current credential.
 pub fn with_plugin(config: Config, plugin: Arc<Plugin>) -> Client {
     let namespace = config.default_namespace.clone();
-    let renewing = Arc::new(Renewing { config, plugin, current: Mutex::default() });
-    Client::new(tower::service_fn(move |request| renewing.clone().send(request)), namespace)
+    let renewing = Arc::new(Renewing {
+        config,
+        plugin,
+        current: Mutex::default(),
+    });
+    Client::new(
+        tower::service_fn(move |request| renewing.clone().send(request)),
+        namespace,
+    )
 }
 
 struct Renewing {
@@ -68,12 +106,17 @@ struct Renewing {
 }
 
 impl Renewing {
-    async fn send(self: Arc<Self>, request: Request<Body>) -> Result<http::Response<Body>, BoxError> {
+    async fn send(
+        self: Arc<Self>,
+        request: Request<Body>,
+    ) -> Result<http::Response<Body>, BoxError> {
         let credential = self.plugin.credential().await?;
         let response = self.client_with(&credential)?.send(request).await;
         // A certificate may be refused in the handshake, with no status.
         let has_certificate = credential.auth.client_certificate_data.is_some();
-        if response.as_ref().map_or(has_certificate, |response| response.status() == StatusCode::UNAUTHORIZED) {
+        if response.as_ref().map_or(has_certificate, |response| {
+            response.status() == StatusCode::UNAUTHORIZED
+        }) {
             self.plugin.discard(&credential);
         }
         Ok(response?)
@@ -81,7 +124,10 @@ impl Renewing {
 
     fn client_with(&self, credential: &Arc<Credential>) -> Result<Client> {
         let mut current = self.current.lock();
-        if let Some((_, client)) = current.as_ref().filter(|(used, _)| Arc::ptr_eq(used, credential)) {
+        if let Some((_, client)) = current
+            .as_ref()
+            .filter(|(used, _)| Arc::ptr_eq(used, credential))
+        {
             return Ok(client.clone());
         }
         let mut config = self.config.clone();
@@ -98,14 +144,22 @@ impl Renewing {
 
 /// An operator's own access to the cluster, found as kubectl finds it. Its plugin may ask for a password, so it runs
 /// on the terminal and takes its time.
-pub async fn operator_client(kubeconfig: Option<PathBuf>, context: Option<String>) -> Result<Client> {
-    let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };
+pub async fn operator_client(
+    kubeconfig: Option<PathBuf>,
+    context: Option<String>,
+) -> Result<Client> {
+    let options = KubeConfigOptions {
+        context,
+        ..KubeConfigOptions::default()
+    };
     let usual = async { route::load(Kubeconfig::read()?, &options).await };
     let mut config = match kubeconfig {
         Some(file) => route::load(Kubeconfig::read_from(file)?, &options).await?,
         None if options.context.is_some() => usual.await?,
-        None => (usual.await.or_else(|error| Config::incluster().map_err(|_| error)))
-            .context("no cluster is known; pass --kubeconfig")?,
+        None => (usual
+            .await
+            .or_else(|error| Config::incluster().map_err(|_| error)))
+        .context("no cluster is known; pass --kubeconfig")?,
     };
     // No command makes a watch, and none may hang on a connection that died.
     config.read_timeout = Some(Duration::from_secs(60));

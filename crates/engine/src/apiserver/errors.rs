@@ -5,7 +5,11 @@ use planner::model::printable;
 use http::StatusCode;
 
 fn code(error: &kube::Error) -> Option<StatusCode> {
-    if let kube::Error::Api(status) = error { StatusCode::from_u16(status.code).ok() } else { None }
+    if let kube::Error::Api(status) = error {
+        StatusCode::from_u16(status.code).ok()
+    } else {
+        None
+    }
 }
 
 /// The object exists already, or has changed since it was read.
@@ -15,7 +19,8 @@ pub fn is_conflict(error: &kube::Error) -> bool {
 
 /// The same request would fail again.
 pub fn is_refusal(error: &kube::Error) -> bool {
-    code(error).is_some_and(|code| code < StatusCode::CONFLICT || code == StatusCode::UNPROCESSABLE_ENTITY)
+    code(error)
+        .is_some_and(|code| code < StatusCode::CONFLICT || code == StatusCode::UNPROCESSABLE_ENTITY)
 }
 
 pub fn unless_gone<T>(outcome: kube::Result<T>) -> anyhow::Result<()> {
@@ -31,6 +36,14 @@ pub fn brief(error: &anyhow::Error) -> String {
         Some(kube::Error::Api(status)) => status.message.clone(),
         _ => error.root_cause().to_string(),
     };
-    let has_context = error.chain().count() > 1 && !error.chain().next().is_some_and(|top| top.is::<kube::Error>());
-    printable(if has_context { format!("{error}: {cause}") } else { cause })
+    let has_context = error.chain().count() > 1
+        && !error
+            .chain()
+            .next()
+            .is_some_and(|top| top.is::<kube::Error>());
+    printable(if has_context {
+        format!("{error}: {cause}")
+    } else {
+        cause
+    })
 }

@@ -3,7 +3,9 @@
 
 use std::fmt;
 
-use serde::de::{Deserialize, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::de::{
+    Deserialize, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor,
+};
 use serde_json::{Map, Value};
 
 /// serde_json fails a whole document at a depth of 128, and a tenant can nest `managedFields` deeper than that.
@@ -25,7 +27,11 @@ impl<'de> DeserializeSeed<'de> for AtDepth {
     type Value = Value;
 
     fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<Value, D::Error> {
-        if self.0 < DEEPEST { from.deserialize_any(self) } else { IgnoredAny::deserialize(from).map(|_| Value::Null) }
+        if self.0 < DEEPEST {
+            from.deserialize_any(self)
+        } else {
+            IgnoredAny::deserialize(from).map(|_| Value::Null)
+        }
     }
 }
 

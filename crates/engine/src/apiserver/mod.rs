@@ -14,7 +14,12 @@ pub use client::{kube_client, operator_client};
 pub use errors::{brief, is_conflict, is_refusal, unless_gone};
 
 pub fn condition<'a>(node: &'a Node, kind: &str) -> Option<&'a NodeCondition> {
-    node.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)
+    node.status
+        .as_ref()?
+        .conditions
+        .as_ref()?
+        .iter()
+        .find(|condition| condition.type_ == kind)
 }
 
 pub fn is_ready(node: &Node) -> bool {

@@ -58,11 +58,17 @@ impl Plugin {
     }
 
     pub fn new(config: ExecConfig) -> Arc<Self> {
-        Arc::new(Self { config, state: watch::Sender::default() })
+        Arc::new(Self {
+            config,
+            state: watch::Sender::default(),
+        })
     }
 
     pub fn name(&self) -> String {
-        format!("the credential plugin {}", self.config.command.as_deref().unwrap_or_default())
+        format!(
+            "the credential plugin {}",
+            self.config.command.as_deref().unwrap_or_default()
+        )
     }
 
     /// Waits only if there is no valid credential. A run goes on if the caller gives up.
@@ -72,11 +78,17 @@ impl Plugin {
             self.run_if_due();
             {
                 let state = state.borrow_and_update();
-                if let Some(valid) = state.credential.as_ref().filter(|it| it.issued.elapsed() < it.life) {
+                if let Some(valid) = state
+                    .credential
+                    .as_ref()
+                    .filter(|it| it.issued.elapsed() < it.life)
+                {
                     return Ok(valid.clone());
                 }
                 if let (0, Some((_, failure))) = (state.running.strong_count(), &state.last_run) {
-                    let failure = failure.as_deref().unwrap_or("the API server refuses its credential");
+                    let failure = failure
+                        .as_deref()
+                        .unwrap_or("the API server refuses its credential");
                     return Err(anyhow!("{}: {failure}", self.name()));
                 }
             }
@@ -86,7 +98,8 @@ impl Plugin {
 
     /// The API server has refused it.
     pub fn discard(&self, refused: &Arc<Credential>) {
-        self.state.send_modify(|state| drop(state.credential.take_if(|kept| Arc::ptr_eq(kept, refused))));
+        self.state
+            .send_modify(|state| drop(state.credential.take_if(|kept| Arc::ptr_eq(kept, refused))));
     }
 
     /// A credential is renewed halfway through its life, so that a slow plugin keeps nobody waiting.
@@ -94,8 +107,14 @@ impl Plugin {
         let running = Arc::new(());
         let is_due = self.state.send_if_modified(|state| {
             let is_due = state.running.strong_count() == 0
-                && state.credential.as_ref().is_none_or(|it| it.issued.elapsed() >= it.life / 2)
-                && state.last_run.as_ref().is_none_or(|(ended, _)| ended.elapsed() >= PAUSE);
+                && state
+                    .credential
+                    .as_ref()
+                    .is_none_or(|it| it.issued.elapsed() >= it.life / 2)
+                && state
+                    .last_run
+                    .as_ref()
+                    .is_none_or(|(ended, _)| ended.elapsed() >= PAUSE);
             if is_due {
                 state.running = Arc::downgrade(&running);
             }
@@ -109,7 +128,10 @@ impl Plugin {
             let outcome = run(&plugin.config).await;
             plugin.state.send_modify(|state| {
                 drop(running);
-                state.last_run = Some((Instant::now(), outcome.as_ref().err().map(|error| format!("{error:#}"))));
+                state.last_run = Some((
+                    Instant::now(),
+                    outcome.as_ref().err().map(|error| format!("{error:#}")),
+                ));
                 state.credential = outcome.ok().map(Arc::new).or(state.credential.take());
             });
         });
@@ -127,16 +149,28 @@ async fn run(config: &ExecConfig) -> Result<Credential> {
         child.wait().await?;
         return Err(anyhow!("no answer in {LONGEST_RUN:?}"));
     };
-    let Output { status, stdout, stderr } = ended?;
+    let Output {
+        status,
+        stdout,
+        stderr,
+    } = ended?;
     scopeguard::ScopeGuard::into_inner(group);
     let complaint = stderr.trim_ascii();
-    ensure!(status.success(), "{status}: {}", printable(&complaint[complaint.len().saturating_sub(300)..]));
+    ensure!(
+        status.success(),
+        "{status}: {}",
+        printable(&complaint[complaint.len().saturating_sub(300)..])
+    );
     parse(&stdout)
 }
 
 /// Reaps the child last, so that until then its PID is the group's. A daemon that it started may keep stderr open.
 async fn output(child: &mut Child) -> Result<Output> {
-    let (answer, complaints) = child.stdout.take().zip(child.stderr.take()).context("it has no pipes")?;
+    let (answer, complaints) = child
+        .stdout
+        .take()
+        .zip(child.stderr.take())
+        .context("it has no pipes")?;
     let mut stdout = Vec::new();
     let mut stderr = Vec::new();
     let listen = async {
@@ -152,7 +186,11 @@ async fn output(child: &mut Child) -> Result<Output> {
         never = listen => never,
         status = end => status?,
     };
-    Ok(Output { status, stdout, stderr })
+    Ok(Output {
+        status,
+        stdout,
+        stderr,
+    })
 }
 
 fn command(config: &ExecConfig) -> Result<Command> {
@@ -161,10 +199,21 @@ fn command(config: &ExecConfig) -> Result<Command> {
         spec["cluster"] = serde_json::to_value(cluster)?;
     }
     let info = json!({"apiVersion": config.api_version, "kind": "ExecCredential", "spec": spec});
-    let variables = config.env.iter().flatten().filter_map(|pair| pair.get("name").zip(pair.get("value")));
+    let variables = config
+        .env
+        .iter()
+        .flatten()
+        .filter_map(|pair| pair.get("name").zip(pair.get("value")));
     let mut command = Command::new(config.command.as_ref().context("it has no command")?);
-    command.args(config.args.iter().flatten()).envs(variables).env("KUBERNETES_EXEC_INFO", info.to_string());
-    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+    command
+        .args(config.args.iter().flatten())
+        .envs(variables)
+        .env("KUBERNETES_EXEC_INFO", info.to_string());
+    command
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .process_group(0);
     // SAFETY: between fork and exec this makes one system call, and allocates nothing.
     #[allow(unsafe_code)]
     unsafe {
@@ -187,16 +236,33 @@ fn parse(answer: &[u8]) -> Result<Credential> {
         expiration_timestamp: Option<jiff::Timestamp>,
     }
     // client-go takes YAML too. The parser's error would quote the secret.
-    let Answer { status } = serde_saphyr::from_slice(answer).ok().context("it prints no ExecCredential")?;
+    let Answer { status } = serde_saphyr::from_slice(answer)
+        .ok()
+        .context("it prints no ExecCredential")?;
     let given = |text: Option<String>| text.filter(|text| !text.is_empty());
     let pem = |text| given(text).map(|text| ByteString(text.into()));
     let token = given(status.token);
     let certificate = pem(status.client_certificate_data);
     let key = pem(status.client_key_data);
-    ensure!(token.is_some() || certificate.is_some(), "it prints neither a token nor a certificate");
-    let auth = json!({"token": token, "client-certificate-data": certificate, "client-key-data": key});
-    let left = |end: jiff::Timestamp| end.duration_since(jiff::Timestamp::now()).try_into().unwrap_or_default();
+    ensure!(
+        token.is_some() || certificate.is_some(),
+        "it prints neither a token nor a certificate"
+    );
+    let auth =
+        json!({"token": token, "client-certificate-data": certificate, "client-key-data": key});
+    let left = |end: jiff::Timestamp| {
+        end.duration_since(jiff::Timestamp::now())
+            .try_into()
+            .unwrap_or_default()
+    };
     // One that has expired by this machine's clock may be good by the server's.
-    let life = status.expiration_timestamp.map_or(Duration::MAX, left).max(PAUSE * 2);
-    Ok(Credential { auth: serde_json::from_value(auth)?, issued: Instant::now(), life })
+    let life = status
+        .expiration_timestamp
+        .map_or(Duration::MAX, left)
+        .max(PAUSE * 2);
+    Ok(Credential {
+        auth: serde_json::from_value(auth)?,
+        issued: Instant::now(),
+        life,
+    })
 }

@@ -52,7 +52,10 @@ pub struct ConfigFile {
 
 impl ConfigFile {
     pub(super) fn unread(args: &Config) -> Self {
-        Self { args: args.clone(), ..Self::default() }
+        Self {
+            args: args.clone(),
+            ..Self::default()
+        }
     }
 
     /// For a start. It writes nothing, and does not wait.
@@ -76,7 +79,9 @@ impl ConfigFile {
         let error = match &self.problem {
             Some(Problem::Invalid(error)) => anyhow::Error::msg(error.clone()),
             Some(Problem::Unreadable(kind)) if !self.is_expected => io::Error::from(*kind).into(),
-            Some(Problem::Missing) if !self.is_expected => io::Error::from(ErrorKind::NotFound).into(),
+            Some(Problem::Missing) if !self.is_expected => {
+                io::Error::from(ErrorKind::NotFound).into()
+            }
             _ => return Ok(self),
         };
         Err(error).with_context(|| format!("config file {}", self.path().display()))
@@ -90,7 +95,11 @@ impl ConfigFile {
             return None;
         }
         let content = self.read();
-        let first_read = self.unconfirmed.take().filter(|(first, _)| *first == content).map(|(_, at)| at);
+        let first_read = self
+            .unconfirmed
+            .take()
+            .filter(|(first, _)| *first == content)
+            .map(|(_, at)| at);
         if self.confirmed.as_ref() == Some(&content) {
             return None;
         }
@@ -115,8 +124,12 @@ impl ConfigFile {
 
     pub fn policy(&self) -> Policy {
         let is_installed_proxy = self.args.pod.is_none() && installed::is_deployed();
-        let parks_while_observing = self.args.mode.is_none() && (self.is_falling_back() || is_installed_proxy);
-        Policy { parks_while_observing, ..self.args.over(&self.in_force).policy() }
+        let parks_while_observing =
+            self.args.mode.is_none() && (self.is_falling_back() || is_installed_proxy);
+        Policy {
+            parks_while_observing,
+            ..self.args.over(&self.in_force).policy()
+        }
     }
 
     /// Why the settings are not those of the file.
@@ -125,7 +138,11 @@ impl ConfigFile {
             Some(_) => "The last good settings still hold",
             None => "No copy of it is saved, so the mode is observe unless a flag names another",
         };
-        Some(format!("The config file {} {}. {meanwhile}", self.path().display(), self.problem.as_ref()?))
+        Some(format!(
+            "The config file {} {}. {meanwhile}",
+            self.path().display(),
+            self.problem.as_ref()?
+        ))
     }
 
     /// Whether the file holds settings that were not taken.
@@ -140,7 +157,11 @@ impl ConfigFile {
 
     /// The flags, with what the install record knows of a lost file's paths.
     pub fn flags_and_recalled_places(&self) -> Config {
-        if self.is_falling_back() { self.args.over(&self.in_force.places()) } else { self.args.clone() }
+        if self.is_falling_back() {
+            self.args.over(&self.in_force.places())
+        } else {
+            self.args.clone()
+        }
     }
 
     fn path(&self) -> &Path {
@@ -192,7 +213,8 @@ impl ConfigFile {
                 self.is_expected = true;
                 self.problem = None;
             }
-            Err(Problem::Missing) if !self.is_expected && self.problem.is_none() && self.args.config.is_none() => {}
+            Err(Problem::Missing)
+                if !self.is_expected && self.problem.is_none() && self.args.config.is_none() => {}
             Err(problem) => self.refuse(problem),
         }
         self.confirmed = Some(content);
@@ -203,7 +225,8 @@ impl ConfigFile {
             ErrorKind::NotFound => Problem::Missing,
             other => Problem::Unreadable(*other),
         })?;
-        let config = Config::parse(bytes).map_err(|error| Problem::Invalid(format!("{error:#}")))?;
+        let config =
+            Config::parse(bytes).map_err(|error| Problem::Invalid(format!("{error:#}")))?;
         if config == Config::default() {
             return Err(Problem::Empty);
         }

@@ -13,14 +13,23 @@ fn may_exist(path: &str) -> bool {
 
 /// Whether `install` set this node up, or the proxy runs as the service of a package or a node image.
 pub fn is_deployed() -> bool {
-    may_exist(INSTALL_RECORD) || may_exist(SERVICE_RECORD) || std::env::var_os("NOTIFY_SOCKET").is_some()
+    may_exist(INSTALL_RECORD)
+        || may_exist(SERVICE_RECORD)
+        || std::env::var_os("NOTIFY_SOCKET").is_some()
 }
 
 /// What the install record knows of the config file. None if `install` did not set this node up.
 pub fn recorded() -> Option<Config> {
     may_exist(INSTALL_RECORD).then(|| {
-        let Ok(Some(record)) = InstallRecord::load() else { return Config::default() };
-        let written = Config::parse(record.own_config.unwrap_or_default().as_bytes()).unwrap_or_default();
-        Config { listen: Some(record.listen), runtime_endpoint: Some(record.runtime_socket), ..written }
+        let Ok(Some(record)) = InstallRecord::load() else {
+            return Config::default();
+        };
+        let written =
+            Config::parse(record.own_config.unwrap_or_default().as_bytes()).unwrap_or_default();
+        Config {
+            listen: Some(record.listen),
+            runtime_endpoint: Some(record.runtime_socket),
+            ..written
+        }
     })
 }

@@ -23,7 +23,8 @@ use planner::model::Policy;
 pub use values::{Config, PodConfig};
 
 pub const DEFAULT_CONFIG: &str = "/etc/cri-janitor/config.toml";
-pub const DEFAULT_METRICS_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9464);
+pub const DEFAULT_METRICS_ADDRESS: SocketAddr =
+    SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9464);
 const DEFAULT_STATE_DIR: &str = "/var/lib/cri-janitor";
 
 #[derive(Clone, Debug)]
@@ -86,9 +87,13 @@ impl Settings {
         let set = source.args.over(&source.in_force);
         let node_name = set.node_name.or(set.pod.and_then(|pod| pod.node_name));
         let found = LazyCell::new(Discovery::now);
-        let runtime_socket = set.runtime_endpoint.unwrap_or_else(|| found.runtime_socket(set.listen.as_deref()));
+        let runtime_socket = set
+            .runtime_endpoint
+            .unwrap_or_else(|| found.runtime_socket(set.listen.as_deref()));
         Self {
-            listen: set.listen.unwrap_or_else(|| default_listen(&runtime_socket)),
+            listen: set
+                .listen
+                .unwrap_or_else(|| default_listen(&runtime_socket)),
             runtime_socket,
             kubeconfig: set.kubeconfig.unwrap_or_else(|| found.kubeconfig()),
             node_name: node_name.map_or_else(|| found.node_name(), |name| name.to_lowercase()),
@@ -109,11 +114,19 @@ pub fn forget_saved_copy(args: &Config) -> std::io::Result<()> {
 }
 
 fn run_dir(state_dir: &Path) -> PathBuf {
-    if state_dir == Path::new(DEFAULT_STATE_DIR) { "/run/cri-janitor".into() } else { state_dir.join("run") }
+    if state_dir == Path::new(DEFAULT_STATE_DIR) {
+        "/run/cri-janitor".into()
+    } else {
+        state_dir.join("run")
+    }
 }
 
 /// The kubelet picks its source of statistics by whether the endpoint ends in `run/crio/crio.sock`.
 fn default_listen(runtime_socket: &Path) -> PathBuf {
-    let name = if runtime_socket.ends_with("crio.sock") { "run/crio/crio.sock" } else { "cri.sock" };
+    let name = if runtime_socket.ends_with("crio.sock") {
+        "run/crio/crio.sock"
+    } else {
+        "cri.sock"
+    };
     Path::new("/run/cri-janitor").join(name)
 }

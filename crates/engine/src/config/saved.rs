@@ -41,7 +41,13 @@ impl SavedConfig {
         } else {
             format!("-{}", fingerprint(path.as_os_str().as_encoded_bytes()))
         };
-        Self { state_dir: args.state_dir.clone().unwrap_or_else(|| DEFAULT_STATE_DIR.into()), suffix }
+        Self {
+            state_dir: args
+                .state_dir
+                .clone()
+                .unwrap_or_else(|| DEFAULT_STATE_DIR.into()),
+            suffix,
+        }
     }
 
     pub fn load(&self) -> Saved {
@@ -67,7 +73,8 @@ impl SavedConfig {
     }
 
     pub fn forget(&self) -> io::Result<()> {
-        self.files().try_for_each(|file| if_present(fs::remove_file(file)).map(drop))
+        self.files()
+            .try_for_each(|file| if_present(fs::remove_file(file)).map(drop))
     }
 
     fn write(&self, text: &str) -> io::Result<()> {
@@ -88,11 +95,14 @@ impl SavedConfig {
 
     /// Empty files which say that there was a config file. One outlives a reboot, and one the state folder.
     fn markers(&self) -> [PathBuf; 2] {
-        [&self.state_dir, &run_dir(&self.state_dir)].map(|folder| folder.join(format!("had-config{}", self.suffix)))
+        [&self.state_dir, &run_dir(&self.state_dir)]
+            .map(|folder| folder.join(format!("had-config{}", self.suffix)))
     }
 
     /// Version 0.1.0 may have left its copy under the name `.stale`.
     fn files(&self) -> impl Iterator<Item = PathBuf> {
-        [self.copy(), self.copy().with_extension("stale")].into_iter().chain(self.markers())
+        [self.copy(), self.copy().with_extension("stale")]
+            .into_iter()
+            .chain(self.markers())
     }
 }

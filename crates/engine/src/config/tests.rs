@@ -22,8 +22,17 @@ impl Node {
         let folder = tempfile::tempdir().unwrap();
         let file = folder.path().join("config.toml");
         let state = folder.path().join("state");
-        let args = Config { config: Some(file.clone()), state_dir: Some(state.clone()), ..Config::default() };
-        let node = Self { args, file, state, _folder: folder };
+        let args = Config {
+            config: Some(file.clone()),
+            state_dir: Some(state.clone()),
+            ..Config::default()
+        };
+        let node = Self {
+            args,
+            file,
+            state,
+            _folder: folder,
+        };
         node.write(text);
         node
     }
@@ -42,13 +51,23 @@ impl Node {
     fn start_pod(&mut self, text: Option<&str>) -> Settings {
         self.write(text.unwrap_or_default());
         self.args.config = None;
-        self.args.pod = Some(PodConfig { config_file: text.map(|_| self.file.clone()), node_name: Some("n1".into()) });
+        self.args.pod = Some(PodConfig {
+            config_file: text.map(|_| self.file.clone()),
+            node_name: Some("n1".into()),
+        });
         self.serve()
     }
 
     fn saved_copy(&self) -> PathBuf {
-        let mut files = fs::read_dir(&self.state).unwrap().map(|entry| entry.unwrap().path());
-        files.find(|file| file.extension().is_some_and(|extension| extension == "json")).unwrap()
+        let mut files = fs::read_dir(&self.state)
+            .unwrap()
+            .map(|entry| entry.unwrap().path());
+        files
+            .find(|file| {
+                file.extension()
+                    .is_some_and(|extension| extension == "json")
+            })
+            .unwrap()
     }
 }
 
@@ -59,14 +78,24 @@ fn read_twice(file: &mut ConfigFile) {
 }
 
 fn essence(settings: &Settings) -> (Policy, PathBuf, PathBuf) {
-    (settings.policy.clone(), settings.kubelet_root.clone(), settings.runtime_socket.clone())
+    (
+        settings.policy.clone(),
+        settings.kubelet_root.clone(),
+        settings.runtime_socket.clone(),
+    )
 }
 
 #[track_caller]
 fn assert_only_parks(settings: &Settings) {
     assert_eq!(settings.policy.mode, Mode::Observe);
     assert!(settings.policy.parks());
-    assert!(settings.source.trouble().unwrap().contains("No copy of it is saved"));
+    assert!(
+        settings
+            .source
+            .trouble()
+            .unwrap()
+            .contains("No copy of it is saved")
+    );
 }
 
 #[test]
@@ -76,12 +105,21 @@ fn a_change_counts_once_two_reads_agree() {
     let start = Instant::now();
     node.write("mode = 'force'\n");
     assert_eq!(file.refresh(start), Some(CONFIRM_AFTER));
-    assert_eq!(file.refresh(start + CONFIRM_AFTER / 2), Some(CONFIRM_AFTER / 2));
+    assert_eq!(
+        file.refresh(start + CONFIRM_AFTER / 2),
+        Some(CONFIRM_AFTER / 2)
+    );
     node.write("mode = 'force'\n[repairs]\nkill = false\n");
     assert_eq!(file.refresh(start + CONFIRM_AFTER), Some(CONFIRM_AFTER));
-    assert_eq!((file.policy().mode, file.policy().disabled), (Mode::Repair, [Repair::Thaw].into()));
+    assert_eq!(
+        (file.policy().mode, file.policy().disabled),
+        (Mode::Repair, [Repair::Thaw].into())
+    );
     assert_eq!(file.refresh(start + CONFIRM_AFTER * 2), None);
-    assert_eq!((file.policy().mode, file.policy().disabled), (Mode::Force, [Repair::Kill].into()));
+    assert_eq!(
+        (file.policy().mode, file.policy().disabled),
+        (Mode::Force, [Repair::Kill].into())
+    );
 }
 
 #[test]
@@ -101,7 +139,11 @@ fn a_file_cut_at_any_byte_does_not_end_observe_mode() {
         read_twice(&mut running);
         running.save().unwrap();
         assert_eq!(running.policy().mode, Mode::Observe, "{end}");
-        assert_eq!(Settings::despite_errors(&node.args).policy.mode, Mode::Observe, "{end}");
+        assert_eq!(
+            Settings::despite_errors(&node.args).policy.mode,
+            Mode::Observe,
+            "{end}"
+        );
     }
 }
 
@@ -114,7 +156,13 @@ fn a_start_with_a_lost_file_has_the_last_good_settings_and_flags_still_win() {
         assert_eq!(essence(&settings), chosen);
         assert!(settings.source.trouble().unwrap().contains(cause));
     };
-    for blank in ["", " \r\n", "\u{feff}", "# mode = 'observe'\n", "[repairs]\n"] {
+    for blank in [
+        "",
+        " \r\n",
+        "\u{feff}",
+        "# mode = 'observe'\n",
+        "[repairs]\n",
+    ] {
         node.write(blank);
         assert_held("holds no settings");
     }
@@ -122,11 +170,22 @@ fn a_start_with_a_lost_file_has_the_last_good_settings_and_flags_still_win() {
     assert_held("is missing");
     fs::create_dir(&node.file).unwrap();
     assert_held("cannot be read");
-    let forced = Settings::resolve(&Config { mode: Some(Mode::Force), ..node.args.clone() }).unwrap().policy;
-    assert_eq!((forced.mode, forced.disabled, forced.parks_while_observing), (Mode::Force, chosen.0.disabled, false));
+    let forced = Settings::resolve(&Config {
+        mode: Some(Mode::Force),
+        ..node.args.clone()
+    })
+    .unwrap()
+    .policy;
+    assert_eq!(
+        (forced.mode, forced.disabled, forced.parks_while_observing),
+        (Mode::Force, chosen.0.disabled, false)
+    );
 
     forget_saved_copy(&node.args).unwrap();
-    assert!(Settings::resolve(&node.args).is_err(), "a failed read was taken for no file");
+    assert!(
+        Settings::resolve(&node.args).is_err(),
+        "a failed read was taken for no file"
+    );
 }
 
 #[test]
@@ -155,7 +214,10 @@ fn a_start_with_neither_the_file_nor_its_copy_only_parks() {
     assert_eq!(settings.source.policy().mode, Mode::Observe);
     node.write("mode = 'repair'");
     read_twice(&mut settings.source);
-    assert_eq!((settings.source.policy().mode, settings.source.trouble()), (Mode::Repair, None));
+    assert_eq!(
+        (settings.source.policy().mode, settings.source.trouble()),
+        (Mode::Repair, None)
+    );
 }
 
 #[test]
@@ -166,8 +228,11 @@ fn a_copy_of_format_1_opens_and_any_other_only_parks() {
     let copy = node.saved_copy();
     fs::write(&copy, r#"{"format":1,"text":"mode = 'force'"}"#).unwrap();
     assert_eq!(node.serve().policy.mode, Mode::Force);
-    for unusable in [r#"{"format":2,"text":"mode = 'force'"}"#, r#"{"format":1,"text":"mode = 'force'\nnew = 1"}"#, ""]
-    {
+    for unusable in [
+        r#"{"format":2,"text":"mode = 'force'"}"#,
+        r#"{"format":1,"text":"mode = 'force'\nnew = 1"}"#,
+        "",
+    ] {
         fs::write(&copy, unusable).unwrap();
         assert_only_parks(&node.serve());
     }
@@ -199,14 +264,27 @@ fn the_agents_pod_takes_a_config_map_that_is_put_back_and_no_later_change() {
 
 #[test]
 fn flags_override_the_file() {
-    let file = Config::parse(b"mode = 'force'\npatience = '1m'\n[repairs]\nthaw = false\nshm = true").unwrap();
-    let policy = Config { mode: Some(Mode::Observe), ..Config::default() }.over(&file).policy();
-    assert_eq!((policy.mode, policy.patience), (Mode::Observe, Duration::from_secs(60)));
+    let file =
+        Config::parse(b"mode = 'force'\npatience = '1m'\n[repairs]\nthaw = false\nshm = true")
+            .unwrap();
+    let policy = Config {
+        mode: Some(Mode::Observe),
+        ..Config::default()
+    }
+    .over(&file)
+    .policy();
+    assert_eq!(
+        (policy.mode, policy.patience),
+        (Mode::Observe, Duration::from_secs(60))
+    );
     assert_eq!(policy.disabled, [Repair::Thaw].into());
 }
 
 #[test]
 fn the_socket_in_front_of_crio_keeps_its_name() {
     assert!(default_listen(Path::new("/var/run/crio/crio.sock")).ends_with("run/crio/crio.sock"));
-    assert_eq!(default_listen(Path::new("/run/cri-dockerd.sock")), Path::new("/run/cri-janitor/cri.sock"));
+    assert_eq!(
+        default_listen(Path::new("/run/cri-dockerd.sock")),
+        Path::new("/run/cri-janitor/cri.sock")
+    );
 }

@@ -91,11 +91,24 @@ impl Config {
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let line = |offset: usize| 1 + bytes.iter().take(offset).filter(|byte| **byte == b'\n').count();
-        let text = str::from_utf8(bytes)
-            .map_err(|error| anyhow!("line {}: not UTF-8; save the file as UTF-8", line(error.valid_up_to())))?;
+        let line = |offset: usize| {
+            1 + bytes
+                .iter()
+                .take(offset)
+                .filter(|byte| **byte == b'\n')
+                .count()
+        };
+        let text = str::from_utf8(bytes).map_err(|error| {
+            anyhow!(
+                "line {}: not UTF-8; save the file as UTF-8",
+                line(error.valid_up_to())
+            )
+        })?;
         toml::from_str(text).map_err(|error| match error.span().map(|span| line(span.start)) {
-            Some(line) => anyhow!("line {line}: {}", usual_slip(text, line).unwrap_or_else(|| error.message().into())),
+            Some(line) => anyhow!(
+                "line {line}: {}",
+                usual_slip(text, line).unwrap_or_else(|| error.message().into())
+            ),
             None => error.into(),
         })
     }
@@ -105,8 +118,15 @@ impl Config {
         Policy {
             mode: self.mode.unwrap_or(default.mode),
             patience: self.patience.unwrap_or(default.patience),
-            disabled: self.repairs.iter().filter(|(_, on)| !**on).map(|(kind, _)| *kind).collect(),
-            max_repairs_per_minute: self.max_repairs_per_minute.map_or(default.max_repairs_per_minute, Into::into),
+            disabled: self
+                .repairs
+                .iter()
+                .filter(|(_, on)| !**on)
+                .map(|(kind, _)| *kind)
+                .collect(),
+            max_repairs_per_minute: self
+                .max_repairs_per_minute
+                .map_or(default.max_repairs_per_minute, Into::into),
             rules: PodRules {
                 skip: self.skip.clone(),
                 force: self.force.clone(),
@@ -118,8 +138,24 @@ impl Config {
 
     /// The settings that say which node, runtime and folders are meant.
     pub fn places(&self) -> Self {
-        let Self { listen, runtime_endpoint, kubeconfig, node_name, kubelet_root, state_dir, .. } = self.clone();
-        Self { listen, runtime_endpoint, kubeconfig, node_name, kubelet_root, state_dir, ..Self::default() }
+        let Self {
+            listen,
+            runtime_endpoint,
+            kubeconfig,
+            node_name,
+            kubelet_root,
+            state_dir,
+            ..
+        } = self.clone();
+        Self {
+            listen,
+            runtime_endpoint,
+            kubeconfig,
+            node_name,
+            kubelet_root,
+            state_dir,
+            ..Self::default()
+        }
     }
 
     /// With `base` where this one is silent.
@@ -151,15 +187,26 @@ impl Config {
 
 /// Two mistakes whose cause the parser's own words do not name.
 fn usual_slip(text: &str, number: usize) -> Option<String> {
-    let mut lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).take(number).collect::<Vec<_>>();
+    let mut lines = text
+        .trim_start_matches('\u{feff}')
+        .lines()
+        .map(str::trim)
+        .take(number)
+        .collect::<Vec<_>>();
     let line = lines.pop()?;
     let key = line.split([':', '=']).next()?.trim();
-    if line == "---" || (line[key.len()..].trim_start().starts_with(':') && !key.contains([' ', '"', '\''])) {
+    if line == "---"
+        || (line[key.len()..].trim_start().starts_with(':') && !key.contains([' ', '"', '\'']))
+    {
         return Some("this looks like YAML, but the file is TOML: write `key = \"value\"`".into());
     }
     let table = lines.iter().rfind(|line| line.starts_with('['))?;
     let is_a_setting = line.contains('=') && toml::from_str::<Config>(line).is_ok();
-    is_a_setting.then(|| format!("`{key}` stands below {table}, and so counts as part of it: move the line above that"))
+    is_a_setting.then(|| {
+        format!(
+            "`{key}` stands below {table}, and so counts as part of it: move the line above that"
+        )
+    })
 }
 
 fn socket_path(endpoint: &str) -> Result<PathBuf, String> {
@@ -168,17 +215,23 @@ fn socket_path(endpoint: &str) -> Result<PathBuf, String> {
         _ => endpoint,
     };
     let socket = path.starts_with('/').then(|| path.into());
-    socket.ok_or_else(|| format!("{endpoint:?} is no Unix socket endpoint: write unix:///absolute/path"))
+    socket.ok_or_else(|| {
+        format!("{endpoint:?} is no Unix socket endpoint: write unix:///absolute/path")
+    })
 }
 
 fn socket_address(address: &str) -> Result<SocketAddr, String> {
     let numeric = match address.to_lowercase().rsplit_once(':') {
         Some(("" | "localhost", port)) => format!("127.0.0.1:{port}"),
         // A manifest puts brackets around the node's address, in case that is IPv6.
-        Some((host, port)) if !host.contains(':') => format!("{}:{port}", host.trim_matches(['[', ']'])),
+        Some((host, port)) if !host.contains(':') => {
+            format!("{}:{port}", host.trim_matches(['[', ']']))
+        }
         _ => address.to_owned(),
     };
-    numeric.parse().map_err(|_| format!("{address:?} is no address: write IP:PORT, or :PORT for loopback"))
+    numeric
+        .parse()
+        .map_err(|_| format!("{address:?} is no address: write IP:PORT, or :PORT for loopback"))
 }
 
 fn parse_duration(text: &str) -> Result<Duration, String> {
@@ -195,23 +248,33 @@ fn no_duration(value: impl std::fmt::Display) -> String {
 }
 
 fn endpoint<'de, D: Deserializer<'de>>(from: D) -> Result<Option<PathBuf>, D::Error> {
-    socket_path(&String::deserialize(from)?).map(Some).map_err(D::Error::custom)
+    socket_path(&String::deserialize(from)?)
+        .map(Some)
+        .map_err(D::Error::custom)
 }
 
 fn selectors<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeSet<PodSelector>, D::Error> {
     let rules = BTreeSet::<PodSelector>::deserialize(from)?;
     let is_empty = rules.contains(&PodSelector::default());
-    if is_empty { Err(D::Error::custom("a rule needs a namespace or labels")) } else { Ok(rules) }
+    if is_empty {
+        Err(D::Error::custom("a rule needs a namespace or labels"))
+    } else {
+        Ok(rules)
+    }
 }
 
 fn address<'de, D: Deserializer<'de>>(from: D) -> Result<Option<SocketAddr>, D::Error> {
-    socket_address(&String::deserialize(from)?).map(Some).map_err(D::Error::custom)
+    socket_address(&String::deserialize(from)?)
+        .map(Some)
+        .map_err(D::Error::custom)
 }
 
 fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
     let value = toml::Value::deserialize(from)?;
     let text = value.as_str().ok_or_else(|| no_duration(&value));
-    text.and_then(parse_duration).map(Some).map_err(D::Error::custom)
+    text.and_then(parse_duration)
+        .map(Some)
+        .map_err(D::Error::custom)
 }
 
 #[cfg(test)]
@@ -226,26 +289,48 @@ mod tests {
     fn crlf_and_a_bom_read_the_same() {
         let plain = Config::parse(b"mode = \"force\"\npatience = \"5s\"\n").unwrap();
         assert_eq!(plain.patience, Some(Duration::from_secs(5)));
-        assert_eq!(Config::parse(b"\xef\xbb\xbfmode = \"force\"\r\npatience = \"5s\"\r\n").unwrap(), plain);
+        assert_eq!(
+            Config::parse(b"\xef\xbb\xbfmode = \"force\"\r\npatience = \"5s\"\r\n").unwrap(),
+            plain
+        );
     }
 
     #[test]
     fn the_manuals_example_shows_the_defaults() {
         let manual = include_str!("../../../../docs/commands.md");
-        let example = manual.split("```").find_map(|block| block.strip_prefix("toml")).unwrap();
+        let example = manual
+            .split("```")
+            .find_map(|block| block.strip_prefix("toml"))
+            .unwrap();
         let settings = |config: Config| {
             let settings = crate::config::Settings::without_file(&config);
-            format!("{:?}", crate::config::Settings { source: Default::default(), ..settings })
+            format!(
+                "{:?}",
+                crate::config::Settings {
+                    source: Default::default(),
+                    ..settings
+                }
+            )
         };
-        assert_eq!(settings(Config::parse(example.as_bytes()).unwrap()), settings(Config::default()));
+        assert_eq!(
+            settings(Config::parse(example.as_bytes()).unwrap()),
+            settings(Config::default())
+        );
     }
 
     #[test]
     fn endpoints_and_addresses_are_checked() {
         assert_eq!(socket_path("unix:///run/a.sock"), Ok("/run/a.sock".into()));
-        assert!(socket_path("tcp://localhost:1").unwrap_err().contains("unix:///absolute/path"));
+        assert!(
+            socket_path("tcp://localhost:1")
+                .unwrap_err()
+                .contains("unix:///absolute/path")
+        );
         assert_eq!(socket_address(":80"), Ok(([127, 0, 0, 1], 80).into()));
-        assert_eq!(socket_address("[10.0.0.1]:80"), Ok(([10, 0, 0, 1], 80).into()));
+        assert_eq!(
+            socket_address("[10.0.0.1]:80"),
+            Ok(([10, 0, 0, 1], 80).into())
+        );
         assert!(socket_address("[::1]:80").is_ok() && socket_address("80").is_err());
     }
 
@@ -257,26 +342,53 @@ mod tests {
             config: Config,
         }
         let file = |text: &str| Config::parse(text.as_bytes()).unwrap();
-        let lower = file("mode = 'observe'\npatience = '2m'\nlisten = 'unix:///A'\nmetrics-address = 'localhost:1'");
-        let upper = file("mode = 'OBSERVE'\npatience = '2M'\nlisten = 'UNIX:///A'\nmetrics-address = 'LOCALHOST:1'");
+        let lower = file(
+            "mode = 'observe'\npatience = '2m'\nlisten = 'unix:///A'\nmetrics-address = 'localhost:1'",
+        );
+        let upper = file(
+            "mode = 'OBSERVE'\npatience = '2M'\nlisten = 'UNIX:///A'\nmetrics-address = 'LOCALHOST:1'",
+        );
         let flags = "cri-janitor --mode Observe --patience 2M --listen Unix:///A --metrics-address LocalHost:1";
         assert_eq!(upper, lower);
-        assert_eq!(<Flags as clap::Parser>::parse_from(flags.split(' ')).config, lower);
-        assert!(file("skip = [{namespace = 'DB'}]").policy().rules.skips("db", Some(&Default::default())));
+        assert_eq!(
+            <Flags as clap::Parser>::parse_from(flags.split(' ')).config,
+            lower
+        );
+        assert!(
+            file("skip = [{namespace = 'DB'}]")
+                .policy()
+                .rules
+                .skips("db", Some(&Default::default()))
+        );
     }
 
     #[test]
     fn errors_name_the_line() {
-        assert!(error(b"mode = 'force'\npatiense = '5s'").starts_with("line 2: unknown field `patiense`"));
-        assert!(error(b"\n\npatience = '5 parsecs'").starts_with("line 3: \"5 parsecs\" is no duration"));
+        assert!(
+            error(b"mode = 'force'\npatiense = '5s'")
+                .starts_with("line 2: unknown field `patiense`")
+        );
+        assert!(
+            error(b"\n\npatience = '5 parsecs'")
+                .starts_with("line 3: \"5 parsecs\" is no duration")
+        );
         assert!(error(b"\n[[force]]").starts_with("line 2: a rule needs a namespace or labels"));
-        assert!(error(b"[[skip]]\nnamespaces = ['a']").starts_with("line 2: unknown field `namespaces`"));
+        assert!(
+            error(b"[[skip]]\nnamespaces = ['a']")
+                .starts_with("line 2: unknown field `namespaces`")
+        );
         assert!(error(b"# YAML\nmode: force").starts_with("line 2: this looks like YAML"));
-        assert!(error(b"[repairs]\nthaw = true\nmode = 'force'").starts_with("line 3: `mode` stands below [repairs]"));
+        assert!(
+            error(b"[repairs]\nthaw = true\nmode = 'force'")
+                .starts_with("line 3: `mode` stands below [repairs]")
+        );
         assert!(error(b"patience = '500000000000y'").contains("too long"));
         assert!(error(b"mode = 'watch'").starts_with("line 1: \"watch\" is no mode"));
         assert!(error(b"patience = 5").starts_with("line 1: 5 is no duration"));
-        assert!(error(b"[repairs]\nthaw = true\nthow = false").starts_with("line 3: unknown variant `thow`"));
+        assert!(
+            error(b"[repairs]\nthaw = true\nthow = false")
+                .starts_with("line 3: unknown variant `thow`")
+        );
         assert!(error(b"\n# caf\xe9").starts_with("line 2: not UTF-8"));
         assert!(error(b"\xff\xfem\0").starts_with("line 1: not UTF-8"));
     }

@@ -43,25 +43,63 @@ struct Spec {
 
 pub async fn one_by_one(client: &Client) -> Result<(Vec<PodSandbox>, Vec<Container>), Status> {
     // What runs is asked for in CRI's own way too, since a sandbox in a VM has no record here.
-    let ready = unless(Code::ResourceExhausted, client.sandboxes_in(Some(PodSandboxState::SandboxReady)).await)?;
-    let running = unless(Code::ResourceExhausted, client.containers_in(Some(ContainerState::ContainerRunning)).await)?;
-    let mut sandboxes: BTreeMap<_, _> = ready.into_iter().flatten().map(|it| (it.id.clone(), it)).collect();
-    let mut containers: BTreeMap<_, _> = running.into_iter().flatten().map(|it| (it.id.clone(), it)).collect();
+    let ready = unless(
+        Code::ResourceExhausted,
+        client
+            .sandboxes_in(Some(PodSandboxState::SandboxReady))
+            .await,
+    )?;
+    let running = unless(
+        Code::ResourceExhausted,
+        client
+            .containers_in(Some(ContainerState::ContainerRunning))
+            .await,
+    )?;
+    let mut sandboxes: BTreeMap<_, _> = ready
+        .into_iter()
+        .flatten()
+        .map(|it| (it.id.clone(), it))
+        .collect();
+    let mut containers: BTreeMap<_, _> = running
+        .into_iter()
+        .flatten()
+        .map(|it| (it.id.clone(), it))
+        .collect();
     let late = || Status::deadline_exceeded("containerd does not list its containers");
-    for (id, sandbox) in tokio::time::timeout(STREAM_TIME, records(client)).await.map_err(|_| late())?? {
+    for (id, sandbox) in tokio::time::timeout(STREAM_TIME, records(client))
+        .await
+        .map_err(|_| late())??
+    {
         if id != sandbox {
-            let reply = unless(Code::NotFound, client.container_status(&id, false, STATUS_TIME).await)?;
-            let Some(it) = reply.and_then(|reply| reply.status) else { continue };
+            let reply = unless(
+                Code::NotFound,
+                client.container_status(&id, false, STATUS_TIME).await,
+            )?;
+            let Some(it) = reply.and_then(|reply| reply.status) else {
+                continue;
+            };
             let metadata = it.metadata;
             let state = it.state;
             let created_at = it.created_at;
             let labels = it.labels;
-            let container =
-                Container { id: it.id, pod_sandbox_id: sandbox, metadata, state, created_at, labels, ..<_>::default() };
+            let container = Container {
+                id: it.id,
+                pod_sandbox_id: sandbox,
+                metadata,
+                state,
+                created_at,
+                labels,
+                ..<_>::default()
+            };
             containers.insert(id, container);
         } else {
-            let reply = unless(Code::NotFound, client.sandbox_status(&id, false, STATUS_TIME).await)?;
-            let Some(it) = reply.and_then(|reply| reply.status) else { continue };
+            let reply = unless(
+                Code::NotFound,
+                client.sandbox_status(&id, false, STATUS_TIME).await,
+            )?;
+            let Some(it) = reply.and_then(|reply| reply.status) else {
+                continue;
+            };
             let metadata = it.metadata;
             let state = it.state;
             let created_at = it.created_at;
@@ -70,24 +108,47 @@ pub async fn one_by_one(client: &Client) -> Result<(Vec<PodSandbox>, Vec<Contain
             let runtime_handler = it.runtime_handler;
             sandboxes.insert(
                 id,
-                PodSandbox { id: it.id, metadata, state, created_at, labels, annotations, runtime_handler },
+                PodSandbox {
+                    id: it.id,
+                    metadata,
+                    state,
+                    created_at,
+                    labels,
+                    annotations,
+                    runtime_handler,
+                },
             );
         }
     }
-    Ok((sandboxes.into_values().collect(), containers.into_values().collect()))
+    Ok((
+        sandboxes.into_values().collect(),
+        containers.into_values().collect(),
+    ))
 }
 
 /// The ID of each that CRI made, with that of its sandbox.
 async fn records(client: &Client) -> Result<Vec<(String, String)>, Status> {
     let mut request = Request::new(());
-    request.metadata_mut().insert("containerd-namespace", MetadataValue::from_static("k8s.io"));
+    request
+        .metadata_mut()
+        .insert("containerd-namespace", MetadataValue::from_static("k8s.io"));
     let mut stream = client.stream::<Listed>(LIST_STREAM, request).await?;
     let mut records = Vec::new();
     while let Some(listed) = stream.message().await? {
-        let Some(Record { id, spec: Some(spec) }) = listed.container else { continue };
+        let Some(Record {
+            id,
+            spec: Some(spec),
+        }) = listed.container
+        else {
+            continue;
+        };
         let unreadable = |_| Status::internal(format!("the spec of container {id} is no JSON"));
         let mut spec: Spec = serde_json::from_slice(&spec.json).map_err(unreadable)?;
-        records.extend(spec.annotations.remove("io.kubernetes.cri.sandbox-id").map(|sandbox| (id, sandbox)));
+        records.extend(
+            spec.annotations
+                .remove("io.kubernetes.cri.sandbox-id")
+                .map(|sandbox| (id, sandbox)),
+        );
     }
     Ok(records)
 }

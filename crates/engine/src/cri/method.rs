@@ -22,10 +22,21 @@ impl Method {
     }
 
     pub fn from_path(path: &str) -> Self {
-        let rest = path.strip_prefix("/runtime.v1.").or_else(|| path.strip_prefix("/runtime.v1alpha2."));
-        let (service, name) = rest.and_then(|rest| rest.split_once('/')).unwrap_or_default();
-        let its_service = if name.contains("Image") { "ImageService" } else { "RuntimeService" };
-        name.parse().ok().filter(|_| service == its_service).unwrap_or(Self::Other)
+        let rest = path
+            .strip_prefix("/runtime.v1.")
+            .or_else(|| path.strip_prefix("/runtime.v1alpha2."));
+        let (service, name) = rest
+            .and_then(|rest| rest.split_once('/'))
+            .unwrap_or_default();
+        let its_service = if name.contains("Image") {
+            "ImageService"
+        } else {
+            "RuntimeService"
+        };
+        name.parse()
+            .ok()
+            .filter(|_| service == its_service)
+            .unwrap_or(Self::Other)
     }
 }
 
@@ -35,14 +46,29 @@ mod tests {
 
     #[test]
     fn both_packages_name_the_same_methods() {
-        assert_eq!(Method::from_path("/runtime.v1.RuntimeService/StopPodSandbox"), Method::StopPodSandbox);
-        assert_eq!(Method::from_path("/runtime.v1alpha2.RuntimeService/StopPodSandbox"), Method::StopPodSandbox);
-        assert_eq!(Method::from_path("/runtime.v1.ImageService/PullImage").name(), "PullImage");
+        assert_eq!(
+            Method::from_path("/runtime.v1.RuntimeService/StopPodSandbox"),
+            Method::StopPodSandbox
+        );
+        assert_eq!(
+            Method::from_path("/runtime.v1alpha2.RuntimeService/StopPodSandbox"),
+            Method::StopPodSandbox
+        );
+        assert_eq!(
+            Method::from_path("/runtime.v1.ImageService/PullImage").name(),
+            "PullImage"
+        );
     }
 
     #[test]
     fn anything_else_is_one_value() {
-        for path in ["", "/", "/runtime.v1.ImageService/Status", "/runtime.v2.RuntimeService/Status", "/a.B/Version"] {
+        for path in [
+            "",
+            "/",
+            "/runtime.v1.ImageService/Status",
+            "/runtime.v2.RuntimeService/Status",
+            "/a.B/Version",
+        ] {
             assert_eq!(Method::from_path(path), Method::Other, "{path}");
         }
     }

@@ -21,13 +21,20 @@ pub fn move_aside(
     volume: &OsStr,
     is_safe: impl FnOnce(&OsStr) -> io::Result<bool>,
 ) -> io::Result<bool> {
-    if [DELETING, INTERRUPTED_DELETE].iter().any(|suffix| volume.to_string_lossy().contains(suffix)) {
+    if [DELETING, INTERRUPTED_DELETE]
+        .iter()
+        .any(|suffix| volume.to_string_lossy().contains(suffix))
+    {
         return Ok(true);
     }
     let mut aside = OsString::from(volume);
     aside.push(format!("{DELETING}{:08x}", fastrand::u32(..)));
     let is_crowded = plugin.open(volume)?.has_more_than(BATCH - 1)?;
-    let moved = if is_crowded { wrap(listener, plugin, volume, &aside) } else { plugin.rename(volume, plugin, &aside) };
+    let moved = if is_crowded {
+        wrap(listener, plugin, volume, &aside)
+    } else {
+        plugin.rename(volume, plugin, &aside)
+    };
     // A volume that is immutable, or crowded on a full disk, is deleted where it is.
     if moved.is_err() {
         return Ok(true);
@@ -52,11 +59,18 @@ fn wrap(listener: &Listener, plugin: &Dir, volume: &OsStr, wrapper: &OsStr) -> i
 
 /// For a volume that the kubelet has closed. What it could not delete gets the name by which a sweep knows it.
 pub fn clear_up(plugin: &Dir, volume: &OsStr) -> io::Result<()> {
-    let Some((name, suffix)) = volume.to_str().and_then(|volume| volume.rsplit_once(DELETING)) else { return Ok(()) };
+    let Some((name, suffix)) = volume
+        .to_str()
+        .and_then(|volume| volume.rsplit_once(DELETING))
+    else {
+        return Ok(());
+    };
     match plugin.remove_empty(volume) {
-        Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => {
-            plugin.rename(volume, plugin, format!("{name}{INTERRUPTED_DELETE}{suffix}").as_ref())
-        }
+        Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => plugin.rename(
+            volume,
+            plugin,
+            format!("{name}{INTERRUPTED_DELETE}{suffix}").as_ref(),
+        ),
         removed => removed,
     }
 }

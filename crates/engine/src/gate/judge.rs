@@ -37,14 +37,25 @@ impl<'a> Opened<'a> {
     fn at(path: &'a Path) -> Self {
         let parts: Vec<_> = path.iter().collect();
         let plugin = |uid: &'a OsStr, volumes: &OsStr, name: &'a OsStr| {
-            (volumes == "volumes" && is_scratch_plugin(name)).then_some(Plugin { uid: uid.to_str()?, name })
+            (volumes == "volumes" && is_scratch_plugin(name)).then_some(Plugin {
+                uid: uid.to_str()?,
+                name,
+            })
         };
-        if parts.windows(3).any(|three| three == [planner::model::STORE, "parked", "v1"]) {
+        if parts
+            .windows(3)
+            .any(|three| three == [planner::model::STORE, "parked", "v1"])
+        {
             return Self::Parked;
         }
-        let [.., first, second, third, fourth] = parts[..] else { return Self::Other };
+        let [.., first, second, third, fourth] = parts[..] else {
+            return Self::Other;
+        };
         let as_volume = || plugin(first, second, third).map(|plugin| Self::Volume(plugin, fourth));
-        plugin(second, third, fourth).map(Self::Plugin).or_else(as_volume).unwrap_or(Self::Other)
+        plugin(second, third, fourth)
+            .map(Self::Plugin)
+            .or_else(as_volume)
+            .unwrap_or(Self::Other)
     }
 }
 
@@ -69,7 +80,13 @@ impl<'a> Folder<'a> {
         let layout = home::layout(kubelet_root)?;
         let pod = Dir::trusted(layout.pod(uid))?;
         let dir = Dir::trusted(pod.path().join("volumes").join(name))?;
-        Ok(Self { layout, uid, plugin: name, pod, dir })
+        Ok(Self {
+            layout,
+            uid,
+            plugin: name,
+            pod,
+            dir,
+        })
     }
 
     fn has_marker(&self, volume: &OsStr) -> io::Result<bool> {
@@ -95,8 +112,13 @@ impl Judge {
 
     pub fn closed(&self, event: &Event) -> io::Result<()> {
         let path = event.path()?;
-        let Opened::Volume(plugin, volume) = Opened::at(&path) else { return Ok(()) };
-        aside::clear_up(&Folder::open(&self.config.kubelet_root, plugin)?.dir, volume)
+        let Opened::Volume(plugin, volume) = Opened::at(&path) else {
+            return Ok(());
+        };
+        aside::clear_up(
+            &Folder::open(&self.config.kubelet_root, plugin)?.dir,
+            volume,
+        )
     }
 
     fn at_plugin(&self, folder: &Folder) -> io::Result<bool> {
@@ -107,7 +129,8 @@ impl Judge {
             if is_covered(&folder.dir, &volume)? && self.park_if_exposed(folder, &volume)? {
                 return Ok(false);
             }
-            self.listener.mark(&folder.dir.path().join(&volume), Mark::OpensAndCloses)?;
+            self.listener
+                .mark(&folder.dir.path().join(&volume), Mark::OpensAndCloses)?;
         }
         Ok(true)
     }
@@ -115,7 +138,8 @@ impl Judge {
     fn at_volume(&self, folder: &Folder, volume: &OsStr, event: &Event) -> io::Result<bool> {
         if folder.has_marker(volume)? {
             // It was being set up, and containers will open it.
-            self.listener.unmark(&folder.dir.path().join(volume), Mark::OpensAndCloses)?;
+            self.listener
+                .unmark(&folder.dir.path().join(volume), Mark::OpensAndCloses)?;
             return Ok(true);
         }
         if !has_its_parent_open(event)? {
@@ -125,7 +149,9 @@ impl Judge {
         if self.park_if_exposed(folder, volume)? || is_covered(&folder.dir, volume)? {
             return Ok(false);
         }
-        aside::move_aside(&self.listener, &folder.dir, volume, |aside| Ok(!self.park_if_exposed(folder, aside)?))
+        aside::move_aside(&self.listener, &folder.dir, volume, |aside| {
+            Ok(!self.park_if_exposed(folder, aside)?)
+        })
     }
 
     /// True if the volume was exposed, whether or not it could be parked.
@@ -134,10 +160,21 @@ impl Judge {
         let mounts = mountinfo::of_folders(layout, &[&layout.pod(uid)])?;
         let relative = NodePath::from(folder.plugin).join(volume);
         let is_its = |exposure: &Exposure| exposure.volumes.contains(&relative);
-        let Some(exposure) = exposures(&mounts, layout, Some(uid)).into_iter().find(is_its) else { return Ok(false) };
+        let Some(exposure) = exposures(&mounts, layout, Some(uid))
+            .into_iter()
+            .find(is_its)
+        else {
+            return Ok(false);
+        };
         // Once the plugin's folder has left `volumes`, only a mark of its own holds an open that is on its way.
         self.listener.mark(folder.dir.path(), Mark::Opens)?;
-        let attempt = parking::at_delete(layout, &self.config.run_dir, &self.log, &exposure, &relative)?;
+        let attempt = parking::at_delete(
+            layout,
+            &self.config.run_dir,
+            &self.log,
+            &exposure,
+            &relative,
+        )?;
         if attempt.outcome != Outcome::Unneeded {
             (self.report)(Message::Parked(attempt.into()));
         }
@@ -155,7 +192,9 @@ fn is_covered(plugin: &Dir, volume: &OsStr) -> io::Result<bool> {
 /// The kubelet also opens a volume to measure it, but then by its whole path.
 fn has_its_parent_open(event: &Event) -> io::Result<bool> {
     let path = event.path()?;
-    let Some((pid, parent)) = event.pid().zip(path.parent()) else { return Ok(true) };
+    let Some((pid, parent)) = event.pid().zip(path.parent()) else {
+        return Ok(true);
+    };
     let open_files = process::read(pid, "fd", open_files)?.unwrap_or_default();
     Ok(open_files.iter().any(|file| file == parent))
 }
@@ -164,10 +203,19 @@ fn has_its_parent_open(event: &Event) -> io::Result<bool> {
 fn open_files(descriptors: &Path) -> io::Result<Vec<PathBuf>> {
     let target = |link: io::Result<std::fs::DirEntry>| match std::fs::read_link(link?.path()) {
         // It was closed meanwhile, or lies deeper than any plugin's folder.
-        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::InvalidFilename) => Ok(None),
+        Err(error)
+            if matches!(
+                error.kind(),
+                io::ErrorKind::NotFound | io::ErrorKind::InvalidFilename
+            ) =>
+        {
+            Ok(None)
+        }
         target => target.map(Some),
     };
-    std::fs::read_dir(descriptors)?.filter_map(|link| target(link).transpose()).collect()
+    std::fs::read_dir(descriptors)?
+        .filter_map(|link| target(link).transpose())
+        .collect()
 }
 
 #[cfg(test)]
@@ -178,13 +226,28 @@ mod tests {
     #[test]
     fn a_path_is_told_by_its_end() {
         let opened = |path: &'static str| Opened::at(path.as_ref());
-        let plugin = || Plugin { uid: "u", name: EMPTY_DIR.as_ref() };
-        assert_eq!(opened("/rootfs/k/pods/u/volumes/kubernetes.io~empty-dir"), Opened::Plugin(plugin()));
-        assert_eq!(opened("/k/pods/u/volumes/kubernetes.io~empty-dir/v"), Opened::Volume(plugin(), "v".as_ref()));
-        assert_eq!(opened("/k/cri-janitor/parked/v1/u,1,displaced,kubernetes.io~empty-dir/v"), Opened::Parked);
-        for other in
-            ["/k/pods/u/volumes", "/k/pods/u/volumes/kubernetes.io~csi", "/k/pods/u.handed-back-1/scratch", "/"]
-        {
+        let plugin = || Plugin {
+            uid: "u",
+            name: EMPTY_DIR.as_ref(),
+        };
+        assert_eq!(
+            opened("/rootfs/k/pods/u/volumes/kubernetes.io~empty-dir"),
+            Opened::Plugin(plugin())
+        );
+        assert_eq!(
+            opened("/k/pods/u/volumes/kubernetes.io~empty-dir/v"),
+            Opened::Volume(plugin(), "v".as_ref())
+        );
+        assert_eq!(
+            opened("/k/cri-janitor/parked/v1/u,1,displaced,kubernetes.io~empty-dir/v"),
+            Opened::Parked
+        );
+        for other in [
+            "/k/pods/u/volumes",
+            "/k/pods/u/volumes/kubernetes.io~csi",
+            "/k/pods/u.handed-back-1/scratch",
+            "/",
+        ] {
             assert_eq!(opened(other), Opened::Other, "{other}");
         }
     }

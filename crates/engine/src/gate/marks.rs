@@ -34,7 +34,14 @@ pub struct Marks {
 
 impl Marks {
     pub fn new(listener: Arc<Listener>, pods: PathBuf) -> Self {
-        Self { listener, pods, marked: HashSet::new(), stamp: None, polls_since_change: 0, polls: 0 }
+        Self {
+            listener,
+            pods,
+            marked: HashSet::new(),
+            stamp: None,
+            polls_since_change: 0,
+            polls: 0,
+        }
     }
 
     /// Returns the result of the next scan. The first is made at once.
@@ -49,13 +56,20 @@ impl Marks {
             }
             self.polls += 1;
             if self.is_due() {
-                return self.scan().await.inspect_err(|_| self.polls_since_change = 0);
+                return self
+                    .scan()
+                    .await
+                    .inspect_err(|_| self.polls_since_change = 0);
             }
         }
     }
 
     fn is_due(&mut self) -> bool {
-        let stamp = self.pods.metadata().ok().map(|pods| (pods.dev(), pods.ino(), pods.mtime(), pods.mtime_nsec()));
+        let stamp = self
+            .pods
+            .metadata()
+            .ok()
+            .map(|pods| (pods.dev(), pods.ino(), pods.mtime(), pods.mtime_nsec()));
         if std::mem::replace(&mut self.stamp, stamp) != stamp {
             self.polls_since_change = 0;
         }
@@ -77,7 +91,9 @@ impl Marks {
             Ok(marked)
         });
         let late = |_| io::Error::other("the pods' folder does not answer");
-        self.marked = tokio::time::timeout(SCAN_TIME, scan).await.map_err(late)??;
+        self.marked = tokio::time::timeout(SCAN_TIME, scan)
+            .await
+            .map_err(late)??;
         Ok(())
     }
 }
@@ -90,6 +106,8 @@ fn mark_pod(listener: &Listener, pod: &std::path::Path) -> io::Result<bool> {
     }
     listener.mark(&volumes, Mark::OpensWithin)?;
     // That mark covers the plugins' folders, except one that is a mount of its own.
-    SCRATCH_PLUGINS.iter().try_for_each(|plugin| listener.mark(&volumes.join(plugin), Mark::Opens))?;
+    SCRATCH_PLUGINS
+        .iter()
+        .try_for_each(|plugin| listener.mark(&volumes.join(plugin), Mark::Opens))?;
     Ok(true)
 }

@@ -78,7 +78,14 @@ impl Owner {
     }
 
     async fn spawn(&self) -> Result<Child> {
-        let Settings { kubelet_root, state_dir, listen, kubeconfig, node_name, .. } = Settings::clone(&self.settings);
+        let Settings {
+            kubelet_root,
+            state_dir,
+            listen,
+            kubeconfig,
+            node_name,
+            ..
+        } = Settings::clone(&self.settings);
         let run_dir = self.settings.run_dir();
         let absolute = std::path::absolute;
         let config = GateConfig {
@@ -100,13 +107,17 @@ impl Owner {
             .stderr(Stdio::null())
             .spawn()?;
         let input = gate.stdin.as_mut().context("it has no input")?;
-        input.write_all(format!("{}\n", serde_json::to_string(&config)?).as_bytes()).await?;
+        input
+            .write_all(format!("{}\n", serde_json::to_string(&config)?).as_bytes())
+            .await?;
         Ok(gate)
     }
 
     /// Returns when the gate has ended.
     async fn listen(&self, gate: &mut Child, guard: &watch::Sender<Guard>) {
-        let Some(output) = gate.stdout.as_mut() else { return };
+        let Some(output) = gate.stdout.as_mut() else {
+            return;
+        };
         let mut lines = BufReader::new(output).lines();
         let mut _relieves_other_gates = None;
         while let Ok(Some(line)) = lines.next_line().await {
@@ -123,8 +134,13 @@ impl Owner {
     }
 
     fn announce(&self, attempt: Attempt) {
-        let pod = attempt.finding.pod.clone().map(|named| self.cache.cached_pod(named));
-        self.recorder.announce(&EventTarget::of(pod.as_ref()), &attempt);
+        let pod = attempt
+            .finding
+            .pod
+            .clone()
+            .map(|named| self.cache.cached_pod(named));
+        self.recorder
+            .announce(&EventTarget::of(pod.as_ref()), &attempt);
     }
 
     async fn publish(&self, mut guard: watch::Receiver<Guard>) -> Infallible {
@@ -133,7 +149,11 @@ impl Owner {
             self.metrics.set_guard(&now);
             self.reporter.guard(&now, self.caller == Caller::Proxy);
             // The operator's own choice is told once, and a failure for as long as it lasts.
-            let wait = if matches!(now, Guard::Failed(_)) { REMINDER } else { Duration::MAX };
+            let wait = if matches!(now, Guard::Failed(_)) {
+                REMINDER
+            } else {
+                Duration::MAX
+            };
             let _ = timeout(wait, guard.changed()).await;
         }
     }

@@ -45,7 +45,11 @@ pub async fn run() -> Result<()> {
 
 async fn guard() -> Result<()> {
     nix::sys::prctl::set_name(NAME)?;
-    let config = io::stdin().lock().lines().next().context("the gate has no input")??;
+    let config = io::stdin()
+        .lock()
+        .lines()
+        .next()
+        .context("the gate has no input")??;
     let config: Arc<GateConfig> = Arc::new(serde_json::from_str(&config)?);
     let watchdog = Watchdog::start(STALL_LIMIT)?;
     let listener = Arc::new(Listener::new()?);
@@ -79,8 +83,13 @@ fn leave_the_janitor() -> Result<()> {
     // The kubelet waits for each answer. This needs CAP_SYS_NICE, and the gate works without it.
     let _ = rustix::process::setpriority_process(None, -20);
     let left = cgroup::join_those_of_init();
-    let is_in_a_pod = process::cgroups(std::process::id().cast_signed())?.is_some_and(|own| cgroup::names_a_pod(&own));
-    ensure!(!is_in_a_pod, "the gate cannot leave its pod's cgroup: {:?}", left.err().map(|error| error.to_string()));
+    let is_in_a_pod = process::cgroups(std::process::id().cast_signed())?
+        .is_some_and(|own| cgroup::names_a_pod(&own));
+    ensure!(
+        !is_in_a_pod,
+        "the gate cannot leave its pod's cgroup: {:?}",
+        left.err().map(|error| error.to_string())
+    );
     Ok(())
 }
 
@@ -106,7 +115,9 @@ fn may_be_the_kubelets(event: &Event) -> bool {
     if event.pid() == Some(std::process::id().cast_signed()) {
         return false;
     }
-    let command = event.pid().and_then(|pid| process::command(pid).ok().flatten());
+    let command = event
+        .pid()
+        .and_then(|pid| process::command(pid).ok().flatten());
     command.is_none_or(|command| kubelet::may_run_in(&command))
 }
 
@@ -117,11 +128,18 @@ async fn handle(judge: Arc<Judge>, threads: Arc<Semaphore>, event: Arc<Event>) {
         let event = event.clone();
         blocking(move || {
             let _thread = thread;
-            if event.is_held() { judge.decide(&event) } else { judge.closed(&event).map(|()| Answer::Allow) }
+            if event.is_held() {
+                judge.decide(&event)
+            } else {
+                judge.closed(&event).map(|()| Answer::Allow)
+            }
         })
         .await
     };
-    let decision = timeout(DECISION_TIME, decision).await.ok().and_then(Result::ok);
+    let decision = timeout(DECISION_TIME, decision)
+        .await
+        .ok()
+        .and_then(Result::ok);
     if event.is_held() {
         answer(&judge, &event, decision.unwrap_or(Answer::Deny));
     }
@@ -135,7 +153,10 @@ fn answer(judge: &Judge, event: &Event, answer: Answer) {
 }
 
 async fn mark_for_ever(judge: &Judge) -> Infallible {
-    let mut marks = Marks::new(judge.listener.clone(), judge.config.kubelet_root.join("pods"));
+    let mut marks = Marks::new(
+        judge.listener.clone(),
+        judge.config.kubelet_root.join("pods"),
+    );
     let mut armed = None;
     let mut last_error = None;
     loop {
@@ -171,7 +192,11 @@ async fn until_not_needed(config: &GateConfig, ownership: Ownership) {
     let given_up = async {
         let end = Instant::now() + LINGER;
         sleep(MISSING_AFTER).await;
-        let warning = report::janitor_missing(&config.kubeconfig, &config.node_name, LINGER - MISSING_AFTER);
+        let warning = report::janitor_missing(
+            &config.kubeconfig,
+            &config.node_name,
+            LINGER - MISSING_AFTER,
+        );
         let _ = tokio::time::timeout_at(end, warning).await;
         tokio::time::sleep_until(end).await;
     };

@@ -35,10 +35,20 @@ pub async fn run(
     stop: &CancellationToken,
 ) -> Result<()> {
     metrics.agent.set(1);
-    let Some(_alive) = stop.run_until_cancelled(lock(settings, agent::ALIVE)).await.transpose()? else { return Ok(()) };
+    let Some(_alive) = stop
+        .run_until_cancelled(lock(settings, agent::ALIVE))
+        .await
+        .transpose()?
+    else {
+        return Ok(());
+    };
     let starts = follow();
     let mut settings = settings.clone();
-    while let Some(acting) = stop.run_until_cancelled(stand_by(&settings, &starts, proxy)).await.transpose()? {
+    while let Some(acting) = stop
+        .run_until_cancelled(stand_by(&settings, &starts, proxy))
+        .await
+        .transpose()?
+    {
         tracing::info!(mode = %settings.policy.mode, version = env!("CARGO_PKG_VERSION"), "looking after this node");
         let next = act_until_a_change(&settings, metrics, &starts, stop).await?;
         if stop.is_cancelled() {
@@ -112,25 +122,47 @@ async fn stand_by(
 
 /// Where that proxy serves its metrics.
 async fn proxy_in_use(settings: &Settings, starts: &KubeletStarts) -> Option<SocketAddr> {
-    let start = starts.borrow().clone().filter(|start| !start.uses(&settings.runtime_socket))?;
+    let start = starts
+        .borrow()
+        .clone()
+        .filter(|start| !start.uses(&settings.runtime_socket))?;
     let run_dir = settings.run_dir();
-    ProxyStatus::listening(&run_dir, &settings.listen).await.filter(|socket| start.uses(socket))?;
-    Some(ProxyStatus::last(&run_dir).and_then(|last| last.metrics_address).unwrap_or(DEFAULT_METRICS_ADDRESS))
+    ProxyStatus::listening(&run_dir, &settings.listen)
+        .await
+        .filter(|socket| start.uses(socket))?;
+    Some(
+        ProxyStatus::last(&run_dir)
+            .and_then(|last| last.metrics_address)
+            .unwrap_or(DEFAULT_METRICS_ADDRESS),
+    )
 }
 
 /// On a tokio runtime of its own, so that all of its tasks and workers end with it.
-fn act(settings: &Settings, metrics: &Metrics, starts: KubeletStarts, until: &CancellationToken) -> io::Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+fn act(
+    settings: &Settings,
+    metrics: &Metrics,
+    starts: KubeletStarts,
+    until: &CancellationToken,
+) -> io::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     runtime.block_on(async {
         let parts = Parts::new(settings, metrics, Caller::Agent);
         let timer = parts.timer.clone();
         let mounts = async {
-            if let Err(error) = changes::on_each_mount_change(|| timer.sweep_within(AFTER_A_CHANGE)).await {
+            if let Err(error) =
+                changes::on_each_mount_change(|| timer.sweep_within(AFTER_A_CHANGE)).await
+            {
                 tracing::warn!(%error, "the mount table is only polled");
             }
         };
-        let exits = changes::on_each_exit(&settings.runtime_socket, || timer.sweep_within(AFTER_A_CHANGE));
-        until.run_until_cancelled(async { tokio::join!(mounts, exits, parts.run(starts)) }).await;
+        let exits = changes::on_each_exit(&settings.runtime_socket, || {
+            timer.sweep_within(AFTER_A_CHANGE)
+        });
+        until
+            .run_until_cancelled(async { tokio::join!(mounts, exits, parts.run(starts)) })
+            .await;
     });
     runtime.shutdown_timeout(LAST_STEPS);
     Ok(())
@@ -141,7 +173,12 @@ async fn leave(settings: &Settings) {
     let own = settings.clone();
     let retired = blocking(move || offline::retire(&own).map_err(io::Error::other));
     let removed = condition::remove(&settings.kubeconfig, &settings.node_name);
-    if !matches!(timeout(LAST_STEPS, async { tokio::join!(retired, removed) }).await, Ok((Ok(()), Ok(())))) {
-        tracing::warn!("the node may keep its last TeardownStuck condition, or an empty folder beside the pods");
+    if !matches!(
+        timeout(LAST_STEPS, async { tokio::join!(retired, removed) }).await,
+        Ok((Ok(()), Ok(())))
+    ) {
+        tracing::warn!(
+            "the node may keep its last TeardownStuck condition, or an empty folder beside the pods"
+        );
     }
 }

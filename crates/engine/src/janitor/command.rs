@@ -56,15 +56,29 @@ impl Command {
             nix::unistd::geteuid().is_root(),
             "this command reads the kubelet's and the runtime's files: run it as root"
         );
-        let Parts { settings, engine, observer, policy, reporter, recorder, .. } =
-            Parts::reporting_to(reporter, settings, &Metrics::default(), Caller::Command);
+        let Parts {
+            settings,
+            engine,
+            observer,
+            policy,
+            reporter,
+            recorder,
+            ..
+        } = Parts::reporting_to(reporter, settings, &Metrics::default(), Caller::Command);
         ensure!(
             observer.runtime().shares_our_namespaces().await?,
             "this is not the runtime's mount and PID namespace: run it on the host, or under `nsenter -t 1 -m -p`"
         );
         policy.note_check(true);
         observer.cluster().connect_once().await;
-        Ok(Self { settings, recorder, engine, observer, reporter, history: Vec::new() })
+        Ok(Self {
+            settings,
+            recorder,
+            engine,
+            observer,
+            reporter,
+            history: Vec::new(),
+        })
     }
 
     /// For one pod, or for the whole node. It changes nothing.
@@ -79,55 +93,107 @@ impl Command {
 
     /// The UID of the pod that `wanted` means: NAME, NAMESPACE/NAME or UID.
     pub async fn find_pod(&self, wanted: &str) -> Result<String> {
-        let snapshot =
-            self.observer.observe(&Scope { depth: Depth::Inventory, ..Scope::default() }, self.engine.policy()).await?;
+        let snapshot = self
+            .observer
+            .observe(
+                &Scope {
+                    depth: Depth::Inventory,
+                    ..Scope::default()
+                },
+                self.engine.policy(),
+            )
+            .await?;
         let listed = self.observer.cluster().listed().into_iter();
         let listed = listed.map(|uid| self.observer.cache().cached_pod(PodRef::unnamed(uid)));
-        let name = wanted
-            .strip_prefix("pod/")
-            .filter(|name| !snapshot.pods.iter().any(|pod| pod.id.namespace == "pod" && pod.id.name == *name));
+        let name = wanted.strip_prefix("pod/").filter(|name| {
+            !snapshot
+                .pods
+                .iter()
+                .any(|pod| pod.id.namespace == "pod" && pod.id.name == *name)
+        });
         let is_meant = |pod: &Pod| {
-            let PodRef { uid, namespace, name: own } = &pod.id;
+            let PodRef {
+                uid,
+                namespace,
+                name: own,
+            } = &pod.id;
             uid == wanted
                 || (!own.is_empty()
-                    && (*own == name.unwrap_or(wanted) || wanted.split_once('/') == Some((namespace, own))))
+                    && (*own == name.unwrap_or(wanted)
+                        || wanted.split_once('/') == Some((namespace, own))))
         };
-        let all: Vec<_> = snapshot.pods.iter().cloned().chain(listed).filter(is_meant).collect();
+        let all: Vec<_> = snapshot
+            .pods
+            .iter()
+            .cloned()
+            .chain(listed)
+            .filter(is_meant)
+            .collect();
         // A StatefulSet reuses a name: its gone pods are meant only if there is no other.
         let is_current = |pod: &&Pod| {
-            pod.presence != ApiPresence::Unknown || all.iter().all(|pod| pod.presence == ApiPresence::Unknown)
+            pod.presence != ApiPresence::Unknown
+                || all.iter().all(|pod| pod.presence == ApiPresence::Unknown)
         };
-        let found: BTreeSet<_> =
-            all.iter().filter(is_current).map(|pod| (pod.id.uid.clone(), pod.id.to_string())).collect();
+        let found: BTreeSet<_> = all
+            .iter()
+            .filter(is_current)
+            .map(|pod| (pod.id.uid.clone(), pod.id.to_string()))
+            .collect();
         match Vec::from_iter(found).as_slice() {
-            [] => {
-                (self.history.iter().rev().filter_map(|action| action.pod.as_ref()).find(|pod| pod.is_called(wanted)))
-                    .map(|pod| pod.uid.clone())
-                    .with_context(|| {
-                        format!(
-                            "no pod {:?} is known on node {}, nor in its action log",
-                            printable(wanted),
-                            self.settings.node_name
-                        )
-                    })
-            }
+            [] => (self
+                .history
+                .iter()
+                .rev()
+                .filter_map(|action| action.pod.as_ref())
+                .find(|pod| pod.is_called(wanted)))
+            .map(|pod| pod.uid.clone())
+            .with_context(|| {
+                format!(
+                    "no pod {:?} is known on node {}, nor in its action log",
+                    printable(wanted),
+                    self.settings.node_name
+                )
+            }),
             [(uid, _)] => Ok(uid.clone()),
             many => {
-                let choices: Vec<_> = many.iter().map(|(uid, name)| format!("{name} ({})", printable(uid))).collect();
-                bail!("{wanted:?} could be {}: give NAMESPACE/NAME or the UID", choices.join(" or "))
+                let choices: Vec<_> = many
+                    .iter()
+                    .map(|(uid, name)| format!("{name} ({})", printable(uid)))
+                    .collect();
+                bail!(
+                    "{wanted:?} could be {}: give NAMESPACE/NAME or the UID",
+                    choices.join(" or ")
+                )
             }
         }
     }
 
     /// Makes pass after pass, since one repair uncovers the next. It returns what the last one still found.
-    pub async fn apply(&self, uid: Option<&str>, mut progress: impl FnMut(Progress)) -> Result<Plan> {
-        let patience = if uid.is_some() { self.engine.policy().patience + SHORT_WAIT } else { SHORT_WAIT };
-        let unlisted = if uid.is_some() { Vec::new() } else { self.observer.unlisted_folders().await? };
+    pub async fn apply(
+        &self,
+        uid: Option<&str>,
+        mut progress: impl FnMut(Progress),
+    ) -> Result<Plan> {
+        let patience = if uid.is_some() {
+            self.engine.policy().patience + SHORT_WAIT
+        } else {
+            SHORT_WAIT
+        };
+        let unlisted = if uid.is_some() {
+            Vec::new()
+        } else {
+            self.observer.unlisted_folders().await?
+        };
         // The first page is left to the pass over the whole node.
         for page in unlisted.chunks(PAGE).skip(1) {
-            let scope = Scope { pods: Selection::Pods(page.into()), strays: false, ..scope(None) };
+            let scope = Scope {
+                pods: Selection::Pods(page.into()),
+                strays: false,
+                ..scope(None)
+            };
             // An engine of its own, which forgets them afterwards.
-            let command = Self::without_history(&self.settings, Some(self.reporter.clone())).await?;
+            let command =
+                Self::without_history(&self.settings, Some(self.reporter.clone())).await?;
             command.repeat(scope, None, &mut progress).await?;
             drop(command);
             heap::return_free_pages();
@@ -147,7 +213,11 @@ impl Command {
         for _ in 0..MOST_PASSES {
             let (plan, started) = self.engine.pass(scope.clone()).await?;
             if !started.jobs.is_empty() {
-                let due = plan.findings.iter().filter(|finding| finding.verdict == Verdict::Due).count();
+                let due = plan
+                    .findings
+                    .iter()
+                    .filter(|finding| finding.verdict == Verdict::Due)
+                    .count();
                 drop(plan);
                 progress(Progress::Begun(due));
                 let mut jobs: FuturesUnordered<_> = started.jobs.into_iter().collect();
@@ -158,8 +228,11 @@ impl Command {
                 continue;
             }
             let since = last_repair.map(|at| at.elapsed());
-            let wait = timing::wait_for_more(&plan.snapshot, &plan.findings, since, SystemTime::now());
-            let Some(wait) = wait.filter(|wait| Some(*wait) <= patience) else { return Ok(plan) };
+            let wait =
+                timing::wait_for_more(&plan.snapshot, &plan.findings, since, SystemTime::now());
+            let Some(wait) = wait.filter(|wait| Some(*wait) <= patience) else {
+                return Ok(plan);
+            };
             progress(Progress::Waiting);
             sleep(wait.min(Duration::from_secs(1))).await;
         }
@@ -169,5 +242,10 @@ impl Command {
 
 fn scope(uid: Option<&str>) -> Scope {
     let pods = uid.map_or(Selection::Node, |uid| Selection::Pod(uid.into()));
-    Scope { pods, depth: Depth::Thorough, strays: uid.is_none(), api_wait: API_WAIT }
+    Scope {
+        pods,
+        depth: Depth::Thorough,
+        strays: uid.is_none(),
+        api_wait: API_WAIT,
+    }
 }

@@ -47,9 +47,13 @@ impl Engine {
     /// Makes a plan, and starts what is due in it. Parking is over when this returns; the rest runs in workers.
     pub async fn pass(&self, scope: Scope) -> Result<(Plan, Started)> {
         if let Some(run_dir) = &self.agent {
-            self.agent_stands_by.get_or_init(|| handoff::until_standing_by(run_dir)).await;
+            self.agent_stands_by
+                .get_or_init(|| handoff::until_standing_by(run_dir))
+                .await;
         }
-        self.policy.ensure_in_runtime_namespaces(self.observer.runtime()).await?;
+        self.policy
+            .ensure_in_runtime_namespaces(self.observer.runtime())
+            .await?;
         let is_mid_call = matches!(scope.pods, Selection::PodOfTask(_));
         let plan = self.plan(scope).await?;
         let started = self.executor.start(&plan.snapshot, &plan.findings).await;
@@ -62,11 +66,18 @@ impl Engine {
     /// The first half of a pass, which changes nothing.
     pub async fn plan(&self, scope: Scope) -> Result<Plan> {
         let mut snapshot = self.observer.observe(&scope, self.policy()).await?;
-        snapshot.pods.iter_mut().for_each(|pod| pod.repaired = self.recorder.last_unblocking(&pod.id.uid));
+        snapshot
+            .pods
+            .iter_mut()
+            .for_each(|pod| pod.repaired = self.recorder.last_unblocking(&pod.id.uid));
         let plan = move || {
             let findings = match scope.pods {
                 Selection::Node => faults::plan(&snapshot),
-                _ => snapshot.pods.iter().flat_map(|pod| faults::plan_pod(&snapshot, pod)).collect(),
+                _ => snapshot
+                    .pods
+                    .iter()
+                    .flat_map(|pod| faults::plan_pod(&snapshot, pod))
+                    .collect(),
             };
             Plan { snapshot, findings }
         };
@@ -83,16 +94,29 @@ impl Engine {
         let mut waiting = self.waiting.lock();
         let now = Instant::now();
         waiting.retain(|_, (_, last)| now - *last < FINDINGS_REMEMBERED);
-        for finding in findings.iter().filter(|finding| finding.verdict == Verdict::Waiting) {
+        for finding in findings
+            .iter()
+            .filter(|finding| finding.verdict == Verdict::Waiting)
+        {
             waiting.entry(finding.key()).or_insert((now, now)).1 = now;
         }
         // Whatever blocks the pod during a call may be over when that returns.
-        for finding in findings.iter().filter(|finding| !is_mid_call || finding.verdict == Verdict::Observed) {
-            let pod = finding.pod.as_ref().and_then(|pod| pods.get(&pod.uid).copied());
+        for finding in findings
+            .iter()
+            .filter(|finding| !is_mid_call || finding.verdict == Verdict::Observed)
+        {
+            let pod = finding
+                .pod
+                .as_ref()
+                .and_then(|pod| pods.get(&pod.uid).copied());
             let progress = timing::Progress {
                 is_backlogged: started.over_limit || started.deferred,
-                since_last_repair: pod.and_then(|pod| self.recorder.last_repair(&pod.id.uid)).map(|at| at.elapsed()),
-                since_first_seen: waiting.get(&finding.key()).map_or(Duration::ZERO, |(first, _)| now - *first),
+                since_last_repair: pod
+                    .and_then(|pod| self.recorder.last_repair(&pod.id.uid))
+                    .map(|at| at.elapsed()),
+                since_first_seen: waiting
+                    .get(&finding.key())
+                    .map_or(Duration::ZERO, |(first, _)| now - *first),
             };
             if timing::is_worth_a_warning(snapshot.now, pod, finding, progress) {
                 self.recorder.unrepaired(&EventTarget::of(pod), finding);

@@ -50,7 +50,12 @@ pub struct Started {
 
 impl Started {
     pub async fn attempts(self) -> Vec<Attempt> {
-        join_all(self.jobs).await.into_iter().flatten().flatten().collect()
+        join_all(self.jobs)
+            .await
+            .into_iter()
+            .flatten()
+            .flatten()
+            .collect()
     }
 }
 
@@ -73,24 +78,42 @@ impl Executor {
     pub async fn start(&self, snapshot: &Snapshot, findings: &[Finding]) -> Started {
         self.limiter.lock().prune(Instant::now());
         let pods: HashMap<_, _> = snapshot.pods.iter().map(|pod| (&pod.id.uid, pod)).collect();
-        let due = findings.iter().filter(|finding| finding.verdict == Verdict::Due);
+        let due = findings
+            .iter()
+            .filter(|finding| finding.verdict == Verdict::Due);
         let (garbage, due): (Vec<_>, Vec<_>) =
             due.partition(|finding| matches!(finding.action(), Some(Action::Collect(_))));
         let mut started = Started::default();
-        if let Some(turn) = self.collecting.clone().try_lock_owned().ok().filter(|_| !garbage.is_empty()) {
+        if let Some(turn) = self
+            .collecting
+            .clone()
+            .try_lock_owned()
+            .ok()
+            .filter(|_| !garbage.is_empty())
+        {
             let admit = |finding: &Finding| {
-                let pod = finding.pod.as_ref().and_then(|pod| pods.get(&pod.uid).copied());
-                Some(self.admit(&snapshot.policy, pod, &[finding], &mut started)).filter(|it| !it.findings.is_empty())
+                let pod = finding
+                    .pod
+                    .as_ref()
+                    .and_then(|pod| pods.get(&pod.uid).copied());
+                Some(self.admit(&snapshot.policy, pod, &[finding], &mut started))
+                    .filter(|it| !it.findings.is_empty())
             };
             let admitted: Vec<_> = garbage.into_iter().filter_map(admit).take(BATCH).collect();
-            started.jobs.extend((!admitted.is_empty()).then(|| self.collect(turn, admitted)));
+            started
+                .jobs
+                .extend((!admitted.is_empty()).then(|| self.collect(turn, admitted)));
         }
         let mut batch: Option<(Slot, Vec<PodRepairs>)> = None;
         let batch_size = BATCH.max(due.len() / MOST_BATCHES);
         for group in due.chunk_by(|a, b| a.pod == b.pod) {
-            let pod = group[0].pod.as_ref().and_then(|pod| pods.get(&pod.uid).copied());
-            let (moves, repairs): (Vec<_>, Vec<_>) =
-                group.iter().partition(|finding| finding.action().is_some_and(Action::is_guard));
+            let pod = group[0]
+                .pod
+                .as_ref()
+                .and_then(|pod| pods.get(&pod.uid).copied());
+            let (moves, repairs): (Vec<_>, Vec<_>) = group
+                .iter()
+                .partition(|finding| finding.action().is_some_and(Action::is_guard));
             let moves = self.admit(&snapshot.policy, pod, &moves, &mut started);
             // One that waits for its next try is no job, or a command would make pass after pass meanwhile.
             if let Some(pod) = pod.filter(|_| !moves.findings.is_empty()) {
@@ -102,18 +125,31 @@ impl Executor {
                     continue;
                 }
             }
-            let (calls, repairs): (Vec<_>, Vec<_>) =
-                repairs.into_iter().partition(|finding| matches!(finding.action(), Some(Action::AskDriver(..))));
-            let PodRepairs { target, findings: calls } = self.admit(&snapshot.policy, pod, &calls, &mut started);
+            let (calls, repairs): (Vec<_>, Vec<_>) = repairs
+                .into_iter()
+                .partition(|finding| matches!(finding.action(), Some(Action::AskDriver(..))));
+            let PodRepairs {
+                target,
+                findings: calls,
+            } = self.admit(&snapshot.policy, pod, &calls, &mut started);
             for call in calls {
-                started.jobs.extend(self.call_driver(PodRepairs { target: target.clone(), findings: vec![call] }));
+                started.jobs.extend(self.call_driver(PodRepairs {
+                    target: target.clone(),
+                    findings: vec![call],
+                }));
             }
             let uid = pod.map(|pod| pod.id.uid.clone());
             if repairs.is_empty() || self.busy.lock().contains(&uid) {
                 started.deferred |= !repairs.is_empty();
-            } else if repairs.iter().all(|finding| finding.action().is_some_and(Action::cannot_block)) {
+            } else if repairs
+                .iter()
+                .all(|finding| finding.action().is_some_and(Action::cannot_block))
+            {
                 if batch.is_none() {
-                    batch = self.workers.slot(Role::Act, &format!("batch {}", fastrand::u64(..))).zip(Some(Vec::new()));
+                    batch = self
+                        .workers
+                        .slot(Role::Act, &format!("batch {}", fastrand::u64(..)))
+                        .zip(Some(Vec::new()));
                 }
                 let Some((_, batched)) = &mut batch else {
                     started.deferred = true;
@@ -121,12 +157,18 @@ impl Executor {
                 };
                 batched.push(self.admit(&snapshot.policy, pod, &repairs, &mut started));
                 batched.pop_if(|last| last.findings.is_empty());
-                if let Some((slot, full)) = batch.take_if(|(_, batched)| batched.len() >= batch_size) {
+                if let Some((slot, full)) =
+                    batch.take_if(|(_, batched)| batched.len() >= batch_size)
+                {
                     started.jobs.extend(self.launch(snapshot, slot, full));
                 }
-            } else if let Some((slot, repairs)) = self.slot_for(uid.as_deref().unwrap_or_default(), repairs) {
+            } else if let Some((slot, repairs)) =
+                self.slot_for(uid.as_deref().unwrap_or_default(), repairs)
+            {
                 let admitted = self.admit(&snapshot.policy, pod, &repairs, &mut started);
-                started.jobs.extend(self.launch(snapshot, slot, vec![admitted]));
+                started
+                    .jobs
+                    .extend(self.launch(snapshot, slot, vec![admitted]));
             } else {
                 started.deferred = true;
             }
@@ -138,40 +180,84 @@ impl Executor {
     }
 
     /// If the pod's last worker is still blocked, only what can free it gets another.
-    fn slot_for<'a>(&self, uid: &str, mut repairs: Vec<&'a Finding>) -> Option<(Slot, Vec<&'a Finding>)> {
+    fn slot_for<'a>(
+        &self,
+        uid: &str,
+        mut repairs: Vec<&'a Finding>,
+    ) -> Option<(Slot, Vec<&'a Finding>)> {
         if let Some(slot) = self.workers.slot(Role::Act, uid) {
             return Some((slot, repairs));
         }
         repairs.retain(|finding| finding.action().is_some_and(Action::frees_a_worker));
-        Some((self.workers.slot(Role::Rescue, uid).filter(|_| !repairs.is_empty())?, repairs))
+        Some((
+            self.workers
+                .slot(Role::Rescue, uid)
+                .filter(|_| !repairs.is_empty())?,
+            repairs,
+        ))
     }
 
-    fn admit(&self, policy: &Policy, pod: Option<&Pod>, findings: &[&Finding], started: &mut Started) -> PodRepairs {
-        let mut admitted = PodRepairs { target: EventTarget::of(pod), findings: Vec::new() };
+    fn admit(
+        &self,
+        policy: &Policy,
+        pod: Option<&Pod>,
+        findings: &[&Finding],
+        started: &mut Started,
+    ) -> PodRepairs {
+        let mut admitted = PodRepairs {
+            target: EventTarget::of(pod),
+            findings: Vec::new(),
+        };
         let timer = &self.recorder.timer;
-        for (finding, action) in findings.iter().filter_map(|finding| Some((*finding, finding.action()?))) {
+        for (finding, action) in findings
+            .iter()
+            .filter_map(|finding| Some((*finding, finding.action()?)))
+        {
             let limit = (!action.is_guard()).then_some(policy.max_repairs_per_minute);
             let low_priority = action.cannot_block() && pod.is_some_and(Pod::is_gone);
-            match self.limiter.lock().admit((finding.key(), action.namespace()), limit, low_priority, Instant::now()) {
+            match self.limiter.lock().admit(
+                (finding.key(), action.namespace()),
+                limit,
+                low_priority,
+                Instant::now(),
+            ) {
                 Admission::Go(tries) => admitted.findings.push((finding.clone(), tries)),
-                Admission::Later(due) => timer.sweep_within((due - Instant::now()).max(SOONEST_RETRY)),
+                Admission::Later(due) => {
+                    timer.sweep_within((due - Instant::now()).max(SOONEST_RETRY))
+                }
                 Admission::OverLimit => started.over_limit = true,
             }
         }
         admitted
     }
 
-    fn launch(&self, snapshot: &Snapshot, slot: Slot, mut repairs: Vec<PodRepairs>) -> Option<Running> {
+    fn launch(
+        &self,
+        snapshot: &Snapshot,
+        slot: Slot,
+        mut repairs: Vec<PodRepairs>,
+    ) -> Option<Running> {
         repairs.retain(|pod| !pod.findings.is_empty());
         repairs.first()?;
-        let order =
-            |pod: &PodRepairs| Order { pod: pod.findings[0].0.pod.clone(), actions: pod.actions().cloned().collect() };
+        let order = |pod: &PodRepairs| Order {
+            pod: pod.findings[0].0.pod.clone(),
+            actions: pod.actions().cloned().collect(),
+        };
         let orders: Vec<_> = repairs.iter().map(order).collect();
-        let uids: HashSet<_> = orders.iter().map(|order| Some(order.pod.as_ref()?.uid.clone())).collect();
+        let uids: HashSet<_> = orders
+            .iter()
+            .map(|order| Some(order.pod.as_ref()?.uid.clone()))
+            .collect();
         self.busy.lock().extend(uids.iter().cloned());
-        let busy = scopeguard::guard(self.busy.clone(), move |all| all.lock().retain(|uid| !uids.contains(uid)));
-        let job =
-            Job { layout: snapshot.layout.clone(), run_dir: self.settings.run_dir(), observed: snapshot.now, orders };
+        let busy = scopeguard::guard(self.busy.clone(), move |all| {
+            all.lock().retain(|uid| !uids.contains(uid))
+        });
+        let job = Job {
+            layout: snapshot.layout.clone(),
+            run_dir: self.settings.run_dir(),
+            observed: snapshot.now,
+            orders,
+        };
         let recorder = self.recorder.clone();
         Some(tokio::spawn(async move {
             let count = job.orders.iter().map(|order| order.actions.len()).sum();
@@ -204,7 +290,10 @@ impl Executor {
 
     /// The answer changes nothing by itself: the next pass decides what follows from it.
     fn call_driver(&self, call: PodRepairs) -> Option<Running> {
-        let Some(Action::AskDriver(finished, mount, volume)) = call.actions().next().cloned() else { return None };
+        let Some(Action::AskDriver(finished, mount, volume)) = call.actions().next().cloned()
+        else {
+            return None;
+        };
         let cache = self.cache.clone();
         let recorder = self.recorder.clone();
         let root = self.settings.kubelet_root.clone();
@@ -213,13 +302,25 @@ impl Executor {
             let call = vec![call];
             let path = root.join("pods").join(finished.uid()).join(&mount);
             let (answer, outcome) = match recorder.begin(&call).await {
-                Ok(()) => (driver::unpublish(&root, &volume, &path).await, Outcome::Unneeded),
-                Err(error) => (DriverAnswer::Busy("it could not be asked".into()), Outcome::Failed(error.to_string())),
+                Ok(()) => (
+                    driver::unpublish(&root, &volume, &path).await,
+                    Outcome::Unneeded,
+                ),
+                Err(error) => (
+                    DriverAnswer::Busy("it could not be asked".into()),
+                    Outcome::Failed(error.to_string()),
+                ),
             };
             cache.note_drivers_answer(finished.uid(), &mount, answer);
             recorder.end(call, vec![outcome]).await
         });
-        Some(tokio::spawn(async { timeout(DRIVER_WAIT, called).await.ok().and_then(Result::ok).unwrap_or_default() }))
+        Some(tokio::spawn(async {
+            timeout(DRIVER_WAIT, called)
+                .await
+                .ok()
+                .and_then(Result::ok)
+                .unwrap_or_default()
+        }))
     }
 }
 

@@ -28,7 +28,9 @@ mod tests {
         let began = tokio::time::Instant::now();
         until_standing_by(folder.path()).await;
         assert_eq!(began.elapsed(), Duration::ZERO);
-        let _acting = agent::try_lock(folder.path(), agent::ACTING).unwrap().unwrap();
+        let _acting = agent::try_lock(folder.path(), agent::ACTING)
+            .unwrap()
+            .unwrap();
         until_standing_by(folder.path()).await;
         assert_eq!(began.elapsed().as_secs(), 30);
     }

@@ -25,7 +25,9 @@ pub async fn next_settings(settings: &Settings, mut starts: KubeletStarts) -> Se
     loop {
         let start = starts.borrow_and_update().clone();
         let current = settings.clone();
-        let rediscover = move || Ok(start.and_then(|start| current.after_kubelet_start(start.endpoint.as_deref())));
+        let rediscover = move || {
+            Ok(start.and_then(|start| current.after_kubelet_start(start.endpoint.as_deref())))
+        };
         if let Ok(Some(next)) = blocking(rediscover).await {
             tracing::info!(node = next.node_name, root = %next.kubelet_root.display(), "following the kubelet's settings");
             return next;
@@ -51,7 +53,9 @@ impl Bypass {
             let endpoint = self.other_endpoint().await;
             self.metrics.proxy_bypassed.set(endpoint.is_some().into());
             match endpoint {
-                Some(endpoint) if since.get_or_insert_with(Instant::now).elapsed() >= BYPASSED_FOR_LONG => {
+                Some(endpoint)
+                    if since.get_or_insert_with(Instant::now).elapsed() >= BYPASSED_FOR_LONG =>
+                {
                     self.reporter.proxy_bypassed(&endpoint);
                 }
                 Some(_) => {}
@@ -68,6 +72,10 @@ impl Bypass {
             _ => ProxyStatus::listening(&self.settings.run_dir(), &self.settings.listen).await?,
         };
         let start = self.starts.borrow().clone()?;
-        if start.bypasses(&proxy) { start.endpoint } else { None }
+        if start.bypasses(&proxy) {
+            start.endpoint
+        } else {
+            None
+        }
     }
 }

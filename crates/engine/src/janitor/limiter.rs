@@ -35,13 +35,23 @@ pub enum Admission {
 
 impl RepairLimiter {
     /// A `low_priority` repair may use only half of the limit, so that thousands of old folders hold up no stuck pod.
-    pub fn admit(&mut self, key: Key, limit: Option<u32>, low_priority: bool, now: Instant) -> Admission {
+    pub fn admit(
+        &mut self,
+        key: Key,
+        limit: Option<u32>,
+        low_priority: bool,
+        now: Instant,
+    ) -> Admission {
         let (tries, due) = self.tries.get(&key).copied().unwrap_or((0, now));
         if due > now {
             return Admission::Later(due);
         }
-        if let Some(limit) = limit.filter(|_| self.is_limited).map(|limit| limit as usize) {
-            self.recent.drain(..self.recent.partition_point(|at| now - *at >= WINDOW));
+        if let Some(limit) = limit
+            .filter(|_| self.is_limited)
+            .map(|limit| limit as usize)
+        {
+            self.recent
+                .drain(..self.recent.partition_point(|at| now - *at >= WINDOW));
             if self.recent.len() >= limit {
                 return Admission::OverLimit;
             }
@@ -51,9 +61,11 @@ impl RepairLimiter {
             }
             self.recent.push_back(now);
         }
-        let back_off =
-            tries.checked_sub(FREE_TRIES).map_or(Duration::ZERO, |over| Duration::from_secs(1 << over.min(6)));
-        self.tries.insert(key, (tries + 1, now + back_off.min(LONGEST_BACK_OFF)));
+        let back_off = tries
+            .checked_sub(FREE_TRIES)
+            .map_or(Duration::ZERO, |over| Duration::from_secs(1 << over.min(6)));
+        self.tries
+            .insert(key, (tries + 1, now + back_off.min(LONGEST_BACK_OFF)));
         Admission::Go(tries + 1)
     }
 
@@ -76,9 +88,14 @@ mod tests {
     fn a_repair_that_keeps_being_due_backs_off() {
         let mut limiter = RepairLimiter::new(true);
         let now = Instant::now();
-        let answers: Vec<_> = (0..4).map(|_| limiter.admit(key(0), None, false, now)).collect();
+        let answers: Vec<_> = (0..4)
+            .map(|_| limiter.admit(key(0), None, false, now))
+            .collect();
         let later = Admission::Later(now + Duration::from_secs(1));
-        assert_eq!(answers, [Admission::Go(1), Admission::Go(2), Admission::Go(3), later]);
+        assert_eq!(
+            answers,
+            [Admission::Go(1), Admission::Go(2), Admission::Go(3), later]
+        );
     }
 
     #[test]
@@ -86,7 +103,13 @@ mod tests {
         let mut limiter = RepairLimiter::new(true);
         let now = Instant::now();
         let mut admitted = |pods: std::ops::Range<u32>, low_priority, at| {
-            pods.filter(|pod| matches!(limiter.admit(key(*pod), Some(200), low_priority, at), Admission::Go(_))).count()
+            pods.filter(|pod| {
+                matches!(
+                    limiter.admit(key(*pod), Some(200), low_priority, at),
+                    Admission::Go(_)
+                )
+            })
+            .count()
         };
         assert_eq!(admitted(0..1000, true, now), 100);
         assert_eq!(admitted(1000..2000, false, now), 100);

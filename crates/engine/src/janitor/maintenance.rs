@@ -57,29 +57,56 @@ impl Maintenance {
 
     fn tidy(&mut self, caller: Caller, settings: &Settings, snapshot: &Snapshot, guard: Guard) {
         let layout = &snapshot.layout;
-        let calls: Vec<_> = snapshot.pods.iter().flat_map(|pod| pod.calls.clone()).collect();
+        let calls: Vec<_> = snapshot
+            .pods
+            .iter()
+            .flat_map(|pod| pod.calls.clone())
+            .collect();
         let news = (snapshot.policy.clone(), calls.clone(), guard.clone());
         if self.announced.as_ref() != Some(&news) {
             let Policy { mode, patience, .. } = snapshot.policy;
             let listen = settings.listen.clone();
             let metrics_address = Some(settings.metrics_address);
-            let guard_error = if let Guard::Failed(why) = guard { Some(why) } else { None };
+            let guard_error = if let Guard::Failed(why) = guard {
+                Some(why)
+            } else {
+                None
+            };
             let saved = match caller {
-                Caller::Agent => AgentStatus { mode, patience, guard_error }.save(&settings.run_dir()),
-                _ => ProxyStatus { listen, mode, patience, metrics_address, calls: Some(calls) }
-                    .save(&settings.run_dir()),
+                Caller::Agent => AgentStatus {
+                    mode,
+                    patience,
+                    guard_error,
+                }
+                .save(&settings.run_dir()),
+                _ => ProxyStatus {
+                    listen,
+                    mode,
+                    patience,
+                    metrics_address,
+                    calls: Some(calls),
+                }
+                .save(&settings.run_dir()),
             };
             self.announced = saved.ok().map(|()| news);
         }
-        let known: HashSet<_> = snapshot.pods.iter().map(|pod| pod.id.uid.as_str()).collect();
+        let known: HashSet<_> = snapshot
+            .pods
+            .iter()
+            .map(|pod| pod.id.uid.as_str())
+            .collect();
         self.saved.retain(|uid| known.contains(uid.as_str()));
         for pod in snapshot.pods.iter().filter(|pod| pod.has_ready_sandbox()) {
-            if !self.saved.contains(&pod.id.uid) && vol_data::save(&settings.state_dir, layout, &pod.id.uid).is_ok() {
+            if !self.saved.contains(&pod.id.uid)
+                && vol_data::save(&settings.state_dir, layout, &pod.id.uid).is_ok()
+            {
                 self.saved.insert(pod.id.uid.clone());
             }
         }
         vol_data::prune(&settings.state_dir, layout);
-        lock::prune(&settings.run_dir(), |uid| known.contains(uid) || layout.pod(uid).exists());
+        lock::prune(&settings.run_dir(), |uid| {
+            known.contains(uid) || layout.pod(uid).exists()
+        });
         if snapshot.policy.parks() {
             let _ = home::prepare(layout);
         }
@@ -91,17 +118,32 @@ impl Maintenance {
 
     fn measure(&mut self, metrics: &Metrics, snapshot: &Snapshot) {
         let layout = &snapshot.layout;
-        let Ok(parked) = parked::list(layout) else { return };
-        let counts = [parked.len(), std::fs::read_dir(layout.quarantine()).map_or(0, Iterator::count)];
-        if self.measured.is_some_and(|(at, before)| before == counts && at.elapsed() < MEASURE_INTERVAL) {
+        let Ok(parked) = parked::list(layout) else {
+            return;
+        };
+        let counts = [
+            parked.len(),
+            std::fs::read_dir(layout.quarantine()).map_or(0, Iterator::count),
+        ];
+        if self
+            .measured
+            .is_some_and(|(at, before)| before == counts && at.elapsed() < MEASURE_INTERVAL)
+        {
             return;
         }
         self.measured = Some((Instant::now(), counts));
         metrics.parked_volumes.set(counts[0] as i64);
-        metrics.parked_bytes.set(walk::size(&layout.parked(), &mut { FILES_MEASURED }) as i64);
+        metrics
+            .parked_bytes
+            .set(walk::size(&layout.parked(), &mut { FILES_MEASURED }) as i64);
         let items = quarantine::list(layout).unwrap_or_default();
         let mut budget = FILES_MEASURED;
         metrics.quarantined_items.set(items.len() as i64);
-        metrics.quarantined_bytes.set(items.iter().map(|item| walk::size(&item.path, &mut budget) as i64).sum());
+        metrics.quarantined_bytes.set(
+            items
+                .iter()
+                .map(|item| walk::size(&item.path, &mut budget) as i64)
+                .sum(),
+        );
     }
 }

@@ -58,14 +58,29 @@ impl Janitor {
         starts: KubeletStarts,
         shutdown: CancellationToken,
     ) -> io::Result<Self> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
         let inside = runtime.enter();
         let parts = Parts::new(settings, metrics, Caller::Proxy);
-        let Parts { engine, observer, parking, policy, recorder, timer, .. } = &parts;
+        let Parts {
+            engine,
+            observer,
+            parking,
+            policy,
+            recorder,
+            timer,
+            ..
+        } = &parts;
         let janitor = Self {
             policies: policy.subscribe(),
             volumes: parking.clone(),
-            repairs: TeardownRepairs::new(engine.clone(), observer.clone(), recorder.clone(), timer.clone()),
+            repairs: TeardownRepairs::new(
+                engine.clone(),
+                observer.clone(),
+                recorder.clone(),
+                timer.clone(),
+            ),
         };
         runtime.spawn(shutdown.run_until_cancelled_owned(parts.run(starts)));
         drop(inside);
@@ -76,7 +91,11 @@ impl Janitor {
 }
 
 /// For when the janitor cannot be trusted. It runs on the caller's thread, and makes no pass.
-pub fn parking_only(settings: &Settings, metrics: &Metrics, shutdown: CancellationToken) -> Arc<Parking> {
+pub fn parking_only(
+    settings: &Settings,
+    metrics: &Metrics,
+    shutdown: CancellationToken,
+) -> Arc<Parking> {
     let parts = Parts::new(settings, metrics, Caller::Proxy);
     tokio::spawn(shutdown.run_until_cancelled_owned(parts.gate_owner().run()));
     parts.parking
@@ -103,33 +122,74 @@ impl Parts {
     }
 
     /// Engines that share a reporter share its limit on events.
-    fn reporting_to(reporter: Option<Arc<Reporter>>, settings: &Settings, metrics: &Metrics, caller: Caller) -> Self {
+    fn reporting_to(
+        reporter: Option<Arc<Reporter>>,
+        settings: &Settings,
+        metrics: &Metrics,
+        caller: Caller,
+    ) -> Self {
         let is_command = caller == Caller::Command;
         let settings = Arc::new(settings.clone());
         let workers = Workers::default();
         let timer = Arc::<SweepTimer>::default();
         let observer = Arc::new(Observer::new(settings.clone(), workers.clone(), caller));
-        let reporter = reporter.unwrap_or_else(|| Reporter::new(&settings.node_name, observer.cluster().link()).into());
+        let reporter = reporter.unwrap_or_else(|| {
+            Reporter::new(&settings.node_name, observer.cluster().link()).into()
+        });
         let recorder = Arc::new(Recorder::new(
             reporter.clone(),
             metrics.clone(),
             settings.action_log().by(caller.into()),
             timer.clone(),
         ));
-        let policy = Arc::new(LivePolicy::new(settings.policy.clone(), reporter.clone(), metrics.clone()));
-        let parking =
-            Parking::new(settings.clone(), policy.configured(), observer.clone(), recorder.clone(), timer.clone());
+        let policy = Arc::new(LivePolicy::new(
+            settings.policy.clone(),
+            reporter.clone(),
+            metrics.clone(),
+        ));
+        let parking = Parking::new(
+            settings.clone(),
+            policy.configured(),
+            observer.clone(),
+            recorder.clone(),
+            timer.clone(),
+        );
         let parking = Arc::new(parking);
         let cache = observer.cache().clone();
         let limiter = RepairLimiter::new(!is_command).into();
-        let executor =
-            Executor::new(settings.clone(), cache, parking.clone(), recorder.clone(), workers.clone(), limiter);
+        let executor = Executor::new(
+            settings.clone(),
+            cache,
+            parking.clone(),
+            recorder.clone(),
+            workers.clone(),
+            limiter,
+        );
         // A command shows its findings on the terminal instead.
         let warns = !is_command;
         let agent = (caller == Caller::Proxy).then(|| settings.run_dir());
-        let engine = Arc::new(Engine::new(observer.clone(), policy.clone(), executor, recorder.clone(), warns, agent));
+        let engine = Arc::new(Engine::new(
+            observer.clone(),
+            policy.clone(),
+            executor,
+            recorder.clone(),
+            warns,
+            agent,
+        ));
         let metrics = metrics.clone();
-        Self { settings, engine, observer, parking, policy, recorder, reporter, timer, workers, metrics, caller }
+        Self {
+            settings,
+            engine,
+            observer,
+            parking,
+            policy,
+            recorder,
+            reporter,
+            timer,
+            workers,
+            metrics,
+            caller,
+        }
     }
 
     fn gate_owner(&self) -> gate::Owner {
@@ -147,10 +207,24 @@ impl Parts {
     /// What the agent and the proxy both do for as long as they look after the node.
     async fn run(self, starts: KubeletStarts) {
         let gate = self.gate_owner();
-        let Self { settings, engine, observer, policy, reporter, timer, workers, metrics, caller, .. } = self;
+        let Self {
+            settings,
+            engine,
+            observer,
+            policy,
+            reporter,
+            timer,
+            workers,
+            metrics,
+            caller,
+            ..
+        } = self;
         metrics.set_mode(settings.policy.mode);
         let on_change = timer.clone();
-        let pods = observer.cluster().clone().watch(move || on_change.sweep_within(Duration::ZERO));
+        let pods = observer
+            .cluster()
+            .clone()
+            .watch(move || on_change.sweep_within(Duration::ZERO));
         let bypass = Bypass {
             settings: settings.clone(),
             caller,
@@ -158,7 +232,18 @@ impl Parts {
             metrics: metrics.clone(),
             reporter: reporter.clone(),
         };
-        let sweeper = Sweeper { settings, engine, observer, policy, reporter, metrics, timer, workers, caller, starts };
+        let sweeper = Sweeper {
+            settings,
+            engine,
+            observer,
+            policy,
+            reporter,
+            metrics,
+            timer,
+            workers,
+            caller,
+            starts,
+        };
         tokio::join!(gate.run(), pods, bypass.report_for_ever(), sweeper.run());
     }
 }

@@ -34,7 +34,13 @@ pub struct LivePolicy {
 impl LivePolicy {
     pub fn new(policy: Policy, reporter: Arc<Reporter>, metrics: Metrics) -> Self {
         let configured = watch::Sender::new(policy.clone());
-        Self { configured, in_force: watch::Sender::new(policy), last_check: Mutex::default(), reporter, metrics }
+        Self {
+            configured,
+            in_force: watch::Sender::new(policy),
+            last_check: Mutex::default(),
+            reporter,
+            metrics,
+        }
     }
 
     pub fn current(&self) -> Policy {
@@ -75,7 +81,10 @@ impl LivePolicy {
     }
 
     pub fn note_check(&self, is_shared: bool) {
-        let before = self.last_check.lock().replace(NamespaceCheck { made: Instant::now(), is_shared });
+        let before = self.last_check.lock().replace(NamespaceCheck {
+            made: Instant::now(),
+            is_shared,
+        });
         if !is_shared && before.is_none_or(|check| check.is_shared) {
             self.reporter.relay_only(
                 "cri-janitor only relays and parks: it is not in the runtime's mount namespace, or not in its PID \

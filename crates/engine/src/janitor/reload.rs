@@ -20,7 +20,12 @@ pub struct Reloader {
 
 impl Reloader {
     /// If a change awaits its second read, this returns how soon to call again.
-    pub fn reload(&mut self, policy: &LivePolicy, reporter: &Reporter, metrics: &Metrics) -> Option<Duration> {
+    pub fn reload(
+        &mut self,
+        policy: &LivePolicy,
+        reporter: &Reporter,
+        metrics: &Metrics,
+    ) -> Option<Duration> {
         let again = self.file.refresh(Instant::now());
         let saved = self.file.save();
         if let (false, Err(error)) = (self.cannot_save, &saved) {
@@ -36,7 +41,8 @@ impl Reloader {
                 tracing::info!("the config file is in use again");
                 self.told = None;
             }
-            (Some(trouble), Some((told, at))) if trouble == *told && at.elapsed() < REPEAT_AFTER => {}
+            (Some(trouble), Some((told, at)))
+                if trouble == *told && at.elapsed() < REPEAT_AFTER => {}
             (Some(trouble), _) => {
                 reporter.config_unusable(&trouble);
                 self.told = Some((trouble, Instant::now()));

@@ -24,7 +24,12 @@ pub struct Rest<S> {
 
 impl<S: PartialEq> Rest<S> {
     pub fn new(now: Instant) -> Self {
-        Self { signs: None, findings: 0, changed: now, until: now }
+        Self {
+            signs: None,
+            findings: 0,
+            changed: now,
+            until: now,
+        }
     }
 
     /// Signs that could not be read count as a change.
@@ -40,7 +45,9 @@ impl<S: PartialEq> Rest<S> {
     /// After a sweep that succeeded. The longer that trouble has stayed the same, the longer is the rest.
     pub fn swept(&mut self, findings: &[Finding], is_calm: bool, now: Instant) {
         let mut hasher = DefaultHasher::new();
-        findings.iter().for_each(|finding| (finding.key(), finding.verdict).hash(&mut hasher));
+        findings
+            .iter()
+            .for_each(|finding| (finding.key(), finding.verdict).hash(&mut hasher));
         if std::mem::replace(&mut self.findings, hasher.finish()) != self.findings {
             self.changed = now;
         }
@@ -79,8 +86,14 @@ mod tests {
     #[test]
     fn a_calm_node_rests_until_a_sign_or_a_call() {
         assert_eq!(sweeps(true, |_| (Some(0), false)), [0, 20, 320, 620]);
-        assert_eq!(sweeps(true, |second| (Some(u8::from(second >= 100)), false)), [0, 20, 100, 120, 420, 720]);
-        assert_eq!(sweeps(true, |second| (Some(0), second == 100)), [0, 20, 100, 120, 420, 720]);
+        assert_eq!(
+            sweeps(true, |second| (Some(u8::from(second >= 100)), false)),
+            [0, 20, 100, 120, 420, 720]
+        );
+        assert_eq!(
+            sweeps(true, |second| (Some(0), second == 100)),
+            [0, 20, 100, 120, 420, 720]
+        );
     }
 
     #[test]

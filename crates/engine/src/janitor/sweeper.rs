@@ -61,7 +61,8 @@ impl Sweeper {
     pub async fn run(self) {
         let condition = watch::Sender::new(None);
         let link = self.observer.cluster().link();
-        let keep_condition = condition::keep(self.settings.node_name.clone(), link, condition.subscribe());
+        let keep_condition =
+            condition::keep(self.settings.node_name.clone(), link, condition.subscribe());
         tokio::join!(keep_condition, self.sweep_for_ever(&condition));
     }
 
@@ -75,7 +76,11 @@ impl Sweeper {
             if let Some(wait) = reloader.reload(&self.policy, &self.reporter, &self.metrics) {
                 self.timer.sweep_within(wait);
             }
-            let signs = self.observer.signs().await.map(|signs| (signs, self.policy.current()));
+            let signs = self
+                .observer
+                .signs()
+                .await
+                .map(|signs| (signs, self.policy.current()));
             if self.leaves_it_to_the_agent() {
                 rest = Rest::new(began);
             } else if rest.needs_a_sweep(signs, was_asked, began) {
@@ -87,20 +92,31 @@ impl Sweeper {
                 self.publish_stuck_pods(&sweeps);
             }
             sweeps.maintenance.trim_heap();
-            self.metrics.api_server_reachable.set(i64::from(self.has_api()));
-            self.metrics.blocked_workers.set(self.workers.blocked() as i64);
+            self.metrics
+                .api_server_reachable
+                .set(i64::from(self.has_api()));
+            self.metrics
+                .blocked_workers
+                .set(self.workers.blocked() as i64);
             let took = began.elapsed();
             // However much is going on, sweeps leave the node at least as much time as they take.
             let pause = took.clamp(Duration::from_millis(20), Duration::from_millis(300));
             sleep(pause).await;
-            was_asked = self.timer.wait(SWEEP_INTERVAL - pause + (took * 5).min(SWEEP_INTERVAL * 2)).await;
+            was_asked = self
+                .timer
+                .wait(SWEEP_INTERVAL - pause + (took * 5).min(SWEEP_INTERVAL * 2))
+                .await;
         }
     }
 
     /// For a proxy that the kubelet does not call.
     fn leaves_it_to_the_agent(&self) -> bool {
         self.caller == Caller::Proxy
-            && self.starts.borrow().as_ref().is_some_and(|start| start.bypasses(&self.settings.listen))
+            && self
+                .starts
+                .borrow()
+                .as_ref()
+                .is_some_and(|start| start.bypasses(&self.settings.listen))
             && agent::is_acting(&self.settings.run_dir())
     }
 
@@ -108,7 +124,11 @@ impl Sweeper {
     async fn sweep(&self, sweeps: &mut Sweeps, rest: &mut Rest<impl PartialEq>) -> Option<State> {
         let is_thorough = self.has_api() && take_turn(&mut sweeps.next_thorough, THOROUGH_INTERVAL);
         let scope = Scope {
-            depth: if is_thorough { Depth::Thorough } else { Depth::Overdue },
+            depth: if is_thorough {
+                Depth::Thorough
+            } else {
+                Depth::Overdue
+            },
             strays: self.has_api() && self.timer.take_turn_for_strays(),
             api_wait: API_WAIT,
             ..Scope::default()
@@ -122,22 +142,33 @@ impl Sweeper {
             Err(error) => return self.failed(sweeps, began, format!("{error:#}")),
         };
         if started.over_limit && !sweeps.is_paused {
-            self.reporter.paused(plan.snapshot.policy.max_repairs_per_minute);
+            self.reporter
+                .paused(plan.snapshot.policy.max_repairs_per_minute);
         }
         sweeps.failing = None;
         sweeps.is_paused = started.over_limit;
         self.metrics.repairs_paused.set(i64::from(sweeps.is_paused));
         self.metrics.sweeps.inc();
-        self.metrics.health.lock().swept(plan.snapshot.api_error.clone().map_or(Ok(()), Err));
+        self.metrics
+            .health
+            .lock()
+            .swept(plan.snapshot.api_error.clone().map_or(Ok(()), Err));
         self.set_timer(&plan);
         if started.over_limit || started.deferred {
             self.timer.sweep_within(SWEEP_INTERVAL * 3);
         }
         self.observer.watch_processes_of(&plan.snapshot);
-        rest.swept(&plan.findings, timing::is_calm(&plan.snapshot, &plan.findings), Instant::now());
+        rest.swept(
+            &plan.findings,
+            timing::is_calm(&plan.snapshot, &plan.findings),
+            Instant::now(),
+        );
         let stuck = self.count_stuck_pods(sweeps, &plan);
         let state = plan.snapshot.api_error.is_none().then_some(stuck);
-        sweeps.maintenance.after_sweep(self.caller, &self.settings, &self.metrics, plan.snapshot).await;
+        sweeps
+            .maintenance
+            .after_sweep(self.caller, &self.settings, &self.metrics, plan.snapshot)
+            .await;
         state
     }
 
@@ -161,22 +192,43 @@ impl Sweeper {
 
     fn count_stuck_pods(&self, sweeps: &mut Sweeps, Plan { snapshot, findings }: &Plan) -> State {
         let stuck = stuck_pods(snapshot, findings);
-        sweeps.stuck = stuck.iter().map(|(pod, cause)| (*cause, pod.deadline())).collect();
+        sweeps.stuck = stuck
+            .iter()
+            .map(|(pod, cause)| (*cause, pod.deadline()))
+            .collect();
         self.publish_stuck_pods(sweeps);
-        self.metrics.set_needs(&Vec::from_iter(stuck.iter().map(|(pod, _)| Need::of(pod, findings))));
-        State::Stuck(stuck.into_iter().map(|(pod, cause)| (pod.id.clone(), cause)).collect())
+        self.metrics.set_needs(&Vec::from_iter(
+            stuck.iter().map(|(pod, _)| Need::of(pod, findings)),
+        ));
+        State::Stuck(
+            stuck
+                .into_iter()
+                .map(|(pod, cause)| (pod.id.clone(), cause))
+                .collect(),
+        )
     }
 
     /// Their ages grow between sweeps too.
     fn publish_stuck_pods(&self, sweeps: &Sweeps) {
-        let age = |deadline: &Option<SystemTime>| deadline.and_then(|it| it.elapsed().ok()).unwrap_or_default();
-        self.metrics.set_stuck_pods(sweeps.stuck.iter().map(|(cause, deadline)| (cause.into(), age(deadline))));
+        let age = |deadline: &Option<SystemTime>| {
+            deadline
+                .and_then(|it| it.elapsed().ok())
+                .unwrap_or_default()
+        };
+        self.metrics.set_stuck_pods(
+            sweeps
+                .stuck
+                .iter()
+                .map(|(cause, deadline)| (cause.into(), age(deadline))),
+        );
     }
 
     fn set_timer(&self, Plan { snapshot, findings }: &Plan) {
         let until = |time: SystemTime| time.duration_since(SystemTime::now()).unwrap_or_default();
-        for wait in
-            timing::next_change(snapshot, findings).map(until).into_iter().chain(timing::poll_interval(snapshot))
+        for wait in timing::next_change(snapshot, findings)
+            .map(until)
+            .into_iter()
+            .chain(timing::poll_interval(snapshot))
         {
             self.timer.sweep_within(wait);
         }

@@ -51,7 +51,10 @@ impl TeardownHooks for TeardownRepairs {
             return false;
         }
         self.repair_briefly(id).await;
-        self.cache().uid_of(id).and_then(|uid| self.recorder.last_repair(&uid)).is_some_and(|at| at >= sent)
+        self.cache()
+            .uid_of(id)
+            .and_then(|uid| self.recorder.last_repair(&uid))
+            .is_some_and(|at| at >= sent)
     }
 
     fn retry_failed(&self, id: &str, error: &Status) {
@@ -66,12 +69,21 @@ impl TeardownHooks for TeardownRepairs {
             return;
         }
         if call != Teardown::StopSandbox {
-            let forget_call =
-                |stop: &mut StopRecord| *stop = StopRecord { succeeded: stop.succeeded, ..<_>::default() };
+            let forget_call = |stop: &mut StopRecord| {
+                *stop = StopRecord {
+                    succeeded: stop.succeeded,
+                    ..<_>::default()
+                }
+            };
             return self.cache().update_stop(id, forget_call);
         }
         // The kubelet takes NotFound for success, though CNI DEL may not have run.
-        self.cache().update_stop(id, |stop| *stop = StopRecord { succeeded: result.is_ok(), ..StopRecord::default() });
+        self.cache().update_stop(id, |stop| {
+            *stop = StopRecord {
+                succeeded: result.is_ok(),
+                ..StopRecord::default()
+            }
+        });
         self.repair_if(id, Cache::has_leftovers).await;
         self.detach_hung_volumes(id).await;
         self.timer.sweep_within(Duration::from_millis(20));
@@ -91,10 +103,15 @@ impl TeardownHooks for TeardownRepairs {
         let cache = self.cache().clone();
         let sandbox = sandbox.to_owned();
         self.hold(async move {
-            let error = RuntimeError::new(StopErrorKind::NetnsFile, "its status fails on the netns file");
+            let error = RuntimeError::new(
+                StopErrorKind::NetnsFile,
+                "its status fails on the netns file",
+            );
             cache.update_stop(&sandbox, |stop| _ = stop.error.get_or_insert(error.clone()));
             repair_pod(&engine, &sandbox, Depth::Overdue).await;
-            cache.update_stop(&sandbox, |stop| drop(stop.error.take_if(|noted| *noted == error)));
+            cache.update_stop(&sandbox, |stop| {
+                drop(stop.error.take_if(|noted| *noted == error))
+            });
         })
         .await;
     }
@@ -120,13 +137,16 @@ impl TeardownRepairs {
     /// not. So this is the last moment to free the pod, and it is worth a longer wait than any other repair.
     async fn detach_hung_volumes(&self, sandbox: &str) {
         let has_any = |uid: &String| !self.cache().network_mounts(uid).is_empty();
-        let Some(uid) = self.cache().uid_of(sandbox).filter(has_any) else { return };
+        let Some(uid) = self.cache().uid_of(sandbox).filter(has_any) else {
+            return;
+        };
         let engine = self.engine.clone();
         let observer = self.observer.clone();
         let sandbox = sandbox.to_owned();
         let work = async move {
             let pod = || observer.cache().cached_pod(PodRef::unnamed(uid.clone()));
-            let may_repair = engine.policy().mode != Mode::Observe && pod().is_terminating() && !pod().opted_out;
+            let may_repair =
+                engine.policy().mode != Mode::Observe && pod().is_terminating() && !pod().opted_out;
             if !may_repair || !observer.has_a_hung_network_volume(&uid).await {
                 return;
             }
@@ -147,7 +167,12 @@ impl TeardownRepairs {
         let cache = self.cache().clone();
         let id = sandbox.to_owned();
         let check_and_repair = async {
-            if self.runtime.spawn_blocking(move || is_needed(&cache, &id)).await.unwrap_or(false) {
+            if self
+                .runtime
+                .spawn_blocking(move || is_needed(&cache, &id))
+                .await
+                .unwrap_or(false)
+            {
                 self.repair_briefly(sandbox).await;
             }
         };
@@ -157,7 +182,8 @@ impl TeardownRepairs {
     async fn repair_briefly(&self, task: &str) {
         let engine = self.engine.clone();
         let task = task.to_owned();
-        self.hold(async move { repair_pod(&engine, &task, Depth::Overdue).await }).await;
+        self.hold(async move { repair_pod(&engine, &task, Depth::Overdue).await })
+            .await;
     }
 
     /// Behind a slow runtime it does not wait at all, since every pass would add that delay to a healthy pod's call.
@@ -173,8 +199,14 @@ impl TeardownRepairs {
 /// Makes passes over the task's pod until nothing more is due.
 async fn repair_pod(engine: &Engine, task: &str, depth: Depth) {
     for _ in 0..MOST_PASSES {
-        let scope = Scope { pods: Selection::PodOfTask(task.into()), depth, ..Scope::default() };
-        let Ok((_, started)) = engine.pass(scope).await else { return };
+        let scope = Scope {
+            pods: Selection::PodOfTask(task.into()),
+            depth,
+            ..Scope::default()
+        };
+        let Ok((_, started)) = engine.pass(scope).await else {
+            return;
+        };
         if started.deferred {
             sleep(Duration::from_millis(100)).await;
         } else if !any_done(&started.attempts().await) {
@@ -192,8 +224,17 @@ mod tests {
     use crate::janitor::Parts;
 
     fn hooks_in(folder: &tempfile::TempDir) -> TeardownRepairs {
-        let Parts { engine, observer, recorder, timer, .. } =
-            Parts::new(&Settings::inside(folder.path()), &Default::default(), crate::observe::Caller::Proxy);
+        let Parts {
+            engine,
+            observer,
+            recorder,
+            timer,
+            ..
+        } = Parts::new(
+            &Settings::inside(folder.path()),
+            &Default::default(),
+            crate::observe::Caller::Proxy,
+        );
         TeardownRepairs::new(engine, observer, recorder, timer)
     }
 
@@ -204,7 +245,8 @@ mod tests {
         let hooks = hooks_in(&folder);
         let call = hooks.repair_if("sandbox", |_, _| *IS_NEEDED.wait());
         // The paused clock does not move by itself while a thread blocks.
-        let (ended, ()) = tokio::join!(biased; timeout(HOLD * 2, call), tokio::time::advance(HOLD * 3));
+        let (ended, ()) =
+            tokio::join!(biased; timeout(HOLD * 2, call), tokio::time::advance(HOLD * 3));
         IS_NEEDED.get_or_init(|| false);
         ended.unwrap();
     }
@@ -216,6 +258,8 @@ mod tests {
         let began = Instant::now();
         hooks.hold(async { panic!("a fault in the planner") }).await;
         assert_eq!(began.elapsed(), Duration::ZERO);
-        timeout(HOLD * 2, hooks.hold(std::future::pending())).await.unwrap();
+        timeout(HOLD * 2, hooks.hold(std::future::pending()))
+            .await
+            .unwrap();
     }
 }

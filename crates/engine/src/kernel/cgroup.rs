@@ -13,60 +13,110 @@ use planner::model::NodePath;
 fn unless_gone<T>(path: &Path, call: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<Option<T>> {
     match call(path) {
         // A threaded cgroup has no list: its processes are in that of its parent.
-        Err(error) if super::is_any_of(&error, &[Errno::ENOENT, Errno::ENODEV, Errno::EOPNOTSUPP]) => Ok(None),
+        Err(error)
+            if super::is_any_of(&error, &[Errno::ENOENT, Errno::ENODEV, Errno::EOPNOTSUPP]) =>
+        {
+            Ok(None)
+        }
         result => result.map(Some).doing("read", NodePath::from(path)),
     }
 }
 
 pub fn members(cgroup: &Path) -> io::Result<Vec<i32>> {
-    let pids = unless_gone(&cgroup.join("cgroup.procs"), |path| fs::read_to_string(path))?;
-    pids.iter().flat_map(|pids| pids.lines()).map(|pid| pid.parse().map_err(io::Error::other)).collect()
+    let pids = unless_gone(&cgroup.join("cgroup.procs"), |path| {
+        fs::read_to_string(path)
+    })?;
+    pids.iter()
+        .flat_map(|pids| pids.lines())
+        .map(|pid| pid.parse().map_err(io::Error::other))
+        .collect()
 }
 
 pub fn children(cgroup: &Path) -> io::Result<Vec<PathBuf>> {
     let folder = |entry: fs::DirEntry| Ok(entry.file_type()?.is_dir().then(|| entry.path()));
-    let list = |path: &Path| fs::read_dir(path)?.filter_map(|entry| entry.and_then(folder).transpose()).collect();
+    let list = |path: &Path| {
+        fs::read_dir(path)?
+            .filter_map(|entry| entry.and_then(folder).transpose())
+            .collect()
+    };
     Ok(unless_gone(cgroup, list)?.unwrap_or_default())
 }
 
 /// By its own setting, not by an ancestor's.
 pub fn is_frozen(cgroup: &Path) -> io::Result<bool> {
-    let is_set = |file| unless_gone(&cgroup.join(file), |path| Ok(fs::read(path)?.starts_with(b"1")));
+    let is_set = |file| {
+        unless_gone(&cgroup.join(file), |path| {
+            Ok(fs::read(path)?.starts_with(b"1"))
+        })
+    };
     Ok(is_set("freezer.self_freezing")? == Some(true) || is_set("cgroup.freeze")? == Some(true))
 }
 
 pub fn thaw(cgroup: &Path) -> io::Result<()> {
     let v1 = cgroup.join("freezer.state");
-    if v1.try_exists()? { fs::write(v1, "THAWED") } else { fs::write(cgroup.join("cgroup.freeze"), "0") }
+    if v1.try_exists()? {
+        fs::write(v1, "THAWED")
+    } else {
+        fs::write(cgroup.join("cgroup.freeze"), "0")
+    }
 }
 
 /// The pod UIDs that a cgroup's name could stand for: `pod<UID>`, or with systemd `kubepods-pod<UID with _>.slice`.
 pub fn pod_uids(name: &str) -> impl Iterator<Item = String> {
-    let (name, systemd) = name.split_once(".slice").map_or((name, false), |(name, _)| (name, true));
+    let (name, systemd) = name
+        .split_once(".slice")
+        .map_or((name, false), |(name, _)| (name, true));
     (name.match_indices("pod"))
         .filter(move |(at, _)| *at == 0 || (systemd && name[..*at].ends_with('-')))
-        .map(move |(at, _)| if systemd { name[at + 3..].replace('_', "-") } else { name[at + 3..].into() })
+        .map(move |(at, _)| {
+            if systemd {
+                name[at + 3..].replace('_', "-")
+            } else {
+                name[at + 3..].into()
+            }
+        })
 }
 
 /// For the text of `/proc/PID/cgroup`.
 pub fn names_a_pod(cgroups: &str) -> bool {
-    cgroups.split(['/', '\n']).flat_map(pod_uids).any(|uid| uid.len() >= 32)
+    cgroups
+        .split(['/', '\n'])
+        .flat_map(pod_uids)
+        .any(|uid| uid.len() >= 32)
 }
 
 /// Moves this process to where PID 1 is, in each hierarchy that is mounted at its usual place.
 pub fn join_those_of_init() -> io::Result<()> {
     let top = Path::new("/sys/fs/cgroup");
-    let unified = if top.join("cgroup.procs").exists() { "" } else { "unified" };
+    let unified = if top.join("cgroup.procs").exists() {
+        ""
+    } else {
+        "unified"
+    };
     let join = |line: &str| {
-        let [_, controllers, path] = line.splitn(3, ':').collect::<Vec<_>>()[..] else { return Ok(()) };
-        let hierarchy = if controllers.is_empty() { unified } else { controllers.trim_start_matches("name=") };
-        let members = top.join(hierarchy).join(path.trim_start_matches('/')).join("cgroup.procs");
+        let [_, controllers, path] = line.splitn(3, ':').collect::<Vec<_>>()[..] else {
+            return Ok(());
+        };
+        let hierarchy = if controllers.is_empty() {
+            unified
+        } else {
+            controllers.trim_start_matches("name=")
+        };
+        let members = top
+            .join(hierarchy)
+            .join(path.trim_start_matches('/'))
+            .join("cgroup.procs");
         let opened = super::if_present(fs::File::options().write(true).open(&members));
-        let joined = opened.and_then(|file| file.map_or(Ok(()), |mut file| io::Write::write_all(&mut file, b"0")));
+        let joined = opened
+            .and_then(|file| file.map_or(Ok(()), |mut file| io::Write::write_all(&mut file, b"0")));
         joined.doing("write", members.display())
     };
     // One that fails does not hold back the others.
-    let joined: Vec<_> = super::process::cgroups(1)?.unwrap_or_default().lines().map(join).collect();
+    let joined: Vec<_> = super::process::cgroups(1)?
+        .unwrap_or_default()
+        .lines()
+        .map(join)
+        .collect();
     joined.into_iter().collect()
 }
 

@@ -43,13 +43,23 @@ impl Dir {
     /// Opens a folder of the node's own, by a path that no pod controls.
     pub fn trusted(path: impl AsRef<Path>) -> io::Result<Self> {
         let path = NodePath::from(path.as_ref());
-        let fd = nix::fcntl::open(&*path, OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty());
-        Ok(Self { fd: fd.doing("open", &path)?, path })
+        let fd = nix::fcntl::open(
+            &*path,
+            OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC,
+            Mode::empty(),
+        );
+        Ok(Self {
+            fd: fd.doing("open", &path)?,
+            path,
+        })
     }
 
     /// The folder that holds a path which no pod controls, and its name there.
     pub fn trusted_parent_of(path: &Path) -> io::Result<(Self, &OsStr)> {
-        let (parent, name) = path.parent().zip(path.file_name()).ok_or(ErrorKind::InvalidInput)?;
+        let (parent, name) = path
+            .parent()
+            .zip(path.file_name())
+            .ok_or(ErrorKind::InvalidInput)?;
         Ok((Self::trusted(parent)?, name))
     }
 
@@ -60,14 +70,24 @@ impl Dir {
     /// Fails with `CrossesDevices` at a mount point.
     pub fn open(&self, relative: impl AsRef<Path>) -> io::Result<Self> {
         let path = self.path.join(&relative);
-        let fd = beneath(self.fd.as_fd(), relative.as_ref(), OFlag::O_DIRECTORY, ResolveFlag::RESOLVE_NO_XDEV);
-        Ok(Self { fd: fd.doing("open", &path)?, path })
+        let fd = beneath(
+            self.fd.as_fd(),
+            relative.as_ref(),
+            OFlag::O_DIRECTORY,
+            ResolveFlag::RESOLVE_NO_XDEV,
+        );
+        Ok(Self {
+            fd: fd.doing("open", &path)?,
+            path,
+        })
     }
 
     /// Opens the folder, making each missing part for root alone.
     pub fn create(&self, relative: impl AsRef<Path>) -> io::Result<Self> {
         let mut names = relative.as_ref().iter();
-        names.try_fold(self.open("")?, |dir, name| dir.make(name, 0o700).and_then(|()| dir.open(name)))
+        names.try_fold(self.open("")?, |dir, name| {
+            dir.make(name, 0o700).and_then(|()| dir.open(name))
+        })
     }
 
     pub fn make(&self, name: &OsStr, mode: u32) -> io::Result<()> {
@@ -79,7 +99,10 @@ impl Dir {
 
     /// The folder that holds `relative`, and its name there.
     pub fn parent_of<'a>(&self, relative: &'a Path) -> io::Result<(Self, &'a OsStr)> {
-        let name = relative.file_name().ok_or(ErrorKind::InvalidInput).doing("open", self.path.join(relative))?;
+        let name = relative
+            .file_name()
+            .ok_or(ErrorKind::InvalidInput)
+            .doing("open", self.path.join(relative))?;
         Ok((self.open(relative.parent().unwrap_or(Path::new("")))?, name))
     }
 
@@ -98,12 +121,22 @@ impl Dir {
 
     /// The names of its folders.
     pub fn folders(&self) -> io::Result<Vec<OsString>> {
-        Ok(self.entries()?.into_iter().filter(|entry| entry.kind == Kind::Dir).map(|entry| entry.name).collect())
+        Ok(self
+            .entries()?
+            .into_iter()
+            .filter(|entry| entry.kind == Kind::Dir)
+            .map(|entry| entry.name)
+            .collect())
     }
 
     /// Whether anything has this name. A mount point counts, and is not entered.
     pub fn has(&self, relative: impl AsRef<Path>) -> io::Result<bool> {
-        match beneath(self.fd.as_fd(), relative.as_ref(), OFlag::empty(), ResolveFlag::RESOLVE_NO_XDEV) {
+        match beneath(
+            self.fd.as_fd(),
+            relative.as_ref(),
+            OFlag::empty(),
+            ResolveFlag::RESOLVE_NO_XDEV,
+        ) {
             Ok(_) | Err(Errno::EXDEV) => Ok(true),
             Err(Errno::ENOENT | Errno::ENOTDIR) => Ok(false),
             Err(errno) => Err(errno).doing("open", self.path.join(relative)),
@@ -114,7 +147,9 @@ impl Dir {
     pub fn try_open(&self, relative: impl AsRef<Path>) -> io::Result<Option<Self>> {
         use ErrorKind::{CrossesDevices, NotADirectory, NotFound};
         match self.open(relative) {
-            Err(error) if matches!(error.kind(), NotFound | NotADirectory | CrossesDevices) => Ok(None),
+            Err(error) if matches!(error.kind(), NotFound | NotADirectory | CrossesDevices) => {
+                Ok(None)
+            }
             opened => opened.map(Some),
         }
     }
@@ -122,8 +157,10 @@ impl Dir {
     /// Whether a rename leads from one to the other. Each subvolume of btrfs has its own device.
     pub fn shares_a_mount_with(&self, other: &Self) -> io::Result<bool> {
         let proc = Self::trusted("/proc")?;
-        let place = |dir: &Self| nix::Result::Ok((mount_id(&proc, dir.as_fd())?, fstat(dir)?.st_dev));
-        Ok(place(self).doing("look at", &self.path)? == place(other).doing("look at", &other.path)?)
+        let place =
+            |dir: &Self| nix::Result::Ok((mount_id(&proc, dir.as_fd())?, fstat(dir)?.st_dev));
+        Ok(place(self).doing("look at", &self.path)?
+            == place(other).doing("look at", &other.path)?)
     }
 
     /// Makes an empty file, which takes no block of the disk. It replaces nothing.
@@ -142,7 +179,9 @@ impl Dir {
     pub fn link_target(&self, name: &OsStr) -> io::Result<Option<NodePath>> {
         match nix::fcntl::readlinkat(&self.fd, name) {
             Err(Errno::EINVAL) => Ok(None),
-            target => target.map(|target| Some(target.into())).doing("read", self.path.join(name)),
+            target => target
+                .map(|target| Some(target.into()))
+                .doing("read", self.path.join(name)),
         }
     }
 
@@ -150,35 +189,56 @@ impl Dir {
     pub fn mount_on(&self, name: &OsStr) -> io::Result<Option<MountId>> {
         let open = |resolve| beneath(self.fd.as_fd(), name.as_ref(), OFlag::empty(), resolve);
         match open(ResolveFlag::RESOLVE_NO_XDEV) {
-            Err(Errno::EXDEV) => Ok(Some(mount_id(&Self::trusted("/proc")?, open(ResolveFlag::empty())?.as_fd())?)),
+            Err(Errno::EXDEV) => Ok(Some(mount_id(
+                &Self::trusted("/proc")?,
+                open(ResolveFlag::empty())?.as_fd(),
+            )?)),
             opened => opened.map(|_| None).doing("open", self.path.join(name)),
         }
     }
 
     /// Opens a regular file or a folder for reading, and never a device or a pipe.
     pub fn open_plain(&self, relative: impl AsRef<Path>) -> io::Result<File> {
-        let opened = beneath(self.fd.as_fd(), relative.as_ref(), OFlag::empty(), ResolveFlag::RESOLVE_NO_XDEV);
+        let opened = beneath(
+            self.fd.as_fd(),
+            relative.as_ref(),
+            OFlag::empty(),
+            ResolveFlag::RESOLVE_NO_XDEV,
+        );
         let reopen = |handle: OwnedFd| match kind(fstat(&handle)?.st_mode) {
             Kind::Other => Err(Errno::EINVAL),
             _ => {
                 let flags = OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
-                nix::fcntl::open(format!("/proc/self/fd/{}", handle.as_raw_fd()).as_str(), flags, Mode::empty())
+                nix::fcntl::open(
+                    format!("/proc/self/fd/{}", handle.as_raw_fd()).as_str(),
+                    flags,
+                    Mode::empty(),
+                )
             }
         };
-        opened.and_then(reopen).map(File::from).doing("open", self.path.join(relative))
+        opened
+            .and_then(reopen)
+            .map(File::from)
+            .doing("open", self.path.join(relative))
     }
 
     pub fn read(&self, relative: impl AsRef<Path>) -> io::Result<Vec<u8>> {
         let file = self.open_plain(&relative)?;
         let mut bytes = Vec::new();
-        file.take(LARGEST_FILE).read_to_end(&mut bytes).doing("read", self.path.join(relative))?;
+        file.take(LARGEST_FILE)
+            .read_to_end(&mut bytes)
+            .doing("read", self.path.join(relative))?;
         Ok(bytes)
     }
 
     /// Replaces the file in one step. With `durable`, its content is on disk first.
     pub fn write(&self, name: impl AsRef<OsStr>, bytes: &[u8], durable: bool) -> io::Result<()> {
         let name = name.as_ref();
-        let draft = OsString::from(format!(".draft-{}-{}", std::process::id(), fastrand::u32(..)));
+        let draft = OsString::from(format!(
+            ".draft-{}-{}",
+            std::process::id(),
+            fastrand::u32(..)
+        ));
         let write = || -> io::Result<()> {
             let mut file = self.make_file(&draft)?;
             io::Write::write_all(&mut file, bytes)?;
@@ -187,32 +247,46 @@ impl Dir {
             }
             Ok(nix::fcntl::renameat(&self.fd, &*draft, &self.fd, name)?)
         };
-        write().inspect_err(|_| _ = self.remove_file(&draft)).doing("write", self.path.join(name))
+        write()
+            .inspect_err(|_| _ = self.remove_file(&draft))
+            .doing("write", self.path.join(name))
     }
 
     /// Never replaces anything.
     pub fn rename(&self, name: &OsStr, to: &Self, new_name: &OsStr) -> io::Result<()> {
-        let renamed = match renameat2(&self.fd, name, &to.fd, new_name, RenameFlags::RENAME_NOREPLACE) {
+        let renamed = match renameat2(
+            &self.fd,
+            name,
+            &to.fd,
+            new_name,
+            RenameFlags::RENAME_NOREPLACE,
+        ) {
             // Old kernels and some filesystems lack the flag.
             Err(Errno::EINVAL | Errno::ENOSYS) if !to.has(new_name)? => {
                 nix::fcntl::renameat(&self.fd, name, &to.fd, new_name)
             }
             renamed => renamed,
         };
-        renamed.doing("rename", format_args!("{} to {}", self.path.join(name), to.path.join(new_name)))
+        renamed.doing(
+            "rename",
+            format_args!("{} to {}", self.path.join(name), to.path.join(new_name)),
+        )
     }
 
     pub fn remove_file(&self, name: impl AsRef<OsStr>) -> io::Result<()> {
-        unlinkat(&self.fd, name.as_ref(), UnlinkatFlags::NoRemoveDir).doing("remove", self.path.join(name.as_ref()))
+        unlinkat(&self.fd, name.as_ref(), UnlinkatFlags::NoRemoveDir)
+            .doing("remove", self.path.join(name.as_ref()))
     }
 
     pub fn remove_empty(&self, name: impl AsRef<OsStr>) -> io::Result<()> {
-        unlinkat(&self.fd, name.as_ref(), UnlinkatFlags::RemoveDir).doing("remove", self.path.join(name.as_ref()))
+        unlinkat(&self.fd, name.as_ref(), UnlinkatFlags::RemoveDir)
+            .doing("remove", self.path.join(name.as_ref()))
     }
 
     fn first_entries(&self, most: usize) -> io::Result<Vec<Entry>> {
         let flags = OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
-        let listing = nix::dir::Dir::openat(&self.fd, ".", flags, Mode::empty()).doing("list", &self.path)?;
+        let listing =
+            nix::dir::Dir::openat(&self.fd, ".", flags, Mode::empty()).doing("list", &self.path)?;
         let mut entries = Vec::new();
         for entry in listing {
             let entry = entry.doing("list", &self.path)?;
@@ -225,13 +299,21 @@ impl Dir {
                 Some(Type::File) => Kind::File,
                 Some(_) => Kind::Other,
                 // The filesystem does not say. A mount point is not looked at, and is most likely a folder.
-                None if self.open(name).is_err_and(|error| error.kind() == ErrorKind::CrossesDevices) => Kind::Dir,
+                None if self
+                    .open(name)
+                    .is_err_and(|error| error.kind() == ErrorKind::CrossesDevices) =>
+                {
+                    Kind::Dir
+                }
                 None => match fstatat(&self.fd, name, AtFlags::AT_SYMLINK_NOFOLLOW) {
                     Err(Errno::ENOENT) => continue,
                     stat => kind(stat.doing("list", &self.path)?.st_mode),
                 },
             };
-            entries.push(Entry { name: name.into(), kind });
+            entries.push(Entry {
+                name: name.into(),
+                kind,
+            });
             if entries.len() == most {
                 break;
             }
@@ -255,27 +337,61 @@ fn kind(mode: u32) -> Kind {
 }
 
 /// A handle on what lies at `relative` below `dir`, following no symlink.
-pub(super) fn beneath(dir: BorrowedFd, relative: &Path, flags: OFlag, resolve: ResolveFlag) -> nix::Result<OwnedFd> {
-    if !relative.components().all(|part| matches!(part, Component::Normal(_))) {
+pub(super) fn beneath(
+    dir: BorrowedFd,
+    relative: &Path,
+    flags: OFlag,
+    resolve: ResolveFlag,
+) -> nix::Result<OwnedFd> {
+    if !relative
+        .components()
+        .all(|part| matches!(part, Component::Normal(_)))
+    {
         return Err(Errno::EINVAL);
     }
     let flags = flags | OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
-    let relative = if relative.as_os_str().is_empty() { Path::new(".") } else { relative };
-    match openat2(dir, relative, OpenHow::new().flags(flags).resolve(resolve | ResolveFlag::RESOLVE_NO_SYMLINKS)) {
+    let relative = if relative.as_os_str().is_empty() {
+        Path::new(".")
+    } else {
+        relative
+    };
+    match openat2(
+        dir,
+        relative,
+        OpenHow::new()
+            .flags(flags)
+            .resolve(resolve | ResolveFlag::RESOLVE_NO_SYMLINKS),
+    ) {
         // Before Linux 5.6; and a mount can lie deeper than the longest path that one call takes.
         Err(Errno::ENOSYS | Errno::ENAMETOOLONG) => step_by_step(dir, relative, flags, resolve),
         opened => opened,
     }
 }
 
-fn step_by_step(dir: BorrowedFd, relative: &Path, flags: OFlag, resolve: ResolveFlag) -> nix::Result<OwnedFd> {
+fn step_by_step(
+    dir: BorrowedFd,
+    relative: &Path,
+    flags: OFlag,
+    resolve: ResolveFlag,
+) -> nix::Result<OwnedFd> {
     let mut current: Option<OwnedFd> = None;
     let mut names = relative.iter().peekable();
     while let Some(name) = names.next() {
-        let flags = if names.peek().is_some() { flags | OFlag::O_DIRECTORY } else { flags };
-        let next = match openat(current.as_ref().map_or(dir, AsFd::as_fd), name, flags, Mode::empty()) {
+        let flags = if names.peek().is_some() {
+            flags | OFlag::O_DIRECTORY
+        } else {
+            flags
+        };
+        let next = match openat(
+            current.as_ref().map_or(dir, AsFd::as_fd),
+            name,
+            flags,
+            Mode::empty(),
+        ) {
             // The node's own disk has no stale handles, so this is the root of an NFS mount.
-            Err(Errno::ESTALE) if resolve.contains(ResolveFlag::RESOLVE_NO_XDEV) => Err(Errno::EXDEV),
+            Err(Errno::ESTALE) if resolve.contains(ResolveFlag::RESOLVE_NO_XDEV) => {
+                Err(Errno::EXDEV)
+            }
             opened => opened,
         }?;
         if resolve.contains(ResolveFlag::RESOLVE_NO_XDEV) {
@@ -298,8 +414,17 @@ pub fn mount_behind(link: &Path) -> io::Result<MountId> {
 /// Unlike `stat`, this asks nothing of the filesystem.
 pub(super) fn mount_id(proc: &Dir, fd: BorrowedFd) -> nix::Result<MountId> {
     let path = format!("self/fdinfo/{}", fd.as_raw_fd());
-    let info = File::from(openat(proc, path.as_str(), OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())?);
-    io::read_to_string(info).ok().as_deref().and_then(super::process::mount_id_in).ok_or(Errno::ENOTSUP)
+    let info = File::from(openat(
+        proc,
+        path.as_str(),
+        OFlag::O_RDONLY | OFlag::O_CLOEXEC,
+        Mode::empty(),
+    )?);
+    io::read_to_string(info)
+        .ok()
+        .as_deref()
+        .and_then(super::process::mount_id_in)
+        .ok_or(Errno::ENOTSUP)
 }
 
 #[cfg(test)]
@@ -317,7 +442,14 @@ mod tests {
         let root = Dir::trusted("/").unwrap();
         let flags = OFlag::O_DIRECTORY | OFlag::O_PATH | OFlag::O_NOFOLLOW;
         for open in [beneath, step_by_step] {
-            let open = |dir: &Dir, path| open(dir.as_fd(), Path::new(path), flags, ResolveFlag::RESOLVE_NO_XDEV);
+            let open = |dir: &Dir, path| {
+                open(
+                    dir.as_fd(),
+                    Path::new(path),
+                    flags,
+                    ResolveFlag::RESOLVE_NO_XDEV,
+                )
+            };
             assert!(open(&dir, "real/inner").is_ok());
             assert!(open(&dir, "link/inner").is_err());
             assert!(open(&dir, "link").is_err());
@@ -334,7 +466,12 @@ mod tests {
         let dir = Dir::trusted(top.path()).unwrap();
         assert!(dir.read("pipe").is_err());
         dir.write("file", b"kept", false).unwrap();
-        assert_eq!(dir.rename("pipe".as_ref(), &dir, "file".as_ref()).unwrap_err().kind(), ErrorKind::AlreadyExists);
+        assert_eq!(
+            dir.rename("pipe".as_ref(), &dir, "file".as_ref())
+                .unwrap_err()
+                .kind(),
+            ErrorKind::AlreadyExists
+        );
         assert_eq!(dir.read("file").unwrap(), b"kept");
     }
 }

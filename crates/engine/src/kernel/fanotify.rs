@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use nix::errno::Errno;
 use nix::fcntl::AT_FDCWD;
 use nix::sys::fanotify::{
-    EventFFlags, Fanotify, FanotifyEvent, FanotifyResponse, InitFlags, MarkFlags, MaskFlags, Response,
+    EventFFlags, Fanotify, FanotifyEvent, FanotifyResponse, InitFlags, MarkFlags, MaskFlags,
+    Response,
 };
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -56,14 +57,21 @@ impl Listener {
             | InitFlags::FAN_UNLIMITED_MARKS
             | InitFlags::FAN_NONBLOCK
             | InitFlags::FAN_CLOEXEC;
-        let group = Fanotify::init(flags, EventFFlags::O_RDONLY | EventFFlags::O_NONBLOCK | EventFFlags::O_CLOEXEC);
+        let group = Fanotify::init(
+            flags,
+            EventFFlags::O_RDONLY | EventFFlags::O_NONBLOCK | EventFFlags::O_CLOEXEC,
+        );
         let group = group.map_err(explained)?;
         // Some kernels refuse only the mark. This one names no file, so any other kernel finds nothing to mark.
-        if let Err(errno @ Errno::EINVAL) = group.mark(MarkFlags::FAN_MARK_ADD, OPENS, AT_FDCWD, Some("")) {
+        if let Err(errno @ Errno::EINVAL) =
+            group.mark(MarkFlags::FAN_MARK_ADD, OPENS, AT_FDCWD, Some(""))
+        {
             return Err(explained(errno));
         }
         // SAFETY: a `Fanotify` keeps its one descriptor open for as long as it lives.
-        Ok(Self(unsafe { AsyncFd::register_with_interest(group, Interest::READABLE) }?))
+        Ok(Self(unsafe {
+            AsyncFd::register_with_interest(group, Interest::READABLE)
+        }?))
     }
 
     /// The mark stays with the folder through a rename, and ends with it. A missing folder is no error.
@@ -76,7 +84,11 @@ impl Listener {
     }
 
     fn change(&self, change: MarkFlags, folder: &Path, mark: Mark) -> io::Result<()> {
-        match self.0.get_ref().mark(change | FOLDER, mark.mask(), AT_FDCWD, Some(folder)) {
+        match self
+            .0
+            .get_ref()
+            .mark(change | FOLDER, mark.mask(), AT_FDCWD, Some(folder))
+        {
             Err(Errno::ENOENT | Errno::ENOTDIR) => Ok(()),
             changed => changed.doing("mark", NodePath::from(folder)),
         }
@@ -84,7 +96,10 @@ impl Listener {
 
     /// After an error the kernel has denied the open that it could not report.
     pub async fn next(&self) -> io::Result<Vec<Event>> {
-        let events = self.0.async_io(Interest::READABLE, |group| Ok(group.read_events()?)).await?;
+        let events = self
+            .0
+            .async_io(Interest::READABLE, |group| Ok(group.read_events()?))
+            .await?;
         Ok(events.into_iter().map(Event).collect())
     }
 
@@ -93,7 +108,11 @@ impl Listener {
             Answer::Allow => Response::FAN_ALLOW,
             Answer::Deny => Response::FAN_DENY,
         };
-        match self.0.get_ref().write_response(FanotifyResponse::new(event.fd()?, response)) {
+        match self
+            .0
+            .get_ref()
+            .write_response(FanotifyResponse::new(event.fd()?, response))
+        {
             // The opener was killed meanwhile.
             Err(Errno::ENOENT) => Ok(()),
             written => written.doing("answer", "a permission event"),
@@ -127,6 +146,8 @@ impl Event {
     }
 
     fn fd(&self) -> io::Result<BorrowedFd<'_>> {
-        self.0.fd().ok_or_else(|| io::Error::other("the event names no file"))
+        self.0
+            .fd()
+            .ok_or_else(|| io::Error::other("the event names no file"))
     }
 }

@@ -17,7 +17,12 @@ pub fn is_pinned(file: &File) -> bool {
 
 /// Returns `None` if neither flag was set.
 pub fn unpin(file: File) -> io::Result<Option<Unpinned>> {
-    let Some(flags) = ioctl_getflags(&file).ok().filter(|flags| flags.intersects(PINNING)) else { return Ok(None) };
+    let Some(flags) = ioctl_getflags(&file)
+        .ok()
+        .filter(|flags| flags.intersects(PINNING))
+    else {
+        return Ok(None);
+    };
     ioctl_setflags(&file, flags.difference(PINNING))?;
     Ok(Some(Unpinned(file, flags)))
 }

@@ -6,9 +6,11 @@
 /// be mapped anew.
 pub fn share_between_threads() {
     #[cfg(target_env = "gnu")]
-    for (limit, value) in
-        [(nix::libc::M_ARENA_MAX, 1), (nix::libc::M_MMAP_THRESHOLD, 1 << 20), (nix::libc::M_TRIM_THRESHOLD, 16 << 20)]
-    {
+    for (limit, value) in [
+        (nix::libc::M_ARENA_MAX, 1),
+        (nix::libc::M_MMAP_THRESHOLD, 1 << 20),
+        (nix::libc::M_TRIM_THRESHOLD, 16 << 20),
+    ] {
         // SAFETY: it sets one of the allocator's limits, and takes no pointer.
         unsafe { nix::libc::mallopt(limit, value) };
     }

@@ -58,15 +58,22 @@ pub fn read_file(path: impl AsRef<Path>) -> io::Result<Option<Vec<u8>>> {
 
 /// The paths in a folder of the node's own. One that does not exist has none.
 pub fn list_folder(path: impl AsRef<Path>) -> io::Result<Vec<PathBuf>> {
-    let listed = std::fs::read_dir(&path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-    Ok(if_present(listed).doing("list", NodePath::from(path.as_ref()))?.unwrap_or_default())
+    let listed = std::fs::read_dir(&path)
+        .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    Ok(if_present(listed)
+        .doing("list", NodePath::from(path.as_ref()))?
+        .unwrap_or_default())
 }
 
 /// Runs calls that may be slow off the async thread. A panic in them is an error.
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
     tokio::task::spawn_blocking(work).await?
 }
 
 fn is_any_of(error: &io::Error, errnos: &[Errno]) -> bool {
-    error.raw_os_error().is_some_and(|code| errnos.contains(&Errno::from_raw(code)))
+    error
+        .raw_os_error()
+        .is_some_and(|code| errnos.contains(&Errno::from_raw(code)))
 }

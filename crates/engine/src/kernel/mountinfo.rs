@@ -24,12 +24,19 @@ const OWN: &str = "/proc/self/mountinfo";
 
 /// Before Linux 5.8 a reader's place in the table is a count, so an unmount during the read makes it skip a line.
 static SKIPS_LINES: LazyLock<bool> = LazyLock::new(|| {
-    !nix::sys::utsname::uname().is_ok_and(|kernel| keeps_its_place(&kernel.release().to_string_lossy()))
+    !nix::sys::utsname::uname()
+        .is_ok_and(|kernel| keeps_its_place(&kernel.release().to_string_lossy()))
 });
 
 fn keeps_its_place(release: &str) -> bool {
-    let mut numbers = release.split(['.', '-']).map(|number| number.parse::<u32>().ok());
-    numbers.next().flatten().zip(numbers.next().flatten()).is_some_and(|version| version >= (5, 8))
+    let mut numbers = release
+        .split(['.', '-'])
+        .map(|number| number.parse::<u32>().ok());
+    numbers
+        .next()
+        .flatten()
+        .zip(numbers.next().flatten())
+        .is_some_and(|version| version >= (5, 8))
 }
 
 pub fn own() -> io::Result<MountTable> {
@@ -71,7 +78,10 @@ impl Changes {
 }
 
 fn has_changed(table: &File, timeout: PollTimeout) -> nix::Result<bool> {
-    Ok(poll(&mut [PollFd::new(table.as_fd(), PollFlags::POLLPRI)], timeout)? > 0)
+    Ok(poll(
+        &mut [PollFd::new(table.as_fd(), PollFlags::POLLPRI)],
+        timeout,
+    )? > 0)
 }
 
 fn undisturbed(
@@ -86,7 +96,9 @@ fn undisturbed(
             return Ok(table);
         }
         if Instant::now() > deadline {
-            return Err(io::Error::other("it changes during every read, which this kernel may answer with gaps"));
+            return Err(io::Error::other(
+                "it changes during every read, which this kernel may answer with gaps",
+            ));
         }
     }
 }
@@ -96,17 +108,32 @@ pub fn parse(source: impl Read) -> io::Result<MountTable> {
     let mut source = source.take(LARGEST_TABLE);
     let parsed = parse_lines(&mut source, Some);
     if source.limit() == 0 {
-        return Err(io::Error::other(format!("the mount table is over the limit of {} MiB", LARGEST_TABLE >> 20)));
+        return Err(io::Error::other(format!(
+            "the mount table is over the limit of {} MiB",
+            LARGEST_TABLE >> 20
+        )));
     }
     parsed
 }
 
 fn parse_volumes(source: impl Read, layout: &Layout) -> io::Result<MountTable> {
     parse_lines(source, |mount| {
-        let is_near = |dir: &&NodePath| mount.point.starts_with(dir) || dir.starts_with(&mount.point);
-        let longest = [&layout.pods, &layout.store].into_iter().find(is_near)?.bytes().len() + LONGEST_KEPT_PATH;
-        let cut = |path: &NodePath| OsStr::from_bytes(path.bytes().get(..longest).unwrap_or(path.bytes())).into();
-        Some(Mount { point: cut(&mount.point), root: cut(&mount.root), ..mount })
+        let is_near =
+            |dir: &&NodePath| mount.point.starts_with(dir) || dir.starts_with(&mount.point);
+        let longest = [&layout.pods, &layout.store]
+            .into_iter()
+            .find(is_near)?
+            .bytes()
+            .len()
+            + LONGEST_KEPT_PATH;
+        let cut = |path: &NodePath| {
+            OsStr::from_bytes(path.bytes().get(..longest).unwrap_or(path.bytes())).into()
+        };
+        Some(Mount {
+            point: cut(&mount.point),
+            root: cut(&mount.root),
+            ..mount
+        })
     })
 }
 
@@ -115,7 +142,12 @@ fn parse_lines(source: impl Read, keep: impl Fn(Mount) -> Option<Mount>) -> io::
     let mut mounts = Vec::new();
     let mut line = Vec::new();
     while source.read_until(b'\n', &mut line)? > 0 {
-        let unreadable = || io::Error::other(format!("unreadable line: {}", printable(&line[..line.len().min(200)])));
+        let unreadable = || {
+            io::Error::other(format!(
+                "unreadable line: {}",
+                printable(&line[..line.len().min(200)])
+            ))
+        };
         mounts.extend(keep(parse_line(&line).ok_or_else(unreadable)?));
         line.clear();
     }
@@ -137,7 +169,16 @@ fn parse_line(line: &[u8]) -> Option<Mount> {
         shared = tag.strip_prefix(b"shared:").and_then(number).or(shared);
         master = tag.strip_prefix(b"master:").and_then(number).or(master);
     }
-    Some(Mount { id, parent, device, root, point, fs_type: printable(fields.next()?), shared, master })
+    Some(Mount {
+        id,
+        parent,
+        device,
+        root,
+        point,
+        fs_type: printable(fields.next()?),
+        shared,
+        master,
+    })
 }
 
 /// The kernel writes a space, tab, newline or backslash as a backslash and three octal digits.
@@ -146,7 +187,9 @@ fn path(mut field: &[u8]) -> NodePath {
     while let Some(at) = field.iter().position(|byte| *byte == b'\\') {
         bytes.extend_from_slice(&field[..at]);
         let (byte, length) = match field[at + 1..] {
-            [a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', ..] => ((a & 7) << 6 | (b & 7) << 3 | c & 7, 4),
+            [a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', ..] => {
+                ((a & 7) << 6 | (b & 7) << 3 | c & 7, 4)
+            }
             _ => (b'\\', 1),
         };
         bytes.push(byte);
@@ -159,7 +202,9 @@ fn path(mut field: &[u8]) -> NodePath {
 /// Asks the disk only about what is no mount point, since that could hang.
 pub fn exists(mounts: &MountTable, path: &Path) -> io::Result<bool> {
     Ok(mounts.is_mount_point(path)
-        || super::if_present(path.symlink_metadata()).doing("look at", NodePath::from(path))?.is_some())
+        || super::if_present(path.symlink_metadata())
+            .doing("look at", NodePath::from(path))?
+            .is_some())
 }
 
 #[cfg(test)]
@@ -170,20 +215,41 @@ mod tests {
     fn reads_propagation_and_an_empty_source() {
         let table = parse(&b"36 35 98:1 /a /b rw shared:4 master:1 - fuse.x  rw\n"[..]).unwrap();
         let mount = table.get(36).unwrap();
-        assert_eq!((mount.parent, mount.device, mount.shared, mount.master), (35, Device(98, 1), Some(4), Some(1)));
+        assert_eq!(
+            (mount.parent, mount.device, mount.shared, mount.master),
+            (35, Device(98, 1), Some(4), Some(1))
+        );
         assert!(mount.is_fuse());
     }
 
     #[test]
     fn a_broken_or_endless_table_is_an_error() {
-        assert!(parse(&b"36 35 98:1 /a\n"[..]).unwrap_err().to_string().contains("unreadable line"));
-        assert!(parse(io::repeat(b'1')).unwrap_err().to_string().contains("over the limit of 64 MiB"));
+        assert!(
+            parse(&b"36 35 98:1 /a\n"[..])
+                .unwrap_err()
+                .to_string()
+                .contains("unreadable line")
+        );
+        assert!(
+            parse(io::repeat(b'1'))
+                .unwrap_err()
+                .to_string()
+                .contains("over the limit of 64 MiB")
+        );
     }
 
     #[test]
     fn a_kernel_is_trusted_only_if_it_says_that_it_is_new_enough() {
-        assert!(["5.8.0-63-generic", "5.10.0", "6.1", "10.0-rc1"].into_iter().all(keeps_its_place));
-        assert!(!["4.18.0-553.el8_10.x86_64", "5.4.283", "5.7.19", "", "new"].into_iter().any(keeps_its_place));
+        assert!(
+            ["5.8.0-63-generic", "5.10.0", "6.1", "10.0-rc1"]
+                .into_iter()
+                .all(keeps_its_place)
+        );
+        assert!(
+            !["4.18.0-553.el8_10.x86_64", "5.4.283", "5.7.19", "", "new"]
+                .into_iter()
+                .any(keeps_its_place)
+        );
     }
 
     proptest::proptest! {

@@ -31,39 +31,54 @@ impl MountNamespace {
     ) -> io::Result<T> {
         let pid = other.map_or_else(|| "self".into(), |namespace| namespace.pid.to_string());
         let enter = || {
-            let namespace =
-                Self { proc: Dir::trusted("/proc")?, root: Dir::trusted(format!("/proc/{pid}/root"))?, pid };
+            let namespace = Self {
+                proc: Dir::trusted("/proc")?,
+                root: Dir::trusted(format!("/proc/{pid}/root"))?,
+                pid,
+            };
             unshare(CloneFlags::CLONE_FS)?;
             if let Some(namespace) = other {
                 let handle = File::open(format!("/proc/{}/ns/mnt", namespace.pid))?;
                 if handle.metadata()?.ino() != namespace.inode {
                     return Err(ErrorKind::NotFound.into());
                 }
-                setns(handle, CloneFlags::CLONE_NEWNS).doing("enter the mount namespace of PID", namespace.pid)?;
+                setns(handle, CloneFlags::CLONE_NEWNS)
+                    .doing("enter the mount namespace of PID", namespace.pid)?;
             }
             nix::unistd::fchdir(&namespace.proc)?;
             work(&namespace)
         };
-        std::thread::scope(|scope| scope.spawn(enter).join()).map_err(|_| io::Error::other("a thread panicked"))?
+        std::thread::scope(|scope| scope.spawn(enter).join())
+            .map_err(|_| io::Error::other("a thread panicked"))?
     }
 
     pub fn table(&self) -> io::Result<MountTable> {
         let path = format!("{}/mountinfo", self.pid);
-        mountinfo::whole(|| Ok(openat(&self.proc, path.as_str(), OFlag::O_CLOEXEC, Mode::empty())?.into()))
+        mountinfo::whole(|| {
+            Ok(openat(&self.proc, path.as_str(), OFlag::O_CLOEXEC, Mode::empty())?.into())
+        })
     }
 
     pub fn unmount(&self, target: &Mount, flags: MntFlags) -> io::Result<()> {
         match self.pin(target) {
             // An NFS folder that this node has removed gives no handle at all, so the table must say what is there.
             Err(error) if error.kind() == ErrorKind::StaleNetworkFileHandle => {
-                self.table()?.resolve(&target.point).filter(|top| top.id == target.id).ok_or(ErrorKind::NotFound)?;
+                self.table()?
+                    .resolve(&target.point)
+                    .filter(|top| top.id == target.id)
+                    .ok_or(ErrorKind::NotFound)?;
             }
             pinned => drop(pinned?),
         }
         // A handle on the mount itself would make it busy, so the call goes through its parent.
-        let (parent, name) = self.parent_of(target).doing("reach the mount at", &target.point)?;
-        umount2(&Path::new(&link(&parent)).join(name), flags | MntFlags::UMOUNT_NOFOLLOW)
-            .doing("unmount", &target.point)
+        let (parent, name) = self
+            .parent_of(target)
+            .doing("reach the mount at", &target.point)?;
+        umount2(
+            &Path::new(&link(&parent)).join(name),
+            flags | MntFlags::UMOUNT_NOFOLLOW,
+        )
+        .doing("unmount", &target.point)
     }
 
     /// Ends the requests in flight on a pinned mount's whole filesystem.
@@ -76,16 +91,29 @@ impl MountNamespace {
 
     pub fn make_private(&self, target: &Mount, whole_tree: bool) -> io::Result<()> {
         let handle = self.pin(target)?;
-        let flags = if whole_tree { MsFlags::MS_PRIVATE | MsFlags::MS_REC } else { MsFlags::MS_PRIVATE };
-        mount(None::<&str>, link(&handle).as_str(), None::<&str>, flags, None::<&str>)
-            .doing("make private", &target.point)
+        let flags = if whole_tree {
+            MsFlags::MS_PRIVATE | MsFlags::MS_REC
+        } else {
+            MsFlags::MS_PRIVATE
+        };
+        mount(
+            None::<&str>,
+            link(&handle).as_str(),
+            None::<&str>,
+            flags,
+            None::<&str>,
+        )
+        .doing("make private", &target.point)
     }
 
     /// Blocks for as long as the filesystem hangs.
     pub fn probe(&self, target: &Mount) -> io::Result<Health> {
-        let is_dead = |errno| matches!(errno, Errno::ENOTCONN | Errno::ECONNABORTED | Errno::ESTALE);
+        let is_dead =
+            |errno| matches!(errno, Errno::ENOTCONN | Errno::ECONNABORTED | Errno::ESTALE);
         let handle = match self.pin(target) {
-            Err(error) if error.kind() == ErrorKind::StaleNetworkFileHandle => return Ok(Health::Dead),
+            Err(error) if error.kind() == ErrorKind::StaleNetworkFileHandle => {
+                return Ok(Health::Dead);
+            }
             pinned => pinned?,
         };
         // No cache answers statfs; but only stat notices a stale handle on a server that is up.
@@ -94,12 +122,15 @@ impl MountNamespace {
             return Ok(Health::Dead);
         }
         // A FUSE mount without allow_other refuses root, and the kernel answers statfs for it with zeros.
-        let is_private = target.is_fuse() && filesystem.is_ok_and(|filesystem| filesystem.block_size() == 0);
+        let is_private =
+            target.is_fuse() && filesystem.is_ok_and(|filesystem| filesystem.block_size() == 0);
         use Errno::{EACCES, EAGAIN, EHOSTDOWN, EIO, ENODEV, ENOENT};
         Ok(match nix::sys::stat::fstat(&handle) {
             Err(errno) if is_dead(errno) => Health::Dead,
             Err(EACCES) if is_private => Health::Answers,
-            Err(errno @ (EIO | EACCES | EHOSTDOWN | EAGAIN | ENODEV | ENOENT)) => Health::Failing(errno as i32),
+            Err(errno @ (EIO | EACCES | EHOSTDOWN | EAGAIN | ENODEV | ENOENT)) => {
+                Health::Failing(errno as i32)
+            }
             _ => Health::Answers,
         })
     }
@@ -109,7 +140,11 @@ impl MountNamespace {
         let open = || {
             let (parent, name) = self.parent_of(target)?;
             let handle = beneath(parent.as_fd(), name, OFlag::empty(), ResolveFlag::empty())?;
-            if mount_id(&self.proc, handle.as_fd())? == target.id { Ok(handle) } else { Err(Errno::ENOENT) }
+            if mount_id(&self.proc, handle.as_fd())? == target.id {
+                Ok(handle)
+            } else {
+                Err(Errno::ENOENT)
+            }
         };
         open().doing("reach the mount at", &target.point)
     }
@@ -117,8 +152,19 @@ impl MountNamespace {
     /// The folder that holds the mount point, and its name there.
     fn parent_of<'a>(&self, target: &'a Mount) -> nix::Result<(OwnedFd, &'a Path)> {
         let relative = target.point.strip_prefix("/").map_err(|_| Errno::EINVAL)?;
-        let (dir, name) = relative.parent().zip(relative.file_name()).ok_or(Errno::EINVAL)?;
-        Ok((beneath(self.root.as_fd(), dir, OFlag::O_DIRECTORY, ResolveFlag::empty())?, Path::new(name)))
+        let (dir, name) = relative
+            .parent()
+            .zip(relative.file_name())
+            .ok_or(Errno::EINVAL)?;
+        Ok((
+            beneath(
+                self.root.as_fd(),
+                dir,
+                OFlag::O_DIRECTORY,
+                ResolveFlag::empty(),
+            )?,
+            Path::new(name),
+        ))
     }
 }
 

@@ -15,15 +15,28 @@ pub fn each(
     relative: &NodePath,
     mut visit: impl FnMut(&Dir, &OsStr, File) -> io::Result<bool>,
 ) -> io::Result<()> {
-    let (Some(parent), Some(name)) = (home.parent(), home.file_name()) else { return Ok(()) };
-    let Some(parent) = if_present(Dir::trusted(parent))? else { return Ok(()) };
-    let (Ok(top), Ok(file)) = (parent.open(name), parent.open_plain(name)) else { return Ok(()) };
+    let (Some(parent), Some(name)) = (home.parent(), home.file_name()) else {
+        return Ok(());
+    };
+    let Some(parent) = if_present(Dir::trusted(parent))? else {
+        return Ok(());
+    };
+    let (Ok(top), Ok(file)) = (parent.open(name), parent.open_plain(name)) else {
+        return Ok(());
+    };
     visit(&parent, name, file)?;
     let walked = walk(top, |dir, entry| {
-        let Some(Ok(file)) = (entry.kind != Kind::Other).then(|| dir.open_plain(&entry.name)) else {
+        let Some(Ok(file)) = (entry.kind != Kind::Other).then(|| dir.open_plain(&entry.name))
+        else {
             return Ok(Next::Skip);
         };
-        let place = || PathKind::of(&relative.join(dir.path().strip_prefix(home).unwrap_or(home)).join(&entry.name));
+        let place = || {
+            PathKind::of(
+                &relative
+                    .join(dir.path().strip_prefix(home).unwrap_or(home))
+                    .join(&entry.name),
+            )
+        };
         Ok(match visit(dir, &entry.name, file)? {
             false => Next::Stop,
             true if entry.kind == Kind::Dir && !place().is_mount_point() => Next::Enter,

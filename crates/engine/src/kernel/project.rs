@@ -29,7 +29,13 @@ pub fn id(file: &File) -> io::Result<u32> {
 }
 
 pub fn set_id(file: &File, project: u32) -> io::Result<()> {
-    set(file, Attributes { project, ..get(file)? })
+    set(
+        file,
+        Attributes {
+            project,
+            ..get(file)?
+        },
+    )
 }
 
 /// Runs `rename` while the folder takes files of any project.
@@ -38,7 +44,13 @@ pub fn admitting_all(folder: &File, rename: impl FnOnce() -> io::Result<()>) -> 
     if before.flags & INHERIT == 0 {
         return rename();
     }
-    set(folder, Attributes { flags: before.flags & !INHERIT, ..before })?;
+    set(
+        folder,
+        Attributes {
+            flags: before.flags & !INHERIT,
+            ..before
+        },
+    )?;
     let renamed = rename();
     set(folder, before).and(renamed)
 }

@@ -29,7 +29,9 @@ pub fn below(folders: &[&NodePath]) -> io::Result<MountTable> {
     let mut mounts = BTreeMap::new();
     for folder in folders {
         let opened = Dir::trusted_parent_of(folder).and_then(|(parent, name)| parent.open(name));
-        let Some(dir) = if_present(opened)? else { continue };
+        let Some(dir) = if_present(opened)? else {
+            continue;
+        };
         for id in list(&dir)? {
             mounts.extend(if_present(describe(id))?.map(|(mount, _)| (id, mount)));
         }
@@ -50,8 +52,17 @@ pub fn below(folders: &[&NodePath]) -> io::Result<MountTable> {
 /// The mount that the folder lies in.
 fn ground(dir: &Dir) -> io::Result<u64> {
     let unique_id = StatxFlags::from_bits_retain(linux::STATX_MNT_ID_UNIQUE);
-    let found = statx(dir, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, unique_id)?;
-    if found.stx_mask & unique_id.bits() == 0 { Err(io::ErrorKind::Unsupported.into()) } else { Ok(found.stx_mnt_id) }
+    let found = statx(
+        dir,
+        "",
+        AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC,
+        unique_id,
+    )?;
+    if found.stx_mask & unique_id.bits() == 0 {
+        Err(io::ErrorKind::Unsupported.into())
+    } else {
+        Ok(found.stx_mnt_id)
+    }
 }
 
 fn list(dir: &Dir) -> io::Result<Vec<u64>> {
@@ -62,11 +73,27 @@ fn list(dir: &Dir) -> io::Result<Vec<u64>> {
         let request = request(i64::from(linux::LSMT_ROOT).cast_unsigned(), 0);
         let mut ids = vec![0_u64; MOST_MOUNTS];
         // SAFETY: the kernel reads the request, and writes at most that many IDs. Both live through the call.
-        let count = unsafe { libc::syscall(linux::__NR_listmount.into(), &request, ids.as_mut_ptr(), ids.len(), 0) };
+        let count = unsafe {
+            libc::syscall(
+                linux::__NR_listmount.into(),
+                &request,
+                ids.as_mut_ptr(),
+                ids.len(),
+                0,
+            )
+        };
         ids.truncate(Errno::result(count)? as usize);
-        if ids.len() == MOST_MOUNTS { Err(Errno::EOVERFLOW) } else { Ok(ids) }
+        if ids.len() == MOST_MOUNTS {
+            Err(Errno::EOVERFLOW)
+        } else {
+            Ok(ids)
+        }
     };
-    let listed = std::thread::scope(|scope| std::thread::Builder::new().spawn_scoped(scope, list).map(|it| it.join()))?;
+    let listed = std::thread::scope(|scope| {
+        std::thread::Builder::new()
+            .spawn_scoped(scope, list)
+            .map(|it| it.join())
+    })?;
     Ok(listed.map_err(|_| io::Error::other("a thread panicked"))??)
 }
 
@@ -84,10 +111,20 @@ fn describe(id: u64) -> io::Result<(Mount, u64)> {
     // SAFETY: it is plain numbers.
     let mut reply: Reply = unsafe { std::mem::zeroed() };
     // SAFETY: the kernel reads the request, and writes at most the reply's size. Both live through the call.
-    Errno::result(unsafe { libc::syscall(linux::__NR_statmount.into(), &request, &mut reply, size_of::<Reply>(), 0) })?;
+    Errno::result(unsafe {
+        libc::syscall(
+            linux::__NR_statmount.into(),
+            &request,
+            &mut reply,
+            size_of::<Reply>(),
+            0,
+        )
+    })?;
     let Reply(found, texts) = &reply;
     let text = |at: u32| {
-        let text = texts.get(at as usize..).and_then(|rest| CStr::from_bytes_until_nul(rest).ok());
+        let text = texts
+            .get(at as usize..)
+            .and_then(|rest| CStr::from_bytes_until_nul(rest).ok());
         text.filter(|text| !text.is_empty() && found.mask as u32 & NEEDED == NEEDED)
             .map(CStr::to_bytes)
             .ok_or_else(|| io::Error::other("the kernel does not say where a mount is"))
@@ -111,5 +148,11 @@ fn describe(id: u64) -> io::Result<(Mount, u64)> {
 }
 
 fn request(mnt_id: u64, param: u64) -> linux::mnt_id_req {
-    linux::mnt_id_req { size: linux::MNT_ID_REQ_SIZE_VER0, spare: 0, mnt_id, param, mnt_ns_id: 0 }
+    linux::mnt_id_req {
+        size: linux::MNT_ID_REQ_SIZE_VER0,
+        spare: 0,
+        mnt_id,
+        param,
+        mnt_ns_id: 0,
+    }
 }

@@ -25,9 +25,10 @@ pub fn walk(top: Dir, mut visit: impl FnMut(&Dir, &Entry) -> io::Result<Next>) -
         };
         let below = match visit(dir, &entry)? {
             Next::Stop => return Ok(false),
-            Next::Enter if entry.kind == Kind::Dir => {
-                dir.open(&entry.name).and_then(|dir| Ok((dir.entries()?, dir))).ok()
-            }
+            Next::Enter if entry.kind == Kind::Dir => dir
+                .open(&entry.name)
+                .and_then(|dir| Ok((dir.entries()?, dir)))
+                .ok(),
             Next::Enter | Next::Skip => None,
         };
         if levels.len() < DEEPEST {
@@ -48,9 +49,16 @@ pub fn size(path: &Path, budget: &mut usize) -> u64 {
     let _ = walk(top, |dir, entry| {
         *budget = budget.saturating_sub(1);
         if entry.kind == Kind::File {
-            bytes += dir.open_plain(&entry.name).and_then(|file| file.metadata()).map_or(0, |file| file.len());
+            bytes += dir
+                .open_plain(&entry.name)
+                .and_then(|file| file.metadata())
+                .map_or(0, |file| file.len());
         }
-        Ok(if *budget == 0 { Next::Stop } else { Next::Enter })
+        Ok(if *budget == 0 {
+            Next::Stop
+        } else {
+            Next::Enter
+        })
     });
     bytes
 }

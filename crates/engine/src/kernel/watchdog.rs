@@ -18,8 +18,12 @@ pub struct Watchdog {
 impl Watchdog {
     /// SIGKILL also ends a process that is stopped, traced, or frozen by cgroup v2.
     pub fn start(limit: Duration) -> io::Result<Self> {
-        let kill = SigEvent::new(SigevNotify::SigevSignal { signal: Signal::SIGKILL, si_value: 0 });
-        let timer = Timer::new(ClockId::CLOCK_MONOTONIC, kill).doing("create", "the watchdog's timer")?;
+        let kill = SigEvent::new(SigevNotify::SigevSignal {
+            signal: Signal::SIGKILL,
+            si_value: 0,
+        });
+        let timer =
+            Timer::new(ClockId::CLOCK_MONOTONIC, kill).doing("create", "the watchdog's timer")?;
         let mut watchdog = Self { timer, limit };
         watchdog.feed()?;
         Ok(watchdog)
@@ -35,6 +39,8 @@ impl Watchdog {
 
     fn feed(&mut self) -> io::Result<()> {
         let expiration = Expiration::OneShot(self.limit.into());
-        self.timer.set(expiration, TimerSetTimeFlags::empty()).doing("set", "the watchdog's timer")
+        self.timer
+            .set(expiration, TimerSetTimeFlags::empty())
+            .doing("set", "the watchdog's timer")
     }
 }

@@ -76,7 +76,10 @@ impl Workers {
         let mut taken = self.0.taken.lock();
         let key = (role, subject.to_owned());
         let has_room = taken.iter().filter(|(other, _)| *other == role).count() < role.limit();
-        (has_room && taken.insert(key.clone())).then(|| Slot { pool: self.0.clone(), key })
+        (has_room && taken.insert(key.clone())).then(|| Slot {
+            pool: self.0.clone(),
+            key,
+        })
     }
 
     /// How many were killed at their deadline and have not ended.
@@ -87,7 +90,12 @@ impl Workers {
 
 impl Slot {
     /// Each of the job's `parts` gets `patience`.
-    pub async fn run<R: DeserializeOwned>(self, job: &impl Serialize, parts: usize, patience: Duration) -> Replies<R> {
+    pub async fn run<R: DeserializeOwned>(
+        self,
+        job: &impl Serialize,
+        parts: usize,
+        patience: Duration,
+    ) -> Replies<R> {
         let mut finished = Vec::new();
         // Through /proc the worker is this very version, also after an upgrade has replaced the file.
         let spawned = (Command::new("/proc/self/exe").arg0(NAME.to_str().unwrap_or_default()))
@@ -101,11 +109,21 @@ impl Slot {
             .spawn();
         let mut child = match spawned.doing("start", "a worker") {
             Ok(child) => child,
-            Err(error) => return Replies { finished, error: Some(error) },
+            Err(error) => {
+                return Replies {
+                    finished,
+                    error: Some(error),
+                };
+            }
         };
-        let error = converse(&mut child, job, parts, patience, &mut finished).await.err();
+        let error = converse(&mut child, job, parts, patience, &mut finished)
+            .await
+            .err();
         let _ = child.start_kill();
-        if timeout(Duration::from_millis(200), child.wait()).await.is_err() {
+        if timeout(Duration::from_millis(200), child.wait())
+            .await
+            .is_err()
+        {
             self.pool.blocked.fetch_add(1, Relaxed);
             tokio::spawn(async move {
                 let _ = child.wait().await;
@@ -131,7 +149,11 @@ async fn converse<R: DeserializeOwned>(
     finished: &mut Vec<R>,
 ) -> io::Result<()> {
     let ended = || io::Error::other("the worker ended early");
-    let (mut input, output) = child.stdin.take().zip(child.stdout.take()).ok_or_else(ended)?;
+    let (mut input, output) = child
+        .stdin
+        .take()
+        .zip(child.stdout.take())
+        .ok_or_else(ended)?;
     let mut lines = BufReader::new(output).lines();
     let job = serde_json::to_vec(job)?;
     let hand_over = async {
@@ -139,39 +161,59 @@ async fn converse<R: DeserializeOwned>(
         drop(input);
         lines.next_line().await?.ok_or_else(ended)
     };
-    timeout(START, hand_over).await.map_err(|_| io::Error::other("the worker did not start"))??;
+    timeout(START, hand_over)
+        .await
+        .map_err(|_| io::Error::other("the worker did not start"))??;
     while finished.len() < parts {
-        let line = unless_blocked(child, patience, lines.next_line()).await??.ok_or_else(ended)?;
+        let line = unless_blocked(child, patience, lines.next_line())
+            .await??
+            .ok_or_else(ended)?;
         finished.push(serde_json::from_str(&line)?);
     }
     Ok(())
 }
 
 /// A worker that only waits for the processor gets more time: on a loaded node its successor would fare no better.
-async fn unless_blocked<T>(child: &Child, patience: Duration, reply: impl Future<Output = T>) -> io::Result<T> {
+async fn unless_blocked<T>(
+    child: &Child,
+    patience: Duration,
+    reply: impl Future<Output = T>,
+) -> io::Result<T> {
     let mut reply = std::pin::pin!(reply);
     // One that cannot be looked at gets the time too, or a mount would be called hung for the node's load.
     let threads = |pid: u32| super::process::threads(pid.cast_signed());
-    let is_runnable = |pid| threads(pid).map_or(true, |threads| threads.iter().any(|thread| thread.state == 'R'));
+    let is_runnable = |pid| {
+        threads(pid).map_or(true, |threads| {
+            threads.iter().any(|thread| thread.state == 'R')
+        })
+    };
     for _ in 0..MOST_WAITS {
         match timeout(patience, &mut reply).await {
             Ok(reply) => return Ok(reply),
             Err(_) if child.id().is_some_and(is_runnable) => {}
-            Err(_) => return Err(io::Error::new(TimedOut, format!("no answer from the kernel in {patience:?}"))),
+            Err(_) => {
+                return Err(io::Error::new(
+                    TimedOut,
+                    format!("no answer from the kernel in {patience:?}"),
+                ));
+            }
         }
     }
     Err(io::Error::other("the worker is too slow"))
 }
 
 /// The worker's side.
-pub fn serve<J: DeserializeOwned, R: Serialize>(work: impl FnOnce(J, &mut dyn FnMut(R))) -> io::Result<()> {
+pub fn serve<J: DeserializeOwned, R: Serialize>(
+    work: impl FnOnce(J, &mut dyn FnMut(R)),
+) -> io::Result<()> {
     nix::sys::prctl::set_name(NAME)?;
     nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL)?;
     let job = serde_json::from_reader(io::stdin().lock())?;
     writeln!(io::stdout())?;
     work(job, &mut |reply| {
-        let sent =
-            serde_json::to_string(&reply).map_err(io::Error::from).and_then(|line| writeln!(io::stdout(), "{line}"));
+        let sent = serde_json::to_string(&reply)
+            .map_err(io::Error::from)
+            .and_then(|line| writeln!(io::stdout(), "{line}"));
         // Nobody would record what it did next.
         if sent.is_err() {
             std::process::exit(1);
@@ -187,7 +229,9 @@ mod tests {
     #[test]
     fn there_is_one_worker_for_each_pod_and_a_limit_for_each_role() {
         let workers = Workers::default();
-        let slots: Vec<_> = (0..100).filter_map(|pod| workers.slot(Role::Act, &pod.to_string())).collect();
+        let slots: Vec<_> = (0..100)
+            .filter_map(|pod| workers.slot(Role::Act, &pod.to_string()))
+            .collect();
         assert_eq!(slots.len(), 16);
         let probe = workers.slot(Role::Probe, "0");
         assert!(probe.is_some() && workers.slot(Role::Probe, "0").is_none());

@@ -44,9 +44,24 @@ fn parse(bytes: &[u8]) -> io::Result<Vec<(String, DeviceClaim)>> {
     }
     let mut claims = Vec::new();
     for entry in checkpoint.entries.unwrap_or_default() {
-        for driver in entry.driver_state.unwrap_or_default().into_keys().chain(entry.driver_name) {
-            let claim = DeviceClaim { name: entry.claim_name.clone(), driver, driver_runs: None };
-            claims.extend(entry.pods.iter().flatten().map(|(uid, _)| (uid.clone(), claim.clone())));
+        for driver in entry
+            .driver_state
+            .unwrap_or_default()
+            .into_keys()
+            .chain(entry.driver_name)
+        {
+            let claim = DeviceClaim {
+                name: entry.claim_name.clone(),
+                driver,
+                driver_runs: None,
+            };
+            claims.extend(
+                entry
+                    .pods
+                    .iter()
+                    .flatten()
+                    .map(|(uid, _)| (uid.clone(), claim.clone())),
+            );
         }
     }
     Ok(claims)
@@ -61,7 +76,11 @@ mod tests {
         let list = r#"{"ClaimInfoStateList": [{"ClaimName": "c", "PodUIDs": {"u": {}}, "DriverState": {"d": {}}}]}"#;
         let old = r#"{"entries": [{"ClaimName": "c", "PodUIDs": {"u": {}}, "DriverName": "d"}]}"#;
         for text in [serde_json::json!({"Data": list}).to_string(), old.into()] {
-            let claim = DeviceClaim { name: "c".into(), driver: "d".into(), driver_runs: None };
+            let claim = DeviceClaim {
+                name: "c".into(),
+                driver: "d".into(),
+                driver_runs: None,
+            };
             assert_eq!(parse(text.as_bytes()).unwrap(), [("u".into(), claim)]);
         }
     }

@@ -21,7 +21,9 @@ pub struct Start {
 
 impl Start {
     pub fn uses(&self, socket: &Path) -> bool {
-        self.endpoint.as_ref().is_some_and(|endpoint| same_socket(endpoint, socket))
+        self.endpoint
+            .as_ref()
+            .is_some_and(|endpoint| same_socket(endpoint, socket))
     }
 
     pub fn bypasses(&self, socket: &Path) -> bool {
@@ -33,9 +35,16 @@ impl Start {
         let process = process::stat(kubelet.pid.cast_signed()).ok()??.process;
         let is_current = |source: &Source| {
             let is_a_real_flag = *source == Source::Flag && kubelet.k3s_files.is_empty();
-            is_a_real_flag || kubelet.is_older_than_its_files().is_ok_and(|is_older| !is_older)
+            is_a_real_flag
+                || kubelet
+                    .is_older_than_its_files()
+                    .is_ok_and(|is_older| !is_older)
         };
-        let endpoint = kubelet.endpoint().ok().filter(|(_, source)| is_current(source)).map(|(socket, _)| socket);
+        let endpoint = kubelet
+            .endpoint()
+            .ok()
+            .filter(|(_, source)| is_current(source))
+            .map(|(socket, _)| socket);
         Some(Self { process, endpoint })
     }
 

@@ -32,14 +32,26 @@ pub async fn find(kubelet_root: &Path, wanted: &str, name: &str) -> io::Result<O
         if !listens(&socket).await? {
             continue;
         }
-        let info = Client::new(&socket).call_path("/pluginregistration.Registration/GetInfo", (), INFO_TIME).await;
+        let info = Client::new(&socket)
+            .call_path("/pluginregistration.Registration/GetInfo", (), INFO_TIME)
+            .await;
         match info {
-            Ok(PluginInfo { kind, name: its_name, endpoint }) if kind == wanted && its_name == name => {
+            Ok(PluginInfo {
+                kind,
+                name: its_name,
+                endpoint,
+            }) if kind == wanted && its_name == name => {
                 let endpoint = endpoint.trim_start_matches("unix://");
-                let socket = if endpoint.is_empty() { socket } else { endpoint.into() };
+                let socket = if endpoint.is_empty() {
+                    socket
+                } else {
+                    endpoint.into()
+                };
                 return Ok(listens(&socket).await?.then_some(socket));
             }
-            Err(status) if status.code() != Code::Unimplemented => doubt = Some(io::Error::other(status.message())),
+            Err(status) if status.code() != Code::Unimplemented => {
+                doubt = Some(io::Error::other(status.message()))
+            }
             _ => {}
         }
     }
@@ -48,7 +60,14 @@ pub async fn find(kubelet_root: &Path, wanted: &str, name: &str) -> io::Result<O
 
 async fn listens(socket: &Path) -> io::Result<bool> {
     match UnixStream::connect(socket).await {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => Ok(false),
+        Err(error)
+            if matches!(
+                error.kind(),
+                ErrorKind::NotFound | ErrorKind::ConnectionRefused
+            ) =>
+        {
+            Ok(false)
+        }
         connected => connected.map(|_| true),
     }
 }

@@ -49,16 +49,27 @@ struct TaskExit {
 pub async fn on_each_exit(runtime_socket: &Path, exited: impl Fn()) {
     let client = cri::Client::new(runtime_socket);
     let follow = || async {
-        let request = SubscribeRequest { filters: vec![r#"topic=="/tasks/exit""#.into()] };
-        let mut events = client.stream::<Envelope>(SUBSCRIBE, tonic::Request::new(request)).await?;
+        let request = SubscribeRequest {
+            filters: vec![r#"topic=="/tasks/exit""#.into()],
+        };
+        let mut events = client
+            .stream::<Envelope>(SUBSCRIBE, tonic::Request::new(request))
+            .await?;
         while let Some(envelope) = events.message().await? {
-            if envelope.event.and_then(|event| event.value).is_some_and(|exit| exit.id == exit.container_id) {
+            if envelope
+                .event
+                .and_then(|event| event.value)
+                .is_some_and(|exit| exit.id == exit.container_id)
+            {
                 exited();
             }
         }
         Ok::<_, Status>(())
     };
-    while !follow().await.is_err_and(|status| status.code() == Code::Unimplemented) {
+    while !follow()
+        .await
+        .is_err_and(|status| status.code() == Code::Unimplemented)
+    {
         tokio::time::sleep(RETRY).await;
     }
 }

@@ -40,11 +40,23 @@ impl Sources {
         let starting = cache.memory().starting.iter().cloned().collect();
         let layout = layout.clone();
         let is_node = scope.pods == Selection::Node;
-        let on_disk = reader
-            .run(move || Ok((if is_node { pod_folders(&layout)? } else { Vec::new() }, store::parked::list(&layout)?)));
+        let on_disk = reader.run(move || {
+            Ok((
+                if is_node {
+                    pod_folders(&layout)?
+                } else {
+                    Vec::new()
+                },
+                store::parked::list(&layout)?,
+            ))
+        });
         let (folders, parked) = on_disk.await?;
         let lists = runtime.lists().await?;
-        let Lists { sandboxes, containers, .. } = &*lists;
+        let Lists {
+            sandboxes,
+            containers,
+            ..
+        } = &*lists;
 
         let mut uids = BTreeSet::new();
         match &scope.pods {
@@ -54,21 +66,46 @@ impl Sources {
                 let container = containers.iter().find(|container| container.id == *id);
                 let sandbox_id = container.map_or(id, |container| &container.pod_sandbox_id);
                 let sandbox = sandboxes.iter().find(|sandbox| sandbox.id == *sandbox_id);
-                uids.extend(sandbox.map(PodSandbox::uid).or(container.map(Container::uid)).map(str::to_owned));
+                uids.extend(
+                    sandbox
+                        .map(PodSandbox::uid)
+                        .or(container.map(Container::uid))
+                        .map(str::to_owned),
+                );
             }
             Selection::Node => {
                 uids.extend(folders);
-                let listed = sandboxes.iter().map(PodSandbox::uid).chain(containers.iter().map(Container::uid));
+                let listed = sandboxes
+                    .iter()
+                    .map(PodSandbox::uid)
+                    .chain(containers.iter().map(Container::uid));
                 uids.extend(listed.map(str::to_owned));
-                uids.extend(parked.iter().map(|parked| parked.uid.clone()).chain(cache.cluster.deleted()));
+                uids.extend(
+                    parked
+                        .iter()
+                        .map(|parked| parked.uid.clone())
+                        .chain(cache.cluster.deleted()),
+                );
             }
         }
         uids.retain(|uid| is_plain_name(uid));
-        Ok(Self { scope: scope.clone(), notes, starting, parked, lists, uids })
+        Ok(Self {
+            scope: scope.clone(),
+            notes,
+            starting,
+            parked,
+            lists,
+            uids,
+        })
     }
 
     /// For the sandboxes of pods in Terminating that had ended before they were first seen.
-    pub async fn recover_netns_paths(&mut self, cache: &Cache, runtime: &RuntimeClient, reader: &Reader) {
+    pub async fn recover_netns_paths(
+        &mut self,
+        cache: &Cache,
+        runtime: &RuntimeClient,
+        reader: &Reader,
+    ) {
         let is_waiting = |uid: &str| match cache.cluster.presence(uid).0 {
             ApiPresence::Listed(pod) => pod.deadline.is_some() && !pod.terminal,
             _ => false,
@@ -77,15 +114,23 @@ impl Sources {
             sandbox.state() == PodSandboxState::SandboxNotready
                 && self.uids.contains(sandbox.uid())
                 && !cache.memory().tasks.contains_key(&sandbox.id)
-                && self.notes.get(&sandbox.id).is_none_or(|note| note.netns.is_none())
+                && self
+                    .notes
+                    .get(&sandbox.id)
+                    .is_none_or(|note| note.netns.is_none())
                 && is_waiting(sandbox.uid())
         };
         let ask = |id: String| async move {
             let path = runtime.netns_of(&id).await?;
             Some((id, reader.run(move || netns_file(&path)).await.ok()?))
         };
-        let asked: Vec<_> =
-            self.lists.sandboxes.iter().filter(is_wanted).map(|sandbox| ask(sandbox.id.clone())).collect();
+        let asked: Vec<_> = self
+            .lists
+            .sandboxes
+            .iter()
+            .filter(is_wanted)
+            .map(|sandbox| ask(sandbox.id.clone()))
+            .collect();
         for (id, netns) in join_all(asked).await.into_iter().flatten() {
             self.notes.entry(id).or_default().netns = netns;
         }
@@ -93,7 +138,14 @@ impl Sources {
 }
 
 pub fn pod_folders(layout: &Layout) -> io::Result<Vec<String>> {
-    let folders = if_present(Dir::trusted(&layout.pods))?.map(|pods| pods.folders()).transpose()?;
-    let names = folders.into_iter().flatten().filter_map(|name| name.into_string().ok());
-    Ok(names.filter(|name| name != "lost+found" && name != STORE).collect())
+    let folders = if_present(Dir::trusted(&layout.pods))?
+        .map(|pods| pods.folders())
+        .transpose()?;
+    let names = folders
+        .into_iter()
+        .flatten()
+        .filter_map(|name| name.into_string().ok());
+    Ok(names
+        .filter(|name| name != "lost+found" && name != STORE)
+        .collect())
 }

@@ -16,8 +16,8 @@ use super::scope::{Depth, Scope, Selection};
 use super::state::Cache;
 use crate::kernel::{Role, Workers};
 use planner::model::{
-    Doomed, HOUSEKEEPING, Inspection, Known, Layout, Mode, Mount, Parked, Pod, PodRef, Shim, Snapshot, Task,
-    VolumeKind, needs_inspection_from,
+    Doomed, HOUSEKEEPING, Inspection, Known, Layout, Mode, Mount, Parked, Pod, PodRef, Shim,
+    Snapshot, Task, VolumeKind, needs_inspection_from,
 };
 
 const INSPECTION_TIME: Duration = Duration::from_secs(8);
@@ -34,12 +34,15 @@ pub struct Inspector<'a> {
 impl Inspector<'_> {
     pub async fn inspect(&self, snapshot: &mut Snapshot, scope: &Scope) {
         let is_troubled = |pod: &Pod| {
-            let is_ending = pod.is_terminating() || pod.tasks.iter().any(|task| task.dead_since.is_some());
+            let is_ending =
+                pod.is_terminating() || pod.tasks.iter().any(|task| task.dead_since.is_some());
             needs_inspection_from(snapshot, pod).is_some_and(|from| from <= snapshot.now)
                 || matches!(scope.pods, Selection::Pod(_))
                 || (scope.depth == Depth::Thorough && is_ending)
         };
-        let troubled: Vec<_> = (0..snapshot.pods.len()).filter(|index| is_troubled(&snapshot.pods[*index])).collect();
+        let troubled: Vec<_> = (0..snapshot.pods.len())
+            .filter(|index| is_troubled(&snapshot.pods[*index]))
+            .collect();
         if troubled.is_empty() {
             return;
         }
@@ -50,19 +53,38 @@ impl Inspector<'_> {
         let (probes, disk_error, shims, kubelet_running, drivers) = tokio::join!(
             join_all(pods().map(|pod| self.prober.probe(snapshot, pod))),
             async {
-                let slot =
-                    self.workers.slot(Role::Disk, "").filter(|_| pods().any(|pod| pod.is_stuck(snapshot.now)))?;
-                slot.run(&snapshot.layout.pods, 1, WRITE_TIME).await.finished.pop()?
+                let slot = self
+                    .workers
+                    .slot(Role::Disk, "")
+                    .filter(|_| pods().any(|pod| pod.is_stuck(snapshot.now)))?;
+                slot.run(&snapshot.layout.pods, 1, WRITE_TIME)
+                    .await
+                    .finished
+                    .pop()?
             },
             self.shims(snapshot, &troubled),
             self.is_kubelet_running(&snapshot.layout),
             async {
                 let waits_for_a_driver = |pod: &Pod| {
-                    let is_late = pod.finished_since.is_some_and(|since| since + HOUSEKEEPING <= snapshot.now);
-                    let has_csi = pod.volumes().iter().any(|volume| matches!(volume.kind, VolumeKind::Csi(_)));
-                    is_late && (has_csi || pod.block_devices.iter().any(|device| device.csi_driver.is_some()))
+                    let is_late = pod
+                        .finished_since
+                        .is_some_and(|since| since + HOUSEKEEPING <= snapshot.now);
+                    let has_csi = pod
+                        .volumes()
+                        .iter()
+                        .any(|volume| matches!(volume.kind, VolumeKind::Csi(_)));
+                    is_late
+                        && (has_csi
+                            || pod
+                                .block_devices
+                                .iter()
+                                .any(|device| device.csi_driver.is_some()))
                 };
-                if pods().any(waits_for_a_driver) { self.cache.cluster.csi_drivers().await } else { None }
+                if pods().any(waits_for_a_driver) {
+                    self.cache.cluster.csi_drivers().await
+                } else {
+                    None
+                }
             },
         );
         snapshot.health = probes.into_iter().flatten().collect();
@@ -75,16 +97,39 @@ impl Inspector<'_> {
     }
 
     async fn find_holders(&self, snapshot: &Snapshot, troubled: &[usize]) -> Known<Inspection> {
-        let mut request = Request { all_uids: self.known_uids().into_iter().collect(), ..Request::default() };
+        let mut request = Request {
+            all_uids: self.known_uids().into_iter().collect(),
+            ..Request::default()
+        };
         for pod in troubled.iter().map(|index| &snapshot.pods[*index]) {
-            request.members.extend(pod.processes().iter().map(|process| (process.pid, pod.id.uid.clone())));
-            let of_tasks = pod.tasks.iter().flat_map(Task::names).filter_map(|name| Some(name.to_str()?.to_owned()));
+            request.members.extend(
+                pod.processes()
+                    .iter()
+                    .map(|process| (process.pid, pod.id.uid.clone())),
+            );
+            let of_tasks = pod
+                .tasks
+                .iter()
+                .flat_map(Task::names)
+                .filter_map(|name| Some(name.to_str()?.to_owned()));
             request.subjects.push(Subject {
                 uid: pod.id.uid.clone(),
-                names: of_tasks.chain(pod.parked.iter().map(Parked::name)).chain([pod.id.uid.clone()]).collect(),
+                names: of_tasks
+                    .chain(pod.parked.iter().map(Parked::name))
+                    .chain([pod.id.uid.clone()])
+                    .collect(),
                 is_doomed: Doomed::check(snapshot, pod).is_some(),
-                mounts: snapshot.mounts.in_trees(snapshot.all_trees(pod)).iter().map(|mount| mount.id).collect(),
-                pod_dirs: if pod.finished_since.is_some() { snapshot.pod_dirs(pod) } else { Vec::new() },
+                mounts: snapshot
+                    .mounts
+                    .in_trees(snapshot.all_trees(pod))
+                    .iter()
+                    .map(|mount| mount.id)
+                    .collect(),
+                pod_dirs: if pod.finished_since.is_some() {
+                    snapshot.pod_dirs(pod)
+                } else {
+                    Vec::new()
+                },
             });
         }
         let subject = fastrand::u64(..).to_string();
@@ -93,17 +138,34 @@ impl Inspector<'_> {
         let slot = loop {
             match self.workers.slot(Role::Inspect, &subject) {
                 Some(slot) => break slot,
-                None if Instant::now() < deadline => tokio::time::sleep(Duration::from_millis(50)).await,
-                None => return Known::Failed("every worker that searches for holders is blocked".into()),
+                None if Instant::now() < deadline => {
+                    tokio::time::sleep(Duration::from_millis(50)).await
+                }
+                None => {
+                    return Known::Failed(
+                        "every worker that searches for holders is blocked".into(),
+                    );
+                }
             }
         };
-        let mut replies = slot.run::<Result<Inspection, String>>(&request, 1, INSPECTION_TIME).await;
-        let ended_early = || Err(replies.error.map(|error| error.to_string()).unwrap_or_default());
+        let mut replies = slot
+            .run::<Result<Inspection, String>>(&request, 1, INSPECTION_TIME)
+            .await;
+        let ended_early = || {
+            Err(replies
+                .error
+                .map(|error| error.to_string())
+                .unwrap_or_default())
+        };
         let mut inspection = match replies.finished.pop().unwrap_or_else(ended_early) {
             Ok(inspection) => inspection,
             Err(error) => return Known::Failed(format!("the search for holders failed: {error}")),
         };
-        for pod in inspection.holders.iter_mut().filter_map(|holder| holder.pod.as_mut()) {
+        for pod in inspection
+            .holders
+            .iter_mut()
+            .filter_map(|holder| holder.pod.as_mut())
+        {
             *pod = self.cache.identify(&pod.uid).1.id;
         }
         Known::Is(inspection)
@@ -112,29 +174,49 @@ impl Inspector<'_> {
     /// Each shim with the indices of its pod and task. One that is not found is never called hung.
     async fn shims(&self, snapshot: &Snapshot, troubled: &[usize]) -> Vec<(usize, usize, Shim)> {
         let is_stopping = |pod: &Pod| Doomed::check(snapshot, pod).is_some() || pod.is_stop_asked();
-        let pods = troubled.iter().map(|index| (*index, &snapshot.pods[*index])).filter(|(_, pod)| is_stopping(pod));
+        let pods = troubled
+            .iter()
+            .map(|index| (*index, &snapshot.pods[*index]))
+            .filter(|(_, pod)| is_stopping(pod));
         // CRI-O calls a container ended even if its hung shim has not collected the process.
         let is_unended = |task: &Task| task.is_unended() || task.pid().is_some();
-        let unended: Vec<_> = pods.filter(|(_, pod)| pod.tasks.iter().any(is_unended)).collect();
+        let unended: Vec<_> = pods
+            .filter(|(_, pod)| pod.tasks.iter().any(is_unended))
+            .collect();
         if unended.is_empty() {
             return Vec::new();
         }
-        let ids: HashSet<_> = unended.iter().flat_map(|(_, pod)| &pod.tasks).map(|task| task.id.clone()).collect();
+        let ids: HashSet<_> = unended
+            .iter()
+            .flat_map(|(_, pod)| &pod.tasks)
+            .map(|task| task.id.clone())
+            .collect();
         let found = match snapshot.runtime.uses_conmon() {
             true => Vec::new(),
-            false => self.reader.run(move || shims::find(|id| ids.contains(id))).await.unwrap_or_default(),
+            false => self
+                .reader
+                .run(move || shims::find(|id| ids.contains(id)))
+                .await
+                .unwrap_or_default(),
         };
-        let tasks = unended.iter().flat_map(|(index, pod)| pod.tasks.iter().enumerate().map(|task| (*index, task)));
+        let tasks = unended
+            .iter()
+            .flat_map(|(index, pod)| pod.tasks.iter().enumerate().map(|task| (*index, task)));
         let asked = tasks.filter_map(|(pod, (index, task))| {
             let process = match (snapshot.runtime.uses_conmon(), task.pid()) {
                 (true, Some(pid)) => shims::conmon_of(pid).ok()??,
-                _ => found.iter().find(|shim| shim.id == task.id)?.process.clone(),
+                _ => found
+                    .iter()
+                    .find(|shim| shim.id == task.id)?
+                    .process
+                    .clone(),
             };
             Some(async move {
-                let can_ask =
-                    snapshot.runtime.verbose_status_asks_shim() && task.is_sandbox() && !is_held_up(snapshot, task);
-                let hung =
-                    matches!(process.state, 'T' | 't') || (can_ask && self.runtime.is_shim_silent(&task.id).await);
+                let can_ask = snapshot.runtime.verbose_status_asks_shim()
+                    && task.is_sandbox()
+                    && !is_held_up(snapshot, task);
+                let hung = matches!(process.state, 'T' | 't')
+                    || (can_ask && self.runtime.is_shim_silent(&task.id).await);
                 (pod, index, Shim { process, hung })
             })
         });
@@ -143,41 +225,88 @@ impl Inspector<'_> {
 
     async fn is_kubelet_running(&self, layout: &Layout) -> bool {
         // In k3s it is part of another program, and at its start it has no socket yet.
-        let is_absent = |error: io::Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused);
-        !tokio::net::UnixStream::connect(layout.root.join("pod-resources/kubelet.sock")).await.is_err_and(is_absent)
-            || self.reader.run(|| Ok(!crate::kernel::process::named("kubelet")?.is_empty())).await.unwrap_or(true)
+        let is_absent = |error: io::Error| {
+            matches!(
+                error.kind(),
+                ErrorKind::NotFound | ErrorKind::ConnectionRefused
+            )
+        };
+        !tokio::net::UnixStream::connect(layout.root.join("pod-resources/kubelet.sock"))
+            .await
+            .is_err_and(is_absent)
+            || self
+                .reader
+                .run(|| Ok(!crate::kernel::process::named("kubelet")?.is_empty()))
+                .await
+                .unwrap_or(true)
     }
 
     fn known_uids(&self) -> BTreeSet<String> {
         let listed = self.cache.cluster.listed();
-        self.cache.memory().pods.keys().cloned().chain(listed).collect()
+        self.cache
+            .memory()
+            .pods
+            .keys()
+            .cloned()
+            .chain(listed)
+            .collect()
     }
 
     fn skipped_pods(&self) -> Vec<PodRef> {
-        let pods = self.known_uids().into_iter().map(|uid| self.cache.cached_pod(PodRef::unnamed(uid)));
+        let pods = self
+            .known_uids()
+            .into_iter()
+            .map(|uid| self.cache.cached_pod(PodRef::unnamed(uid)));
         let is_leaving = |pod: &Pod| pod.is_terminating() || pod.finished_since.is_some();
-        pods.filter(|pod| pod.opted_out && is_leaving(pod)).map(|pod| pod.id).collect()
+        pods.filter(|pod| pod.opted_out && is_leaving(pod))
+            .map(|pod| pod.id)
+            .collect()
     }
 
-    fn terminating_users(&self, snapshot: &Snapshot, pods: &[usize]) -> HashMap<String, Option<SystemTime>> {
-        let theirs = pods.iter().flat_map(|index| snapshot.remote_mounts(&snapshot.pods[*index]));
-        let devices: HashSet<_> =
-            theirs.filter(|(_, mount)| mount.is_network()).map(|(_, mount)| mount.device).collect();
-        let shared = snapshot.mounts.within(&snapshot.layout.pods).filter(|mount| devices.contains(&mount.device));
+    fn terminating_users(
+        &self,
+        snapshot: &Snapshot,
+        pods: &[usize],
+    ) -> HashMap<String, Option<SystemTime>> {
+        let theirs = pods
+            .iter()
+            .flat_map(|index| snapshot.remote_mounts(&snapshot.pods[*index]));
+        let devices: HashSet<_> = theirs
+            .filter(|(_, mount)| mount.is_network())
+            .map(|(_, mount)| mount.device)
+            .collect();
+        let shared = snapshot
+            .mounts
+            .within(&snapshot.layout.pods)
+            .filter(|mount| devices.contains(&mount.device));
         let uids: HashSet<_> = shared.flat_map(Mount::pod_uids).collect();
-        let users = uids.into_iter().map(|uid| self.cache.cached_pod(PodRef::unnamed(uid)));
+        let users = uids
+            .into_iter()
+            .map(|uid| self.cache.cached_pod(PodRef::unnamed(uid)));
         let leaving = users.filter(Pod::is_terminating);
         // A rule that lets one pod be forced must not cost another its writes.
         let policy = &snapshot.policy;
-        let is_spared =
-            |pod: &Pod| pod.opted_out || !policy.rules.force.is_empty() && policy.mode_for(pod) == Mode::Repair;
-        leaving.map(|pod| (pod.id.uid.clone(), Doomed::time(&pod).filter(|_| !is_spared(&pod)))).collect()
+        let is_spared = |pod: &Pod| {
+            pod.opted_out || !policy.rules.force.is_empty() && policy.mode_for(pod) == Mode::Repair
+        };
+        leaving
+            .map(|pod| {
+                (
+                    pod.id.uid.clone(),
+                    Doomed::time(&pod).filter(|_| !is_spared(&pod)),
+                )
+            })
+            .collect()
     }
 }
 
 /// A shim answers nothing while it tries to unmount a dead task's busy rootfs, and asking would only delay that repair.
 fn is_held_up(snapshot: &Snapshot, task: &Task) -> bool {
-    let holders = snapshot.inspection.get().into_iter().flat_map(|inspection| &inspection.holders);
+    let holders = snapshot
+        .inspection
+        .get()
+        .into_iter()
+        .flat_map(|inspection| &inspection.holders);
     let mut held = holders.filter_map(|holder| snapshot.mounts.get(holder.mount));
     task.dead_since.is_some() && held.any(|mount| task.rootfs.as_ref() == Some(&mount.point))
 }

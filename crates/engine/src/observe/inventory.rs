@@ -15,15 +15,27 @@ use crate::config::Settings;
 use crate::kernel::mountinfo;
 use crate::store::gate;
 use planner::model::{
-    Dead, Finished, InitProcess, Known, Layout, Mount, MountTable, NodePath, Pod, Snapshot, Task, TaskState, VolumeKind,
+    Dead, Finished, InitProcess, Known, Layout, Mount, MountTable, NodePath, Pod, Snapshot, Task,
+    TaskState, VolumeKind,
 };
 
-pub fn take(cache: &Cache, settings: &Settings, sources: &Sources, snapshot: &mut Snapshot) -> io::Result<()> {
+pub fn take(
+    cache: &Cache,
+    settings: &Settings,
+    sources: &Sources,
+    snapshot: &mut Snapshot,
+) -> io::Result<()> {
     let scope = &sources.scope;
     snapshot.mounts = mountinfo::own()?;
     snapshot.guarded_since = gate::armed_since(&settings.run_dir());
     snapshot.aliases = aliases(&snapshot.layout, &snapshot.mounts);
-    add_pods(cache, settings, snapshot, sources, scope.depth == Depth::Thorough);
+    add_pods(
+        cache,
+        settings,
+        snapshot,
+        sources,
+        scope.depth == Depth::Thorough,
+    );
     if scope.strays {
         let search = orphans::Search {
             listed_at: snapshot.now,
@@ -34,7 +46,9 @@ pub fn take(cache: &Cache, settings: &Settings, sources: &Sources, snapshot: &mu
             earlier: std::mem::take(&mut cache.memory().stray_netns),
         };
         let strays = search.run();
-        cache.memory().stray_netns = strays.as_deref().map_or(search.earlier, orphans::netns_times);
+        cache.memory().stray_netns = strays
+            .as_deref()
+            .map_or(search.earlier, orphans::netns_times);
         snapshot.strays = strays.into();
     }
     if scope.pods == Selection::Node {
@@ -44,14 +58,30 @@ pub fn take(cache: &Cache, settings: &Settings, sources: &Sources, snapshot: &mu
 }
 
 /// With `thorough`, a healthy pod's folder and cgroups are read too.
-fn add_pods(cache: &Cache, settings: &Settings, snapshot: &mut Snapshot, sources: &Sources, thorough: bool) {
-    let mut pods: BTreeMap<_, _> = sources.uids.iter().map(|uid| (uid.as_str(), Pod::default())).collect();
+fn add_pods(
+    cache: &Cache,
+    settings: &Settings,
+    snapshot: &mut Snapshot,
+    sources: &Sources,
+    thorough: bool,
+) {
+    let mut pods: BTreeMap<_, _> = sources
+        .uids
+        .iter()
+        .map(|uid| (uid.as_str(), Pod::default()))
+        .collect();
     for parked in &sources.parked {
         if let Some(pod) = pods.get_mut(parked.uid.as_str()) {
             pod.parked.push(parked.clone());
         }
     }
-    tasks::add_tasks(cache, &settings.runtime_socket, snapshot, sources, &mut pods);
+    tasks::add_tasks(
+        cache,
+        &settings.runtime_socket,
+        snapshot,
+        sources,
+        &mut pods,
+    );
     let manifests = Manifests::new(&snapshot.layout.root, &settings.node_name);
     for (uid, pod) in &mut pods {
         let (presence, known) = cache.identify(uid);
@@ -67,7 +97,10 @@ fn add_pods(cache: &Cache, settings: &Settings, snapshot: &mut Snapshot, sources
     binds::add(&snapshot.layout, &snapshot.mounts, &mut pods);
     let mut pods: Vec<_> = pods.into_values().collect();
 
-    let mut notable: Vec<_> = pods.iter_mut().filter(|pod| thorough || is_notable(pod, &snapshot.mounts)).collect();
+    let mut notable: Vec<_> = pods
+        .iter_mut()
+        .filter(|pod| thorough || is_notable(pod, &snapshot.mounts))
+        .collect();
     cgroups::read(&snapshot.mounts, &mut notable);
     if !notable.is_empty() {
         let reader = folder::Reader::new(&snapshot.layout, &settings.state_dir, &snapshot.mounts);
@@ -84,7 +117,11 @@ fn add_pods(cache: &Cache, settings: &Settings, snapshot: &mut Snapshot, sources
 
 fn note_first_sightings(cache: &Cache, snapshot: &Snapshot, pod: &mut Pod) {
     let mut memory = cache.memory();
-    if let Some(known) = memory.pods.get_mut(&pod.id.uid).filter(|_| snapshot.sees_no_calls) {
+    if let Some(known) = memory
+        .pods
+        .get_mut(&pod.id.uid)
+        .filter(|_| snapshot.sees_no_calls)
+    {
         pod.starting = known.unseen_start.may_be_under_way(pod, snapshot.now);
     }
     pod.finished_since = Finished::check(snapshot, pod).map(|finished| finished.since());
@@ -94,7 +131,11 @@ fn note_first_sightings(cache: &Cache, snapshot: &Snapshot, pod: &mut Pod) {
         known.finished_since = pod.finished_since;
         binds::recall(&mut known.propagated, &snapshot.mounts, pod);
     }
-    let dead: Vec<_> = pod.tasks.iter().map(|task| Dead::check(pod, task).is_some()).collect();
+    let dead: Vec<_> = pod
+        .tasks
+        .iter()
+        .map(|task| Dead::check(pod, task).is_some())
+        .collect();
     for (task, _) in pod.tasks.iter_mut().zip(dead).filter(|(_, dead)| *dead) {
         task.dead_since.get_or_insert(snapshot.now);
         if let Some(known) = memory.tasks.get_mut(&task.id) {
@@ -104,9 +145,17 @@ fn note_first_sightings(cache: &Cache, snapshot: &Snapshot, pod: &mut Pod) {
 }
 
 fn add_drivers_answers(cache: &Cache, pod: &mut Pod) {
-    let Known::Is(Some(folder)) = &mut pod.folder else { return };
+    let Known::Is(Some(folder)) = &mut pod.folder else {
+        return;
+    };
     let memory = cache.memory();
-    let Some(answers) = memory.pods.get(&pod.id.uid).map(|known| &known.drivers_answers) else { return };
+    let Some(answers) = memory
+        .pods
+        .get(&pod.id.uid)
+        .map(|known| &known.drivers_answers)
+    else {
+        return;
+    };
     for volume in &mut folder.volumes {
         if let VolumeKind::Csi(csi) = &mut volume.kind {
             csi.answer = answers.get(&volume.relative.join("mount")).cloned();
@@ -117,10 +166,15 @@ fn add_drivers_answers(cache: &Cache, pod: &mut Pod) {
 /// Anything but a pod that simply runs.
 fn is_notable(pod: &Pod, mounts: &MountTable) -> bool {
     let is_odd = |task: &Task| {
-        let is_mounted = [&task.rootfs, &task.shm].into_iter().flatten().any(|path| mounts.is_mount_point(path));
+        let is_mounted = [&task.rootfs, &task.shm]
+            .into_iter()
+            .flatten()
+            .any(|path| mounts.is_mount_point(path));
         let has_ended = task.init == Known::Is(InitProcess::Gone) || task.state == TaskState::Ended;
         let has_netns = task.netns.as_ref().is_some_and(|netns| netns.exists);
-        task.stop.asked.is_some() || task.stop.error.is_some() || (has_ended && (is_mounted || has_netns))
+        task.stop.asked.is_some()
+            || task.stop.error.is_some()
+            || (has_ended && (is_mounted || has_netns))
     };
     pod.is_terminating()
         || pod.manifest_changed.is_some()
@@ -130,12 +184,24 @@ fn is_notable(pod: &Pod, mounts: &MountTable) -> bool {
 }
 
 fn prune_cache(cache: &Cache, snapshot: &Snapshot, sources: &Sources) {
-    let listed: BTreeSet<_> = snapshot.pods.iter().flat_map(|pod| &pod.tasks).map(|task| &task.id).collect();
-    cache.memory().pods.retain(|uid, _| sources.uids.contains(uid));
+    let listed: BTreeSet<_> = snapshot
+        .pods
+        .iter()
+        .flat_map(|pod| &pod.tasks)
+        .map(|task| &task.id)
+        .collect();
+    cache
+        .memory()
+        .pods
+        .retain(|uid, _| sources.uids.contains(uid));
     cache.memory().tasks.retain(|id, _| listed.contains(id));
     cache.cluster.prune(&sources.uids);
     for (id, note) in sources.notes.iter().filter(|(id, _)| !listed.contains(id)) {
-        if !note.netns.as_ref().is_some_and(|netns| mountinfo::exists(&snapshot.mounts, netns).unwrap_or(true)) {
+        if !note
+            .netns
+            .as_ref()
+            .is_some_and(|netns| mountinfo::exists(&snapshot.mounts, netns).unwrap_or(true))
+        {
             cache.notes.forget(id);
         }
     }
@@ -146,12 +212,24 @@ fn aliases(layout: &Layout, mounts: &MountTable) -> Vec<(NodePath, NodePath)> {
     let inside = [&layout.pods, &layout.store, &layout.staging()];
     let is_outside = |mount: &&Mount| !inside.iter().any(|dir| mount.point.starts_with(dir));
     let mut found = Vec::new();
-    for folder in [&layout.pods, &layout.store].into_iter().take(if layout.has_store_among_pods() { 1 } else { 2 }) {
-        let Some(ground) = mounts.resolve(folder) else { continue };
-        let Some(inner) = ground.inner_path(folder) else { continue };
-        let same_disk = mounts.all().iter().filter(|mount| mount.device == ground.device).filter(is_outside);
+    for folder in [&layout.pods, &layout.store]
+        .into_iter()
+        .take(if layout.has_store_among_pods() { 1 } else { 2 })
+    {
+        let Some(ground) = mounts.resolve(folder) else {
+            continue;
+        };
+        let Some(inner) = ground.inner_path(folder) else {
+            continue;
+        };
+        let same_disk = mounts
+            .all()
+            .iter()
+            .filter(|mount| mount.device == ground.device)
+            .filter(is_outside);
         let shown = same_disk.filter_map(|mount| Some((mount, mount.outer_path(&inner)?)));
-        let others = shown.filter(|(mount, path)| path != folder && mounts.resolve(path) == Some(mount));
+        let others =
+            shown.filter(|(mount, path)| path != folder && mounts.resolve(path) == Some(mount));
         found.extend(others.map(|(_, path)| (folder.clone(), path)));
     }
     found

@@ -64,8 +64,15 @@ impl Observer {
     pub fn new(settings: Arc<Settings>, workers: Workers, caller: Caller) -> Self {
         let socket = &settings.runtime_socket;
         let is_command = caller == Caller::Command;
-        let client = if is_command { cri::Client::new(socket) } else { cri::Client::patient(socket) };
-        let cache = Cache::new(Cluster::new(&settings), Notes::load(&settings.run_dir(), !is_command));
+        let client = if is_command {
+            cri::Client::new(socket)
+        } else {
+            cri::Client::patient(socket)
+        };
+        let cache = Cache::new(
+            Cluster::new(&settings),
+            Notes::load(&settings.run_dir(), !is_command),
+        );
         cache.memory().rules = settings.policy.rules.clone();
         Self {
             caller,
@@ -104,9 +111,32 @@ impl Observer {
         if scope.depth != Depth::Inventory {
             self.add_calls(&mut snapshot);
             let sees_stops = self.caller == Caller::Proxy;
-            self.kubelet.add(&self.settings, self.cluster(), &self.reader, sees_stops, &mut snapshot).await;
-            let Self { cache, runtime, prober, workers, reader, .. } = self;
-            Inspector { cache, runtime, prober, workers, reader }.inspect(&mut snapshot, scope).await;
+            self.kubelet
+                .add(
+                    &self.settings,
+                    self.cluster(),
+                    &self.reader,
+                    sees_stops,
+                    &mut snapshot,
+                )
+                .await;
+            let Self {
+                cache,
+                runtime,
+                prober,
+                workers,
+                reader,
+                ..
+            } = self;
+            Inspector {
+                cache,
+                runtime,
+                prober,
+                workers,
+                reader,
+            }
+            .inspect(&mut snapshot, scope)
+            .await;
         }
         Ok(snapshot)
     }
@@ -119,14 +149,20 @@ impl Observer {
         let has_api = self.cluster().error().is_none();
         let blocked = self.workers.blocked();
         let calls = self.cache.calls.lasting(SystemTime::now());
-        self.reader.run(move || signs.read(&root, has_api, blocked, calls)).await.ok()
+        self.reader
+            .run(move || signs.read(&root, has_api, blocked, calls))
+            .await
+            .ok()
     }
 
     /// The names in the pods' folder that the API server's last list lacked. That proves nothing about them.
     pub async fn unlisted_folders(&self) -> Result<Vec<String>> {
         let root = self.settings.kubelet_root.clone();
         let listed = HashSet::<String>::from_iter(self.cluster().listed());
-        let mut folders = self.reader.run(move || first_reads::pod_folders(&home::layout(&root)?)).await?;
+        let mut folders = self
+            .reader
+            .run(move || first_reads::pod_folders(&home::layout(&root)?))
+            .await?;
         folders.retain(|uid| !listed.contains(uid));
         Ok(folders)
     }
@@ -141,19 +177,34 @@ impl Observer {
         let root = self.settings.kubelet_root.clone();
         self.cache.memory().rules.clone_from(&policy.rules);
         let layout = self.reader.run(move || home::layout(&root)).await?;
-        let mut sources = Sources::read(scope, &layout, &self.cache, &self.runtime, &self.reader).await?;
+        let mut sources =
+            Sources::read(scope, &layout, &self.cache, &self.runtime, &self.reader).await?;
         if !scope.api_wait.is_zero() {
-            let pods = sources.uids.iter().filter(|uid| !uid.contains(HANDED_BACK)).cloned().collect();
-            let since = if self.caller == Caller::Command { SystemTime::UNIX_EPOCH } else { now };
+            let pods = sources
+                .uids
+                .iter()
+                .filter(|uid| !uid.contains(HANDED_BACK))
+                .cloned()
+                .collect();
+            let since = if self.caller == Caller::Command {
+                SystemTime::UNIX_EPOCH
+            } else {
+                now
+            };
             self.cluster().settle(&pods, since, scope.api_wait).await;
         }
-        sources.recover_netns_paths(&self.cache, &self.runtime, &self.reader).await;
+        sources
+            .recover_netns_paths(&self.cache, &self.runtime, &self.reader)
+            .await;
         let mut snapshot = Snapshot {
             api_error: self.cluster().error(),
             node_name: self.settings.node_name.clone(),
             runtime: sources.lists.runtime,
             // A command has not watched the runtime, and one slow list of its own says little.
-            runtime_unhealthy_at: self.runtime.unhealthy_at().filter(|_| self.caller != Caller::Command),
+            runtime_unhealthy_at: self
+                .runtime
+                .unhealthy_at()
+                .filter(|_| self.caller != Caller::Command),
             sees_no_calls: self.caller == Caller::Agent,
             largest_list: sources.lists.largest,
             list_overflow: sources.lists.overflow.clone(),
@@ -161,20 +212,29 @@ impl Observer {
         };
         let cache = self.cache.clone();
         let settings = self.settings.clone();
-        self.reader.run(move || inventory::take(&cache, &settings, &sources, &mut snapshot).map(|()| snapshot)).await
+        self.reader
+            .run(move || {
+                inventory::take(&cache, &settings, &sources, &mut snapshot).map(|()| snapshot)
+            })
+            .await
     }
 
     fn add_calls(&self, snapshot: &mut Snapshot) {
         let calls = match self.caller {
             Caller::Proxy => Some(self.cache.calls.lasting(snapshot.now)),
-            Caller::Command => ProxyStatus::current(&self.settings.run_dir()).and_then(|proxy| proxy.calls),
+            Caller::Command => {
+                ProxyStatus::current(&self.settings.run_dir()).and_then(|proxy| proxy.calls)
+            }
             Caller::Agent => None,
         };
         snapshot.knows_pending_calls = calls.is_some();
         for call in calls.into_iter().flatten() {
-            let is_its =
-                |pod: &&mut Pod| pod.id.uid == call.subject || pod.tasks.iter().any(|task| task.id == call.subject);
-            let Some(pod) = snapshot.pods.iter_mut().find(is_its) else { continue };
+            let is_its = |pod: &&mut Pod| {
+                pod.id.uid == call.subject || pod.tasks.iter().any(|task| task.id == call.subject)
+            };
+            let Some(pod) = snapshot.pods.iter_mut().find(is_its) else {
+                continue;
+            };
             // A command learns of a start in no other way.
             if call.method == cri::Method::RunPodSandbox.name() {
                 pod.starting = true;
@@ -186,7 +246,11 @@ impl Observer {
 
     /// A command sees a finished pod for the first time, however long ago it finished.
     async fn backdate(&self, snapshot: &mut Snapshot) {
-        for pod in snapshot.pods.iter_mut().filter(|pod| pod.finished_since == Some(snapshot.now)) {
+        for pod in snapshot
+            .pods
+            .iter_mut()
+            .filter(|pod| pod.finished_since == Some(snapshot.now))
+        {
             pod.finished_since = Some(self.runtime.finished_at(pod, snapshot.now).await);
             if let Some(known) = self.cache.memory().pods.get_mut(&pod.id.uid) {
                 known.finished_since = pod.finished_since;
@@ -196,6 +260,8 @@ impl Observer {
 
     /// Whether a network volume that the pod had at the last pass does not answer. It makes no call to the runtime.
     pub async fn has_a_hung_network_volume(&self, uid: &str) -> bool {
-        self.prober.is_any_hung(uid, &self.cache.network_mounts(uid)).await
+        self.prober
+            .is_any_hung(uid, &self.cache.network_mounts(uid))
+            .await
     }
 }

@@ -38,11 +38,23 @@ struct Watched {
 impl SignReader {
     /// No call tells of a container that has died on a busy rootfs, or of a holder that has ended.
     pub fn watch_processes_of(&self, snapshot: &Snapshot) {
-        let tasks = snapshot.pods.iter().flat_map(|pod| &pod.tasks).filter_map(Task::pid);
-        let found = snapshot.inspection.get().into_iter().flat_map(|inspection| {
-            let blocked = inspection.blocked.iter().map(|blocked| blocked.process.pid);
-            inspection.holders.iter().map(|holder| holder.pid).chain(blocked)
-        });
+        let tasks = snapshot
+            .pods
+            .iter()
+            .flat_map(|pod| &pod.tasks)
+            .filter_map(Task::pid);
+        let found = snapshot
+            .inspection
+            .get()
+            .into_iter()
+            .flat_map(|inspection| {
+                let blocked = inspection.blocked.iter().map(|blocked| blocked.process.pid);
+                inspection
+                    .holders
+                    .iter()
+                    .map(|holder| holder.pid)
+                    .chain(blocked)
+            });
         self.0.lock().pids = tasks.chain(found).filter_map(Pid::from_raw).collect();
     }
 
@@ -55,17 +67,29 @@ impl SignReader {
     ) -> io::Result<Signs> {
         let changes = self.0.lock().count_changes()?;
         let layout = home::layout(kubelet_root)?;
-        let [pods, parked, quarantine] = [layout.pods.clone(), layout.parked(), layout.quarantine()]
-            .map(|folder| if_present(folder.metadata().and_then(|folder| folder.modified())));
-        Ok(Signs { changes, layout, folders: [pods?, parked?, quarantine?], has_api, blocked_workers, calls })
+        let [pods, parked, quarantine] =
+            [layout.pods.clone(), layout.parked(), layout.quarantine()]
+                .map(|folder| if_present(folder.metadata().and_then(|folder| folder.modified())));
+        Ok(Signs {
+            changes,
+            layout,
+            folders: [pods?, parked?, quarantine?],
+            has_api,
+            blocked_workers,
+            calls,
+        })
     }
 }
 
 impl Watched {
     fn count_changes(&mut self) -> io::Result<u64> {
-        let mounts = self.mounts.take().map_or_else(mountinfo::Changes::watch, Ok)?;
+        let mounts = self
+            .mounts
+            .take()
+            .map_or_else(mountinfo::Changes::watch, Ok)?;
         let has_changed = self.mounts.insert(mounts).any(PollTimeout::ZERO)?;
-        self.changes += u64::from(has_changed || self.pids.iter().any(|pid| test_kill_process(*pid).is_err()));
+        self.changes +=
+            u64::from(has_changed || self.pids.iter().any(|pid| test_kill_process(*pid).is_err()));
         Ok(self.changes)
     }
 }
@@ -84,15 +108,28 @@ mod tests {
         std::fs::create_dir(root.path().join("pods")).unwrap();
         assert_ne!(read().unwrap().folders, before.folders);
 
-        let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
-        let task = Task { init: Known::Is(InitProcess::Present(child.id().cast_signed())), ..Task::default() };
+        let mut child = std::process::Command::new("sleep")
+            .arg("60")
+            .spawn()
+            .unwrap();
+        let task = Task {
+            init: Known::Is(InitProcess::Present(child.id().cast_signed())),
+            ..Task::default()
+        };
         let mut snapshot = Snapshot::new(SystemTime::now(), Default::default(), before.layout);
-        snapshot.pods.push(Pod { tasks: vec![task], ..Pod::default() });
+        snapshot.pods.push(Pod {
+            tasks: vec![task],
+            ..Pod::default()
+        });
         reader.watch_processes_of(&snapshot);
         let alive = read().unwrap();
         child.kill().and_then(|()| child.wait()).unwrap();
         assert_ne!(read().unwrap(), alive);
 
-        assert!(reader.read(&root.path().join("absent"), true, 0, Vec::new()).is_err());
+        assert!(
+            reader
+                .read(&root.path().join("absent"), true, 0, Vec::new())
+                .is_err()
+        );
     }
 }

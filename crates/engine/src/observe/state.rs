@@ -21,8 +21,8 @@ use crate::cri::{Failure, Status};
 use crate::kernel::{Dir, if_present};
 use crate::store::Notes;
 use planner::model::{
-    ApiPresence, DriverAnswer, HANDED_BACK, InitProcess, Labels, Mount, MountId, NodePath, OPT_OUT, Origin, Pod,
-    PodRef, PodRules, RuntimeError, StopErrorKind, StopRecord, TaskState, opts_out,
+    ApiPresence, DriverAnswer, HANDED_BACK, InitProcess, Labels, Mount, MountId, NodePath, OPT_OUT,
+    Origin, Pod, PodRef, PodRules, RuntimeError, StopErrorKind, StopRecord, TaskState, opts_out,
 };
 
 #[derive(derive_new::new)]
@@ -85,20 +85,31 @@ impl Cache {
     pub(super) fn remember_sandbox(&self, sandbox: &PodSandbox) {
         let mut memory = self.memory();
         let known = memory.pods.entry(sandbox.uid().into()).or_default();
-        let id = sandbox.metadata.clone().map(|it| PodRef { uid: it.uid, namespace: it.namespace, name: it.name });
+        let id = sandbox.metadata.clone().map(|it| PodRef {
+            uid: it.uid,
+            namespace: it.namespace,
+            name: it.name,
+        });
         // Another name can only have come from a forged mirror.
         if let Some(id) = id.filter(|id| *id != known.id) {
             known.id = id;
             known.labels = Some(Arc::new(sandbox.labels.clone().into_iter().collect()));
-            known.opted_out = sandbox.annotations.get(OPT_OUT).is_some_and(|value| opts_out(value));
+            known.opted_out = sandbox
+                .annotations
+                .get(OPT_OUT)
+                .is_some_and(|value| opts_out(value));
         }
         if let Some(source) = sandbox.annotations.get("kubernetes.io/config.source") {
             known.source = Source::of(source);
         }
-        if let Some(seen) =
-            sandbox.annotations.get("kubernetes.io/config.seen").filter(|_| known.source == Source::File)
+        if let Some(seen) = sandbox
+            .annotations
+            .get("kubernetes.io/config.seen")
+            .filter(|_| known.source == Source::File)
         {
-            known.config_seen = known.config_seen.max(seen.parse::<jiff::Timestamp>().ok().map(Into::into));
+            known.config_seen = known
+                .config_seen
+                .max(seen.parse::<jiff::Timestamp>().ok().map(Into::into));
         }
     }
 
@@ -106,14 +117,23 @@ impl Cache {
     pub(super) fn identify(&self, uid: &str) -> (ApiPresence, KnownPod) {
         let (presence, listed) = match uid.contains(HANDED_BACK) {
             // It is the janitor's own, so the API server need not be asked.
-            true => (ApiPresence::Absent { since: UNIX_EPOCH, grace: Duration::ZERO, left: UNIX_EPOCH }, None),
+            true => (
+                ApiPresence::Absent {
+                    since: UNIX_EPOCH,
+                    grace: Duration::ZERO,
+                    left: UNIX_EPOCH,
+                },
+                None,
+            ),
             false => self.cluster.presence(uid),
         };
         let Memory { pods, rules, .. } = &mut *self.memory();
         let known = pods.entry(uid.into()).or_default();
         known.id.uid = uid.into();
         // Any tenant can make a mirror, so it must bear the name that the pod is known by.
-        let is_its_own = |listed: &Listed| !listed.is_mirror || known.id.name.is_empty() || known.id == listed.id;
+        let is_its_own = |listed: &Listed| {
+            !listed.is_mirror || known.id.name.is_empty() || known.id == listed.id
+        };
         if let Some(listed) = listed.filter(is_its_own) {
             known.id = listed.id;
             known.labels = Some(listed.labels);
@@ -129,49 +149,83 @@ impl Cache {
         let is_skipped = !uid.contains(HANDED_BACK) && rules.skips(namespace, labels);
         let opted_out = is_skipped || (known.opted_out && !rules.ignores_annotation);
         let may_force = rules.forces(namespace, labels);
-        (presence, KnownPod { opted_out, may_force, ..known.clone() })
+        (
+            presence,
+            KnownPod {
+                opted_out,
+                may_force,
+                ..known.clone()
+            },
+        )
     }
 
     /// Whether the sandbox has a stacked netns, a corrupt CNI cache file or a dead container's rootfs, or may have.
     pub fn needs_repair_before_stop(&self, sandbox: &str) -> bool {
-        let is_amiss = |KnownTask { bundle, netns_mount, .. }: &KnownTask| {
-            let is_layered = |path| !mount_on(path).is_ok_and(|top| top.is_none() || top == *netns_mount);
+        let is_amiss = |KnownTask {
+                            bundle,
+                            netns_mount,
+                            ..
+                        }: &KnownTask| {
+            let is_layered =
+                |path| !mount_on(path).is_ok_and(|top| top.is_none() || top == *netns_mount);
             bundle.netns.as_ref().is_some_and(is_layered)
                 || (bundle.init().is_ok_and(|init| init == InitProcess::Gone)
                     && bundle.rootfs.as_ref().is_some_and(may_be_mounted))
         };
         let tasks = self.tasks_of(sandbox);
         let corrupt = || cni::cache_files().and_then(|files| cni::corrupt(&files, sandbox, false));
-        tasks.is_empty() || tasks.iter().any(is_amiss) || !corrupt().is_ok_and(|files| files.is_empty())
+        tasks.is_empty()
+            || tasks.iter().any(is_amiss)
+            || !corrupt().is_ok_and(|files| files.is_empty())
     }
 
     /// Whether the sandbox's netns, its shm or a rootfs of its containers is still there, or may be.
     pub fn has_leftovers(&self, sandbox: &str) -> bool {
         let is_left = |KnownTask { bundle, .. }: &KnownTask| {
-            [&bundle.rootfs, &bundle.shm].into_iter().flatten().any(may_be_mounted)
-                || bundle.netns.as_ref().is_some_and(|path| may_be_mounted(path) || path.symlink_metadata().is_ok())
+            [&bundle.rootfs, &bundle.shm]
+                .into_iter()
+                .flatten()
+                .any(may_be_mounted)
+                || bundle
+                    .netns
+                    .as_ref()
+                    .is_some_and(|path| may_be_mounted(path) || path.symlink_metadata().is_ok())
         };
         let tasks = self.tasks_of(sandbox);
         tasks.is_empty() || tasks.iter().any(is_left)
     }
 
     fn tasks_of(&self, sandbox: &str) -> Vec<KnownTask> {
-        self.memory().tasks.values().filter(|task| task.sandbox == sandbox).cloned().collect()
+        self.memory()
+            .tasks
+            .values()
+            .filter(|task| task.sandbox == sandbox)
+            .cloned()
+            .collect()
     }
 
     /// The UID of the sandbox's pod, as last seen.
     pub fn uid_of(&self, sandbox: &str) -> Option<String> {
-        self.memory().tasks.get(sandbox).map(|task| task.uid.clone())
+        self.memory()
+            .tasks
+            .get(sandbox)
+            .map(|task| task.uid.clone())
     }
 
     /// Those that the pod had at the last pass.
     pub fn network_mounts(&self, uid: &str) -> Vec<Mount> {
-        self.memory().pods.get(uid).map(|known| known.network_mounts.clone()).unwrap_or_default()
+        self.memory()
+            .pods
+            .get(uid)
+            .map(|known| known.network_mounts.clone())
+            .unwrap_or_default()
     }
 
     /// Keeps the runtime's error for the planner. False for an error that says nothing about the task.
     pub fn note_stop_error(&self, task: &str, status: &Status) -> bool {
-        let Some(kind) = stop_error_kind(Failure::of(status)) else { return false };
+        let Some(kind) = stop_error_kind(Failure::of(status)) else {
+            return false;
+        };
         self.update_stop(task, |stop| {
             stop.asked.get_or_insert_with(SystemTime::now);
             stop.error = Some(RuntimeError::new(kind, status.message()));
@@ -202,17 +256,40 @@ impl Cache {
     /// For the next pass. `mount` is relative to the pod's folder.
     pub fn note_drivers_answer(&self, uid: &str, mount: &NodePath, answer: DriverAnswer) {
         if let Some(known) = self.memory().pods.get_mut(uid) {
-            known.drivers_answers.insert(mount.clone(), (answer, SystemTime::now()));
+            known
+                .drivers_answers
+                .insert(mount.clone(), (answer, SystemTime::now()));
         }
     }
 
     /// What is known of a pod without a pass. `named` is used if the janitor has not met it yet.
     pub fn cached_pod(&self, named: PodRef) -> Pod {
         let (presence, known) = self.identify(&named.uid);
-        let origin = if known.source == Source::Api { Origin::Api } else { Origin::default() };
-        let id = if known.id.name.is_empty() { named } else { known.id };
-        let KnownPod { opted_out, may_force, finished_since, .. } = known;
-        Pod { id, presence, origin, opted_out, may_force, finished_since, ..Pod::default() }
+        let origin = if known.source == Source::Api {
+            Origin::Api
+        } else {
+            Origin::default()
+        };
+        let id = if known.id.name.is_empty() {
+            named
+        } else {
+            known.id
+        };
+        let KnownPod {
+            opted_out,
+            may_force,
+            finished_since,
+            ..
+        } = known;
+        Pod {
+            id,
+            presence,
+            origin,
+            opted_out,
+            may_force,
+            finished_since,
+            ..Pod::default()
+        }
     }
 }
 
@@ -233,13 +310,18 @@ pub(super) fn stop_error_kind(failure: Failure) -> Option<StopErrorKind> {
         Failure::CniDel => StopErrorKind::Cni,
         Failure::Shm | Failure::BusyMount => StopErrorKind::BusyMount,
         Failure::LostState => StopErrorKind::LostState,
-        Failure::Nsenter | Failure::LostShim | Failure::StopTimeout | Failure::Other => StopErrorKind::Other,
+        Failure::Nsenter | Failure::LostShim | Failure::StopTimeout | Failure::Other => {
+            StopErrorKind::Other
+        }
     })
 }
 
 /// For a path of the runtime's. It spares the mount table, which takes milliseconds to read.
 fn mount_on(path: &NodePath) -> io::Result<Option<MountId>> {
-    Ok(if_present(Dir::trusted_parent_of(path).and_then(|(parent, name)| parent.mount_on(name)))?.flatten())
+    Ok(
+        if_present(Dir::trusted_parent_of(path).and_then(|(parent, name)| parent.mount_on(name)))?
+            .flatten(),
+    )
 }
 
 fn may_be_mounted(path: &NodePath) -> bool {

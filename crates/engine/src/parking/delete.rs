@@ -20,12 +20,23 @@ pub fn at_delete(
     exposure: &Exposure,
     deleted: &NodePath,
 ) -> io::Result<Attempt> {
-    let pod = Pod { id: kubelet::name_pod(exposure.uid), ..Pod::default() };
+    let pod = Pod {
+        id: kubelet::name_pod(exposure.uid),
+        ..Pod::default()
+    };
     let marker_gone = markers::gone_since_of(&Dir::trusted(layout.pod(exposure.uid))?, deleted)?;
-    let proof = Deleting::check(&pod, marker_gone).ok_or_else(|| io::Error::other("it has been set up anew"))?;
+    let proof = Deleting::check(&pod, marker_gone)
+        .ok_or_else(|| io::Error::other("it has been set up anew"))?;
     let proof = ParkProof::Deleting(proof);
     let time = park_time(layout, run_dir, exposure)?;
-    let finding = exposed::parking(&pod, layout, &Policy::default(), exposure, proof.clone(), time);
+    let finding = exposed::parking(
+        &pod,
+        layout,
+        &Policy::default(),
+        exposure,
+        proof.clone(),
+        time,
+    );
     // The data comes first, so a full disk does not keep it from being moved.
     let _ = log.append([Entry::intent(&finding)]);
     let outcome = Outcome::from(volume::park(layout, &exposure.folder, &proof));

@@ -41,8 +41,8 @@ pub use delete::at_delete;
 pub use placeholder::remove_old as remove_old_placeholders;
 use planner::faults::{exposed, judge};
 use planner::model::{
-    Action, Exposure, Finding, Layout, MountTable, Outcome, ParkProof, ParkTime, Parked, Pod, PodRef, Policy, Snapshot,
-    Verdict, exposures,
+    Action, Exposure, Finding, Layout, MountTable, Outcome, ParkProof, ParkTime, Parked, Pod,
+    PodRef, Policy, Snapshot, Verdict, exposures,
 };
 pub use volume::release;
 
@@ -63,7 +63,11 @@ pub struct Parking {
 }
 
 impl VolumeHooks for Arc<Parking> {
-    async fn run_sandbox<A: Answer>(&self, pod: PodRef, call: impl Future<Output = A> + Send) -> Result<A> {
+    async fn run_sandbox<A: Answer>(
+        &self,
+        pod: PodRef,
+        call: impl Future<Output = A> + Send,
+    ) -> Result<A> {
         start::run_sandbox(self, pod, call).await
     }
 
@@ -71,7 +75,11 @@ impl VolumeHooks for Arc<Parking> {
         start::before_create_container(self, pod).await
     }
 
-    async fn stop_sandbox<A: Answer>(&self, id: &str, call: impl Future<Output = A> + Send) -> Result<A> {
+    async fn stop_sandbox<A: Answer>(
+        &self,
+        id: &str,
+        call: impl Future<Output = A> + Send,
+    ) -> Result<A> {
         stop::stop_sandbox(self, id, call).await
     }
 }
@@ -88,15 +96,31 @@ impl Parking {
     /// Carries out a pass's findings for one pod, unless the pod has started or changed since its snapshot.
     pub async fn apply(&self, snapshot: &Snapshot, pod: &Pod, repairs: PodRepairs) -> Vec<Attempt> {
         let mut lock = self.lock(&pod.id.uid).await;
-        if self.is_starting(&pod.id.uid, &lock) || lock.as_ref().is_some_and(|lock| lock.changed_since(snapshot.now)) {
+        if self.is_starting(&pod.id.uid, &lock)
+            || lock
+                .as_ref()
+                .is_some_and(|lock| lock.changed_since(snapshot.now))
+        {
             self.timer.sweep_within(LOCK_WAIT);
             return Vec::new();
         }
-        self.move_volumes(Locked { layout: &snapshot.layout, pod, lock: &mut lock }, repairs).await
+        self.move_volumes(
+            Locked {
+                layout: &snapshot.layout,
+                pod,
+                lock: &mut lock,
+            },
+            repairs,
+        )
+        .await
     }
 
     /// Parks each of the pod's volumes that is exposed now, or reports it if the policy parks nothing.
-    async fn park(&self, locked @ Locked { layout, pod, .. }: Locked<'_>, proof: ParkProof) -> Result<()> {
+    async fn park(
+        &self,
+        locked @ Locked { layout, pod, .. }: Locked<'_>,
+        proof: ParkProof,
+    ) -> Result<()> {
         let mounts = volume_mounts(layout, Some(&pod.id.uid)).await?;
         let policy = self.policy();
         let mut due = Vec::new();
@@ -105,20 +129,35 @@ impl Parking {
             let finding = exposed::parking(pod, layout, &policy, &exposure, proof.clone(), time);
             match judge(&policy, SystemTime::now(), None, finding) {
                 finding if finding.verdict == Verdict::Due => due.push(finding),
-                finding => self.recorder.unrepaired(&EventTarget::of(Some(pod)), &finding),
+                finding => self
+                    .recorder
+                    .unrepaired(&EventTarget::of(Some(pod)), &finding),
             }
         }
         self.move_or_fail(locked, due).await
     }
 
-    async fn put_back(&self, locked @ Locked { layout, pod, .. }: Locked<'_>, parked: &[Parked]) -> Result<()> {
-        self.move_or_fail(locked, parked.iter().map(|parked| exposed::putting_back(pod, layout, parked)).collect())
-            .await
+    async fn put_back(
+        &self,
+        locked @ Locked { layout, pod, .. }: Locked<'_>,
+        parked: &[Parked],
+    ) -> Result<()> {
+        self.move_or_fail(
+            locked,
+            parked
+                .iter()
+                .map(|parked| exposed::putting_back(pod, layout, parked))
+                .collect(),
+        )
+        .await
     }
 
     async fn move_or_fail(&self, locked: Locked<'_>, findings: Vec<Finding>) -> Result<()> {
         let findings = findings.into_iter().map(|finding| (finding, 1)).collect();
-        let repairs = PodRepairs { target: EventTarget::of(Some(locked.pod)), findings };
+        let repairs = PodRepairs {
+            target: EventTarget::of(Some(locked.pod)),
+            findings,
+        };
         for attempt in self.move_volumes(locked, repairs).await {
             if let Outcome::Failed(error) = attempt.outcome {
                 bail!(error);
@@ -127,7 +166,11 @@ impl Parking {
         Ok(())
     }
 
-    async fn move_volumes(&self, Locked { layout, pod, lock }: Locked<'_>, repairs: PodRepairs) -> Vec<Attempt> {
+    async fn move_volumes(
+        &self,
+        Locked { layout, pod, lock }: Locked<'_>,
+        repairs: PodRepairs,
+    ) -> Vec<Attempt> {
         let actions: Vec<_> = repairs.actions().cloned().collect();
         if actions.is_empty() {
             return Vec::new();
@@ -144,9 +187,19 @@ impl Parking {
             Action::PutBack(parked) => volume::put_back(&layout, &pod, parked),
             _ => Err(io::Error::other("this is no parking")),
         };
-        let outcomes = blocking(move || Ok(actions.iter().map(|action| perform(action).into()).collect())).await;
-        let outcomes: Vec<_> = outcomes.unwrap_or_else(|error| vec![Outcome::Failed(error.to_string()); count]);
-        if let Some(lock) = lock.as_mut().filter(|lock| lock.held && outcomes.contains(&Outcome::Done)) {
+        let outcomes = blocking(move || {
+            Ok(actions
+                .iter()
+                .map(|action| perform(action).into())
+                .collect())
+        })
+        .await;
+        let outcomes: Vec<_> =
+            outcomes.unwrap_or_else(|error| vec![Outcome::Failed(error.to_string()); count]);
+        if let Some(lock) = lock
+            .as_mut()
+            .filter(|lock| lock.held && outcomes.contains(&Outcome::Done))
+        {
             let _ = lock.mark_changed();
         }
         self.recorder.end(repairs, outcomes).await
@@ -158,7 +211,10 @@ impl Parking {
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        self.runtime.spawn(work(self.clone())).await.unwrap_or_else(|_| Err(anyhow!("its guard panicked")))
+        self.runtime
+            .spawn(work(self.clone()))
+            .await
+            .unwrap_or_else(|_| Err(anyhow!("its guard panicked")))
     }
 
     fn policy(&self) -> Policy {
@@ -174,7 +230,9 @@ impl Parking {
     async fn lock(&self, uid: &str) -> Option<PodLock> {
         let run_dir = self.settings.run_dir();
         let uid = uid.to_owned();
-        blocking(move || PodLock::take(&run_dir, &uid, LOCK_WAIT)).await.ok()
+        blocking(move || PodLock::take(&run_dir, &uid, LOCK_WAIT))
+            .await
+            .ok()
     }
 
     /// The lock tells of a start in another process: the proxy's, or during a reload the other proxy's.
@@ -185,22 +243,36 @@ impl Parking {
 
 fn park_time(layout: &Layout, run_dir: &Path, exposure: &Exposure) -> io::Result<ParkTime> {
     let pod = Dir::trusted(layout.pod(exposure.uid))?;
-    let markers_gone = exposure.volumes.iter().filter_map(|volume| markers::gone_since_of(&pod, volume).transpose());
-    Ok(ParkTime::of(markers_gone.collect::<io::Result<Vec<_>>>()?, gate::armed_since(run_dir)))
+    let markers_gone = exposure
+        .volumes
+        .iter()
+        .filter_map(|volume| markers::gone_since_of(&pod, volume).transpose());
+    Ok(ParkTime::of(
+        markers_gone.collect::<io::Result<Vec<_>>>()?,
+        gate::armed_since(run_dir),
+    ))
 }
 
 /// Of one pod, or of all.
 async fn volume_mounts(layout: &Layout, only: Option<&str>) -> io::Result<MountTable> {
     let layout = layout.clone();
     let folder = only.map(|uid| layout.pod(uid));
-    blocking(move || folder.map_or_else(|| mountinfo::of_volumes(&layout), |it| mountinfo::of_folders(&layout, &[&it])))
-        .await
+    blocking(move || {
+        folder.map_or_else(
+            || mountinfo::of_volumes(&layout),
+            |it| mountinfo::of_folders(&layout, &[&it]),
+        )
+    })
+    .await
 }
 
 /// The UIDs of the pods that have an exposed volume.
 async fn exposed_pods(layout: &Layout, only: Option<&str>) -> io::Result<Vec<String>> {
     let mounts = volume_mounts(layout, only).await?;
-    let mut uids: Vec<_> = exposures(&mounts, layout, only).iter().map(|exposure| exposure.uid.to_owned()).collect();
+    let mut uids: Vec<_> = exposures(&mounts, layout, only)
+        .iter()
+        .map(|exposure| exposure.uid.to_owned())
+        .collect();
     uids.dedup();
     Ok(uids)
 }

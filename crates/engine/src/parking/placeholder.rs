@@ -27,7 +27,11 @@ pub fn leave(layout: &Layout, parked: &Parked) -> io::Result<()> {
         if !markers::is_set(&pod, EMPTY_DIR.as_ref(), &volume)? {
             continue;
         }
-        let folder = if parked.volume().is_some() { name.clone().into() } else { Path::new(&name).join(&volume) };
+        let folder = if parked.volume().is_some() {
+            name.clone().into()
+        } else {
+            Path::new(&name).join(&volume)
+        };
         let project = match parking_dir.try_open(&folder)? {
             Some(folder) => project::id(&folder.open_plain("")?)?,
             None => listed_project(&Path::new(&parked.uid).join(&plugin).join(&volume))?,
@@ -44,7 +48,10 @@ fn listed_project(volume: &Path) -> io::Result<u32> {
     let list = read_file(PROJECTS)?.unwrap_or_default();
     let list = String::from_utf8_lossy(&list);
     let mut projects = list.lines().filter_map(|line| line.split_once(':'));
-    Ok(projects.find(|(_, path)| Path::new(path).ends_with(volume)).and_then(|(id, _)| id.parse().ok()).unwrap_or(0))
+    Ok(projects
+        .find(|(_, path)| Path::new(path).ends_with(volume))
+        .and_then(|(id, _)| id.parse().ok())
+        .unwrap_or(0))
 }
 
 /// A volume that version 0.1.0 parked may have a symlink or an empty file in its place. This removes those in the
@@ -54,7 +61,9 @@ pub fn remove_old(plugin: &Dir, wanted: impl Fn(&OsStr) -> bool) -> io::Result<(
         let is_one = match entry.kind {
             Kind::Dir => Ok(false),
             Kind::File => plugin.read(&entry.name).map(|content| content.is_empty()),
-            Kind::Other => plugin.link_target(&entry.name).map(|target| target.is_some()),
+            Kind::Other => plugin
+                .link_target(&entry.name)
+                .map(|target| target.is_some()),
         };
         if if_present(is_one)? == Some(true) {
             if_present(plugin.remove_file(&entry.name))?;
@@ -66,9 +75,13 @@ pub fn remove_old(plugin: &Dir, wanted: impl Fn(&OsStr) -> bool) -> io::Result<(
 /// For what has left the parking folder for good. The kubelet takes a link that leads nowhere for a missing volume, and
 /// would leave it.
 pub fn remove_links_to(layout: &Layout, parked: &Parked) -> io::Result<()> {
-    let plugin = Dir::trusted(&layout.pods)?.try_open(Path::new(&parked.uid).join("volumes").join(EMPTY_DIR))?;
+    let plugin = Dir::trusted(&layout.pods)?
+        .try_open(Path::new(&parked.uid).join("volumes").join(EMPTY_DIR))?;
     let Some(plugin) = plugin else { return Ok(()) };
-    let leads_there =
-        |name: &OsStr| plugin.link_target(name).is_ok_and(|to| to.is_some_and(|to| to.has_component(&parked.name())));
+    let leads_there = |name: &OsStr| {
+        plugin
+            .link_target(name)
+            .is_ok_and(|to| to.is_some_and(|to| to.has_component(&parked.name())))
+    };
     if_present(remove_old(&plugin, leads_there)).map(drop)
 }

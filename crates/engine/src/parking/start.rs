@@ -16,15 +16,23 @@ use planner::model::{ApiPresence, Layout, PodRef, is_plain_name};
 
 const START_WAIT: Duration = Duration::from_secs(5);
 
-pub async fn run_sandbox<A: Answer>(parking: &Arc<Parking>, pod: PodRef, call: impl Future<Output = A>) -> Result<A> {
-    let _start = parking.detached(|parking| Start::begin(parking, pod)).await?;
+pub async fn run_sandbox<A: Answer>(
+    parking: &Arc<Parking>,
+    pod: PodRef,
+    call: impl Future<Output = A>,
+) -> Result<A> {
+    let _start = parking
+        .detached(|parking| Start::begin(parking, pod))
+        .await?;
     Ok(call.await)
 }
 
 /// A container can come with no RunPodSandbox before it: in a sandbox whose start was cut off.
 pub async fn before_create_container(parking: &Arc<Parking>, pod: PodRef) -> Result<()> {
     let work = |parking: Arc<Parking>| async move {
-        let Some(layout) = parking.layout().await? else { return Ok(()) };
+        let Some(layout) = parking.layout().await? else {
+            return Ok(());
+        };
         let place = layout.clone();
         let uid = pod.uid.clone();
         let parked = blocking(move || parked::going_back(&place, &uid)).await?;
@@ -33,10 +41,22 @@ pub async fn before_create_container(parking: &Arc<Parking>, pod: PodRef) -> Res
         }
         let pod = parking.observer.cache().cached_pod(pod);
         let mut lock = parking.lock(&pod.id.uid).await;
-        parking.put_back(Locked { layout: &layout, pod: &pod, lock: &mut lock }, &parked).await?;
+        parking
+            .put_back(
+                Locked {
+                    layout: &layout,
+                    pod: &pod,
+                    lock: &mut lock,
+                },
+                &parked,
+            )
+            .await?;
         let sub_paths = Path::new(&pod.id.uid).join("volume-subpaths");
         let has_sub_paths = blocking(move || Dir::trusted(&layout.pods)?.has(sub_paths)).await?;
-        ensure!(!has_sub_paths, "a subPath was prepared while its volume was parked; the next try finds it back");
+        ensure!(
+            !has_sub_paths,
+            "a subPath was prepared while its volume was parked; the next try finds it back"
+        );
         Ok(())
     };
     parking.detached(work).await
@@ -51,11 +71,18 @@ struct Start {
 
 impl Start {
     async fn begin(parking: Arc<Parking>, pod: PodRef) -> Result<Option<Self>> {
-        let (true, Some(layout)) = (is_plain_name(&pod.uid), parking.layout().await?) else { return Ok(None) };
+        let (true, Some(layout)) = (is_plain_name(&pod.uid), parking.layout().await?) else {
+            return Ok(None);
+        };
         parking.observer.cache().start_began(&pod.uid);
-        let mut start = Self { parking: parking.clone(), uid: pod.uid.clone(), lock: None };
+        let mut start = Self {
+            parking: parking.clone(),
+            uid: pod.uid.clone(),
+            lock: None,
+        };
         let pod = parking.observer.cache().cached_pod(pod);
-        let was_never_finished = matches!(pod.presence, ApiPresence::Listed(_)) && !pod.is_terminating();
+        let was_never_finished =
+            matches!(pod.presence, ApiPresence::Listed(_)) && !pod.is_terminating();
         let run_dir = parking.settings.run_dir();
         let place = layout.clone();
         let uid = pod.id.uid.clone();
@@ -63,14 +90,25 @@ impl Start {
             let lock = match PodLock::take(&run_dir, &uid, START_WAIT) {
                 Ok(lock) => Some(mark_starting(&place, lock)?),
                 // The lock's record is all that tells whether a repair has unmounted a volume.
-                Err(error) if !was_never_finished && lock::may_exist(&run_dir, &uid) => return Err(error),
+                Err(error) if !was_never_finished && lock::may_exist(&run_dir, &uid) => {
+                    return Err(error);
+                }
                 Err(_) => None,
             };
             Ok((lock, parked::going_back(&place, &uid)?))
         };
         let (lock, parked) = blocking(prepare).await?;
         start.lock = lock;
-        parking.put_back(Locked { layout: &layout, pod: &pod, lock: &mut start.lock }, &parked).await?;
+        parking
+            .put_back(
+                Locked {
+                    layout: &layout,
+                    pod: &pod,
+                    lock: &mut start.lock,
+                },
+                &parked,
+            )
+            .await?;
         let state_dir = parking.settings.state_dir.clone();
         tokio::task::spawn_blocking(move || vol_data::save(&state_dir, &layout, &pod.id.uid));
         Ok(Some(start))
@@ -96,10 +134,14 @@ fn mark_starting(layout: &Layout, mut lock: PodLock) -> io::Result<PodLock> {
         let mounts = mountinfo::of_volumes(layout)?;
         let pods = Dir::trusted(&layout.pods)?;
         for path in &lock.record.bare {
-            let is_there = path.strip_prefix(&layout.pods).map_or(Ok(false), |relative| pods.has(relative))?;
+            let is_there = path
+                .strip_prefix(&layout.pods)
+                .map_or(Ok(false), |relative| pods.has(relative))?;
             if !lock.held || (is_there && !mounts.is_mount_point(path)) {
                 let advice = "Restart the kubelet, which mounts it again";
-                return Err(io::Error::other(format!("{path} was unmounted when this pod had finished. {advice}")));
+                return Err(io::Error::other(format!(
+                    "{path} was unmounted when this pod had finished. {advice}"
+                )));
             }
         }
     }

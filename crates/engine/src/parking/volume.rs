@@ -12,11 +12,17 @@ use crate::kernel::{Dir, if_present, mountinfo};
 use crate::kubelet::Kubelet;
 use crate::store;
 use crate::store::moves::{hand_back, move_to_quarantine, rename};
-use planner::model::{EMPTY_DIR, ItemId, Layout, Mount, MountTable, NodePath, ParkProof, Parked, ParkedAs, PodRef};
+use planner::model::{
+    EMPTY_DIR, ItemId, Layout, Mount, MountTable, NodePath, ParkProof, Parked, ParkedAs, PodRef,
+};
 
 /// `folder` is below the pod's `volumes`.
 pub fn park(layout: &Layout, folder: &NodePath, proof: &ParkProof) -> io::Result<bool> {
-    let kind = if matches!(proof, ParkProof::Deleting(_)) { ParkedAs::Displaced } else { ParkedAs::Parked };
+    let kind = if matches!(proof, ParkProof::Deleting(_)) {
+        ParkedAs::Displaced
+    } else {
+        ParkedAs::Parked
+    };
     let parked = move_out_of_pod(layout, proof.uid(), folder, kind)?;
     if let Err(error) = placeholder::leave(layout, &parked) {
         tracing::warn!(%error, "a volume is parked without a placeholder");
@@ -24,12 +30,25 @@ pub fn park(layout: &Layout, folder: &NodePath, proof: &ParkProof) -> io::Result
     Ok(true)
 }
 
-fn move_out_of_pod(layout: &Layout, uid: &str, folder: &NodePath, kind: ParkedAs) -> io::Result<Parked> {
+fn move_out_of_pod(
+    layout: &Layout,
+    uid: &str,
+    folder: &NodePath,
+    kind: ParkedAs,
+) -> io::Result<Parked> {
     // Only a missing volume may read as nothing to do.
     let parking_dir = store::home::create(layout, &layout.parked()).map_err(io::Error::other)?;
     let origin = NodePath::from(uid).join("volumes").join(folder);
-    let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
-    let parked = Parked { uid: uid.into(), time, kind, origin: folder.clone() };
+    let time = SystemTime::now()
+        .duration_since(UNIX_EPOCH)
+        .unwrap_or_default()
+        .as_nanos();
+    let parked = Parked {
+        uid: uid.into(),
+        time,
+        kind,
+        origin: folder.clone(),
+    };
     let (home, volume) = Dir::trusted(&layout.pods)?.parent_of(&origin)?;
     rename(&home, volume, &parking_dir, OsStr::new(&parked.name())).map(|()| parked)
 }
@@ -40,9 +59,15 @@ pub fn put_back(layout: &Layout, pod: &PodRef, parked: &Parked) -> io::Result<bo
     if !parking_dir.has(&name)? {
         return Ok(false);
     }
-    let back = PutBack { layout, pod, mounts: mountinfo::of_volumes(layout)? };
-    let is_pinned =
-        back.mounts.within(&parked.path(layout)).any(|mount| mount.point.parent() == Some(&parked.path(layout)));
+    let back = PutBack {
+        layout,
+        pod,
+        mounts: mountinfo::of_volumes(layout)?,
+    };
+    let is_pinned = back
+        .mounts
+        .within(&parked.path(layout))
+        .any(|mount| mount.point.parent() == Some(&parked.path(layout)));
     let is_replaced = is_replaced(layout, parked)?;
     if is_replaced {
         tracing::info!(%pod, "the kubelet has made a new emptyDir for the pod, so its old one stays parked");
@@ -51,11 +76,17 @@ pub fn put_back(layout: &Layout, pod: &PodRef, parked: &Parked) -> io::Result<bo
     } else {
         // The mount that made the whole folder move is gone, as after a reboot. So each volume is judged by itself.
         let plugin = parking_dir.open(&name)?;
-        plugin.folders()?.iter().try_for_each(|volume| back.move_back(&plugin, volume, &parked.origin.join(volume)))?;
+        plugin
+            .folders()?
+            .iter()
+            .try_for_each(|volume| back.move_back(&plugin, volume, &parked.origin.join(volume)))?;
         let _ = parking_dir.remove_empty(&name);
     }
     if parking_dir.has(&name)? {
-        let rest = Parked { kind: ParkedAs::Displaced, ..parked.clone() };
+        let rest = Parked {
+            kind: ParkedAs::Displaced,
+            ..parked.clone()
+        };
         rename(&parking_dir, &name, &parking_dir, rest.name().as_ref())?;
     }
     Ok(!is_replaced)
@@ -93,12 +124,18 @@ impl PutBack<'_> {
     fn move_back(&self, from: &Dir, name: &OsStr, origin: &NodePath) -> io::Result<()> {
         let place = NodePath::from(&self.pod.uid).join("volumes").join(origin);
         // The kubelet has mounted this volume anew, and what is parked is only its old mount point.
-        if self.mounts.at(&self.layout.pods.join(&place)).any(Mount::is_memory_volume)
+        if self
+            .mounts
+            .at(&self.layout.pods.join(&place))
+            .any(Mount::is_memory_volume)
             && !self.mounts.has_any_within(&from.path().join(name))
         {
             return Ok(());
         }
-        let (parent, volume) = place.parent().zip(place.file_name()).ok_or(ErrorKind::InvalidInput)?;
+        let (parent, volume) = place
+            .parent()
+            .zip(place.file_name())
+            .ok_or(ErrorKind::InvalidInput)?;
         let home = Dir::trusted(&self.layout.pods)?.create(parent)?;
         // The kubelet or a host agent may make the folder anew at any moment.
         let mut tries = 0;
@@ -115,7 +152,9 @@ impl PutBack<'_> {
 
     fn make_way(&self, home: &Dir, name: &OsStr, origin: &NodePath) -> io::Result<()> {
         match home.try_open(name)? {
-            Some(plugin) if origin.as_os_str() == EMPTY_DIR => placeholder::remove_old(&plugin, |_| true)?,
+            Some(plugin) if origin.as_os_str() == EMPTY_DIR => {
+                placeholder::remove_old(&plugin, |_| true)?
+            }
             Some(_) => {}
             None => placeholder::remove_old(home, |entry| entry == name)?,
         }
@@ -123,7 +162,8 @@ impl PutBack<'_> {
             return Ok(());
         }
         // Files in a new emptyDir were meant for the parked one. Anything else is the kubelet's, and holds secrets.
-        let has_mounts = mountinfo::of_volumes(self.layout)?.has_any_within(&home.path().join(name));
+        let has_mounts =
+            mountinfo::of_volumes(self.layout)?.has_any_within(&home.path().join(name));
         match origin.starts_with(EMPTY_DIR) && !has_mounts {
             true => {
                 let id = ItemId::new(SystemTime::now(), &home.path().join(name));
@@ -131,7 +171,9 @@ impl PutBack<'_> {
                 tracing::warn!(pod = %self.pod, "files that took the place of a parked volume are in quarantine, as item {id}");
                 Ok(())
             }
-            false => move_out_of_pod(self.layout, &self.pod.uid, origin, ParkedAs::Displaced).map(drop),
+            false => {
+                move_out_of_pod(self.layout, &self.pod.uid, origin, ParkedAs::Displaced).map(drop)
+            }
         }
     }
 }
@@ -151,17 +193,30 @@ mod tests {
         let pod = PodRef::unnamed("u");
         let folder = NodePath::from(EMPTY_DIR).join("v");
         let volume = layout.pod("u").join("volumes").join(&folder);
-        let write = |text| fs::create_dir_all(&volume).and_then(|()| fs::write(volume.join("file"), text)).unwrap();
+        let write = |text| {
+            fs::create_dir_all(&volume)
+                .and_then(|()| fs::write(volume.join("file"), text))
+                .unwrap()
+        };
         write("original");
-        let stopped = Stopped::check(&Pod { id: pod.clone(), ..Pod::default() }).unwrap();
+        let stopped = Stopped::check(&Pod {
+            id: pod.clone(),
+            ..Pod::default()
+        })
+        .unwrap();
         assert!(park(&layout, &folder, &ParkProof::Stopped(stopped)).unwrap() && !volume.exists());
         write("meanwhile");
 
-        let [parked] = &store::parked::list(&layout).unwrap()[..] else { panic!("one is parked") };
+        let [parked] = &store::parked::list(&layout).unwrap()[..] else {
+            panic!("one is parked")
+        };
         assert!(put_back(&layout, &pod, parked).unwrap());
         assert!(!put_back(&layout, &pod, parked).unwrap());
         assert_eq!(fs::read_to_string(volume.join("file")).unwrap(), "original");
         let kept = &store::quarantine::list(&layout).unwrap()[0];
-        assert_eq!(fs::read_to_string(kept.path.join("file")).unwrap(), "meanwhile");
+        assert_eq!(
+            fs::read_to_string(kept.path.join("file")).unwrap(),
+            "meanwhile"
+        );
     }
 }

@@ -46,19 +46,31 @@ impl From<h2::Error> for End {
 impl End {
     /// That of its status, which is costly to make.
     pub(super) fn code(&self) -> Code {
-        let code = if let Self::Trailers(trailers) = self { grpc::code(trailers) } else { None };
+        let code = if let Self::Trailers(trailers) = self {
+            grpc::code(trailers)
+        } else {
+            None
+        };
         code.unwrap_or_else(|| self.status().code())
     }
 
     /// What a gRPC client makes of a response that ends so.
     pub(super) fn status(&self) -> Status {
         match self {
-            Self::Trailers(trailers) => grpc::status(trailers).unwrap_or_else(|| Self::Plain.status()),
+            Self::Trailers(trailers) => {
+                grpc::status(trailers).unwrap_or_else(|| Self::Plain.status())
+            }
             Self::Plain => Status::internal("the runtime ended the call without a status"),
             Self::Reset(Reason::CANCEL) => Status::cancelled("the runtime cancelled the call"),
-            Self::Reset(Reason::REFUSED_STREAM) => Status::unavailable("the runtime refused the call"),
-            Self::Reset(reason) => Status::internal(format!("the runtime reset the call: {reason}")),
-            Self::Broken(why) => Status::unavailable(format!("cri-janitor lost its connection to the runtime: {why}")),
+            Self::Reset(Reason::REFUSED_STREAM) => {
+                Status::unavailable("the runtime refused the call")
+            }
+            Self::Reset(reason) => {
+                Status::internal(format!("the runtime reset the call: {reason}"))
+            }
+            Self::Broken(why) => Status::unavailable(format!(
+                "cri-janitor lost its connection to the runtime: {why}"
+            )),
             Self::OverBudget => Status::resource_exhausted(format!(
                 "cri-janitor already buffers {} MiB for this connection",
                 BUFFER_BUDGET >> 20
@@ -100,12 +112,26 @@ impl Body {
     }
 
     pub(super) fn arriving(stream: RecvStream, budget: Arc<Semaphore>) -> Self {
-        Self { held: VecDeque::new(), permit: None, source: Source::Arriving(stream, budget), watchers: Vec::new() }
+        Self {
+            held: VecDeque::new(),
+            permit: None,
+            source: Source::Arriving(stream, budget),
+            watchers: Vec::new(),
+        }
     }
 
     pub(super) fn whole(bytes: Bytes, end: End) -> Self {
-        let held = if bytes.is_empty() { VecDeque::new() } else { [bytes].into() };
-        Self { held, permit: None, source: Source::Ended(end), watchers: Vec::new() }
+        let held = if bytes.is_empty() {
+            VecDeque::new()
+        } else {
+            [bytes].into()
+        };
+        Self {
+            held,
+            permit: None,
+            source: Source::Ended(end),
+            watchers: Vec::new(),
+        }
     }
 
     pub(super) fn watch(&mut self, watcher: Box<dyn Watcher>) {
@@ -139,14 +165,21 @@ impl Body {
                 chunks => chunks.concat().into(),
             };
             self.held.clear();
-            self.held.push_back(Bytes::from_owner(Charged { bytes, _permit: permit }));
+            self.held.push_back(Bytes::from_owner(Charged {
+                bytes,
+                _permit: permit,
+            }));
         }
-        let Source::Ended(end) = &self.source else { return None };
+        let Source::Ended(end) = &self.source else {
+            return None;
+        };
         Some((self.held.front().cloned().unwrap_or_default(), end))
     }
 
     fn hold(&mut self, chunk: Bytes) {
-        let Source::Arriving(_, budget) = &self.source else { return };
+        let Source::Arriving(_, budget) = &self.source else {
+            return;
+        };
         let Ok(permit) = budget.clone().try_acquire_many_owned(chunk.len() as u32) else {
             self.held.clear();
             self.permit = None;
@@ -193,7 +226,11 @@ impl Body {
 
     /// Takes the end of a body that has no bytes left, and tells the watchers.
     pub(super) fn finish(self) -> End {
-        let end = if let Source::Ended(end) = self.source { end } else { End::Plain };
+        let end = if let Source::Ended(end) = self.source {
+            end
+        } else {
+            End::Plain
+        };
         for mut watcher in self.watchers {
             watcher.end(end.code());
         }

@@ -39,7 +39,11 @@ impl Response {
     pub fn error(status: Status) -> Self {
         let mut head = grpc::response_head();
         head.headers.extend(grpc::trailers(&status));
-        Self { head, body: Body::empty(), runtime_time: Duration::ZERO }
+        Self {
+            head,
+            body: Body::empty(),
+            runtime_time: Duration::ZERO,
+        }
     }
 
     /// Shows `watcher` the body as it is relayed, without holding any of it back.

@@ -26,8 +26,16 @@ pub struct Client {
 
 impl Client {
     pub fn new(pid: Option<i32>) -> Arc<Self> {
-        let is_kubelet = pid.is_some_and(|pid| matches!(process::command(pid), Ok(Some(name)) if name == "kubelet"));
-        Arc::new(Self { pid, calls: TaskTracker::new(), is_kubelet, connected: Instant::now(), last_call: None.into() })
+        let is_kubelet = pid.is_some_and(
+            |pid| matches!(process::command(pid), Ok(Some(name)) if name == "kubelet"),
+        );
+        Arc::new(Self {
+            pid,
+            calls: TaskTracker::new(),
+            is_kubelet,
+            connected: Instant::now(),
+            last_call: None.into(),
+        })
     }
 
     pub fn call_began(&self, now: Instant) {
@@ -46,7 +54,11 @@ impl ConnectionLimit {
     pub fn within_descriptor_limit() -> Self {
         let descriptors = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft);
         let limit = (descriptors / 16).clamp(8, MOST) as usize;
-        Self { limit, clients: HashMap::new(), warning: LogThrottle::default() }
+        Self {
+            limit,
+            clients: HashMap::new(),
+            warning: LogThrottle::default(),
+        }
     }
 
     /// Returns whether another connection was closed to make room.
@@ -58,7 +70,12 @@ impl ConnectionLimit {
             if let Some(times) = self.warning.is_due() {
                 let limit = self.limit;
                 let peer_pid = closed.pid;
-                tracing::warn!(limit, peer_pid, times, "too many connections, so one was closed");
+                tracing::warn!(
+                    limit,
+                    peer_pid,
+                    times,
+                    "too many connections, so one was closed"
+                );
             }
         }
         self.clients.insert(task.id(), (client, task));
@@ -83,9 +100,18 @@ impl ConnectionLimit {
             let is_modest = held[&client.pid] <= share;
             let last_call = *client.last_call.lock();
             let may_call = last_call.is_some() || mute <= share;
-            (is_modest, client.is_kubelet, may_call, !client.calls.is_empty(), last_call.unwrap_or(client.connected))
+            (
+                is_modest,
+                client.is_kubelet,
+                may_call,
+                !client.calls.is_empty(),
+                last_call.unwrap_or(client.connected),
+            )
         };
-        self.clients.iter().min_by_key(|(_, (client, _))| worth(client)).map(|(id, _)| *id)
+        self.clients
+            .iter()
+            .min_by_key(|(_, (client, _))| worth(client))
+            .map(|(id, _)| *id)
     }
 }
 
@@ -100,10 +126,12 @@ impl LogThrottle {
     /// If it is time to warn: how often it has happened since the last warning.
     pub fn is_due(&mut self) -> Option<u64> {
         self.times += 1;
-        self.said.is_none_or(|said| said.elapsed() >= WARN_EVERY).then(|| {
-            self.said = Some(Instant::now());
-            std::mem::take(&mut self.times)
-        })
+        self.said
+            .is_none_or(|said| said.elapsed() >= WARN_EVERY)
+            .then(|| {
+                self.said = Some(Instant::now());
+                std::mem::take(&mut self.times)
+            })
     }
 }
 
@@ -114,11 +142,17 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn the_kubelet_and_a_call_in_flight_outlast_any_crowd() {
         for (one_process, busy) in [(true, true), (true, false), (false, true), (false, false)] {
-            let mut connection_limit =
-                ConnectionLimit { limit: 16, clients: HashMap::new(), warning: LogThrottle::default() };
+            let mut connection_limit = ConnectionLimit {
+                limit: 16,
+                clients: HashMap::new(),
+                warning: LogThrottle::default(),
+            };
             let mut connect = async |pid, is_kubelet, busy| {
                 tokio::time::advance(Duration::from_secs(1)).await;
-                let client = Client { is_kubelet, ..Arc::into_inner(Client::new(Some(pid))).unwrap() };
+                let client = Client {
+                    is_kubelet,
+                    ..Arc::into_inner(Client::new(Some(pid))).unwrap()
+                };
                 client.call_began(Instant::now());
                 if busy {
                     client.calls.spawn(std::future::pending::<()>());
@@ -134,7 +168,10 @@ mod tests {
             }
             assert_eq!(connection_limit.clients.len(), 16);
             assert!(connection_limit.clients.contains_key(&kubelet));
-            assert_eq!(connection_limit.clients.contains_key(&puller), one_process || !busy);
+            assert_eq!(
+                connection_limit.clients.contains_key(&puller),
+                one_process || !busy
+            );
         }
     }
 }

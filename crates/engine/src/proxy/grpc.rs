@@ -48,32 +48,47 @@ const MAX_COUNT: u32 = 99_999_999;
 
 pub fn timeout(headers: &HeaderMap) -> Option<Duration> {
     let text = headers.get(TIMEOUT)?.to_str().ok()?;
-    let (count, unit) = UNITS.iter().find_map(|(letter, unit)| Some((text.strip_suffix(*letter)?, unit)))?;
+    let (count, unit) = UNITS
+        .iter()
+        .find_map(|(letter, unit)| Some((text.strip_suffix(*letter)?, unit)))?;
     unit.checked_mul(count.parse().ok().filter(|count| *count <= MAX_COUNT)?)
 }
 
 /// Rounds up, so that the runtime's deadline never comes before the caller's.
 pub fn timeout_value(timeout: Duration) -> HeaderValue {
-    let mut counts = UNITS.iter().map(|(letter, unit)| (timeout.as_nanos().div_ceil(unit.as_nanos()).max(1), *letter));
-    let (count, letter) = counts.find(|(count, _)| *count <= MAX_COUNT.into()).unwrap_or((MAX_COUNT.into(), 'H'));
-    HeaderValue::try_from(format!("{count}{letter}")).expect("digits and a letter are a header value")
+    let mut counts = UNITS
+        .iter()
+        .map(|(letter, unit)| (timeout.as_nanos().div_ceil(unit.as_nanos()).max(1), *letter));
+    let (count, letter) = counts
+        .find(|(count, _)| *count <= MAX_COUNT.into())
+        .unwrap_or((MAX_COUNT.into(), 'H'));
+    HeaderValue::try_from(format!("{count}{letter}"))
+        .expect("digits and a letter are a header value")
 }
 
 pub fn code(headers: &HeaderMap) -> Option<Code> {
-    headers.get(STATUS).map(|value| Code::from_bytes(value.as_bytes()))
+    headers
+        .get(STATUS)
+        .map(|value| Code::from_bytes(value.as_bytes()))
 }
 
 /// The code and the message alone: the details are not needed, and may not decode.
 pub fn status(headers: &HeaderMap) -> Option<Status> {
     let field = |name| headers.get(&name).map(|value| (name, value.clone()));
-    let read = Status::from_header_map(&[field(STATUS), field(MESSAGE)].into_iter().flatten().collect())?;
+    let read = Status::from_header_map(
+        &[field(STATUS), field(MESSAGE)]
+            .into_iter()
+            .flatten()
+            .collect(),
+    )?;
     // tonic turns any code into Unknown if the message is not UTF-8.
     Some(Status::new(code(headers)?, read.message()))
 }
 
 pub fn response_head() -> http::response::Parts {
     let (mut head, ()) = http::Response::new(()).into_parts();
-    head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+    head.headers
+        .insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
     head
 }
 
@@ -106,16 +121,28 @@ mod tests {
     #[test]
     fn a_status_is_read_whatever_its_details() {
         let mut headers = trailers(&Status::not_found("100% \"gone\"\n"));
-        headers.insert("grpc-status-details-bin", HeaderValue::from_static("not base64!"));
+        headers.insert(
+            "grpc-status-details-bin",
+            HeaderValue::from_static("not base64!"),
+        );
         let status = status(&headers).unwrap();
-        assert_eq!((status.code(), status.message()), (Code::NotFound, "100% \"gone\"\n"));
+        assert_eq!(
+            (status.code(), status.message()),
+            (Code::NotFound, "100% \"gone\"\n")
+        );
     }
 
     #[test]
     fn a_message_that_is_not_utf_8_leaves_the_code_alone() {
         for message in [&b"1\xff\xff\xff999m"[..], b"%FF"] {
-            let headers = [(STATUS, 5.into()), (MESSAGE, HeaderValue::from_bytes(message).unwrap())];
-            assert_eq!(status(&headers.into_iter().collect()).unwrap().code(), Code::NotFound);
+            let headers = [
+                (STATUS, 5.into()),
+                (MESSAGE, HeaderValue::from_bytes(message).unwrap()),
+            ];
+            assert_eq!(
+                status(&headers.into_iter().collect()).unwrap().code(),
+                Code::NotFound
+            );
         }
     }
 

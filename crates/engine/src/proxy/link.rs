@@ -30,7 +30,11 @@ pub struct Link {
 
 impl Default for Link {
     fn default() -> Self {
-        Self { streamed: Mutex::default(), buffered: Mutex::default(), budget: Semaphore::new(BUFFER_BUDGET).into() }
+        Self {
+            streamed: Mutex::default(),
+            buffered: Mutex::default(),
+            budget: Semaphore::new(BUFFER_BUDGET).into(),
+        }
     }
 }
 

@@ -20,14 +20,20 @@ pub struct Listener(UnixListener);
 impl Listener {
     /// Listens on `path`, in place of a stale socket, for those who may use `runtime_socket`.
     pub fn bind(path: &Path, runtime_socket: &Path) -> Result<Self> {
-        bind(&follow_links(path), runtime_socket).with_context(|| format!("cannot listen on {}", path.display()))
+        bind(&follow_links(path), runtime_socket)
+            .with_context(|| format!("cannot listen on {}", path.display()))
     }
 
     /// Takes over a socket from systemd or from a predecessor.
     pub fn adopt(fd: impl Into<OwnedFd>, runtime_socket: &Path) -> Result<Self> {
         let listener = UnixListener::from(fd.into());
-        let address = listener.local_addr().context("the inherited descriptor is no Unix socket")?;
-        ensure!(socket::getsockopt(&listener, sockopt::AcceptConn)?, "the inherited socket is not listening");
+        let address = listener
+            .local_addr()
+            .context("the inherited descriptor is no Unix socket")?;
+        ensure!(
+            socket::getsockopt(&listener, sockopt::AcceptConn)?,
+            "the inherited socket is not listening"
+        );
         if let Some(path) = address.as_pathname() {
             refuse_loop(path, runtime_socket)?;
         }
@@ -49,7 +55,11 @@ impl AsFd for Listener {
 fn bind(path: &Path, runtime_socket: &Path) -> Result<Listener> {
     let address = UnixAddr::new(path).context("a socket's path may be 107 bytes long at most")?;
     let folder = path.parent().context("it is no file's path")?;
-    fs::DirBuilder::new().recursive(true).mode(0o755).create(folder).context("cannot create its folder")?;
+    fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o755)
+        .create(folder)
+        .context("cannot create its folder")?;
     refuse_loop(path, runtime_socket)?;
     // Two proxies that start together must not take each other's new socket for a stale one.
     let _lock = crate::store::files::lock(&folder.join("listen.lock"), Duration::from_secs(1));
@@ -62,7 +72,9 @@ fn bind(path: &Path, runtime_socket: &Path) -> Result<Listener> {
     if let Some((uid, gid, mode)) = access_to(runtime_socket) {
         match lchown(path, Some(uid), Some(gid)) {
             Ok(()) => fs::set_permissions(path, Permissions::from_mode(mode))?,
-            Err(error) => tracing::warn!(%error, "cannot give the socket the runtime's owner, so it stays private"),
+            Err(error) => {
+                tracing::warn!(%error, "cannot give the socket the runtime's owner, so it stays private")
+            }
         }
     }
     socket::listen(&fd, Backlog::MAXCONN)?;
@@ -70,19 +82,29 @@ fn bind(path: &Path, runtime_socket: &Path) -> Result<Listener> {
 }
 
 fn new_socket() -> nix::Result<OwnedFd> {
-    socket::socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, None)
+    socket::socket(
+        AddressFamily::Unix,
+        SockType::Stream,
+        SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK,
+        None,
+    )
 }
 
 fn remove_stale(path: &Path, address: &UnixAddr) -> Result<()> {
     match fs::symlink_metadata(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-        file => ensure!(file?.file_type().is_socket(), "a file that is no socket is in the way"),
+        file => ensure!(
+            file?.file_type().is_socket(),
+            "a file that is no socket is in the way"
+        ),
     }
     let probe = new_socket()?;
     match socket::connect(probe.as_raw_fd(), address) {
         Err(Errno::ECONNREFUSED) => fs::remove_file(path).context("cannot remove the stale socket"),
         Ok(()) | Err(Errno::EAGAIN) => match socket::getsockopt(&probe, sockopt::PeerCredentials) {
-            Ok(peer) if peer.pid() != 0 => bail!("process {} is already listening there", peer.pid()),
+            Ok(peer) if peer.pid() != 0 => {
+                bail!("process {} is already listening there", peer.pid())
+            }
             _ => bail!("another process is already listening there"),
         },
         Err(error) => Err(error).context("cannot tell whether the socket that is there is in use"),
@@ -92,7 +114,9 @@ fn remove_stale(path: &Path, address: &UnixAddr) -> Result<()> {
 /// The socket's owner and mode, less the rights that a folder above it denies.
 fn access_to(runtime_socket: &Path) -> Option<(u32, u32, u32)> {
     let path = runtime_socket.canonicalize().ok()?;
-    let socket = fs::metadata(&path).ok().filter(|file| file.file_type().is_socket())?;
+    let socket = fs::metadata(&path)
+        .ok()
+        .filter(|file| file.file_type().is_socket())?;
     let mut mode = socket.mode() & 0o777;
     for folder in path.ancestors().skip(1) {
         let folder = fs::metadata(folder).ok()?;
@@ -108,7 +132,10 @@ fn access_to(runtime_socket: &Path) -> Option<(u32, u32, u32)> {
 fn refuse_loop(path: &Path, runtime_socket: &Path) -> Result<()> {
     let ours = follow_links(path);
     let theirs = follow_links(runtime_socket);
-    let same_folder = ours.parent().zip(theirs.parent()).is_some_and(|(ours, theirs)| same_file(ours, theirs));
+    let same_folder = ours
+        .parent()
+        .zip(theirs.parent())
+        .is_some_and(|(ours, theirs)| same_file(ours, theirs));
     ensure!(
         !(same_file(&ours, &theirs) || same_folder && ours.file_name() == theirs.file_name()),
         "the runtime endpoint {} is the proxy's own socket; point --runtime-endpoint at the runtime, and --listen \
@@ -128,7 +155,9 @@ fn follow_links(path: &Path) -> PathBuf {
     const KERNEL_LIMIT: usize = 40;
     let mut path = path.to_owned();
     for _ in 0..KERNEL_LIMIT {
-        let Ok(target) = fs::read_link(&path) else { break };
+        let Ok(target) = fs::read_link(&path) else {
+            break;
+        };
         path.pop();
         path.push(target);
     }

@@ -8,13 +8,26 @@ use crate::report::Metrics;
 
 pub fn layer(metrics: Metrics) -> impl tower::Layer<Next, Service = Next> {
     super::layer(move |request: Request, next: &Next| {
-        let Call { method, received, deadline, .. } = request.call;
+        let Call {
+            method,
+            received,
+            deadline,
+            ..
+        } = request.call;
         metrics.call_began(method);
-        let meter = Meter { metrics: metrics.clone(), method, deadline, code: None };
+        let meter = Meter {
+            metrics: metrics.clone(),
+            method,
+            deadline,
+            code: None,
+        };
         let response = next.run(request);
         Box::pin(async move {
             let mut response = response.await;
-            meter.metrics.call_delayed(method, received.elapsed().saturating_sub(response.runtime_time));
+            meter.metrics.call_delayed(
+                method,
+                received.elapsed().saturating_sub(response.runtime_time),
+            );
             response.watch(meter);
             response
         })
@@ -39,7 +52,10 @@ impl Drop for Meter {
     fn drop(&mut self) {
         // The caller's clock started a little before the proxy's.
         const SLACK: std::time::Duration = std::time::Duration::from_millis(50);
-        let expired = || self.deadline.is_some_and(|deadline| Instant::now() + SLACK >= deadline);
+        let expired = || {
+            self.deadline
+                .is_some_and(|deadline| Instant::now() + SLACK >= deadline)
+        };
         let code = match self.code {
             None | Some(Code::Cancelled) if expired() => Code::DeadlineExceeded,
             code => code.unwrap_or(Code::Cancelled),

@@ -19,38 +19,42 @@ struct AboutATask {
 
 pub fn layer(hooks: Arc<impl TeardownHooks>) -> impl tower::Layer<Next, Service = Next> {
     use Method::*;
-    super::layer(move |request: Request, next: &Next| match request.call.method {
-        RunPodSandbox
-        | StopPodSandbox
-        | RemovePodSandbox
-        | CreateContainer
-        | StartContainer
-        | StopContainer
-        | RemoveContainer
-        | UpdateContainerResources
-        | CheckpointContainer
-        | ExecSync
-        | PullImage => handle(hooks.clone(), request, next.clone()).boxed(),
-        // The kubelet asks for it whenever it has seen any container of the pod change.
-        PodSandboxStatus => {
-            hooks.noticed_a_change();
-            next.run(request)
-        }
-        ListPodSandbox | ListContainers | StreamPodSandboxes | StreamContainers => {
-            let hooks = hooks.clone();
-            let note_a_failure = move |response: &Response| {
-                if grpc::code(&response.head.headers).is_some_and(|code| code != Code::Ok) {
-                    hooks.noticed_a_change();
-                }
-            };
-            next.run(request).inspect(note_a_failure).boxed()
-        }
-        _ => next.run(request),
-    })
+    super::layer(
+        move |request: Request, next: &Next| match request.call.method {
+            RunPodSandbox
+            | StopPodSandbox
+            | RemovePodSandbox
+            | CreateContainer
+            | StartContainer
+            | StopContainer
+            | RemoveContainer
+            | UpdateContainerResources
+            | CheckpointContainer
+            | ExecSync
+            | PullImage => handle(hooks.clone(), request, next.clone()).boxed(),
+            // The kubelet asks for it whenever it has seen any container of the pod change.
+            PodSandboxStatus => {
+                hooks.noticed_a_change();
+                next.run(request)
+            }
+            ListPodSandbox | ListContainers | StreamPodSandboxes | StreamContainers => {
+                let hooks = hooks.clone();
+                let note_a_failure = move |response: &Response| {
+                    if grpc::code(&response.head.headers).is_some_and(|code| code != Code::Ok) {
+                        hooks.noticed_a_change();
+                    }
+                };
+                next.run(request).inspect(note_a_failure).boxed()
+            }
+            _ => next.run(request),
+        },
+    )
 }
 
 async fn handle(hooks: Arc<impl TeardownHooks>, mut request: Request, next: Next) -> Response {
-    let Some(unary) = Unary::read(&mut request).await else { return next.run(request).await };
+    let Some(unary) = Unary::read(&mut request).await else {
+        return next.run(request).await;
+    };
     let _pending = subject(&unary).map(|subject| hooks.pending(unary.call.method, subject));
     // Probes run all the time.
     let is_a_change = unary.call.method != Method::ExecSync;
@@ -62,7 +66,11 @@ fn subject(unary: &Unary) -> Option<String> {
     let config = match unary.call.method {
         Method::RunPodSandbox => unary.decode::<api::RunPodSandboxRequest>()?.config,
         // It has the pod's config in the same field.
-        Method::PullImage => unary.decode::<api::CreateContainerRequest>()?.sandbox_config,
+        Method::PullImage => {
+            unary
+                .decode::<api::CreateContainerRequest>()?
+                .sandbox_config
+        }
         _ => return Some(unary.decode::<AboutATask>()?.id),
     };
     Some(config?.metadata?.uid)

@@ -38,7 +38,11 @@ pub enum Drain {
 
 /// Relays until `shutdown` resolves. Then it closes the listener, sends each client GOAWAY, ends event streams,
 /// and waits for the other calls. Dropping the future closes every connection.
-pub async fn serve(listener: Listener, stack: Next, shutdown: impl Future<Output = Drain>) -> io::Result<()> {
+pub async fn serve(
+    listener: Listener,
+    stack: Next,
+    shutdown: impl Future<Output = Drain>,
+) -> io::Result<()> {
     let listener = listener.into_tokio()?;
     let draining = CancellationToken::new();
     let mut connections = JoinSet::new();
@@ -72,7 +76,11 @@ pub async fn serve(listener: Listener, stack: Next, shutdown: impl Future<Output
     drop(listener);
     draining.cancel();
     let closed = async { while connections.join_next().await.is_some() {} };
-    let limit = if let Drain::Within(limit) = drain { limit } else { Duration::MAX };
+    let limit = if let Drain::Within(limit) = drain {
+        limit
+    } else {
+        Duration::MAX
+    };
     if timeout(limit, closed).await.is_err() {
         tracing::warn!("calls are still in flight after {limit:?}; their callers get Unavailable");
     }
@@ -81,17 +89,30 @@ pub async fn serve(listener: Listener, stack: Next, shutdown: impl Future<Output
 
 async fn accept(listener: &UnixListener) -> io::Result<(UnixStream, Arc<Client>)> {
     let (stream, _) = listener.accept().await?;
-    let peer_pid = stream.peer_cred().ok().and_then(|peer| peer.pid()).filter(|pid| *pid != 0);
+    let peer_pid = stream
+        .peer_cred()
+        .ok()
+        .and_then(|peer| peer.pid())
+        .filter(|pid| *pid != 0);
     Ok((stream, Client::new(peer_pid)))
 }
 
-async fn connection(stream: UnixStream, client: Arc<Client>, stack: Next, draining: CancellationToken) {
+async fn connection(
+    stream: UnixStream,
+    client: Arc<Client>,
+    stack: Next,
+    draining: CancellationToken,
+) {
     let peer_pid = client.pid;
     let (mut reader, writer) = socket::split(stream);
     let socket = tokio::io::join(Adapter::new(&mut reader), writer);
     match accept_calls(socket, &client, stack, draining.clone()).await {
         Ok(()) if draining.is_cancelled() => {
-            _ = timeout(LINGER, tokio::io::copy_buf(&mut reader, &mut tokio::io::sink())).await;
+            _ = timeout(
+                LINGER,
+                tokio::io::copy_buf(&mut reader, &mut tokio::io::sink()),
+            )
+            .await;
         }
         Ok(()) => {}
         Err(error) if is_violation(&error) => {
@@ -104,7 +125,9 @@ async fn connection(stream: UnixStream, client: Arc<Client>, stack: Next, draini
 
 /// The adapter reports its refusals as invalid data.
 fn is_violation(error: &h2::Error) -> bool {
-    error.get_io().map_or(error.is_library(), |error| error.kind() == io::ErrorKind::InvalidData)
+    error.get_io().map_or(error.is_library(), |error| {
+        error.kind() == io::ErrorKind::InvalidData
+    })
 }
 
 async fn accept_calls(
@@ -149,7 +172,11 @@ async fn accept_calls(
     }
 }
 
-fn begin_call(request: http::Request<h2::RecvStream>, client: &Client, link: &Arc<Link>) -> Request {
+fn begin_call(
+    request: http::Request<h2::RecvStream>,
+    client: &Client,
+    link: &Arc<Link>,
+) -> Request {
     let (head, stream) = request.into_parts();
     let received = Instant::now();
     client.call_began(received);
@@ -160,7 +187,11 @@ fn begin_call(request: http::Request<h2::RecvStream>, client: &Client, link: &Ar
         link: link.clone(),
         delivery: Delivery::Streamed,
     };
-    Request { call, head, body: Body::arriving(stream, link.budget.clone()) }
+    Request {
+        call,
+        head,
+        body: Body::arriving(stream, link.budget.clone()),
+    }
 }
 
 /// How long a drain waits for a call that may never end by itself.
@@ -180,7 +211,9 @@ async fn answer(
     cut_off: Option<(CancellationToken, Duration)>,
 ) {
     let mut cut_off = pin!(async {
-        let Some((draining, grace)) = cut_off else { return pending().await };
+        let Some((draining, grace)) = cut_off else {
+            return pending().await;
+        };
         Box::pin(async {
             draining.cancelled().await;
             sleep(grace).await
@@ -201,7 +234,9 @@ async fn answer(
             _ => drop(respond.send_response(head, true)),
         };
     }
-    let Ok(mut stream) = respond.send_response(head, false) else { return };
+    let Ok(mut stream) = respond.send_response(head, false) else {
+        return;
+    };
     let status = tokio::select! {
         biased;
         status = cut_off => status,

@@ -16,7 +16,10 @@ pub fn split(stream: UnixStream) -> (BufReader<OwnedReadHalf>, Writer) {
     // Only root may go past the machine's limit. Without it large messages are merely slower.
     let _ = setsockopt(&stream, sockopt::SndBufForce, &KERNEL_SEND_BUFFER);
     let (reader, writer) = stream.into_split();
-    let writer = Writer { socket: BufWriter::with_capacity(BUFFER, writer), defers_flush: false };
+    let writer = Writer {
+        socket: BufWriter::with_capacity(BUFFER, writer),
+        defers_flush: false,
+    };
     (BufReader::with_capacity(BUFFER, reader), writer)
 }
 
@@ -28,7 +31,11 @@ pub struct Writer {
 }
 
 impl AsyncWrite for Writer {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(cx, &[IoSlice::new(buf)])
     }
 
@@ -39,7 +46,9 @@ impl AsyncWrite for Writer {
     ) -> Poll<io::Result<usize>> {
         self.defers_flush = bufs.len() > 1;
         let length = bufs.iter().map(|buf| buf.len()).sum();
-        Pin::new(&mut self.socket).poll_write_vectored(cx, bufs).map(|written| ignore_broken_pipe(written, length))
+        Pin::new(&mut self.socket)
+            .poll_write_vectored(cx, bufs)
+            .map(|written| ignore_broken_pipe(written, length))
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -52,7 +61,9 @@ impl AsyncWrite for Writer {
             cx.waker().wake_by_ref();
             return Poll::Ready(Ok(()));
         }
-        Pin::new(&mut self.socket).poll_flush(cx).map(|flushed| ignore_broken_pipe(flushed, ()))
+        Pin::new(&mut self.socket)
+            .poll_flush(cx)
+            .map(|flushed| ignore_broken_pipe(flushed, ()))
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -25,11 +25,21 @@ pub fn stack(
         let repairs = for_status.clone();
         async move { repairs.repair_netns(&sandbox).await }
     };
-    let status = status::layer(settings.status_timeout, policies, metrics.clone(), repair_netns);
+    let status = status::layer(
+        settings.status_timeout,
+        policies,
+        metrics.clone(),
+        repair_netns,
+    );
     guarded(
         metrics,
         volumes,
-        (teardown::layer(repairs.clone()), status, pending::layer(repairs)).layer(relay_only(settings)),
+        (
+            teardown::layer(repairs.clone()),
+            status,
+            pending::layer(repairs),
+        )
+            .layer(relay_only(settings)),
     )
 }
 

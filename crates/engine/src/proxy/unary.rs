@@ -27,9 +27,15 @@ pub struct Unary {
 impl Unary {
     /// None if it is too large or did not end as a unary request does. Only then is `request` still fit to relay.
     pub async fn read(request: &mut Request) -> Option<Self> {
-        let (body, End::Plain) = request.body.read_ahead().await? else { return None };
+        let (body, End::Plain) = request.body.read_ahead().await? else {
+            return None;
+        };
         let head = std::mem::replace(&mut request.head, http::Request::new(()).into_parts().0);
-        Some(Self { call: request.call.clone(), head, body })
+        Some(Self {
+            call: request.call.clone(),
+            head,
+            body,
+        })
     }
 
     /// A copy of the message; `None` if it is compressed or does not decode.
@@ -44,12 +50,16 @@ impl Unary {
 
     /// The time until the caller gives up, if it has said so.
     pub fn remaining(&self) -> Option<Duration> {
-        self.call.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
+        self.call
+            .deadline
+            .map(|deadline| deadline.saturating_duration_since(Instant::now()))
     }
 
     /// The same request with a deadline of the proxy's own.
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
-        self.head.headers.insert(grpc::TIMEOUT, grpc::timeout_value(timeout));
+        self.head
+            .headers
+            .insert(grpc::TIMEOUT, grpc::timeout_value(timeout));
         self.call.deadline = Some(Instant::now() + timeout);
         self
     }
@@ -58,25 +68,48 @@ impl Unary {
     pub fn sibling(&self, method: Method, message: &impl Message) -> Self {
         let mut head = self.head.clone();
         let (service, _) = head.uri.path().rsplit_once('/').unwrap_or_default();
-        head.uri = Uri::try_from(format!("http://localhost{service}/{}", method.name())).unwrap_or_default();
+        head.uri = Uri::try_from(format!("http://localhost{service}/{}", method.name()))
+            .unwrap_or_default();
         head.headers.remove(http::header::CONTENT_LENGTH);
-        let call = Call { method, ..self.call.clone() };
-        Self { call, head, body: grpc::frame(&message.encode_to_vec()) }
+        let call = Call {
+            method,
+            ..self.call.clone()
+        };
+        Self {
+            call,
+            head,
+            body: grpc::frame(&message.encode_to_vec()),
+        }
     }
 
     /// The request as it came, with what is left of its deadline.
     fn request(&self) -> Request {
         let mut head = self.head.clone();
-        if let Some(remaining) = self.remaining().filter(|_| self.call.received.elapsed() >= NO_DELAY) {
-            head.headers.insert(grpc::TIMEOUT, grpc::timeout_value(remaining));
+        if let Some(remaining) = self
+            .remaining()
+            .filter(|_| self.call.received.elapsed() >= NO_DELAY)
+        {
+            head.headers
+                .insert(grpc::TIMEOUT, grpc::timeout_value(remaining));
         }
-        let call = Call { delivery: Delivery::Buffered, ..self.call.clone() };
-        Request { call, head, body: Body::whole(self.body.clone(), End::Plain) }
+        let call = Call {
+            delivery: Delivery::Buffered,
+            ..self.call.clone()
+        };
+        Request {
+            call,
+            head,
+            body: Body::whole(self.body.clone(), End::Plain),
+        }
     }
 
     /// The request exactly as it came, for a layer that has not held it up.
     pub fn into_request(self) -> Request {
-        Request { call: self.call, head: self.head, body: Body::whole(self.body, End::Plain) }
+        Request {
+            call: self.call,
+            head: self.head,
+            body: Body::whole(self.body, End::Plain),
+        }
     }
 
     /// The future borrows nothing, so it can be spawned to outlive the caller.
@@ -102,11 +135,17 @@ impl Reply {
     pub async fn read(mut response: Response) -> Self {
         let started = Instant::now();
         let outcome = match response.body.read_ahead().await {
-            Some((body, end)) if grpc::code(&response.head.headers).unwrap_or_else(|| end.code()) == Code::Ok => {
+            Some((body, end))
+                if grpc::code(&response.head.headers).unwrap_or_else(|| end.code()) == Code::Ok =>
+            {
                 Ok(grpc::only_message(&body))
             }
-            Some((_, end)) => Err(grpc::status(&response.head.headers).unwrap_or_else(|| end.status())),
-            None => Err(Status::resource_exhausted("the reply is too large to inspect")),
+            Some((_, end)) => {
+                Err(grpc::status(&response.head.headers).unwrap_or_else(|| end.status()))
+            }
+            None => Err(Status::resource_exhausted(
+                "the reply is too large to inspect",
+            )),
         };
         response.runtime_time += started.elapsed();
         Self { response, outcome }
@@ -116,12 +155,25 @@ impl Reply {
     pub fn ok(message: impl Into<Bytes>) -> Self {
         let head = grpc::response_head();
         let message = message.into();
-        let body = Body::whole(grpc::frame(&message), End::Trailers(grpc::trailers(&Status::ok(""))));
-        Self { response: Response { head, body, runtime_time: Duration::ZERO }, outcome: Ok(Some(message)) }
+        let body = Body::whole(
+            grpc::frame(&message),
+            End::Trailers(grpc::trailers(&Status::ok(""))),
+        );
+        Self {
+            response: Response {
+                head,
+                body,
+                runtime_time: Duration::ZERO,
+            },
+            outcome: Ok(Some(message)),
+        }
     }
 
     pub fn error(status: Status) -> Self {
-        Self { response: Response::error(status.clone()), outcome: Err(status) }
+        Self {
+            response: Response::error(status.clone()),
+            outcome: Err(status),
+        }
     }
 
     /// The encoded message of a success, unless it is compressed.

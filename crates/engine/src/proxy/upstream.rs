@@ -32,12 +32,23 @@ struct Upstream {
 }
 
 pub fn upstream(socket: &Path, own_socket: &Path) -> Next {
-    let upstream = Arc::new(Upstream { socket: socket.into(), own_socket: own_socket.into(), is_down: false.into() });
+    let upstream = Arc::new(Upstream {
+        socket: socket.into(),
+        own_socket: own_socket.into(),
+        is_down: false.into(),
+    });
     Next::new(move |request| upstream.clone().forward(request))
 }
 
 impl Upstream {
-    async fn forward(self: Arc<Self>, Request { call, mut head, body }: Request) -> Response {
+    async fn forward(
+        self: Arc<Self>,
+        Request {
+            call,
+            mut head,
+            body,
+        }: Request,
+    ) -> Response {
         if let Some(end @ End::OverBudget) = body.bare_end() {
             return Response::error(end.status());
         }
@@ -50,11 +61,17 @@ impl Upstream {
         }
         let started = Instant::now();
         let bodiless = matches!(body.bare_end(), Some(End::Plain));
-        let (response, stream) = match self.open(&call, http::Request::from_parts(head, ()), bodiless).await {
+        let (response, stream) = match self
+            .open(&call, http::Request::from_parts(head, ()), bodiless)
+            .await
+        {
             Ok(opened) => opened,
             Err(error) => {
                 // Never DeadlineExceeded: the kubelet would count that as a failed probe.
-                let text = format!("cri-janitor cannot reach the runtime at {}: {error}", self.socket.display());
+                let text = format!(
+                    "cri-janitor cannot reach the runtime at {}: {error}",
+                    self.socket.display()
+                );
                 return Response::error(Status::unavailable(text));
             }
         };
@@ -64,10 +81,19 @@ impl Upstream {
         let response = match response.await.map_err(End::from) {
             Ok(response) => response.map(|stream| Body::arriving(stream, call.link.budget.clone())),
             Err(reset @ End::Reset(_)) => http::Response::new(Body::whole(Bytes::new(), reset)),
-            Err(broken) => return Response { runtime_time: started.elapsed(), ..Response::error(broken.status()) },
+            Err(broken) => {
+                return Response {
+                    runtime_time: started.elapsed(),
+                    ..Response::error(broken.status())
+                };
+            }
         };
         let (head, body) = response.into_parts();
-        Response { head, body, runtime_time: started.elapsed() }
+        Response {
+            head,
+            body,
+            runtime_time: started.elapsed(),
+        }
     }
 
     async fn open(
@@ -96,7 +122,10 @@ impl Upstream {
     }
 
     async fn connect(&self) -> Result<SendRequest<Bytes>> {
-        ensure!(!same_file(&self.socket, &self.own_socket), "that is the proxy's own socket");
+        ensure!(
+            !same_file(&self.socket, &self.own_socket),
+            "that is the proxy's own socket"
+        );
         let (reader, writer) = socket::split(UnixStream::connect(&self.socket).await?);
         let (sender, mut connection) = h2::client::Builder::new()
             .initial_window_size(STREAM_WINDOW)
@@ -113,7 +142,11 @@ impl Upstream {
             let ended = match timeout(GREETING, &mut connection).await {
                 Ok(ended) => ended,
                 Err(_) if connection.max_concurrent_send_streams() > 0 => connection.await,
-                Err(_) => return tracing::warn!("the runtime listens, but has not answered in {GREETING:?}"),
+                Err(_) => {
+                    return tracing::warn!(
+                        "the runtime listens, but has not answered in {GREETING:?}"
+                    );
+                }
             };
             tracing::debug!(error = ?ended.err(), "a connection to the runtime is closed");
         });
@@ -123,7 +156,10 @@ impl Upstream {
 
 /// A fresh clone never has to wait, so no waker is needed.
 fn takes_calls(sender: &mut SendRequest<Bytes>) -> bool {
-    matches!(sender.poll_ready(&mut Context::from_waker(Waker::noop())), Poll::Ready(Ok(())))
+    matches!(
+        sender.poll_ready(&mut Context::from_waker(Waker::noop())),
+        Poll::Ready(Ok(()))
+    )
 }
 
 /// Nearly every body is already here, and needs no task. A stream's goes on beside its response.
@@ -133,7 +169,11 @@ fn send_body(body: Body, mut stream: SendStream<Bytes>) {
             stream.send_reset(Reason::CANCEL);
         }
     });
-    if sending.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
+    if sending
+        .as_mut()
+        .poll(&mut Context::from_waker(Waker::noop()))
+        .is_pending()
+    {
         tokio::spawn(sending);
     }
 }

@@ -26,13 +26,21 @@ pub enum State {
 /// Writes each new state. Until the first pass there is none, and the condition stays as it was.
 pub async fn keep(node_name: String, mut link: Link, mut state: watch::Receiver<Option<State>>) {
     loop {
-        let Some(client) = super::client(&mut link).await else { return };
+        let Some(client) = super::client(&mut link).await else {
+            return;
+        };
         let current = state.borrow_and_update().clone();
         let written = match &current {
-            Some(current) => tokio::time::timeout(super::API_TIME, write(client, &node_name, current)).await,
+            Some(current) => {
+                tokio::time::timeout(super::API_TIME, write(client, &node_name, current)).await
+            }
             None => Ok(Ok(())),
         };
-        let wait = if matches!(written, Ok(Ok(()))) { HEARTBEAT.mul_f32(0.8 + fastrand::f32() / 5.0) } else { RETRY };
+        let wait = if matches!(written, Ok(Ok(()))) {
+            HEARTBEAT.mul_f32(0.8 + fastrand::f32() / 5.0)
+        } else {
+            RETRY
+        };
         if current.is_some() {
             tokio::time::sleep(PAUSE).await;
         }
@@ -44,33 +52,57 @@ pub async fn keep(node_name: String, mut link: Link, mut state: watch::Receiver<
 
 async fn write(client: kube::Client, node_name: &str, state: &State) -> kube::Result<()> {
     let nodes = kube::Api::<Node>::all(client);
-    let condition = build(state, crate::apiserver::condition(&nodes.get(node_name).await?, CONDITION));
+    let condition = build(
+        state,
+        crate::apiserver::condition(&nodes.get(node_name).await?, CONDITION),
+    );
     // A strategic merge touches only this entry of the list.
     let patch = Patch::Strategic(serde_json::json!({"status": {"conditions": [condition]}}));
-    nodes.patch_status(node_name, &Default::default(), &patch).await.map(drop)
+    nodes
+        .patch_status(node_name, &Default::default(), &patch)
+        .await
+        .map(drop)
 }
 
 /// For a node that nothing looks after any more.
 pub async fn remove(kubeconfig: &std::path::Path, node_name: &str) -> anyhow::Result<()> {
     let nodes = kube::Api::<Node>::all(crate::apiserver::kube_client(kubeconfig).await?);
-    let patch = serde_json::json!({"status": {"conditions": [{"type": CONDITION, "$patch": "delete"}]}});
-    nodes.patch_status(node_name, &Default::default(), &Patch::Strategic(patch)).await?;
+    let patch =
+        serde_json::json!({"status": {"conditions": [{"type": CONDITION, "$patch": "delete"}]}});
+    nodes
+        .patch_status(node_name, &Default::default(), &Patch::Strategic(patch))
+        .await?;
     Ok(())
 }
 
 fn build(state: &State, before: Option<&NodeCondition>) -> NodeCondition {
     let (status, reason, message) = match state {
-        State::Stuck(pods) if pods.is_empty() => ("False", "NoStuckPods", "0 pods are stuck".into()),
+        State::Stuck(pods) if pods.is_empty() => {
+            ("False", "NoStuckPods", "0 pods are stuck".into())
+        }
         State::Stuck(pods) => {
-            let named: Vec<_> = pods.iter().take(5).map(|(pod, cause)| format!("{pod} ({cause})")).collect();
-            let verb = if pods.len() == 1 { "pod is" } else { "pods are" };
-            ("True", "PodsStuck", format!("{} {verb} stuck: {}", pods.len(), named.join(", ")))
+            let named: Vec<_> = pods
+                .iter()
+                .take(5)
+                .map(|(pod, cause)| format!("{pod} ({cause})"))
+                .collect();
+            let verb = if pods.len() == 1 {
+                "pod is"
+            } else {
+                "pods are"
+            };
+            (
+                "True",
+                "PodsStuck",
+                format!("{} {verb} stuck: {}", pods.len(), named.join(", ")),
+            )
         }
         State::Unknown(why) => ("Unknown", "CannotTell", why.clone()),
     };
     let now = Time(jiff::Timestamp::now());
-    let unchanged_since =
-        before.filter(|before| before.status == status).and_then(|before| before.last_transition_time.clone());
+    let unchanged_since = before
+        .filter(|before| before.status == status)
+        .and_then(|before| before.last_transition_time.clone());
     NodeCondition {
         type_: CONDITION.into(),
         status: status.into(),

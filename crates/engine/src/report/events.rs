@@ -47,12 +47,17 @@ pub struct Queue(Arc<Mutex<(Link, String)>>, Arc<Semaphore>);
 
 impl Queue {
     pub fn new(node_name: String, link: Link) -> Self {
-        Self(Mutex::new((link, node_name)).into(), Semaphore::new(QUEUE).into())
+        Self(
+            Mutex::new((link, node_name)).into(),
+            Semaphore::new(QUEUE).into(),
+        )
     }
 
     /// With the queue full the event is dropped; the log has it.
     pub fn push(&self, event: Event) {
-        let Ok(place) = self.1.clone().try_acquire_owned() else { return };
+        let Ok(place) = self.1.clone().try_acquire_owned() else {
+            return;
+        };
         let turn = self.0.clone().lock_owned();
         tokio::spawn(async move { (write(&mut *turn.await, event).await, place) });
     }
@@ -70,13 +75,21 @@ pub async fn write_once(client: kube::Client, node_name: &str, event: Event) {
 
 async fn write((link, node_name): &mut (Link, String), mut event: Event) {
     for _ in 0..TRIES {
-        let Some(client) = super::client(link).await else { return };
+        let Some(client) = super::client(link).await else {
+            return;
+        };
         let object = build(node_name, &event);
-        let api = kube::Api::namespaced(client, object.metadata.namespace.as_deref().unwrap_or_default());
-        match tokio::time::timeout(super::API_TIME, api.create(&Default::default(), &object)).await {
+        let api = kube::Api::namespaced(
+            client,
+            object.metadata.namespace.as_deref().unwrap_or_default(),
+        );
+        match tokio::time::timeout(super::API_TIME, api.create(&Default::default(), &object)).await
+        {
             Ok(Ok(_)) => return,
             // A namespace that is being deleted takes no new events, and is where pods are often stuck.
-            Ok(Err(kube::Error::Api(status))) if matches!(status.code, 403 | 404) && event.pod.is_some() => {
+            Ok(Err(kube::Error::Api(status)))
+                if matches!(status.code, 403 | 404) && event.pod.is_some() =>
+            {
                 event.message = super::naming(event.pod.take().as_ref(), &event.message);
             }
             failed => {
@@ -91,15 +104,26 @@ fn build(node_name: &str, event: &Event) -> core::Event {
     let now = jiff::Timestamp::now();
     // `kubectl describe node` looks for the name in place of the UID, which is how the kubelet writes it.
     let (kind, namespace, name, uid) = match &event.pod {
-        Some(pod) => ("Pod", Some(pod.namespace.clone()), pod.name.as_str(), pod.uid.as_str()),
+        Some(pod) => (
+            "Pod",
+            Some(pod.namespace.clone()),
+            pod.name.as_str(),
+            pod.uid.as_str(),
+        ),
         None => ("Node", None, node_name, node_name),
     };
     let prefix: String = name.chars().take(200).collect();
     core::Event {
         metadata: ObjectMeta {
-            name: Some(format!("{}.{:x}", prefix.trim_end_matches(['.', '-']), now.as_nanosecond())),
+            name: Some(format!(
+                "{}.{:x}",
+                prefix.trim_end_matches(['.', '-']),
+                now.as_nanosecond()
+            )),
             namespace: Some(namespace.clone().unwrap_or_else(|| "default".into())),
-            annotations: event.cause.map(|cause| [(CAUSE_ANNOTATION.into(), cause.to_string())].into()),
+            annotations: event
+                .cause
+                .map(|cause| [(CAUSE_ANNOTATION.into(), cause.to_string())].into()),
             ..ObjectMeta::default()
         },
         involved_object: core::ObjectReference {
@@ -110,10 +134,20 @@ fn build(node_name: &str, event: &Event) -> core::Event {
             uid: Some(uid.into()),
             ..Default::default()
         },
-        type_: Some(if event.reason == Reason::Repaired { "Normal" } else { "Warning" }.into()),
+        type_: Some(
+            if event.reason == Reason::Repaired {
+                "Normal"
+            } else {
+                "Warning"
+            }
+            .into(),
+        ),
         reason: Some(format!("{:?}", event.reason)),
         message: Some(shortened(&event.message)),
-        source: Some(core::EventSource { component: Some(COMPONENT.into()), host: Some(node_name.into()) }),
+        source: Some(core::EventSource {
+            component: Some(COMPONENT.into()),
+            host: Some(node_name.into()),
+        }),
         reporting_component: Some(COMPONENT.into()),
         reporting_instance: Some(node_name.into()),
         first_timestamp: Some(Time(now)),
@@ -129,8 +163,13 @@ fn shortened(message: &str) -> String {
         return message.into();
     }
     let keep = (LONGEST_MESSAGE - " … ".len()) / 2;
-    let head = (0..=keep).rev().find_map(|end| message.get(..end)).unwrap_or_default();
-    let tail = (message.len() - keep..).find_map(|start| message.get(start..)).unwrap_or_default();
+    let head = (0..=keep)
+        .rev()
+        .find_map(|end| message.get(..end))
+        .unwrap_or_default();
+    let tail = (message.len() - keep..)
+        .find_map(|start| message.get(start..))
+        .unwrap_or_default();
     format!("{head} … {tail}")
 }
 
@@ -140,9 +179,14 @@ mod tests {
 
     #[test]
     fn a_long_message_keeps_its_start_and_its_advice() {
-        let message = shortened(&format!("The mount at /{} is busy. Stop PID 7.", "é".repeat(3000)));
+        let message = shortened(&format!(
+            "The mount at /{} is busy. Stop PID 7.",
+            "é".repeat(3000)
+        ));
         assert!(
-            message.len() <= LONGEST_MESSAGE && message.starts_with("The mount") && message.ends_with("Stop PID 7.")
+            message.len() <= LONGEST_MESSAGE
+                && message.starts_with("The mount")
+                && message.ends_with("Stop PID 7.")
         );
     }
 }

@@ -33,7 +33,9 @@ impl Health {
     /// Only a restart helps a sweeper that hangs. None helps a runtime or an API server that is down.
     pub fn live(&self) -> Result<(), String> {
         match self.last_sweep {
-            Some((ended, _)) if ended.elapsed() > SWEEPER_HANGS_AFTER => Err("its sweeps have stopped".into()),
+            Some((ended, _)) if ended.elapsed() > SWEEPER_HANGS_AFTER => {
+                Err("its sweeps have stopped".into())
+            }
             _ => Ok(()),
         }
     }
@@ -46,7 +48,9 @@ impl Health {
         }
         self.live()?;
         let (_, outcome) = self.last_sweep.as_ref().ok_or("it has not swept yet")?;
-        outcome.clone().map_err(|why| format!("it cannot sweep: {why}"))
+        outcome
+            .clone()
+            .map_err(|why| format!("it cannot sweep: {why}"))
     }
 }
 

@@ -44,7 +44,10 @@ pub struct EventTarget {
 impl EventTarget {
     pub fn of(pod: Option<&Pod>) -> Self {
         let named = pod.filter(|pod| !pod.id.name.is_empty());
-        Self { pod: named.map(|pod| pod.id.clone()), node: named.is_none_or(Pod::is_gone) }
+        Self {
+            pod: named.map(|pod| pod.id.clone()),
+            node: named.is_none_or(Pod::is_gone),
+        }
     }
 }
 
@@ -55,24 +58,44 @@ pub struct Reporter {
 
 impl Reporter {
     pub fn new(node_name: &str, link: Link) -> Self {
-        Self { events: events::Queue::new(node_name.into(), link), throttle: Mutex::default() }
+        Self {
+            events: events::Queue::new(node_name.into(), link),
+            throttle: Mutex::default(),
+        }
     }
 
     fn unrepaired(&self, target: &EventTarget, finding: &Finding) {
-        let reason = if finding.verdict == Verdict::Observed { Reason::WouldRepair } else { Reason::TeardownBlocked };
-        self.warn(reason, target, finding, format!("{}. {}", finding.detail, finding.next_step()));
+        let reason = if finding.verdict == Verdict::Observed {
+            Reason::WouldRepair
+        } else {
+            Reason::TeardownBlocked
+        };
+        self.warn(
+            reason,
+            target,
+            finding,
+            format!("{}. {}", finding.detail, finding.next_step()),
+        );
     }
 
     pub fn outcome(&self, target: &EventTarget, finding: &Finding, outcome: &Outcome) {
-        let Some(action) = finding.action() else { return };
+        let Some(action) = finding.action() else {
+            return;
+        };
         match outcome {
             Outcome::Unneeded => {}
             // That has had its warning, and is no success.
             Outcome::Done if action.comes_too_late() => {}
             Outcome::Done => {
-                let item = action.item().map(|id| format!(", as item {id} of `cri-janitor quarantine list`"));
-                let text =
-                    format!("{}. Repair made: {}{}.", finding.detail, action.summary(), item.unwrap_or_default());
+                let item = action
+                    .item()
+                    .map(|id| format!(", as item {id} of `cri-janitor quarantine list`"));
+                let text = format!(
+                    "{}. Repair made: {}{}.",
+                    finding.detail,
+                    action.summary(),
+                    item.unwrap_or_default()
+                );
                 let (pod, uid, path) = fields(finding);
                 tracing::info!(reason = "Repaired", cause = %finding.cause, repair = <&str>::from(action.repair()), pod, uid, path, "{}", naming(finding.pod.as_ref(), &text));
                 if self.is_news(Reason::Repaired, finding, &text) {
@@ -80,15 +103,26 @@ impl Reporter {
                 }
             }
             Outcome::Failed(error) | Outcome::TimedOut(error) => {
-                let again = if finding.is_automatic { " It will be tried again." } else { "" };
-                let text = format!("{}. Could not {}: {error}.{again}", finding.detail, action.summary());
+                let again = if finding.is_automatic {
+                    " It will be tried again."
+                } else {
+                    ""
+                };
+                let text = format!(
+                    "{}. Could not {}: {error}.{again}",
+                    finding.detail,
+                    action.summary()
+                );
                 self.warn(Reason::RepairFailed, target, finding, text);
             }
         }
     }
 
     fn files_may_be_lost(&self, target: &EventTarget, finding: &Finding) {
-        let text = format!("{}. Check that disk, and restore from a backup what it lacks.", finding.detail);
+        let text = format!(
+            "{}. Check that disk, and restore from a backup what it lacks.",
+            finding.detail
+        );
         self.warn(Reason::FilesMayBeLost, target, finding, text);
     }
 
@@ -97,7 +131,9 @@ impl Reporter {
         let text = match guard {
             Guard::Starting => return,
             Guard::On => return tracing::info!("the gate holds the kubelet's deletes"),
-            Guard::SwitchedOff => format!("The guard is switched off by the mode or by repairs.park, so {RISK}."),
+            Guard::SwitchedOff => {
+                format!("The guard is switched off by the mode or by repairs.park, so {RISK}.")
+            }
             Guard::Failed(why) if is_the_proxys => format!(
                 "The guard cannot hold the kubelet's deletes: {why}. The proxy still parks a pod's volumes when it stops."
             ),
@@ -148,7 +184,10 @@ impl Reporter {
     }
 
     pub fn config_unusable(&self, why: &str) {
-        let text = format!("{}. This ends as soon as the file is put back or corrected.", printable(why));
+        let text = format!(
+            "{}. This ends as soon as the file is put back or corrected.",
+            printable(why)
+        );
         tracing::warn!(reason = "ConfigUnusable", "{text}");
         self.send(Reason::ConfigUnusable, &EventTarget::of(None), None, &text);
     }
@@ -168,18 +207,35 @@ impl Reporter {
 
     fn is_news(&self, reason: Reason, finding: &Finding, text: &str) -> bool {
         let mut throttle = self.throttle.lock();
-        throttle.is_news(&(reason, finding.key(), finding.verdict), text, Instant::now())
+        throttle.is_news(
+            &(reason, finding.key(), finding.verdict),
+            text,
+            Instant::now(),
+        )
     }
 
     fn send(&self, reason: Reason, target: &EventTarget, finding: Option<&Finding>, text: &str) {
         let about = finding.and_then(|finding| finding.pod.as_ref());
         let cause = finding.map(|finding| finding.cause);
-        let on_pod = target.pod.clone().map(|pod| Event { pod: Some(pod), reason, cause, message: text.into() });
-        let on_node = target.node.then(|| Event { pod: None, reason, cause, message: naming(about, text) });
+        let on_pod = target.pod.clone().map(|pod| Event {
+            pod: Some(pod),
+            reason,
+            cause,
+            message: text.into(),
+        });
+        let on_node = target.node.then(|| Event {
+            pod: None,
+            reason,
+            cause,
+            message: naming(about, text),
+        });
         let mut throttle = self.throttle.lock();
         for event in on_pod.into_iter().chain(on_node) {
             // By reason, so that many repairs cannot crowd out a warning.
-            if throttle.admits(&(event.pod.as_ref().map(|pod| &pod.uid), reason), Instant::now()) {
+            if throttle.admits(
+                &(event.pod.as_ref().map(|pod| &pod.uid), reason),
+                Instant::now(),
+            ) {
                 self.events.push(event);
             }
         }
@@ -197,7 +253,12 @@ pub async fn janitor_missing(kubeconfig: &Path, node_name: &str, time_left: Dura
         events::write_once(
             client,
             node_name,
-            Event { pod: None, reason: Reason::JanitorMissing, cause: None, message },
+            Event {
+                pod: None,
+                reason: Reason::JanitorMissing,
+                cause: None,
+                message,
+            },
         )
         .await;
     }
@@ -210,5 +271,9 @@ fn naming(pod: Option<&PodRef>, text: &str) -> String {
 
 fn fields(finding: &Finding) -> (Option<String>, Option<String>, Option<String>) {
     let uid = finding.pod.as_ref().map(|pod| printable(&pod.uid));
-    (finding.pod.as_ref().map(ToString::to_string), uid, finding.path.as_ref().map(ToString::to_string))
+    (
+        finding.pod.as_ref().map(ToString::to_string),
+        uid,
+        finding.path.as_ref().map(ToString::to_string),
+    )
 }

@@ -31,7 +31,9 @@ pub struct PodRepairs {
 
 impl PodRepairs {
     pub fn actions(&self) -> impl Iterator<Item = &Action> {
-        self.findings.iter().filter_map(|(finding, _)| finding.action())
+        self.findings
+            .iter()
+            .filter_map(|(finding, _)| finding.action())
     }
 }
 
@@ -87,8 +89,14 @@ impl Recorder {
 
     /// For a command, which has not seen what others did.
     pub fn recall(&self, actions: &[Logged]) {
-        for action in actions.iter().filter(|action| action.outcome.as_deref() == Some("done")) {
-            if let Some((pod, repair)) = action.pod.as_ref().zip(action.repair.as_ref().and_then(|it| it.parse().ok()))
+        for action in actions
+            .iter()
+            .filter(|action| action.outcome.as_deref() == Some("done"))
+        {
+            if let Some((pod, repair)) = action
+                .pod
+                .as_ref()
+                .zip(action.repair.as_ref().and_then(|it| it.parse().ok()))
             {
                 self.note_unblocking(&pod.uid, action.time.into(), repair);
             }
@@ -103,7 +111,9 @@ impl Recorder {
 
     /// Tells of a finding that nothing is being done about. It may be called at every pass.
     pub fn unrepaired(&self, target: &EventTarget, finding: &Finding) {
-        if let Some(action) = finding.action().filter(|_| finding.verdict == Verdict::Observed)
+        if let Some(action) = finding
+            .action()
+            .filter(|_| finding.verdict == Verdict::Observed)
             && self.observed.is_first(finding)
         {
             self.metrics.repair_observed(action.repair());
@@ -121,7 +131,9 @@ impl Recorder {
     }
 
     fn warn_if_too_late(&self, target: &EventTarget, finding: &Finding) {
-        if finding.action().is_some_and(Action::comes_too_late) && self.possible_losses.is_first(finding) {
+        if finding.action().is_some_and(Action::comes_too_late)
+            && self.possible_losses.is_first(finding)
+        {
             self.metrics.possible_loss();
             self.reporter.files_may_be_lost(target, finding);
         }
@@ -129,7 +141,10 @@ impl Recorder {
 
     /// Returns once the intents are on disk.
     pub async fn begin(&self, repairs: &[PodRepairs]) -> io::Result<()> {
-        let findings = repairs.iter().flat_map(|pod| &pod.findings).map(|(finding, _)| finding.clone());
+        let findings = repairs
+            .iter()
+            .flat_map(|pod| &pod.findings)
+            .map(|(finding, _)| finding.clone());
         let findings: Vec<_> = findings.collect();
         let log = self.log.clone();
         blocking(move || log.append(findings.iter().map(Entry::intent))).await
@@ -137,7 +152,9 @@ impl Recorder {
 
     /// `outcomes` has one for each finding, in order. It also calls for a sweep, since one repair uncovers the next.
     pub async fn end(&self, repairs: Vec<PodRepairs>, outcomes: Vec<Outcome>) -> Vec<Attempt> {
-        self.last_repairs.lock().retain(|_, at| at.elapsed() < REPAIRS_REMEMBERED);
+        self.last_repairs
+            .lock()
+            .retain(|_, at| at.elapsed() < REPAIRS_REMEMBERED);
         self.unblockings.lock().retain(|_, (at, _)| is_recent(*at));
         let mut outcomes = outcomes.into_iter();
         let mut attempts = Vec::new();
@@ -156,9 +173,20 @@ impl Recorder {
         if !attempts.is_empty() {
             let log = self.log.clone();
             let ended = attempts.clone();
-            let _ = blocking(move || log.append(ended.iter().map(|each| Entry::result(&each.finding, &each.outcome))))
-                .await;
-            self.timer.sweep_within(Duration::from_millis(if any_done(&attempts) { 0 } else { 300 }));
+            let _ = blocking(move || {
+                log.append(
+                    ended
+                        .iter()
+                        .map(|each| Entry::result(&each.finding, &each.outcome)),
+                )
+            })
+            .await;
+            self.timer
+                .sweep_within(Duration::from_millis(if any_done(&attempts) {
+                    0
+                } else {
+                    300
+                }));
         }
         attempts
     }
@@ -167,9 +195,12 @@ impl Recorder {
         if let Some(action) = finding.action() {
             self.metrics.repair_tried(action.repair(), outcome);
         }
-        if let (Some(pod), Some(action), Outcome::Done) = (&finding.pod, finding.action(), outcome) {
+        if let (Some(pod), Some(action), Outcome::Done) = (&finding.pod, finding.action(), outcome)
+        {
             self.note_unblocking(&pod.uid, SystemTime::now(), action.repair());
-            self.last_repairs.lock().insert(pod.uid.clone(), Instant::now());
+            self.last_repairs
+                .lock()
+                .insert(pod.uid.clone(), Instant::now());
         }
     }
 }
@@ -179,5 +210,7 @@ fn is_recent(time: SystemTime) -> bool {
 }
 
 pub fn any_done(attempts: &[Attempt]) -> bool {
-    attempts.iter().any(|attempt| attempt.outcome == Outcome::Done)
+    attempts
+        .iter()
+        .any(|attempt| attempt.outcome == Outcome::Done)
 }

@@ -22,15 +22,27 @@ pub struct Throttle {
 
 impl Throttle {
     pub fn is_news(&mut self, topic: &impl Hash, text: &str, now: Instant) -> bool {
-        if self.pruned.is_none_or(|pruned| now - pruned >= REPEAT_AFTER) {
+        if self
+            .pruned
+            .is_none_or(|pruned| now - pruned >= REPEAT_AFTER)
+        {
             self.said.retain(|_, (at, _)| now - *at < REPEAT_AFTER);
             self.refilled.retain(|_, at| *at > now);
             self.pruned = Some(now);
         }
         let topic = hash(topic);
         let text = hash(&text);
-        let wait_after = |said: u64| if said == text { REPEAT_AFTER } else { REWORD_AFTER };
-        let is_news = self.said.get(&topic).is_none_or(|(at, said)| now - *at >= wait_after(*said));
+        let wait_after = |said: u64| {
+            if said == text {
+                REPEAT_AFTER
+            } else {
+                REWORD_AFTER
+            }
+        };
+        let is_news = self
+            .said
+            .get(&topic)
+            .is_none_or(|(at, said)| now - *at >= wait_after(*said));
         if is_news {
             self.said.insert(topic, (now, text));
         }
@@ -62,9 +74,17 @@ mod tests {
     fn a_lasting_fault_is_repeated_rarely_and_a_changed_one_sooner() {
         let mut throttle = Throttle::default();
         let start = Instant::now();
-        let mut says = |seconds, text| throttle.is_news(&"topic", text, start + Duration::from_secs(seconds));
+        let mut says =
+            |seconds, text| throttle.is_news(&"topic", text, start + Duration::from_secs(seconds));
         assert_eq!(
-            [says(0, "a"), says(1, "b"), says(60, "a"), says(61, "b"), says(360, "b"), says(361, "b")],
+            [
+                says(0, "a"),
+                says(1, "b"),
+                says(60, "a"),
+                says(61, "b"),
+                says(360, "b"),
+                says(361, "b")
+            ],
             [true, false, false, true, false, true]
         );
     }
@@ -73,8 +93,16 @@ mod tests {
     fn an_object_gets_a_burst_and_then_a_trickle() {
         let mut throttle = Throttle::default();
         let start = Instant::now();
-        assert_eq!((0..100).filter(|_| throttle.admits(&"pod", start)).count(), 25);
+        assert_eq!(
+            (0..100).filter(|_| throttle.admits(&"pod", start)).count(),
+            25
+        );
         assert!(throttle.admits(&"other", start));
-        assert_eq!((0..100).filter(|_| throttle.admits(&"pod", start + REPEAT_AFTER)).count(), 1);
+        assert_eq!(
+            (0..100)
+                .filter(|_| throttle.admits(&"pod", start + REPEAT_AFTER))
+                .count(),
+            1
+        );
     }
 }

@@ -36,14 +36,31 @@ struct Request {
 
 /// Asks the running service to hand over to `binary`, and returns the new PID once it has.
 pub fn request(binary: &Path) -> Result<u32> {
-    let main_pid = std::env::var("MAINPID").ok().and_then(|pid| pid.parse().ok());
-    let pid = main_pid.or_else(|| Some(Record::current()?.pid)).context("cri-janitor.service is not running")?;
-    files::write_json(REQUEST, &Request { format: 1, binary: std::path::absolute(binary)?, outcome: None })?;
-    kill(Pid::from_raw(pid.try_into()?), Signal::SIGHUP).with_context(|| format!("cannot signal process {pid}"))?;
+    let main_pid = std::env::var("MAINPID")
+        .ok()
+        .and_then(|pid| pid.parse().ok());
+    let pid = main_pid
+        .or_else(|| Some(Record::current()?.pid))
+        .context("cri-janitor.service is not running")?;
+    files::write_json(
+        REQUEST,
+        &Request {
+            format: 1,
+            binary: std::path::absolute(binary)?,
+            outcome: None,
+        },
+    )?;
+    kill(Pid::from_raw(pid.try_into()?), Signal::SIGHUP)
+        .with_context(|| format!("cannot signal process {pid}"))?;
     let deadline = Instant::now() + ANSWER_LIMIT;
     while Instant::now() < deadline {
-        if let Some(Request { outcome: Some(outcome), .. }) = files::read_json(REQUEST)? {
-            return outcome.map_err(|error| anyhow!("process {pid} goes on serving, because {error}"));
+        if let Some(Request {
+            outcome: Some(outcome),
+            ..
+        }) = files::read_json(REQUEST)?
+        {
+            return outcome
+                .map_err(|error| anyhow!("process {pid} goes on serving, because {error}"));
         }
         std::thread::sleep(Duration::from_millis(10));
     }
@@ -53,15 +70,31 @@ pub fn request(binary: &Path) -> Result<u32> {
 
 /// Starts a successor and makes it the service's main process. After an error this process still is.
 pub async fn hand_over(listener: &OwnedFd) -> Result<u32> {
-    let asked = files::read_json::<Request>(REQUEST).ok().flatten().filter(|request| request.outcome.is_none());
+    let asked = files::read_json::<Request>(REQUEST)
+        .ok()
+        .flatten()
+        .filter(|request| request.outcome.is_none());
     // After a bare SIGHUP. The file at this path may be newer than the one that runs.
-    let binary = asked.map_or_else(|| std::env::args_os().next().unwrap_or_default().into(), |asked| asked.binary);
+    let binary = asked.map_or_else(
+        || std::env::args_os().next().unwrap_or_default().into(),
+        |asked| asked.binary,
+    );
     let outcome = start_successor(&binary, listener).await;
     if let Ok(pid) = outcome {
         super::notify(&[NotifyState::MainPid(pid)]);
     }
-    let answer = outcome.as_ref().copied().map_err(|error| format!("{error:#}"));
-    if let Err(error) = files::write_json(REQUEST, &Request { format: 1, binary, outcome: Some(answer) }) {
+    let answer = outcome
+        .as_ref()
+        .copied()
+        .map_err(|error| format!("{error:#}"));
+    if let Err(error) = files::write_json(
+        REQUEST,
+        &Request {
+            format: 1,
+            binary,
+            outcome: Some(answer),
+        },
+    ) {
         tracing::warn!("cannot answer the reload command: {error:#}");
     }
     outcome
@@ -77,16 +110,32 @@ async fn start_successor(binary: &Path, listener: &OwnedFd) -> Result<u32> {
         .process_group(0)
         .spawn()
         .with_context(|| format!("{} cannot be run", binary.display()))?;
-    let group = Pid::from_raw(go_between.id().context("the new process is gone")?.try_into()?);
-    let mut pipe = go_between.stdout.take().context("the new process has no pipe")?;
+    let group = Pid::from_raw(
+        go_between
+            .id()
+            .context("the new process is gone")?
+            .try_into()?,
+    );
+    let mut pipe = go_between
+        .stdout
+        .take()
+        .context("the new process has no pipe")?;
     let answer = tokio::time::timeout(START_LIMIT, async {
         let mut answer = String::new();
         pipe.read_to_string(&mut answer).await?;
         let status = go_between.wait().await?;
-        ensure!(!answer.is_empty(), "the new process ended before it was ready ({status})");
-        answer.trim().parse().map_err(|_| anyhow!("the new process could not start: {}", answer.trim()))
+        ensure!(
+            !answer.is_empty(),
+            "the new process ended before it was ready ({status})"
+        );
+        answer
+            .trim()
+            .parse()
+            .map_err(|_| anyhow!("the new process could not start: {}", answer.trim()))
     });
-    let answer = answer.await.unwrap_or_else(|_| Err(anyhow!("the new process was not ready in {START_LIMIT:?}")));
+    let answer = answer
+        .await
+        .unwrap_or_else(|_| Err(anyhow!("the new process was not ready in {START_LIMIT:?}")));
     // It holds the listener, and must not take calls later.
     answer.inspect_err(|_| _ = killpg(group, Signal::SIGKILL))
 }
@@ -112,7 +161,10 @@ impl Role {
 /// The go-between's whole job.
 pub fn detach_successor() -> Result<()> {
     let mut successor = std::process::Command::new(std::env::current_exe()?);
-    successor.args(std::env::args_os().skip(1)).env(ROLE, "successor").spawn()?;
+    successor
+        .args(std::env::args_os().skip(1))
+        .env(ROLE, "successor")
+        .spawn()?;
     Ok(())
 }
 
@@ -125,7 +177,10 @@ pub fn inherited_listener() -> Result<OwnedFd> {
 
 /// Tells the predecessor that this process serves now, or why it cannot.
 pub fn answer_predecessor(outcome: Result<(), &anyhow::Error>) -> Result<()> {
-    let answer = outcome.map_or_else(|error| format!("{error:#}"), |()| std::process::id().to_string());
+    let answer = outcome.map_or_else(
+        |error| format!("{error:#}"),
+        |()| std::process::id().to_string(),
+    );
     writeln!(std::io::stdout(), "{answer}")?;
     Ok(dup2_stdout(std::io::stderr())?)
 }

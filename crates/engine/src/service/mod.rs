@@ -23,7 +23,9 @@ pub fn notify(states: &[NotifyState]) {
 
 /// Feeds the watchdog for as long as it is polled. Poll it beside the relay, so that both stall together.
 pub async fn feed_watchdog() -> std::convert::Infallible {
-    let Some(limit) = sd_notify::watchdog_enabled() else { return std::future::pending().await };
+    let Some(limit) = sd_notify::watchdog_enabled() else {
+        return std::future::pending().await;
+    };
     loop {
         notify(&[NotifyState::Watchdog]);
         tokio::time::sleep(limit / 4).await;

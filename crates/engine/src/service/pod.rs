@@ -32,8 +32,13 @@ pub fn is_supervised() -> bool {
 /// A host can keep its kubelet and runtime in a namespace other than PID 1's.
 pub fn is_away_from_the_host() -> Result<bool> {
     let own = Some(process::own_namespace("mnt")?);
-    let kubelet = Kubelet::find().ok().flatten().map_or(1, |kubelet| kubelet.pid.cast_signed());
-    let namespace = |pid| process::namespace(pid, "mnt").context("this needs root, or a privileged pod with hostPID");
+    let kubelet = Kubelet::find()
+        .ok()
+        .flatten()
+        .map_or(1, |kubelet| kubelet.pid.cast_signed());
+    let namespace = |pid| {
+        process::namespace(pid, "mnt").context("this needs root, or a privileged pod with hostPID")
+    };
     Ok(is_the_agents() || namespace(1)? != own && namespace(kubelet)? != own)
 }
 
@@ -42,7 +47,10 @@ pub fn is_away_from_the_host() -> Result<bool> {
 pub async fn supervise() -> Result<ExitCode> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut child = tokio::process::Command::new(std::env::current_exe()?);
-    let mut child = child.args(std::env::args_os().skip(1)).env(SUPERVISED, "1").spawn()?;
+    let mut child = child
+        .args(std::env::args_os().skip(1))
+        .env(SUPERVISED, "1")
+        .spawn()?;
     let pid = Pid::from_raw(child.id().context("the child has ended")?.cast_signed());
     tokio::select! {
         status = child.wait() => return Ok(if status?.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE }),
@@ -58,8 +66,12 @@ pub fn enter_host() -> Result<()> {
     if is_supervised() {
         nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
     }
-    for (kind, flag) in [("cgroup", CloneFlags::CLONE_NEWCGROUP), ("mnt", CloneFlags::CLONE_NEWNS)] {
-        let entered = File::open(format!("/proc/1/ns/{kind}")).and_then(|host| Ok(setns(host, flag)?));
+    for (kind, flag) in [
+        ("cgroup", CloneFlags::CLONE_NEWCGROUP),
+        ("mnt", CloneFlags::CLONE_NEWNS),
+    ] {
+        let entered =
+            File::open(format!("/proc/1/ns/{kind}")).and_then(|host| Ok(setns(host, flag)?));
         entered.context("cannot enter the host; the pod must be privileged, with hostPID")?;
     }
     Ok(())
@@ -68,13 +80,24 @@ pub fn enter_host() -> Result<()> {
 /// The same, taking along what is only in the pod.
 pub fn enter_host_with(args: Config) -> Result<Config> {
     let path = std::path::absolute(args.config_path())?;
-    let (folder, name) = path.parent().zip(path.file_name()).context("--config names no file")?;
+    let (folder, name) = path
+        .parent()
+        .zip(path.file_name())
+        .context("--config names no file")?;
     // The kubelet updates a ConfigMap's files by replacing them, so it is their folder that stays.
     let config_file = if_present(keep_in_reach(folder))?.map(|folder| folder.join(name));
-    let pod = PodConfig { config_file, node_name: std::env::var(NODE).ok() };
-    let token_file = if_present(keep_in_reach(ACCOUNT.as_ref()))?.map(|account| account.join("token"));
+    let pod = PodConfig {
+        config_file,
+        node_name: std::env::var(NODE).ok(),
+    };
+    let token_file =
+        if_present(keep_in_reach(ACCOUNT.as_ref()))?.map(|account| account.join("token"));
     enter_host()?;
-    Ok(Config { pod: Some(pod), token_file, ..args })
+    Ok(Config {
+        pod: Some(pod),
+        token_file,
+        ..args
+    })
 }
 
 /// A path that leads to this file or folder of the pod from the host too, for as long as the process lives.

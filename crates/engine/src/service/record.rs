@@ -26,7 +26,12 @@ pub struct Record {
 impl Record {
     /// For a process that took over by a reload, which gives the janitor a new chance.
     pub fn fresh() -> Self {
-        Self { format: 1, pid: std::process::id(), version: env!("CARGO_PKG_VERSION").into(), ..Self::default() }
+        Self {
+            format: 1,
+            pid: std::process::id(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            ..Self::default()
+        }
     }
 
     /// For a process that systemd started.
@@ -36,11 +41,24 @@ impl Record {
     }
 
     fn after_crash(self, now: i64) -> Self {
-        let mut crashes: Vec<_> = self.crashes.into_iter().filter(|at| now - at < CRASH_WINDOW_SECONDS).collect();
+        let mut crashes: Vec<_> = self
+            .crashes
+            .into_iter()
+            .filter(|at| now - at < CRASH_WINDOW_SECONDS)
+            .collect();
         crashes.push(now);
-        let relay_only = (crashes.len() >= CRASH_LIMIT)
-            .then(|| format!("it crashed {} times in {} minutes", crashes.len(), CRASH_WINDOW_SECONDS / 60));
-        Self { crashes, relay_only, ..Self::fresh() }
+        let relay_only = (crashes.len() >= CRASH_LIMIT).then(|| {
+            format!(
+                "it crashed {} times in {} minutes",
+                crashes.len(),
+                CRASH_WINDOW_SECONDS / 60
+            )
+        });
+        Self {
+            crashes,
+            relay_only,
+            ..Self::fresh()
+        }
     }
 
     /// The record of the service that runs now.
@@ -70,13 +88,19 @@ mod tests {
     use super::*;
 
     fn after(crashes: &[i64]) -> Option<String> {
-        crashes.iter().fold(Record::fresh(), |record, at| record.after_crash(*at)).relay_only
+        crashes
+            .iter()
+            .fold(Record::fresh(), |record, at| record.after_crash(*at))
+            .relay_only
     }
 
     #[test]
     fn only_crashes_close_together_end_the_repairs() {
         assert_eq!(after(&[10, 20]), None);
-        assert_eq!(after(&[10, 20, 30]).unwrap(), "it crashed 3 times in 10 minutes");
+        assert_eq!(
+            after(&[10, 20, 30]).unwrap(),
+            "it crashed 3 times in 10 minutes"
+        );
         assert_eq!(after(&[10, 400, 800, 1200]), None);
     }
 }

@@ -37,15 +37,34 @@ pub struct Entry<'a> {
 #[derive(Serialize)]
 #[serde(tag = "phase", rename_all = "lowercase")]
 enum Phase<'a> {
-    Intent { repair: Option<Repair>, action: String, detail: &'a str, item: Option<String> },
+    Intent {
+        repair: Option<Repair>,
+        action: String,
+        detail: &'a str,
+        item: Option<String>,
+    },
     Result(&'a Outcome),
 }
 
 impl<'a> Entry<'a> {
     pub fn intent(finding: &'a Finding) -> Self {
-        let (repair, action) = finding.action().map(|action| (action.repair(), action.summary())).unzip();
-        let item = finding.action().and_then(Action::item).map(ToString::to_string);
-        Self::of(finding, Phase::Intent { repair, action: action.unwrap_or_default(), detail: &finding.detail, item })
+        let (repair, action) = finding
+            .action()
+            .map(|action| (action.repair(), action.summary()))
+            .unzip();
+        let item = finding
+            .action()
+            .and_then(Action::item)
+            .map(ToString::to_string);
+        Self::of(
+            finding,
+            Phase::Intent {
+                repair,
+                action: action.unwrap_or_default(),
+                detail: &finding.detail,
+                item,
+            },
+        )
     }
 
     pub fn result(finding: &'a Finding, outcome: &'a Outcome) -> Self {
@@ -53,11 +72,28 @@ impl<'a> Entry<'a> {
     }
 
     fn of(finding: &'a Finding, phase: Phase<'a>) -> Self {
-        Self::new(finding.pod.as_ref(), finding.cause, finding.path.as_ref(), phase)
+        Self::new(
+            finding.pod.as_ref(),
+            finding.cause,
+            finding.path.as_ref(),
+            phase,
+        )
     }
 
-    fn new(pod: Option<&'a PodRef>, cause: Cause, path: Option<&'a NodePath>, phase: Phase<'a>) -> Self {
-        Self { time: jiff::Timestamp::now(), pod, cause, path, by: "", phase }
+    fn new(
+        pod: Option<&'a PodRef>,
+        cause: Cause,
+        path: Option<&'a NodePath>,
+        phase: Phase<'a>,
+    ) -> Self {
+        Self {
+            time: jiff::Timestamp::now(),
+            pod,
+            cause,
+            path,
+            by: "",
+            phase,
+        }
     }
 }
 
@@ -99,7 +135,11 @@ pub struct ActionLog {
 impl ActionLog {
     /// The folder of the proxy's `socket` is in memory on any usual node, and so has room when the disks have none.
     pub fn new(state_dir: &Path, socket: &Path) -> Self {
-        Self { state_dir: state_dir.into(), overflow_dir: socket.parent().unwrap_or(socket).into(), by: "command" }
+        Self {
+            state_dir: state_dir.into(),
+            overflow_dir: socket.parent().unwrap_or(socket).into(),
+            by: "command",
+        }
     }
 
     /// Names the writer in each line.
@@ -108,8 +148,20 @@ impl ActionLog {
     }
 
     /// Makes an operator's move, with its intent on disk before it and its result after it.
-    pub fn around(&self, item: &Item, action: String, work: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
-        let entry = |phase| [Entry::new(Some(item.pod), item.cause, Some(item.path), phase)];
+    pub fn around(
+        &self,
+        item: &Item,
+        action: String,
+        work: impl FnOnce() -> io::Result<()>,
+    ) -> io::Result<()> {
+        let entry = |phase| {
+            [Entry::new(
+                Some(item.pod),
+                item.cause,
+                Some(item.path),
+                phase,
+            )]
+        };
         self.append(entry(Phase::Intent {
             repair: None,
             action,
@@ -117,8 +169,16 @@ impl ActionLog {
             item: Some(item.id.into()),
         }))?;
         let result = work();
-        let outcome = result.as_ref().map_or_else(|error| Outcome::Failed(error.to_string()), |()| Outcome::Done);
-        let _ = self.append([Entry::new(Some(item.pod), item.cause, Some(item.path), Phase::Result(&outcome))]);
+        let outcome = result.as_ref().map_or_else(
+            |error| Outcome::Failed(error.to_string()),
+            |()| Outcome::Done,
+        );
+        let _ = self.append([Entry::new(
+            Some(item.pod),
+            item.cause,
+            Some(item.path),
+            Phase::Result(&outcome),
+        )]);
         result
     }
 
@@ -133,14 +193,19 @@ impl ActionLog {
         let mut durable = false;
         for entry in entries {
             durable |= matches!(entry.phase, Phase::Intent { .. });
-            lines.extend(super::encode(&Entry { by: self.by, ..entry })?);
+            lines.extend(super::encode(&Entry {
+                by: self.by,
+                ..entry
+            })?);
             lines.push(b'\n');
         }
         match self.write(&lines, durable) {
             Err(full) if super::is_full(&full) => {
-                let overflow =
-                    std::fs::create_dir_all(&self.overflow_dir).and_then(|()| Writer::of(&self.overflow_dir));
-                overflow.and_then(|overflow| overflow.append(OVERFLOW, &lines, false)).map_err(|_| full)
+                let overflow = std::fs::create_dir_all(&self.overflow_dir)
+                    .and_then(|()| Writer::of(&self.overflow_dir));
+                overflow
+                    .and_then(|overflow| overflow.append(OVERFLOW, &lines, false))
+                    .map_err(|_| full)
             }
             written => written,
         }
@@ -150,13 +215,24 @@ impl ActionLog {
     pub fn read(&self) -> io::Result<Vec<Logged>> {
         let mut actions = Vec::<Logged>::new();
         for (folder, name) in [(&self.state_dir, LOG), (&self.overflow_dir, OVERFLOW)] {
-            let [older, newer] = [format!("{name}.1"), name.into()].map(|name| read_file(folder.join(name)));
+            let [older, newer] =
+                [format!("{name}.1"), name.into()].map(|name| read_file(folder.join(name)));
             let lines = [older?.unwrap_or_default(), newer?.unwrap_or_default()].join(&b'\n');
-            for line in lines.split(|byte| *byte == b'\n').filter_map(|line| super::decode::<Logged>(line).ok()) {
-                let is_its = |it: &&mut Logged| (&it.pod, &it.cause, &it.path) == (&line.pod, &line.cause, &line.path);
+            for line in lines
+                .split(|byte| *byte == b'\n')
+                .filter_map(|line| super::decode::<Logged>(line).ok())
+            {
+                let is_its = |it: &&mut Logged| {
+                    (&it.pod, &it.cause, &it.path) == (&line.pod, &line.cause, &line.path)
+                };
                 if line.outcome.is_none() {
                     actions.push(line);
-                } else if let Some(intent) = actions.iter_mut().rev().filter(|it| it.outcome.is_none()).find(is_its) {
+                } else if let Some(intent) = actions
+                    .iter_mut()
+                    .rev()
+                    .filter(|it| it.outcome.is_none())
+                    .find(is_its)
+                {
                     intent.outcome = line.outcome;
                     intent.reason = line.reason;
                 }
@@ -183,11 +259,18 @@ impl ActionLog {
     }
 
     fn take_overflow(&self, writer: &Writer) -> io::Result<()> {
-        let overflow = (self.state_dir != self.overflow_dir).then(|| Writer::of(&self.overflow_dir)).transpose()?;
-        if overflow.as_ref().is_some_and(|overflow| !overflow.is_alone()) {
+        let overflow = (self.state_dir != self.overflow_dir)
+            .then(|| Writer::of(&self.overflow_dir))
+            .transpose()?;
+        if overflow
+            .as_ref()
+            .is_some_and(|overflow| !overflow.is_alone())
+        {
             return Ok(());
         }
-        for file in [format!("{OVERFLOW}.1"), OVERFLOW.into()].map(|name| self.overflow_dir.join(name)) {
+        for file in
+            [format!("{OVERFLOW}.1"), OVERFLOW.into()].map(|name| self.overflow_dir.join(name))
+        {
             if let Some(lines) = read_file(&file)? {
                 writer.append(LOG, &lines, true)?;
                 std::fs::remove_file(file)?;
@@ -205,7 +288,10 @@ struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     fn of(folder: &'a Path) -> io::Result<Self> {
-        Ok(Self { folder, lock: super::files::lock(&folder.join(LOCK), LOCK_WAIT)? })
+        Ok(Self {
+            folder,
+            lock: super::files::lock(&folder.join(LOCK), LOCK_WAIT)?,
+        })
     }
 
     fn is_alone(&self) -> bool {
@@ -217,7 +303,12 @@ impl<'a> Writer<'a> {
         if self.is_alone() && path.metadata().is_ok_and(|log| log.len() >= ROTATE_AT) {
             std::fs::rename(&path, self.folder.join(format!("{name}.1")))?;
         }
-        let mut log = File::options().read(true).append(true).create(true).mode(0o600).open(&path)?;
+        let mut log = File::options()
+            .read(true)
+            .append(true)
+            .create(true)
+            .mode(0o600)
+            .open(&path)?;
         if name == LOG {
             // Not every filesystem can, and the write tells whether there is room.
             let _ = fallocate(&log, FallocateFlags::FALLOC_FL_KEEP_SIZE, 0, RESERVED);
@@ -226,7 +317,9 @@ impl<'a> Writer<'a> {
         let mut last = [b'\n'];
         log.read_at(&mut last, length.saturating_sub(1))?;
         // A crash may have torn the last line.
-        let written = log.write_all(if last == [b'\n'] { b"" } else { b"\n" }).and_then(|()| log.write_all(lines));
+        let written = log
+            .write_all(if last == [b'\n'] { b"" } else { b"\n" })
+            .and_then(|()| log.write_all(lines));
         if written.is_err() && self.is_alone() {
             // The lines are written again elsewhere, so none of them may stay.
             let _ = log.set_len(length);
@@ -248,13 +341,21 @@ mod tests {
         let state = tempfile::tempdir().unwrap();
         let head = r#"{"format":1,"time":"2026-01-02T03:04:05Z","pod":null,"cause":"leftover-lease","path":"/a""#;
         let intent = r#""phase":"intent","repair":"leases","action":"release","detail":"why"}"#;
-        let lines = format!("{head},{intent}\n{head},\"phase\":\"result\",\"outcome\":\"done\"}}\n");
+        let lines =
+            format!("{head},{intent}\n{head},\"phase\":\"result\",\"outcome\":\"done\"}}\n");
         std::fs::write(state.path().join(LOG), lines).unwrap();
-        let [action] = &ActionLog::new(state.path(), &state.path().join("socket")).read().unwrap()[..] else {
+        let [action] = &ActionLog::new(state.path(), &state.path().join("socket"))
+            .read()
+            .unwrap()[..]
+        else {
             panic!()
         };
         assert_eq!(
-            (&action.by, action.detail.as_deref(), action.outcome.as_deref()),
+            (
+                &action.by,
+                action.detail.as_deref(),
+                action.outcome.as_deref()
+            ),
             (&None, Some("why"), Some("done"))
         );
     }
@@ -266,18 +367,41 @@ mod tests {
         let action_log = ActionLog::new(state.path(), &state.path().join("socket"));
         let pod = PodRef::default();
         let path = NodePath::from("x".repeat(1 << 20));
-        let intent = || Phase::Intent { repair: None, action: String::new(), detail: "", item: None };
-        let entry = || [Entry::new(Some(&pod), Cause::ParkedVolume, Some(&path), intent())];
+        let intent = || Phase::Intent {
+            repair: None,
+            action: String::new(),
+            detail: "",
+            item: None,
+        };
+        let entry = || {
+            [Entry::new(
+                Some(&pod),
+                Cause::ParkedVolume,
+                Some(&path),
+                intent(),
+            )]
+        };
         std::fs::write(&log, "{\"torn").unwrap();
         action_log.append(entry()).unwrap();
-        let line: serde_json::Value =
-            serde_json::from_str(std::fs::read_to_string(&log).unwrap().lines().nth(1).unwrap()).unwrap();
-        assert_eq!((&line["format"], &line["phase"]), (&1.into(), &"intent".into()));
+        let line: serde_json::Value = serde_json::from_str(
+            std::fs::read_to_string(&log)
+                .unwrap()
+                .lines()
+                .nth(1)
+                .unwrap(),
+        )
+        .unwrap();
+        assert_eq!(
+            (&line["format"], &line["phase"]),
+            (&1.into(), &"intent".into())
+        );
         for _ in 0..20 {
             action_log.append(entry()).unwrap();
         }
-        let size: u64 =
-            std::fs::read_dir(state.path()).unwrap().map(|file| file.unwrap().metadata().unwrap().len()).sum();
+        let size: u64 = std::fs::read_dir(state.path())
+            .unwrap()
+            .map(|file| file.unwrap().metadata().unwrap().len())
+            .sum();
         assert!(size < 2 * ROTATE_AT + (2 << 20), "{size}");
     }
 
@@ -286,11 +410,22 @@ mod tests {
         use std::os::unix::fs::MetadataExt;
         let state = tempfile::tempdir().unwrap();
         let log = ActionLog::new(state.path(), &state.path().join("socket"));
-        let item = Item { id: "id", pod: &PodRef::default(), cause: Cause::ParkedVolume, path: &NodePath::default() };
+        let item = Item {
+            id: "id",
+            pod: &PodRef::default(),
+            cause: Cause::ParkedVolume,
+            path: &NodePath::default(),
+        };
         let folder = File::open(state.path()).unwrap();
         folder.lock().unwrap();
-        let stopped_writer = super::super::files::lock(&state.path().join(LOCK), Duration::ZERO).unwrap().unwrap();
-        assert_eq!(stopped_writer.metadata().unwrap().mode() & 0o077, 0, "other users can open the lock");
+        let stopped_writer = super::super::files::lock(&state.path().join(LOCK), Duration::ZERO)
+            .unwrap()
+            .unwrap();
+        assert_eq!(
+            stopped_writer.metadata().unwrap().mode() & 0o077,
+            0,
+            "other users can open the lock"
+        );
         log.around(&item, "move".into(), || Ok(())).unwrap();
         assert_eq!(log.read().unwrap()[0].outcome.as_deref(), Some("done"));
     }

@@ -21,7 +21,12 @@ const STATUS: &str = "agent.json";
 /// None if another process holds it.
 pub fn try_lock(run_dir: &Path, name: &str) -> io::Result<Option<File>> {
     let path = super::private_dir(run_dir)?.path().join(name);
-    let file = File::options().append(true).create(true).mode(0o600).open(&path).doing("open", &path)?;
+    let file = File::options()
+        .append(true)
+        .create(true)
+        .mode(0o600)
+        .open(&path)
+        .doing("open", &path)?;
     match file.try_lock() {
         Ok(()) => Ok(Some(file)),
         Err(TryLockError::WouldBlock) => Ok(None),
@@ -33,7 +38,10 @@ pub fn try_lock(run_dir: &Path, name: &str) -> io::Result<Option<File>> {
 pub fn is_acting(run_dir: &Path) -> bool {
     match File::open(run_dir.join(ACTING)) {
         Ok(file) => file.try_lock_shared().is_err(),
-        Err(error) => !matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory),
+        Err(error) => !matches!(
+            error.kind(),
+            io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
+        ),
     }
 }
 
@@ -56,6 +64,8 @@ impl AgentStatus {
 
     /// None if no agent runs, or it stands by.
     pub fn current(run_dir: &Path) -> Option<Self> {
-        super::decode(&std::fs::read(run_dir.join(STATUS)).ok()?).ok().filter(|_| is_acting(run_dir))
+        super::decode(&std::fs::read(run_dir.join(STATUS)).ok()?)
+            .ok()
+            .filter(|_| is_acting(run_dir))
     }
 }

@@ -23,7 +23,10 @@ pub fn read_text(path: impl AsRef<Path>) -> Result<Option<String>> {
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &str) -> Result<Option<T>> {
-    read(path)?.map(|bytes| serde_json::from_slice(&bytes)).transpose().with_context(|| format!("{path} is damaged"))
+    read(path)?
+        .map(|bytes| serde_json::from_slice(&bytes))
+        .transpose()
+        .with_context(|| format!("{path} is damaged"))
 }
 
 /// Replaces the file durably. One that exists keeps its owner and mode, and a new one gets `mode`.
@@ -37,19 +40,31 @@ pub fn write_like(path: &Path, content: &[u8], mode: u32, model: &Path) -> Resul
     let folder = path.parent().context("a file's path is needed")?;
     let draft = folder.join(format!(".cri-janitor-{}.draft", std::process::id()));
     let replace = || {
-        fs::DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
-        let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        fs::DirBuilder::new()
+            .recursive(true)
+            .mode(0o755)
+            .create(folder)?;
+        let mut file = File::options()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o600)
+            .open(&draft)?;
         let model = fs::metadata(model).ok();
         if let Some(model) = &model {
             fchown(&file, Some(model.uid()), Some(model.gid()))?;
         }
-        file.set_permissions(Permissions::from_mode(model.map_or(mode, |model| model.mode())))?;
+        file.set_permissions(Permissions::from_mode(
+            model.map_or(mode, |model| model.mode()),
+        ))?;
         file.write_all(content)?;
         file.sync_all()?;
         fs::rename(&draft, path)?;
         File::open(folder)?.sync_all()
     };
-    replace().inspect_err(|_| _ = fs::remove_file(&draft)).with_context(|| format!("cannot write {}", path.display()))
+    replace()
+        .inspect_err(|_| _ = fs::remove_file(&draft))
+        .with_context(|| format!("cannot write {}", path.display()))
 }
 
 pub fn write_json(path: &str, value: &impl Serialize) -> Result<()> {
@@ -58,19 +73,28 @@ pub fn write_json(path: &str, value: &impl Serialize) -> Result<()> {
 
 /// A file that is already gone is no error.
 pub fn remove(path: impl AsRef<Path>) -> Result<()> {
-    if_present(fs::remove_file(&path)).map(drop).with_context(|| format!("cannot remove {}", path.as_ref().display()))
+    if_present(fs::remove_file(&path))
+        .map(drop)
+        .with_context(|| format!("cannot remove {}", path.as_ref().display()))
 }
 
 /// Locks a file that only its owner can open. Any user could lock a folder, or a file that all may read.
 /// None if another process kept the lock throughout the wait.
 pub fn lock(path: &Path, wait: Duration) -> io::Result<Option<File>> {
     let flags = nix::libc::O_NOFOLLOW | nix::libc::O_NONBLOCK;
-    let file = File::options().append(true).create(true).mode(0o600).custom_flags(flags).open(path)?;
+    let file = File::options()
+        .append(true)
+        .create(true)
+        .mode(0o600)
+        .custom_flags(flags)
+        .open(path)?;
     let deadline = Instant::now() + wait;
     loop {
         match file.try_lock() {
             Ok(()) => return Ok(Some(file)),
-            Err(TryLockError::WouldBlock) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(2)),
+            Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(2))
+            }
             Err(TryLockError::WouldBlock) => return Ok(None),
             Err(TryLockError::Error(error)) => return Err(error),
         }

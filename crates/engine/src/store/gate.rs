@@ -15,7 +15,14 @@ const OWNED: &str = "gate-owner.lock";
 
 fn open(run_dir: &Path, name: &str) -> io::Result<File> {
     let path = super::private_dir(run_dir)?.path().join(name);
-    File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(&path).doing("open", &path)
+    File::options()
+        .read(true)
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .mode(0o600)
+        .open(&path)
+        .doing("open", &path)
 }
 
 /// The node counts as guarded until the result is dropped.
@@ -30,14 +37,22 @@ pub fn announce_armed(run_dir: &Path) -> io::Result<File> {
 }
 
 const NOW: rustix::fs::Timestamps = {
-    let now = rustix::fs::Timespec { tv_sec: 0, tv_nsec: rustix::fs::UTIME_NOW };
-    rustix::fs::Timestamps { last_access: now, last_modification: now }
+    let now = rustix::fs::Timespec {
+        tv_sec: 0,
+        tv_nsec: rustix::fs::UTIME_NOW,
+    };
+    rustix::fs::Timestamps {
+        last_access: now,
+        last_modification: now,
+    }
 };
 
 /// Since when a gate has held every delete. None if none does, or if that cannot be told.
 pub fn armed_since(run_dir: &Path) -> Option<SystemTime> {
     let file = File::open(run_dir.join(ARMED)).ok()?;
-    presence::is_shown(&file).ok()?.then(|| file.metadata().ok()?.modified().ok())?
+    presence::is_shown(&file)
+        .ok()?
+        .then(|| file.metadata().ok()?.modified().ok())?
 }
 
 pub struct Ownership(File);
@@ -63,7 +78,10 @@ impl Ownership {
 /// Ends the gates whose janitors have ended. A janitor that is in charge has done so already, and keeps its lock.
 pub fn dismiss(run_dir: &Path) -> anyhow::Result<()> {
     let path = run_dir.join(OWNED);
-    if File::open(&path).and_then(|file| presence::is_shown(&file)).unwrap_or(false) {
+    if File::open(&path)
+        .and_then(|file| presence::is_shown(&file))
+        .unwrap_or(false)
+    {
         return Ok(());
     }
     super::files::remove(path)

@@ -15,22 +15,44 @@ const SPARE_COUNT: usize = 8;
 
 /// Where the kubelet's folders are now. A disk can be mounted there at any time, so it is never remembered.
 pub fn layout(kubelet_root: &std::path::Path) -> io::Result<Layout> {
-    let root = kubelet_root.canonicalize().doing("find the kubelet's root", kubelet_root.display())?;
+    let root = kubelet_root
+        .canonicalize()
+        .doing("find the kubelet's root", kubelet_root.display())?;
     let usual = Layout::at(root);
-    let Some(pods) = if_present(usual.pods.canonicalize()).doing("find", &usual.pods)? else { return Ok(usual) };
-    let layout = Layout { pods: pods.into(), ..usual };
+    let Some(pods) = if_present(usual.pods.canonicalize()).doing("find", &usual.pods)? else {
+        return Ok(usual);
+    };
+    let layout = Layout {
+        pods: pods.into(),
+        ..usual
+    };
     let is_in_reach = match Dir::trusted(&layout.root)?.open(STORE) {
         Err(error) if error.kind() == ErrorKind::NotFound => Some(Dir::trusted(&layout.root)?),
-        Err(error) if matches!(error.kind(), ErrorKind::CrossesDevices | ErrorKind::NotADirectory) => None,
+        Err(error)
+            if matches!(
+                error.kind(),
+                ErrorKind::CrossesDevices | ErrorKind::NotADirectory
+            ) =>
+        {
+            None
+        }
         store => Some(store?),
     }
-    .map_or(Ok(false), |store| store.shares_a_mount_with(&Dir::trusted(&layout.pods)?))?;
-    Ok(if is_in_reach { layout } else { layout.with_store_among_pods() })
+    .map_or(Ok(false), |store| {
+        store.shares_a_mount_with(&Dir::trusted(&layout.pods)?)
+    })?;
+    Ok(if is_in_reach {
+        layout
+    } else {
+        layout.with_store_among_pods()
+    })
 }
 
 /// Opens a folder in the store, making what is missing.
 pub fn create(layout: &Layout, folder: &NodePath) -> io::Result<Dir> {
-    let inside = folder.strip_prefix(&layout.store).map_err(|_| ErrorKind::InvalidInput)?;
+    let inside = folder
+        .strip_prefix(&layout.store)
+        .map_err(|_| ErrorKind::InvalidInput)?;
     let Ok(among_pods) = layout.store.strip_prefix(&layout.pods) else {
         return Dir::trusted(&layout.root)?.create(STORE)?.create(inside);
     };
@@ -58,7 +80,11 @@ pub fn new_folder(layout: &Layout, parent: &Dir, name: &OsStr) -> io::Result<Dir
     match parent.make(name, 0o700) {
         Err(full) if super::is_full(&full) => {
             let spares = if_present(Dir::trusted(layout.store.join(SPARES)))?;
-            let spare = spares.as_ref().map(Dir::folders).transpose()?.and_then(|mut names| names.pop());
+            let spare = spares
+                .as_ref()
+                .map(Dir::folders)
+                .transpose()?
+                .and_then(|mut names| names.pop());
             let (spares, spare) = spares.zip(spare).ok_or(full)?;
             spares.rename(&spare, parent, name)?;
         }
@@ -69,13 +95,23 @@ pub fn new_folder(layout: &Layout, parent: &Dir, name: &OsStr) -> io::Result<Dir
 
 /// Removes the store as far as it is empty.
 pub fn remove(layout: &Layout) -> io::Result<()> {
-    let Some(store) = if_present(Dir::trusted(&layout.store))? else { return Ok(()) };
+    let Some(store) = if_present(Dir::trusted(&layout.store))? else {
+        return Ok(());
+    };
     if let Some(spares) = store.try_open(SPARES)? {
-        spares.folders()?.iter().try_for_each(|spare| spares.remove_empty(spare))?;
+        spares
+            .folders()?
+            .iter()
+            .try_for_each(|spare| spares.remove_empty(spare))?;
     }
     let lot = layout.parked();
     // One that holds anything stays.
-    for folder in [&*layout.store.join(SPARES), &lot, lot.parent().unwrap_or(&lot), &layout.quarantine()] {
+    for folder in [
+        &*layout.store.join(SPARES),
+        &lot,
+        lot.parent().unwrap_or(&lot),
+        &layout.quarantine(),
+    ] {
         let _ = std::fs::remove_dir(folder);
     }
     if store.entries()?.iter().all(|entry| entry.name == KEEP_OUT) {

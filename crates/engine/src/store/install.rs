@@ -30,7 +30,10 @@ pub struct InstallRecord {
 impl InstallRecord {
     pub fn load() -> Result<Option<Self>> {
         let record = files::read_json::<Self>(INSTALL_RECORD)?;
-        ensure!(record.as_ref().is_none_or(|record| record.format == 1), "{INSTALL_RECORD} is from a later version");
+        ensure!(
+            record.as_ref().is_none_or(|record| record.format == 1),
+            "{INSTALL_RECORD} is from a later version"
+        );
         Ok(record)
     }
 }
@@ -46,7 +49,11 @@ pub struct Edit {
 impl Edit {
     pub fn make(&self) -> Result<()> {
         let is_unchanged = files::read_text(&self.path)?.unwrap_or_default() == self.before;
-        ensure!(is_unchanged, "someone else has just changed {}; run this again", self.path.display());
+        ensure!(
+            is_unchanged,
+            "someone else has just changed {}; run this again",
+            self.path.display()
+        );
         if self.after.is_empty() {
             files::remove(&self.path)
         } else {

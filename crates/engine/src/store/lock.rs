@@ -33,10 +33,19 @@ pub struct PodLock {
 
 impl PodLock {
     pub fn take(run_dir: &Path, uid: &str, wait: Duration) -> io::Result<Self> {
-        let path = super::private_dir(&run_dir.join("locks"))?.path().join(uid).to_path_buf();
+        let path = super::private_dir(&run_dir.join("locks"))?
+            .path()
+            .join(uid)
+            .to_path_buf();
         let deadline = Instant::now() + wait;
         loop {
-            let opened = File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(&path);
+            let opened = File::options()
+                .read(true)
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .mode(0o600)
+                .open(&path);
             let mut file = opened.doing("open", NodePath::from(&path))?;
             let held = match file.try_lock() {
                 // It was pruned between the open and the lock.
@@ -47,13 +56,21 @@ impl PodLock {
                     continue;
                 }
                 Err(TryLockError::WouldBlock) => false,
-                Err(TryLockError::Error(error)) => return Err(error).doing("lock", NodePath::from(&path)),
+                Err(TryLockError::Error(error)) => {
+                    return Err(error).doing("lock", NodePath::from(&path));
+                }
             };
             let mut bytes = Vec::new();
             file.read_to_end(&mut bytes)?;
             let record = super::decode(&bytes).unwrap_or_default();
             let is_starting = presence::is_shown(&file)?;
-            return Ok(Self { file, path, record, held, is_starting });
+            return Ok(Self {
+                file,
+                path,
+                record,
+                held,
+                is_starting,
+            });
         }
     }
 
@@ -65,8 +82,15 @@ impl PodLock {
     /// Writes in place, since the lock is on this very file. The padding spares a second step.
     pub fn save(&self) -> io::Result<()> {
         let mut bytes = super::encode(&self.record)?;
-        bytes.resize(bytes.len().max(usize::try_from(self.file.metadata()?.len()).unwrap_or(0)), b' ');
-        self.file.write_all_at(&bytes, 0).doing("write", NodePath::from(&self.path))
+        bytes.resize(
+            bytes
+                .len()
+                .max(usize::try_from(self.file.metadata()?.len()).unwrap_or(0)),
+            b' ',
+        );
+        self.file
+            .write_all_at(&bytes, 0)
+            .doing("write", NodePath::from(&self.path))
     }
 
     pub fn mark_changed(&mut self) -> io::Result<()> {
@@ -76,21 +100,32 @@ impl PodLock {
 
     /// A time in the future is left from before the clock was set back, and says nothing.
     pub fn changed_since(&self, observed: SystemTime) -> bool {
-        self.record.changed.is_some_and(|changed| observed <= changed && changed <= SystemTime::now())
+        self.record
+            .changed
+            .is_some_and(|changed| observed <= changed && changed <= SystemTime::now())
     }
 }
 
 /// False only if it is certain that no repair or start has left a record for the pod.
 pub fn may_exist(run_dir: &Path, uid: &str) -> bool {
     let absent = [io::ErrorKind::NotFound, io::ErrorKind::NotADirectory];
-    !run_dir.join("locks").join(uid).metadata().is_err_and(|error| absent.contains(&error.kind()))
+    !run_dir
+        .join("locks")
+        .join(uid)
+        .metadata()
+        .is_err_and(|error| absent.contains(&error.kind()))
 }
 
 /// Removes the locks of pods that are no more.
 pub fn prune(run_dir: &Path, is_known: impl Fn(&str) -> bool) {
-    for entry in std::fs::read_dir(run_dir.join("locks")).into_iter().flatten().flatten() {
+    for entry in std::fs::read_dir(run_dir.join("locks"))
+        .into_iter()
+        .flatten()
+        .flatten()
+    {
         if let Some(uid) = entry.file_name().to_str().filter(|uid| !is_known(uid))
-            && let Ok(lock @ PodLock { held: true, .. }) = PodLock::take(run_dir, uid, Duration::ZERO)
+            && let Ok(lock @ PodLock { held: true, .. }) =
+                PodLock::take(run_dir, uid, Duration::ZERO)
         {
             let _ = std::fs::remove_file(&lock.path);
         }
@@ -115,7 +150,10 @@ mod tests {
         drop(start);
         let later = PodLock::take(run.path(), "u", Duration::from_secs(5)).unwrap();
         assert!(later.held && !later.is_starting);
-        assert!(!take().held && !take().is_starting, "another holder is taken for the start");
+        assert!(
+            !take().held && !take().is_starting,
+            "another holder is taken for the start"
+        );
         assert!(later.changed_since(planned) && !later.changed_since(SystemTime::now()));
     }
 }

@@ -26,21 +26,32 @@ pub fn gone_since(pod: &Dir, plugin: &OsStr, volume: &OsStr) -> io::Result<Optio
         return Ok(None);
     }
     let markers = if_present(pod.open_plain(Path::new("plugins").join(EMPTY_DIR)))?;
-    markers.map_or(Ok(SystemTime::UNIX_EPOCH), |markers| markers.metadata()?.modified()).map(Some)
+    markers
+        .map_or(Ok(SystemTime::UNIX_EPOCH), |markers| {
+            markers.metadata()?.modified()
+        })
+        .map(Some)
 }
 
 /// The same for `PLUGIN/NAME`.
 pub fn gone_since_of(pod: &Dir, volume: &Path) -> io::Result<Option<SystemTime>> {
-    let (plugin, name) = volume.parent().zip(volume.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+    let (plugin, name) = volume
+        .parent()
+        .zip(volume.file_name())
+        .ok_or(io::ErrorKind::InvalidInput)?;
     gone_since(pod, plugin.as_os_str(), name)
 }
 
 /// Whether each of the parked volumes has a marker that was made after `time`.
 pub fn are_newer(layout: &Layout, parked: &Parked, time: SystemTime) -> io::Result<bool> {
-    let Some(pod) = if_present(Dir::trusted(layout.pod(&parked.uid)))? else { return Ok(false) };
+    let Some(pod) = if_present(Dir::trusted(layout.pod(&parked.uid)))? else {
+        return Ok(false);
+    };
     let volumes = super::parked::volumes(layout, parked)?;
     for volume in &volumes {
-        let Some(marker) = if_present(pod.open_plain(marker(parked.plugin(), volume)))? else { return Ok(false) };
+        let Some(marker) = if_present(pod.open_plain(marker(parked.plugin(), volume)))? else {
+            return Ok(false);
+        };
         if marker.metadata()?.modified()? <= time {
             return Ok(false);
         }
@@ -50,7 +61,9 @@ pub fn are_newer(layout: &Layout, parked: &Parked, time: SystemTime) -> io::Resu
 
 /// Whether the kubelet has been through the teardown of what is parked, and so would not expect it back.
 pub fn is_torn_down(layout: &Layout, parked: &Parked) -> io::Result<bool> {
-    let Some(pod) = if_present(Dir::trusted(&layout.pods)?.open(&parked.uid))? else { return Ok(true) };
+    let Some(pod) = if_present(Dir::trusted(&layout.pods)?.open(&parked.uid))? else {
+        return Ok(true);
+    };
     let volumes = super::parked::volumes(layout, parked)?;
     for volume in &volumes {
         if is_set(&pod, parked.plugin(), volume)? {

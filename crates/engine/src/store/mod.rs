@@ -42,7 +42,10 @@ pub struct Versioned<T> {
 }
 
 pub fn encode<T: Serialize>(record: &T) -> io::Result<Vec<u8>> {
-    Ok(serde_json::to_vec(&Versioned { format: FORMAT, record })?)
+    Ok(serde_json::to_vec(&Versioned {
+        format: FORMAT,
+        record,
+    })?)
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
@@ -52,12 +55,17 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
     }
     match serde_json::from_slice::<Version>(bytes)?.format {
         FORMAT => Ok(serde_json::from_slice(bytes)?),
-        other => Err(io::Error::other(format!("format {other} is not known to this version of cri-janitor"))),
+        other => Err(io::Error::other(format!(
+            "format {other} is not known to this version of cri-janitor"
+        ))),
     }
 }
 
 fn is_full(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+    matches!(
+        error.kind(),
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
+    )
 }
 
 /// Opens a folder of the janitor's own, making it for root alone if it is missing.
@@ -66,7 +74,11 @@ pub fn private_dir(path: &Path) -> io::Result<Dir> {
         // The socket may share the parent, and must stay reachable for its group.
         std::fs::create_dir_all(parent).doing("create", parent.display())?;
     }
-    DirBuilder::new().recursive(true).mode(0o700).create(path).doing("create", path.display())?;
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(path)
+        .doing("create", path.display())?;
     Dir::trusted(path)
 }
 

@@ -30,9 +30,17 @@ impl Notes {
             let note = super::decode(&dir.read(&name).ok()?).ok()?;
             Some((name.into_string().ok()?, note))
         };
-        let notes = Dir::trusted(&path)
-            .and_then(|dir| Ok(dir.entries()?.into_iter().filter_map(|entry| read(&dir, entry.name)).collect()));
-        Self { dir: writable.then_some(path), notes: Mutex::new(notes.unwrap_or_default()) }
+        let notes = Dir::trusted(&path).and_then(|dir| {
+            Ok(dir
+                .entries()?
+                .into_iter()
+                .filter_map(|entry| read(&dir, entry.name))
+                .collect())
+        });
+        Self {
+            dir: writable.then_some(path),
+            notes: Mutex::new(notes.unwrap_or_default()),
+        }
     }
 
     pub fn all(&self) -> HashMap<String, Note> {
@@ -79,7 +87,13 @@ mod tests {
             notes.update(id, |note| note.stop.succeeded = true);
         }
         notes.forget("forgotten");
-        assert_eq!(Notes::load(run.path(), false).all().keys().collect::<Vec<_>>(), ["kept"]);
+        assert_eq!(
+            Notes::load(run.path(), false)
+                .all()
+                .keys()
+                .collect::<Vec<_>>(),
+            ["kept"]
+        );
         assert!(!run.path().join("escape").exists());
     }
 }

@@ -30,14 +30,27 @@ impl ProxyStatus {
 
     /// None if no proxy runs.
     pub fn current(run_dir: &Path) -> Option<Self> {
-        Self::last(run_dir).filter(|proxy| std::os::unix::net::UnixStream::connect(&proxy.listen).is_ok())
+        Self::last(run_dir)
+            .filter(|proxy| std::os::unix::net::UnixStream::connect(&proxy.listen).is_ok())
     }
 
     /// The socket of a proxy that may run: the last one's, or else `usual`. systemd keeps it open across restarts.
     pub async fn listening(run_dir: &Path, usual: &Path) -> Option<PathBuf> {
-        let is_absent = |error: io::Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused);
-        for socket in Self::last(run_dir).map(|last| last.listen).into_iter().chain([usual.into()]) {
-            if !tokio::net::UnixStream::connect(&socket).await.is_err_and(is_absent) {
+        let is_absent = |error: io::Error| {
+            matches!(
+                error.kind(),
+                ErrorKind::NotFound | ErrorKind::ConnectionRefused
+            )
+        };
+        for socket in Self::last(run_dir)
+            .map(|last| last.listen)
+            .into_iter()
+            .chain([usual.into()])
+        {
+            if !tokio::net::UnixStream::connect(&socket)
+                .await
+                .is_err_and(is_absent)
+            {
                 return Some(socket);
             }
         }

@@ -31,7 +31,15 @@ pub struct Item {
 pub fn prepare(layout: &Layout, pod: &PodRef, origin: NodePath, id: &ItemId) -> io::Result<Dir> {
     let time = jiff::Timestamp::now();
     let item = super::home::create(layout, &layout.quarantine().join(id.to_string()))?;
-    item.write(RECORD, &super::encode(&Record { time, pod: pod.clone(), origin })?, false)?;
+    item.write(
+        RECORD,
+        &super::encode(&Record {
+            time,
+            pod: pod.clone(),
+            origin,
+        })?,
+        false,
+    )?;
     Ok(item)
 }
 
@@ -49,12 +57,20 @@ pub fn discard(item: &Dir) -> io::Result<()> {
 pub fn list(layout: &Layout) -> io::Result<Vec<Item>> {
     let mut items = Vec::new();
     for place in BTreeSet::from([layout.quarantine(), Layout::at(&*layout.root).quarantine()]) {
-        let Some(all) = if_present(Dir::trusted(place))? else { continue };
+        let Some(all) = if_present(Dir::trusted(place))? else {
+            continue;
+        };
         for name in all.folders()? {
-            let Some(dir) = all.try_open(&name)? else { continue };
+            let Some(dir) = all.try_open(&name)? else {
+                continue;
+            };
             if let (true, Ok(id)) = (dir.has(DATA)?, name.into_string()) {
                 let record = dir.read(RECORD).and_then(|bytes| super::decode(&bytes));
-                items.push(Item { id, path: dir.path().join(DATA), record });
+                items.push(Item {
+                    id,
+                    path: dir.path().join(DATA),
+                    record,
+                });
             }
         }
     }
@@ -70,6 +86,9 @@ mod tests {
     fn format_1_records_stay_readable() {
         let stored = br#"{"format":1,"time":"2026-01-02T03:04:05Z","pod":{"uid":"u","namespace":"n","name":"p"},"origin":"/a\\x0ab"}"#;
         let record: Record = crate::store::decode(stored).unwrap();
-        assert_eq!((record.pod.to_string(), record.origin), ("n/p".into(), "/a\nb".into()));
+        assert_eq!(
+            (record.pod.to_string(), record.origin),
+            ("n/p".into(), "/a\nb".into())
+        );
     }
 }

@@ -16,7 +16,9 @@ struct Saved {
 }
 
 pub fn parse(bytes: &[u8]) -> Option<VolData> {
-    serde_json::from_slice(bytes).ok().filter(|data: &VolData| !data.driver_name.is_empty())
+    serde_json::from_slice(bytes)
+        .ok()
+        .filter(|data: &VolData| !data.driver_name.is_empty())
 }
 
 /// The file in a volume's folder. None if it is lost or broken.
@@ -26,14 +28,21 @@ pub fn read(dir: &Dir, volume: &Path) -> io::Result<Option<VolData>> {
 
 /// Copies the pod's files that are whole, and keeps the earlier copy of any other.
 pub fn save(state_dir: &Path, layout: &Layout, uid: &str) -> io::Result<()> {
-    let Some(csi) = if_present(Dir::trusted(&layout.pods)?.open(Path::new(uid).join("volumes").join(CSI)))? else {
+    let Some(csi) =
+        if_present(Dir::trusted(&layout.pods)?.open(Path::new(uid).join("volumes").join(CSI)))?
+    else {
         return Ok(());
     };
     let before = load(state_dir, uid)?;
     let mut volumes = before.clone();
     for name in csi.folders()? {
-        let whole = if_present(csi.read(Path::new(&name).join(VOL_DATA)))?.filter(|bytes| parse(bytes).is_some());
-        volumes.extend(name.into_string().ok().zip(whole.and_then(|bytes| String::from_utf8(bytes).ok())));
+        let whole = if_present(csi.read(Path::new(&name).join(VOL_DATA)))?
+            .filter(|bytes| parse(bytes).is_some());
+        volumes.extend(
+            name.into_string()
+                .ok()
+                .zip(whole.and_then(|bytes| String::from_utf8(bytes).ok())),
+        );
     }
     if volumes == before {
         return Ok(());
@@ -43,16 +52,22 @@ pub fn save(state_dir: &Path, layout: &Layout, uid: &str) -> io::Result<()> {
 }
 
 pub fn load(state_dir: &Path, uid: &str) -> io::Result<BTreeMap<String, String>> {
-    let saved = read_file(folder(state_dir).join(uid))?.and_then(|bytes| super::decode::<Saved>(&bytes).ok());
+    let saved = read_file(folder(state_dir).join(uid))?
+        .and_then(|bytes| super::decode::<Saved>(&bytes).ok());
     Ok(saved.unwrap_or_default().volumes)
 }
 
 /// Removes the copies of pods whose folders are gone.
 pub fn prune(state_dir: &Path, layout: &Layout) {
     // At boot the kubelet's disk may not be mounted yet.
-    let (Ok(saved), Ok(pods)) = (Dir::trusted(folder(state_dir)), Dir::trusted(&layout.pods)) else { return };
+    let (Ok(saved), Ok(pods)) = (Dir::trusted(folder(state_dir)), Dir::trusted(&layout.pods))
+    else {
+        return;
+    };
     for entry in saved.entries().unwrap_or_default() {
-        if !entry.name.as_encoded_bytes().starts_with(b".") && pods.has(&entry.name).is_ok_and(|has| !has) {
+        if !entry.name.as_encoded_bytes().starts_with(b".")
+            && pods.has(&entry.name).is_ok_and(|has| !has)
+        {
             let _ = saved.remove_file(&entry.name);
         }
     }
@@ -82,7 +97,10 @@ mod tests {
         assert_eq!(load(&state, "u").unwrap()["pv"], whole);
         let format_1 = serde_json::json!({"format": 1, "volumes": {"pv": whole}});
         assert_eq!(
-            serde_json::from_slice::<serde_json::Value>(&std::fs::read(state.join("vol-data/u")).unwrap()).unwrap(),
+            serde_json::from_slice::<serde_json::Value>(
+                &std::fs::read(state.join("vol-data/u")).unwrap()
+            )
+            .unwrap(),
             format_1
         );
     }

@@ -2,16 +2,24 @@
 
 use super::{Fault, advice};
 use crate::model::{
-    Action, Cause, FIRST_TURN, Finding, Finished, Inspected, Pod, Snapshot, VOL_DATA, Volume, VolumeKind, printable,
+    Action, Cause, FIRST_TURN, Finding, Finished, Inspected, Pod, Snapshot, VOL_DATA, Volume,
+    VolumeKind, printable,
 };
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
-    let Some(finished) = Finished::check(snapshot, pod) else { return Vec::new() };
-    pod.volumes().iter().filter_map(|volume| judge(snapshot, pod, volume, &finished)).collect()
+    let Some(finished) = Finished::check(snapshot, pod) else {
+        return Vec::new();
+    };
+    pod.volumes()
+        .iter()
+        .filter_map(|volume| judge(snapshot, pod, volume, &finished))
+        .collect()
 }
 
 pub fn absent_driver<'a>(snapshot: &Snapshot, volume: &'a Volume) -> Option<&'a str> {
-    let VolumeKind::Csi(csi) = &volume.kind else { return None };
+    let VolumeKind::Csi(csi) = &volume.kind else {
+        return None;
+    };
     let driver = &csi.data.as_ref()?.driver_name;
     (!snapshot.csi_drivers.as_ref()?.contains(driver)).then_some(driver)
 }
@@ -22,15 +30,31 @@ pub fn start_the_driver(snapshot: &Snapshot) -> advice::Advice {
 }
 
 fn judge(snapshot: &Snapshot, pod: &Pod, volume: &Volume, finished: &Finished) -> Option<Finding> {
-    let VolumeKind::Csi(csi) = &volume.kind else { return None };
+    let VolumeKind::Csi(csi) = &volume.kind else {
+        return None;
+    };
     let folder = snapshot.layout.pod(&pod.id.uid).join(&volume.relative);
-    if let Some(driver) = absent_driver(snapshot, volume).filter(|_| !pod.is_gone() || csi.has_mount_point) {
-        let detail = format!("The CSI driver {} of {folder} is not registered on this node", printable(driver));
-        return Some(Fault::at(pod, Cause::AbsentCsiDriver, &folder, detail).by_hand(start_the_driver(snapshot)));
+    if let Some(driver) =
+        absent_driver(snapshot, volume).filter(|_| !pod.is_gone() || csi.has_mount_point)
+    {
+        let detail = format!(
+            "The CSI driver {} of {folder} is not registered on this node",
+            printable(driver)
+        );
+        return Some(
+            Fault::at(pod, Cause::AbsentCsiDriver, &folder, detail)
+                .by_hand(start_the_driver(snapshot)),
+        );
     }
     let path = folder.join(VOL_DATA);
-    let fault = Fault::at(pod, Cause::LostVolData, &path, format!("{path} is lost or unreadable"));
-    let is_mounted = || Inspected::check(snapshot, pod).is_some_and(|seen| seen.is_mounted_anywhere(&folder));
+    let fault = Fault::at(
+        pod,
+        Cause::LostVolData,
+        &path,
+        format!("{path} is lost or unreadable"),
+    );
+    let is_mounted =
+        || Inspected::check(snapshot, pod).is_some_and(|seen| seen.is_mounted_anywhere(&folder));
     match (&csi.data, &csi.saved) {
         (Some(_), _) => None,
         (None, Some(saved)) => {

@@ -5,8 +5,8 @@ use serde::Serialize;
 
 use super::first_few;
 use crate::model::{
-    Action, ApiPresence, Cause, Doomed, Finding, Finished, Inspected, Known, Mode, Mount, Origin, Pod, Snapshot,
-    TaskState, Verdict, exposures,
+    Action, ApiPresence, Cause, Doomed, Finding, Finished, Inspected, Known, Mode, Mount, Origin,
+    Pod, Snapshot, TaskState, Verdict, exposures,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -25,22 +25,34 @@ pub enum Stage {
 
 impl Stage {
     pub fn of(snapshot: &Snapshot, pod: &Pod) -> Self {
-        let containers_run = pod.tasks.iter().any(|task| !task.is_sandbox() && task.state == TaskState::Running);
-        let stop_fails =
-            pod.sandboxes().any(|sandbox| sandbox.stop.asked.is_some() || pod.awaits_cni(&snapshot.mounts, sandbox));
+        let containers_run = pod
+            .tasks
+            .iter()
+            .any(|task| !task.is_sandbox() && task.state == TaskState::Running);
+        let stop_fails = pod.sandboxes().any(|sandbox| {
+            sandbox.stop.asked.is_some() || pod.awaits_cni(&snapshot.mounts, sandbox)
+        });
         let has_mounts = snapshot.all_trees(pod).next().is_some() || !pod.propagated.is_empty();
-        let has_no_trace = matches!(pod.folder, Known::Is(None)) && !has_mounts && pod.parked.is_empty();
+        let has_no_trace =
+            matches!(pod.folder, Known::Is(None)) && !has_mounts && pod.parked.is_empty();
         if matches!(pod.presence, ApiPresence::Absent { .. })
             && has_no_trace
             && !containers_run
             && !pod.has_ready_sandbox()
         {
             Self::Gone
-        } else if !pod.is_terminating() && !pod.is_stop_asked() && !pod.teardown_begun && pod.deadline().is_none() {
+        } else if !pod.is_terminating()
+            && !pod.is_stop_asked()
+            && !pod.teardown_begun
+            && pod.deadline().is_none()
+        {
             Self::NotTerminating
         } else if pod.starting && pod.tasks.is_empty() {
             Self::StillStarting
-        } else if containers_run && pod.deadline().is_some() && Doomed::check(snapshot, pod).is_none() {
+        } else if containers_run
+            && pod.deadline().is_some()
+            && Doomed::check(snapshot, pod).is_none()
+        {
             Self::GracePeriod
         } else if containers_run {
             Self::StoppingContainers
@@ -82,40 +94,73 @@ impl ForceDelete {
     /// A force delete lets a replacement start at once, and a restarted kubelet then empties the pod's volumes.
     pub fn of(snapshot: &Snapshot, pod: &Pod, findings: &[Finding]) -> Self {
         if let Some(reason) = harm(snapshot, pod) {
-            return Self { safe: false, reason };
+            return Self {
+                safe: false,
+                reason,
+            };
         }
         let but = if pod.is_gone() {
             "but it is gone from the API already"
-        } else if findings.iter().any(|finding| finding.cause == Cause::Finalizer) {
+        } else if findings
+            .iter()
+            .any(|finding| finding.cause == Cause::Finalizer)
+        {
             "but the finalizer would still hold it"
         } else if pod.origin != Origin::Api {
             "but only the mirror of a static pod would go"
         } else {
             "though what is left on the node would stay"
         };
-        Self { safe: true, reason: format!("nothing of it runs and no disk of it is mounted, {but}") }
+        Self {
+            safe: true,
+            reason: format!("nothing of it runs and no disk of it is mounted, {but}"),
+        }
     }
 }
 
 pub(super) fn harm(snapshot: &Snapshot, pod: &Pod) -> Option<String> {
     let exposed = exposures(&snapshot.mounts, &snapshot.layout, Some(&pod.id.uid));
-    let on_host = snapshot.mounts.in_trees(snapshot.volume_trees(pod)).into_iter();
+    let on_host = snapshot
+        .mounts
+        .in_trees(snapshot.volume_trees(pod))
+        .into_iter();
     let seen = Inspected::check(snapshot, pod);
-    let disk = (on_host.chain(seen.into_iter().flat_map(Inspected::copies).map(|(_, copy)| copy))).find(|mount| {
-        pod.relative(&mount.point).is_some() && !mount.is_virtual() && !snapshot.is_host_filesystem(mount)
+    let disk = (on_host.chain(
+        seen.into_iter()
+            .flat_map(Inspected::copies)
+            .map(|(_, copy)| copy),
+    ))
+    .find(|mount| {
+        pod.relative(&mount.point).is_some()
+            && !mount.is_virtual()
+            && !snapshot.is_host_filesystem(mount)
     });
     let is_over = Finished::check(snapshot, pod).is_some();
     Some(if !pod.processes().is_empty() {
-        format!("a replacement could start while this pod still has {}", first_few(pod.processes()))
+        format!(
+            "a replacement could start while this pod still has {}",
+            first_few(pod.processes())
+        )
     } else if let Some(mount) = exposed.first().and_then(|exposure| exposure.mounts.last()) {
-        format!("the kubelet could delete the files in the mount at {}", mount.point)
+        format!(
+            "the kubelet could delete the files in the mount at {}",
+            mount.point
+        )
     } else if let Some(Mount { fs_type, point, .. }) = disk {
-        format!("the {fs_type} volume at {point} is still mounted, and another node could write to it too")
+        format!(
+            "the {fs_type} volume at {point} is still mounted, and another node could write to it too"
+        )
     } else if let Some(device) = pod.block_devices.first() {
-        format!("the block device at {} is still mapped, and another node could write to it too", device.path)
+        format!(
+            "the block device at {} is still mapped, and another node could write to it too",
+            device.path
+        )
     } else if pod.presence == ApiPresence::Unknown {
         "the API server has not said what became of the pod".into()
-    } else if pod.sandboxes().any(|sandbox| pod.awaits_cni(&snapshot.mounts, sandbox)) {
+    } else if pod
+        .sandboxes()
+        .any(|sandbox| pod.awaits_cni(&snapshot.mounts, sandbox))
+    {
         "its network has not been torn down, and its address is still in use".into()
     } else if !is_over {
         "the runtime has not shown that the pod has ended".into()
@@ -127,7 +172,9 @@ pub(super) fn harm(snapshot: &Snapshot, pod: &Pod) -> Option<String> {
 }
 
 /// The least that would free a stuck pod.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr, strum::VariantArray)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr, strum::VariantArray,
+)]
 #[strum(serialize_all = "lowercase")]
 pub enum Need {
     Repair,
@@ -139,19 +186,34 @@ impl Need {
     pub fn of(pod: &Pod, findings: &[Finding]) -> Self {
         // These follow from another fault, if there is one.
         let is_a_symptom = |finding: &&Finding| {
-            let follows = matches!(finding.cause, Cause::BlockedTask | Cause::RuntimeError | Cause::ParkedVolume);
+            let follows = matches!(
+                finding.cause,
+                Cause::BlockedTask | Cause::RuntimeError | Cause::ParkedVolume
+            );
             finding.cause.is_kubelets_turn() || follows && finding.verdict == Verdict::Manual
         };
-        let need = |finding: &Finding| match (finding.verdict, finding.action().map(Action::least_mode)) {
-            (Verdict::Manual | Verdict::SwitchedOff | Verdict::OptedOut, _) => Self::Person,
-            _ if finding.action().is_some_and(Action::needs_an_operator) => Self::Person,
-            (_, Some(Mode::Force)) => Self::Force,
-            _ => Self::Repair,
+        let need =
+            |finding: &Finding| match (finding.verdict, finding.action().map(Action::least_mode)) {
+                (Verdict::Manual | Verdict::SwitchedOff | Verdict::OptedOut, _) => Self::Person,
+                _ if finding.action().is_some_and(Action::needs_an_operator) => Self::Person,
+                (_, Some(Mode::Force)) => Self::Force,
+                _ => Self::Repair,
+            };
+        let own = findings
+            .iter()
+            .filter(|finding| finding.pod.as_ref() == Some(&pod.id));
+        let is_repaired = own
+            .clone()
+            .any(|finding| finding.cause == Cause::AwaitingRetry);
+        let otherwise = if is_repaired {
+            Self::Repair
+        } else {
+            Self::Person
         };
-        let own = findings.iter().filter(|finding| finding.pod.as_ref() == Some(&pod.id));
-        let is_repaired = own.clone().any(|finding| finding.cause == Cause::AwaitingRetry);
-        let otherwise = if is_repaired { Self::Repair } else { Self::Person };
-        own.filter(|finding| !is_a_symptom(finding)).map(need).max().unwrap_or(otherwise)
+        own.filter(|finding| !is_a_symptom(finding))
+            .map(need)
+            .max()
+            .unwrap_or(otherwise)
     }
 }
 
@@ -162,7 +224,18 @@ pub fn first_cause<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> Optio
 
 /// The deleted pods that are still there well past their grace period, each with what blocks it first.
 pub fn stuck_pods<'a>(snapshot: &'a Snapshot, findings: &[Finding]) -> Vec<(&'a Pod, Cause)> {
-    let cause = |pod: &Pod| first_cause(findings.iter().filter(|finding| finding.pod.as_ref() == Some(&pod.id)));
-    let stuck = snapshot.pods.iter().filter(|pod| pod.is_stuck(snapshot.now));
-    stuck.map(|pod| (pod, cause(pod).unwrap_or(Cause::KubeletPending))).collect()
+    let cause = |pod: &Pod| {
+        first_cause(
+            findings
+                .iter()
+                .filter(|finding| finding.pod.as_ref() == Some(&pod.id)),
+        )
+    };
+    let stuck = snapshot
+        .pods
+        .iter()
+        .filter(|pod| pod.is_stuck(snapshot.now));
+    stuck
+        .map(|pod| (pod, cause(pod).unwrap_or(Cause::KubeletPending)))
+        .collect()
 }

@@ -5,8 +5,16 @@ use crate::model::{Action, Cause, FIRST_TURN, Finding, Finished, Inspected, Pod,
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let flagged = Inspected::check(snapshot, pod).map_or(&[][..], Inspected::flagged);
-    let (Some(first), Some(finished)) = (flagged.first(), Finished::check(snapshot, pod)) else { return Vec::new() };
-    let detail = format!("The immutable or append-only flag is set on {}", first_few(flagged));
+    let (Some(first), Some(finished)) = (flagged.first(), Finished::check(snapshot, pod)) else {
+        return Vec::new();
+    };
+    let detail = format!(
+        "The immutable or append-only flag is set on {}",
+        first_few(flagged)
+    );
     let not_before = finished.since() + FIRST_TURN;
-    vec![Fault::at(pod, Cause::ImmutableFile, first, detail).act(Action::ClearFlags(finished), not_before)]
+    vec![
+        Fault::at(pod, Cause::ImmutableFile, first, detail)
+            .act(Action::ClearFlags(finished), not_before),
+    ]
 }

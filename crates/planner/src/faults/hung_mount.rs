@@ -5,18 +5,27 @@ use std::time::SystemTime;
 
 use super::{Fault, advice, first_few};
 use crate::model::{
-    AbortPlan, Action, Cause, Doomed, Finding, Finished, Health, Holder, Inspected, Mount, Namespace, NamespaceRef,
-    Pod, PodRef, Process, Snapshot,
+    AbortPlan, Action, Cause, Doomed, Finding, Finished, Health, Holder, Inspected, Mount,
+    Namespace, NamespaceRef, Pod, PodRef, Process, Snapshot,
 };
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let blocked = super::blocked::own(snapshot, pod);
     let mut connections = HashSet::new();
     let hung = (snapshot.remote_mounts(pod).into_iter())
-        .filter(|(_, mount)| snapshot.health(mount) == Some(Health::Hung) && !is_simply_detached(snapshot, pod, mount))
+        .filter(|(_, mount)| {
+            snapshot.health(mount) == Some(Health::Hung)
+                && !is_simply_detached(snapshot, pod, mount)
+        })
         .filter(|(_, mount)| connections.insert(mount.device));
-    let findings: Vec<_> = hung.map(|(namespace, mount)| judge(snapshot, pod, namespace, mount, &blocked)).collect();
-    if findings.is_empty() { Vec::from_iter(super::blocked::find(snapshot, pod)) } else { findings }
+    let findings: Vec<_> = hung
+        .map(|(namespace, mount)| judge(snapshot, pod, namespace, mount, &blocked))
+        .collect();
+    if findings.is_empty() {
+        Vec::from_iter(super::blocked::find(snapshot, pod))
+    } else {
+        findings
+    }
 }
 
 /// Such a mount is an unmount's affair, and needs no abort.
@@ -28,8 +37,18 @@ fn is_simply_detached(snapshot: &Snapshot, pod: &Pod, mount: &Mount) -> bool {
         })
 }
 
-fn judge(snapshot: &Snapshot, pod: &Pod, namespace: Option<&Namespace>, mount: &Mount, blocked: &[String]) -> Finding {
-    let inside = if namespace.is_some() { " inside the pod" } else { "" };
+fn judge(
+    snapshot: &Snapshot,
+    pod: &Pod,
+    namespace: Option<&Namespace>,
+    mount: &Mount,
+    blocked: &[String],
+) -> Finding {
+    let inside = if namespace.is_some() {
+        " inside the pod"
+    } else {
+        ""
+    };
     let mut detail = format!("The {mount}{inside} does not answer");
     if !blocked.is_empty() {
         detail += &format!("; {}", first_few(blocked));
@@ -38,7 +57,11 @@ fn judge(snapshot: &Snapshot, pod: &Pod, namespace: Option<&Namespace>, mount: &
     if let Some(others) = others.as_ref().filter(|others| !others.places.is_empty()) {
         detail += &format!("; it is also mounted at {}", first_few(&others.places));
     }
-    let is_a_user = |skipped: &&PodRef| others.as_ref().is_some_and(|others| others.pods.contains(&*skipped.uid));
+    let is_a_user = |skipped: &&PodRef| {
+        others
+            .as_ref()
+            .is_some_and(|others| others.pods.contains(&*skipped.uid))
+    };
     let skipped = snapshot.skipped_pods.iter().filter(is_a_user);
     let fault = Fault::at(pod, Cause::HungMount, &mount.point, detail).vetoed_by(skipped);
     match (others, Doomed::check(snapshot, pod)) {
@@ -59,13 +82,28 @@ fn judge(snapshot: &Snapshot, pod: &Pod, namespace: Option<&Namespace>, mount: &
     }
 }
 
-fn aborting(snapshot: &Snapshot, pod: &Pod, namespace: Option<&Namespace>, mount: &Mount) -> AbortPlan {
-    let is_a_containers = |pid| pod.tasks.iter().any(|task| !task.is_sandbox() && task.pid() == Some(pid));
+fn aborting(
+    snapshot: &Snapshot,
+    pod: &Pod,
+    namespace: Option<&Namespace>,
+    mount: &Mount,
+) -> AbortPlan {
+    let is_a_containers = |pid| {
+        pod.tasks
+            .iter()
+            .any(|task| !task.is_sandbox() && task.pid() == Some(pid))
+    };
     let may_wait = |process: &&Process| process.dying || is_a_containers(process.pid);
-    let volumes = snapshot.mounts.in_trees(snapshot.volume_trees(pod)).into_iter();
+    let volumes = snapshot
+        .mounts
+        .in_trees(snapshot.volume_trees(pod))
+        .into_iter();
     // One that lies in another mount would take its peers' copies along, so it is left to a planned unmount.
     let is_its = |own: &&Mount| {
-        let lies_in_a_volume = snapshot.mounts.parent(own).is_some_and(|parent| pod.relative(&parent.point).is_some());
+        let lies_in_a_volume = snapshot
+            .mounts
+            .parent(own)
+            .is_some_and(|parent| pod.relative(&parent.point).is_some());
         own.device == mount.device && !lies_in_a_volume
     };
     AbortPlan {
@@ -92,32 +130,57 @@ impl<'a> Others<'a> {
         let pod = seen.pod;
         let mut points = BTreeSet::new();
         let mut others = Self::default();
-        let doomed_at = |uid: &str| seen.snapshot.terminating_users.get(uid).copied()?.filter(|_| mount.is_network());
+        let doomed_at = |uid: &str| {
+            seen.snapshot
+                .terminating_users
+                .get(uid)
+                .copied()?
+                .filter(|_| mount.is_network())
+        };
         for (namespace, table) in seen.tables() {
             let inside = namespace.and_then(|namespace| namespace.pod.as_deref());
-            for other in table.all().iter().filter(|other| other.device == mount.device) {
+            for other in table
+                .all()
+                .iter()
+                .filter(|other| other.device == mount.device)
+            {
                 // NFS goes on after an abort, so a staging mount that nobody uses loses nothing by it.
                 let is_staging = mount.is_nfs() && other.point.ends_with("globalmount");
-                if inside == Some(&pod.id.uid) || pod.relative(&other.point).is_some() || is_staging {
+                if inside == Some(&pod.id.uid) || pod.relative(&other.point).is_some() || is_staging
+                {
                     continue;
                 }
-                if let Some(time) = inside.into_iter().chain(other.pod_uids()).find_map(doomed_at) {
+                if let Some(time) = inside
+                    .into_iter()
+                    .chain(other.pod_uids())
+                    .find_map(doomed_at)
+                {
                     others.doomed_at.push(time);
                     continue;
                 }
-                others.pods.extend(inside.into_iter().chain(other.pod_uids()));
+                others
+                    .pods
+                    .extend(inside.into_iter().chain(other.pod_uids()));
                 if points.insert(&other.point) {
                     let user = namespace.map(|namespace| format!(" for {}", namespace.process));
-                    others.places.push(format!("{}{}", other.point, user.unwrap_or_default()));
+                    others
+                        .places
+                        .push(format!("{}{}", other.point, user.unwrap_or_default()));
                 }
             }
         }
         for holder in seen.users(mount.device).filter(|_| mount.is_network()) {
-            match holder.pod.as_ref().map(|its| (its.uid == pod.id.uid, doomed_at(&its.uid))) {
+            match holder
+                .pod
+                .as_ref()
+                .map(|its| (its.uid == pod.id.uid, doomed_at(&its.uid)))
+            {
                 Some((true, _)) => {}
                 Some((_, Some(time))) => others.doomed_at.push(time),
                 _ => {
-                    others.pods.extend(holder.pod.as_ref().map(|its| its.uid.as_str()));
+                    others
+                        .pods
+                        .extend(holder.pod.as_ref().map(|its| its.uid.as_str()));
                     others.holders.push(holder);
                 }
             }

@@ -2,16 +2,22 @@
 
 use super::{Fault, first_few};
 use crate::model::{
-    Action, Cause, Dead, Doomed, Finding, HOUSEKEEPING, InitProcess, Known, Pod, Process, Snapshot, StopErrorKind, Task,
+    Action, Cause, Dead, Doomed, Finding, HOUSEKEEPING, InitProcess, Known, Pod, Process, Snapshot,
+    StopErrorKind, Task,
 };
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
-    let (Some((shims, detail)), Some(cgroups)) = (hung(pod).or_else(|| wedged(pod)), pod.cgroups.get()) else {
+    let (Some((shims, detail)), Some(cgroups)) =
+        (hung(pod).or_else(|| wedged(pod)), pod.cgroups.get())
+    else {
         return Vec::new();
     };
     let fault = Fault::new(Some(pod), Cause::HungShim, None, detail);
     // Only the runtime knows what runs in a VM, so empty cgroups would prove nothing.
-    let in_a_vm = pod.tasks.iter().any(|task| task.shim.is_some() && task.init == Known::Is(InitProcess::Invisible));
+    let in_a_vm = pod
+        .tasks
+        .iter()
+        .any(|task| task.shim.is_some() && task.init == Known::Is(InitProcess::Invisible));
     let is_unread = pod.tasks.iter().any(|task| task.init.get().is_none());
     vec![match Doomed::check(snapshot, pod) {
         _ if in_a_vm => fault.manual("The pod's processes are not visible on the host. End its VM, then the shim"),
@@ -29,9 +35,18 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
 }
 
 fn hung(pod: &Pod) -> Option<(Vec<Process>, String)> {
-    let hung = pod.tasks.iter().filter_map(|task| task.shim.as_ref()).filter(|shim| shim.hung);
+    let hung = pod
+        .tasks
+        .iter()
+        .filter_map(|task| task.shim.as_ref())
+        .filter(|shim| shim.hung);
     let shims: Vec<_> = hung.map(|shim| shim.process.clone()).collect();
-    let named = shims.iter().map(|shim| format!("{shim} in state {}, wait channel {}", shim.state, shim.wait_channel));
+    let named = shims.iter().map(|shim| {
+        format!(
+            "{shim} in state {}, wait channel {}",
+            shim.state, shim.wait_channel
+        )
+    });
     let detail = format!("The shim does not answer: {}", first_few(named));
     (!shims.is_empty()).then_some((shims, detail))
 }
@@ -40,10 +55,24 @@ fn hung(pod: &Pod) -> Option<(Vec<Process>, String)> {
 fn wedged(pod: &Pod) -> Option<(Vec<Process>, String)> {
     let why = |task: &Task| match task.stop.error.as_ref()?.kind {
         StopErrorKind::LostState => Some("whose state crun has already deleted"),
-        StopErrorKind::Signal if task.is_unended() => Some("which is dead, since its signals are refused"),
+        StopErrorKind::Signal if task.is_unended() => {
+            Some("which is dead, since its signals are refused")
+        }
         _ => None,
     };
-    let (task, why) = pod.tasks.iter().rev().find_map(|task| Some((task, Dead::check(pod, task).and(why(task))?)))?;
-    let shim = &pod.sandboxes().find(|sandbox| sandbox.id == task.sandbox)?.shim.as_ref()?.process;
-    Some((vec![shim.clone()], format!("The shim {shim} cannot end {task}, {why}")))
+    let (task, why) = pod
+        .tasks
+        .iter()
+        .rev()
+        .find_map(|task| Some((task, Dead::check(pod, task).and(why(task))?)))?;
+    let shim = &pod
+        .sandboxes()
+        .find(|sandbox| sandbox.id == task.sandbox)?
+        .shim
+        .as_ref()?
+        .process;
+    Some((
+        vec![shim.clone()],
+        format!("The shim {shim} cannot end {task}, {why}"),
+    ))
 }

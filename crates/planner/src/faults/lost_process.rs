@@ -6,16 +6,28 @@ use super::{Fault, first_few};
 use crate::model::{Action, Cause, Doomed, Finding, Pod, Process, Snapshot, TaskState};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
-    let (Some(doomed), Some(cgroups)) = (Doomed::check(snapshot, pod), pod.cgroups.get()) else { return Vec::new() };
-    let has_ended = pod.tasks.iter().all(|task| matches!(task.state, TaskState::Ended | TaskState::Created));
+    let (Some(doomed), Some(cgroups)) = (Doomed::check(snapshot, pod), pod.cgroups.get()) else {
+        return Vec::new();
+    };
+    let has_ended = pod
+        .tasks
+        .iter()
+        .all(|task| matches!(task.state, TaskState::Ended | TaskState::Created));
     let needs_a_signal = |process: &&Process| !process.dying && process.state != 'Z';
     let lost: Vec<_> = pod.processes().iter().filter(needs_a_signal).collect();
     if !has_ended || pod.starting || lost.is_empty() {
         return Vec::new();
     }
-    let detail = format!("The runtime has ended every container, but the pod's cgroup still holds {}", first_few(lost));
+    let detail = format!(
+        "The runtime has ended every container, but the pod's cgroup still holds {}",
+        first_few(lost)
+    );
     let not_before = doomed.since() + snapshot.policy.patience;
-    let cgroups = cgroups.all.iter().map(|cgroup| cgroup.path.clone()).collect();
+    let cgroups = cgroups
+        .all
+        .iter()
+        .map(|cgroup| cgroup.path.clone())
+        .collect();
     let action = Action::Kill(doomed, cgroups, Vec::new());
     vec![Fault::new(Some(pod), Cause::LostProcess, None, detail).act(action, not_before)]
 }

@@ -41,7 +41,8 @@ use std::fmt::Display;
 use std::time::SystemTime;
 
 use crate::model::{
-    Action, Actor, Cause, Finding, Holder, Mode, NodePath, OPT_OUT, Pod, PodRef, Policy, Remedy, Snapshot, Verdict,
+    Action, Actor, Cause, Finding, Holder, Mode, NodePath, OPT_OUT, Pod, PodRef, Policy, Remedy,
+    Snapshot, Verdict,
 };
 
 /// In the order in which their actions run: a volume is parked before anything in it is unmounted.
@@ -70,19 +71,34 @@ const POD_FAULTS: [fn(&Snapshot, &Pod) -> Vec<Finding>; 22] = [
     unreadable::find,
 ];
 
-const NODE_FAULTS: [fn(&Snapshot) -> Vec<Finding>; 4] =
-    [strays::find, growth::find, large_list::find_on_node, unreadable::find_on_node];
+const NODE_FAULTS: [fn(&Snapshot) -> Vec<Finding>; 4] = [
+    strays::find,
+    growth::find,
+    large_list::find_on_node,
+    unreadable::find_on_node,
+];
 
 pub fn plan(snapshot: &Snapshot) -> Vec<Finding> {
     let node = NODE_FAULTS.iter().flat_map(|find| find(snapshot));
     let node = node.map(|finding| judge(&snapshot.policy, snapshot.now, None, finding));
-    snapshot.pods.iter().flat_map(|pod| plan_pod(snapshot, pod)).chain(node).collect()
+    snapshot
+        .pods
+        .iter()
+        .flat_map(|pod| plan_pod(snapshot, pod))
+        .chain(node)
+        .collect()
 }
 
 pub fn plan_pod(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
-    let mut findings: Vec<_> = POD_FAULTS.iter().flat_map(|find| find(snapshot, pod)).collect();
+    let mut findings: Vec<_> = POD_FAULTS
+        .iter()
+        .flat_map(|find| find(snapshot, pod))
+        .collect();
     findings.extend(pending::find(snapshot, pod, &findings));
-    findings.into_iter().map(|finding| judge(&snapshot.policy, snapshot.now, Some(pod), finding)).collect()
+    findings
+        .into_iter()
+        .map(|finding| judge(&snapshot.policy, snapshot.now, Some(pod), finding))
+        .collect()
 }
 
 /// Gives a finding its verdict.
@@ -91,21 +107,42 @@ pub fn judge(policy: &Policy, now: SystemTime, pod: Option<&Pod>, finding: Findi
     let verdict = match &finding.remedy {
         Remedy::Manual { .. } => Verdict::Manual,
         // Whatever the policy has become, a running pod needs its volumes.
-        Remedy::Act { action: Action::PutBack(_), .. } => Verdict::Due,
-        Remedy::Act { action, .. } if policy.disabled.contains(&action.repair()) => Verdict::SwitchedOff,
-        Remedy::Act { action, .. } if pod.is_some_and(|pod| pod.opted_out) && !action.is_guard() => Verdict::OptedOut,
-        Remedy::Act { action, .. } if action.least_mode() == Mode::Force && mode != Mode::Force => Verdict::NeedsForce,
-        Remedy::Act { action, .. } if action.needs_an_operator() && policy.actor != Actor::Operator => {
+        Remedy::Act {
+            action: Action::PutBack(_),
+            ..
+        } => Verdict::Due,
+        Remedy::Act { action, .. } if policy.disabled.contains(&action.repair()) => {
+            Verdict::SwitchedOff
+        }
+        Remedy::Act { action, .. }
+            if pod.is_some_and(|pod| pod.opted_out) && !action.is_guard() =>
+        {
+            Verdict::OptedOut
+        }
+        Remedy::Act { action, .. } if action.least_mode() == Mode::Force && mode != Mode::Force => {
+            Verdict::NeedsForce
+        }
+        Remedy::Act { action, .. }
+            if action.needs_an_operator() && policy.actor != Actor::Operator =>
+        {
             Verdict::NeedsForce
         }
         Remedy::Act { not_before, .. } if *not_before > now => Verdict::Waiting,
         // What parks in `observe` mode must also let go, or the scratch would fill the disk.
-        Remedy::Act { action: Action::Park(..) | Action::Release(..), .. } if policy.parks() => Verdict::Due,
+        Remedy::Act {
+            action: Action::Park(..) | Action::Release(..),
+            ..
+        } if policy.parks() => Verdict::Due,
         Remedy::Act { .. } if policy.mode == Mode::Observe => Verdict::Observed,
         Remedy::Act { .. } => Verdict::Due,
     };
-    let will_be_due = verdict == Verdict::Due || (verdict == Verdict::Waiting && policy.mode != Mode::Observe);
-    Finding { verdict, is_automatic: will_be_due && policy.actor == Actor::Daemon, ..finding }
+    let will_be_due =
+        verdict == Verdict::Due || (verdict == Verdict::Waiting && policy.mode != Mode::Observe);
+    Finding {
+        verdict,
+        is_automatic: will_be_due && policy.actor == Actor::Daemon,
+        ..finding
+    }
 }
 
 /// A finding that still lacks its remedy.
@@ -119,7 +156,10 @@ impl Fault {
             path: path.cloned(),
             detail,
             holders: Vec::new(),
-            remedy: Remedy::Manual { advice: String::new(), command: None },
+            remedy: Remedy::Manual {
+                advice: String::new(),
+                command: None,
+            },
             verdict: Verdict::Manual,
             is_automatic: false,
         })
@@ -143,13 +183,18 @@ impl Fault {
     fn vetoed_by<'a>(mut self, skipped: impl IntoIterator<Item = &'a PodRef>) -> Self {
         let names = first_few(skipped);
         if !names.is_empty() {
-            self.0.detail += &format!("; the repair would reach {names}, which {OPT_OUT} or a skip rule protects");
+            self.0.detail += &format!(
+                "; the repair would reach {names}, which {OPT_OUT} or a skip rule protects"
+            );
         }
         self
     }
 
     fn act(self, action: Action, not_before: SystemTime) -> Finding {
-        Finding { remedy: Remedy::Act { action, not_before }, ..self.0 }
+        Finding {
+            remedy: Remedy::Act { action, not_before },
+            ..self.0
+        }
     }
 
     fn manual(self, advice: impl Into<String>) -> Finding {
@@ -157,14 +202,25 @@ impl Fault {
     }
 
     fn by_hand(self, (advice, command): (impl Into<String>, Option<String>)) -> Finding {
-        Finding { remedy: Remedy::Manual { advice: advice.into(), command }, ..self.0 }
+        Finding {
+            remedy: Remedy::Manual {
+                advice: advice.into(),
+                command,
+            },
+            ..self.0
+        }
     }
 }
 
 /// The first three, since an event holds only a kilobyte.
 fn first_few<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     let mut items = items.into_iter();
-    let first = items.by_ref().take(3).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");
+    let first = items
+        .by_ref()
+        .take(3)
+        .map(|item| item.to_string())
+        .collect::<Vec<_>>()
+        .join(", ");
     match items.count() {
         0 => first,
         more => format!("{first} and {more} more"),

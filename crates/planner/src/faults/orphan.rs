@@ -2,25 +2,42 @@
 
 use super::Fault;
 use crate::model::{
-    Action, Cause, Finding, Finished, Gone, HANDED_BACK, Inspected, Pod, STUCK_AFTER, Snapshot, Volume, VolumeKind,
+    Action, Cause, Finding, Finished, Gone, HANDED_BACK, Inspected, Pod, STUCK_AFTER, Snapshot,
+    Volume, VolumeKind,
 };
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
-    let (Some(folder), Some(gone)) = (pod.seen_folder(), Gone::check(pod)) else { return Vec::new() };
-    let Some(finished) = Finished::check(snapshot, pod) else { return Vec::new() };
-    let Some(seen) = Inspected::check(snapshot, pod) else { return Vec::new() };
+    let (Some(folder), Some(gone)) = (pod.seen_folder(), Gone::check(pod)) else {
+        return Vec::new();
+    };
+    let Some(finished) = Finished::check(snapshot, pod) else {
+        return Vec::new();
+    };
+    let Some(seen) = Inspected::check(snapshot, pod) else {
+        return Vec::new();
+    };
     let path = snapshot.layout.pod(&pod.id.uid);
     let is_bare = folder.underlying_files.is_empty()
         && !snapshot.mounts.has_any_within(&path)
-        && !seen.copies().any(|(_, copy)| copy.point.has_component(&pod.id.uid) || pod.relative(&copy.point).is_some())
+        && !seen.copies().any(|(_, copy)| {
+            copy.point.has_component(&pod.id.uid) || pod.relative(&copy.point).is_some()
+        })
         && seen.flagged().is_empty()
-        && folder.volumes.iter().all(|volume| is_given_up(snapshot, volume));
+        && folder
+            .volumes
+            .iter()
+            .all(|volume| is_given_up(snapshot, volume));
     if !is_bare || pod.id.uid.contains(HANDED_BACK) || !is_overdue(snapshot, pod, &finished) {
         return Vec::new();
     }
-    let not_before =
-        snapshot.kubelets_turn_from(pod.orphaned_since(finished.since())) + snapshot.policy.patience.max(STUCK_AFTER);
-    let fault = Fault::at(pod, Cause::OrphanedFolder, &path, format!("The folder {path} has outlived its pod"));
+    let not_before = snapshot.kubelets_turn_from(pod.orphaned_since(finished.since()))
+        + snapshot.policy.patience.max(STUCK_AFTER);
+    let fault = Fault::at(
+        pod,
+        Cause::OrphanedFolder,
+        &path,
+        format!("The folder {path} has outlived its pod"),
+    );
     vec![fault.act(Action::Prune(finished, gone), not_before)]
 }
 

@@ -5,13 +5,20 @@ use std::collections::BTreeMap;
 
 use super::Fault;
 use crate::model::{
-    Action, Cause, Finding, Finished, Mount, NodePath, Pod, Snapshot, UnmountMode, UnmountPlan, UnmountStep,
+    Action, Cause, Finding, Finished, Mount, NodePath, Pod, Snapshot, UnmountMode, UnmountPlan,
+    UnmountStep,
 };
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
-    let Some(finished) = Finished::check(snapshot, pod) else { return Vec::new() };
+    let Some(finished) = Finished::check(snapshot, pod) else {
+        return Vec::new();
+    };
     let mut by_point = BTreeMap::<&NodePath, Vec<&Mount>>::new();
-    for mount in pod.propagated.iter().filter_map(|id| snapshot.mounts.get(*id)) {
+    for mount in pod
+        .propagated
+        .iter()
+        .filter_map(|id| snapshot.mounts.get(*id))
+    {
         by_point.entry(&mount.point).or_default().push(mount);
     }
     let judge = |(point, copies): (&NodePath, Vec<&Mount>)| {
@@ -20,15 +27,32 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
             copies.len()
         );
         let fault = Fault::at(pod, Cause::PropagatedMount, point, detail);
-        let lowest = copies.iter().filter(|copy| !pod.propagated.contains(&copy.parent));
+        let lowest = copies
+            .iter()
+            .filter(|copy| !pod.propagated.contains(&copy.parent));
         let stack = snapshot.mounts.in_trees(lowest.copied());
-        if let Some(other) = stack.iter().find(|mount| !pod.propagated.contains(&mount.id)) {
-            return fault.manual(format!("They stay, since the {other} lies on them. Unmount that when you can"));
+        if let Some(other) = stack
+            .iter()
+            .find(|mount| !pod.propagated.contains(&mount.id))
+        {
+            return fault.manual(format!(
+                "They stay, since the {other} lies on them. Unmount that when you can"
+            ));
         }
         // A plain unmount fails if anyone uses the mount or a copy of it, in any namespace.
-        let step = |mount: &&Mount| UnmountStep { target: (*mount).into(), cut: None, mode: UnmountMode::Plain };
-        let plan = UnmountPlan { namespace: None, steps: stack.iter().map(step).collect() };
-        fault.act(Action::UnmountPropagated(finished.clone(), plan), finished.since())
+        let step = |mount: &&Mount| UnmountStep {
+            target: (*mount).into(),
+            cut: None,
+            mode: UnmountMode::Plain,
+        };
+        let plan = UnmountPlan {
+            namespace: None,
+            steps: stack.iter().map(step).collect(),
+        };
+        fault.act(
+            Action::UnmountPropagated(finished.clone(), plan),
+            finished.since(),
+        )
     };
     // Someone may have bound a tmpfs once in order to keep its files.
     by_point.retain(|_, copies| copies.len() > 1 || !copies[0].is_memory_volume());

@@ -3,17 +3,21 @@
 
 use super::Fault;
 use crate::model::{
-    Action, Cause, FIRST_TURN, Finding, Finished, INTERRUPTED_DELETE, Inspected, NodePath, Pod, STUCK_AFTER, Snapshot,
-    VolumeKind,
+    Action, Cause, FIRST_TURN, Finding, Finished, INTERRUPTED_DELETE, Inspected, NodePath, Pod,
+    STUCK_AFTER, Snapshot, VolumeKind,
 };
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
-    let (Some(finished), Some(seen)) = (Finished::check(snapshot, pod), Inspected::check(snapshot, pod)) else {
+    let (Some(finished), Some(seen)) = (
+        Finished::check(snapshot, pod),
+        Inspected::check(snapshot, pod),
+    ) else {
         return Vec::new();
     };
     // Whatever is handed back is deleted recursively.
-    let is_free =
-        |path: &NodePath| !seen.is_mounted_anywhere(path) && !seen.flagged().iter().any(|file| file.starts_with(path));
+    let is_free = |path: &NodePath| {
+        !seen.is_mounted_anywhere(path) && !seen.flagged().iter().any(|file| file.starts_with(path))
+    };
     let orphaned = snapshot.kubelets_turn_from(pod.orphaned_since(finished.since()));
     let is_overdue = pod.is_gone() && super::orphan::is_overdue(snapshot, pod, &finished);
     let mut findings = Vec::new();
@@ -22,19 +26,36 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
         if is_free(&path) {
             let detail = format!("The parked {} holds no mount any more", parked.relative());
             let fault = Fault::at(pod, Cause::ParkedVolume, &path, detail);
-            findings.push(fault.act(Action::Release(finished.clone(), parked.clone()), finished.since()));
+            findings.push(fault.act(
+                Action::Release(finished.clone(), parked.clone()),
+                finished.since(),
+            ));
         }
     }
-    for volume in pod.volumes().iter().filter(|volume| matches!(volume.kind, VolumeKind::Scratch { .. })) {
+    for volume in pod
+        .volumes()
+        .iter()
+        .filter(|volume| matches!(volume.kind, VolumeKind::Scratch { .. }))
+    {
         let path = snapshot.layout.pod(&pod.id.uid).join(&volume.relative);
         let half_deleted = volume.relative.to_string().contains(INTERRUPTED_DELETE);
         let (cause, detail) = match (half_deleted, is_overdue) {
-            (true, _) => (Cause::DeletingFolder, format!("{path} is left from an interrupted delete")),
-            (_, true) => (Cause::OrphanedFolder, format!("The scratch volume {path} has outlived its pod")),
+            (true, _) => (
+                Cause::DeletingFolder,
+                format!("{path} is left from an interrupted delete"),
+            ),
+            (_, true) => (
+                Cause::OrphanedFolder,
+                format!("The scratch volume {path} has outlived its pod"),
+            ),
             _ => continue,
         };
         let orphans_turn = orphaned + snapshot.policy.patience.max(STUCK_AFTER);
-        let not_before = if half_deleted { finished.since() + FIRST_TURN } else { orphans_turn };
+        let not_before = if half_deleted {
+            finished.since() + FIRST_TURN
+        } else {
+            orphans_turn
+        };
         if is_free(&path) {
             let action = Action::HandBack(finished.clone(), volume.relative.clone());
             findings.push(Fault::at(pod, cause, &path, detail).act(action, not_before));

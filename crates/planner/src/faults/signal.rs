@@ -4,16 +4,31 @@ use super::Fault;
 use crate::model::{Action, Cause, Doomed, Finding, Pod, Snapshot, StopErrorKind};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
-    let (Some(doomed), Some(cgroups)) = (Doomed::check(snapshot, pod), pod.cgroups.get()) else { return Vec::new() };
+    let (Some(doomed), Some(cgroups)) = (Doomed::check(snapshot, pod), pod.cgroups.get()) else {
+        return Vec::new();
+    };
     // A sandbox comes first, and only repeats the error of its container.
     let refused = pod.tasks.iter().rev().find_map(|task| {
-        let process = cgroups.processes.iter().find(|process| Some(process.pid) == task.pid());
-        Some((task, process.filter(|process| !process.dying)?, task.failed_on(StopErrorKind::Signal)?))
+        let process = cgroups
+            .processes
+            .iter()
+            .find(|process| Some(process.pid) == task.pid());
+        Some((
+            task,
+            process.filter(|process| !process.dying)?,
+            task.failed_on(StopErrorKind::Signal)?,
+        ))
     });
-    let Some((task, process, error)) = refused else { return Vec::new() };
+    let Some((task, process, error)) = refused else {
+        return Vec::new();
+    };
     let detail = format!("The runtime cannot signal {process} of {task}: {error}");
     let not_before = doomed.since() + snapshot.policy.patience;
-    let cgroups = cgroups.all.iter().map(|cgroup| cgroup.path.clone()).collect();
+    let cgroups = cgroups
+        .all
+        .iter()
+        .map(|cgroup| cgroup.path.clone())
+        .collect();
     vec![
         Fault::new(Some(pod), Cause::SignalRefused, None, detail)
             .act(Action::Kill(doomed, cgroups, Vec::new()), not_before),

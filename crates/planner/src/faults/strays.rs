@@ -4,7 +4,12 @@ use super::{Fault, advice};
 use crate::model::{Abandoned, Action, Cause, Finding, NetnsProof, Snapshot, Stray, StrayKind};
 
 pub fn find(snapshot: &Snapshot) -> Vec<Finding> {
-    let settled = snapshot.strays.get().into_iter().flatten().filter(|stray| Abandoned::is_settled(snapshot, stray));
+    let settled = snapshot
+        .strays
+        .get()
+        .into_iter()
+        .flatten()
+        .filter(|stray| Abandoned::is_settled(snapshot, stray));
     settled.map(|stray| judge(snapshot, stray)).collect()
 }
 
@@ -34,10 +39,21 @@ fn judge(snapshot: &Snapshot, stray: &Stray) -> Finding {
             ("kill its children, then it", None),
         ),
     };
-    let fault = Fault::new(None, cause, Some(&path), format!("{what} belongs to no sandbox"));
+    let fault = Fault::new(
+        None,
+        cause,
+        Some(&path),
+        format!("{what} belongs to no sandbox"),
+    );
     let Some(abandoned) = Abandoned::check(snapshot, stray) else {
-        let why = stray.in_use.as_deref().unwrap_or("nothing proves that the runtime made it");
-        return fault.by_hand((format!("It stays, since {why}. If it is not needed, {by_hand}"), command));
+        let why = stray
+            .in_use
+            .as_deref()
+            .unwrap_or("nothing proves that the runtime made it");
+        return fault.by_hand((
+            format!("It stays, since {why}. If it is not needed, {by_hand}"),
+            command,
+        ));
     };
     let action = match stray.kind.clone() {
         StrayKind::Netns { path } => Action::RemoveNetns(NetnsProof::Abandoned(abandoned), path),

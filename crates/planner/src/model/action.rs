@@ -4,8 +4,13 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::evidence::{Abandoned, Dead, Deleting, Doomed, Finished, Garbage, Gone, Released, Stopped, Stopping};
-use super::{Device, Mode, Mount, MountId, Namespace, NodePath, Parked, Process, Repair, VolData, fingerprint};
+use super::evidence::{
+    Abandoned, Dead, Deleting, Doomed, Finished, Garbage, Gone, Released, Stopped, Stopping,
+};
+use super::{
+    Device, Mode, Mount, MountId, Namespace, NodePath, Parked, Process, Repair, VolData,
+    fingerprint,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Action {
@@ -55,7 +60,11 @@ impl ItemId {
     pub fn new(now: SystemTime, origin: &NodePath) -> Self {
         let time = jiff::Timestamp::try_from(now).unwrap_or_default();
         let unique = fingerprint(format!("{time}{origin}").as_bytes());
-        Self(format!("{}-{}", time.strftime("%Y%m%d-%H%M%S"), &unique[8..]))
+        Self(format!(
+            "{}-{}",
+            time.strftime("%Y%m%d-%H%M%S"),
+            &unique[8..]
+        ))
     }
 }
 
@@ -85,9 +94,16 @@ pub enum ParkTime {
 
 impl ParkTime {
     /// From when the markers of the exposed volumes went, and since when a gate has held every delete.
-    pub fn of(markers_gone: impl IntoIterator<Item = SystemTime>, guarded_since: Option<SystemTime>) -> Self {
+    pub fn of(
+        markers_gone: impl IntoIterator<Item = SystemTime>,
+        guarded_since: Option<SystemTime>,
+    ) -> Self {
         let was_unguarded = |gone| guarded_since.is_none_or(|since| gone < since);
-        if markers_gone.into_iter().any(was_unguarded) { Self::Late } else { Self::InTime }
+        if markers_gone.into_iter().any(was_unguarded) {
+            Self::Late
+        } else {
+            Self::InTime
+        }
     }
 }
 
@@ -128,7 +144,10 @@ pub struct NamespaceRef {
 
 impl From<&Namespace> for NamespaceRef {
     fn from(namespace: &Namespace) -> Self {
-        Self { pid: namespace.process.pid, inode: namespace.inode }
+        Self {
+            pid: namespace.process.pid,
+            inode: namespace.inode,
+        }
     }
 }
 
@@ -159,7 +178,11 @@ pub struct MountRef {
 
 impl From<&Mount> for MountRef {
     fn from(mount: &Mount) -> Self {
-        Self { id: mount.id, device: mount.device, point: mount.point.clone() }
+        Self {
+            id: mount.id,
+            device: mount.device,
+            point: mount.point.clone(),
+        }
     }
 }
 
@@ -184,11 +207,14 @@ impl Action {
             | Self::UnmountLeaked(LeakProof::Dead(dead), _) => dead.uid(),
             Self::CollapseNetns(stopping, _) | Self::MoveCniCache(stopping, ..) => stopping.uid(),
             Self::RemoveNetns(NetnsProof::Released(released), _) => released.uid(),
-            Self::Thaw(doomed, _) | Self::Kill(doomed, ..) | Self::EndHook(doomed, _) | Self::Abort(doomed, _) => {
-                doomed.uid()
-            }
+            Self::Thaw(doomed, _)
+            | Self::Kill(doomed, ..)
+            | Self::EndHook(doomed, _)
+            | Self::Abort(doomed, _) => doomed.uid(),
             Self::Collect(garbage) => garbage.uid(),
-            Self::RemoveNetns(NetnsProof::Abandoned(_), _) | Self::ReleaseLease(..) | Self::KillStrayShim(..) => {
+            Self::RemoveNetns(NetnsProof::Abandoned(_), _)
+            | Self::ReleaseLease(..)
+            | Self::KillStrayShim(..) => {
                 return None;
             }
         })
@@ -239,7 +265,11 @@ impl Action {
 
     /// What it puts into the quarantine.
     pub fn item(&self) -> Option<&ItemId> {
-        if let Self::Quarantine(.., item) | Self::MoveCniCache(.., item) = self { Some(item) } else { None }
+        if let Self::Quarantine(.., item) | Self::MoveCniCache(.., item) = self {
+            Some(item)
+        } else {
+            None
+        }
     }
 
     /// It keeps data safe, so no opt-out, rate limit or full disk holds it back.
@@ -253,7 +283,10 @@ impl Action {
 
     /// It stays on the node's own filesystem, so many can share a worker.
     pub fn cannot_block(&self) -> bool {
-        matches!(self.repair(), Repair::Quarantine | Repair::Folders | Repair::Metadata | Repair::Flags)
+        matches!(
+            self.repair(),
+            Repair::Quarantine | Repair::Folders | Repair::Metadata | Repair::Flags
+        )
     }
 
     /// The pod's last worker may be blocked, lock and all, on the very mount that this aborts.
@@ -279,13 +312,19 @@ impl Action {
             | Self::UnmountShm(_, plan)
             | Self::UnmountPropagated(_, plan)
             | Self::UnmountLeaked(_, plan) => plan.summary(),
-            Self::AskDriver(..) => "ask the driver to unpublish it, and unmount it only if the driver is done".into(),
-            Self::CollapseNetns(..) => "clear the netns file of all but the namespace itself".into(),
+            Self::AskDriver(..) => {
+                "ask the driver to unpublish it, and unmount it only if the driver is done".into()
+            }
+            Self::CollapseNetns(..) => {
+                "clear the netns file of all but the namespace itself".into()
+            }
             Self::RemoveNetns(..) => "unmount and remove the netns file".into(),
             Self::MoveCniCache(..) => "move the cache file into quarantine".into(),
             Self::Quarantine(..) => "move the files into quarantine".into(),
             Self::ClearFlags(..) => "clear the flags".into(),
-            Self::HandBack(..) | Self::Release(..) => "hand the scratch folder to the kubelet to delete".into(),
+            Self::HandBack(..) | Self::Release(..) => {
+                "hand the scratch folder to the kubelet to delete".into()
+            }
             Self::RestoreVolData(..) => "put the saved copy back".into(),
             Self::Prune(..) => "remove its empty folders and metadata files".into(),
             Self::Thaw(..) => "thaw it".into(),
@@ -311,10 +350,24 @@ impl UnmountPlan {
             [only] => only.target.point.to_string(),
             all => format!("{} mounts", all.len()),
         };
-        let lazily =
-            if self.steps.iter().all(|step| step.mode == UnmountMode::Plain) { "" } else { ", lazily if busy" };
-        let cut = if self.steps.iter().any(|step| step.cut.is_some()) { ", after cutting propagation" } else { "" };
-        let place = self.namespace.as_ref().map(|namespace| format!(" in the namespace of PID {}", namespace.pid));
+        let lazily = if self
+            .steps
+            .iter()
+            .all(|step| step.mode == UnmountMode::Plain)
+        {
+            ""
+        } else {
+            ", lazily if busy"
+        };
+        let cut = if self.steps.iter().any(|step| step.cut.is_some()) {
+            ", after cutting propagation"
+        } else {
+            ""
+        };
+        let place = self
+            .namespace
+            .as_ref()
+            .map(|namespace| format!(" in the namespace of PID {}", namespace.pid));
         format!("unmount {what}{}{lazily}{cut}", place.unwrap_or_default())
     }
 }

@@ -32,7 +32,17 @@ macro_rules! name_their_pod {
     };
 }
 
-name_their_pod!(Dead.0, Stopping.0, Released.0, Doomed.pod, Gone.0, Finished.pod, Stopped.0, Deleting.0, Garbage.pod);
+name_their_pod!(
+    Dead.0,
+    Stopping.0,
+    Released.0,
+    Doomed.pod,
+    Gone.0,
+    Finished.pod,
+    Stopped.0,
+    Deleting.0,
+    Garbage.pod
+);
 
 /// A container or sandbox whose process is gone and whose cgroup is empty.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -41,7 +51,10 @@ pub struct Dead(PodUid);
 impl Dead {
     pub fn check(pod: &Pod, task: &Task) -> Option<Self> {
         let cgroups = pod.cgroups.get()?;
-        let populated = cgroups.all.iter().any(|cgroup| cgroup.populated && task.is_in(cgroup));
+        let populated = cgroups
+            .all
+            .iter()
+            .any(|cgroup| cgroup.populated && task.is_in(cgroup));
         let gone = match (task.state, task.init.get()?) {
             // Its rootfs is mounted before its process starts.
             (TaskState::Created, _) | (_, InitProcess::Present(_)) => false,
@@ -63,7 +76,8 @@ impl Stopping {
         let asked = stop.asked.is_some() || stop.succeeded || stop.error.is_some();
         // The agent hears of no stop, but every deleted pod gets one.
         let asked = asked || snapshot.sees_no_calls && pod.deadline().is_some();
-        (sandbox.is_sandbox() && (asked || Doomed::check(snapshot, pod).is_some())).then(|| Self(pod.into()))
+        (sandbox.is_sandbox() && (asked || Doomed::check(snapshot, pod).is_some()))
+            .then(|| Self(pod.into()))
     }
 }
 
@@ -73,8 +87,11 @@ pub struct Released(PodUid);
 
 impl Released {
     pub fn check(pod: &Pod, sandbox: &Task) -> Option<Self> {
-        let stopped = sandbox.is_sandbox() && sandbox.stop.succeeded && sandbox.state == TaskState::Ended;
-        Dead::check(pod, sandbox).filter(|_| stopped).map(|_| Self(pod.into()))
+        let stopped =
+            sandbox.is_sandbox() && sandbox.stop.succeeded && sandbox.state == TaskState::Ended;
+        Dead::check(pod, sandbox)
+            .filter(|_| stopped)
+            .map(|_| Self(pod.into()))
     }
 }
 
@@ -87,7 +104,12 @@ pub struct Doomed {
 
 impl Doomed {
     pub fn check(snapshot: &Snapshot, pod: &Pod) -> Option<Self> {
-        Self::time(pod).filter(|since| *since <= snapshot.now).map(|since| Self { pod: pod.into(), since })
+        Self::time(pod)
+            .filter(|since| *since <= snapshot.now)
+            .map(|since| Self {
+                pod: pod.into(),
+                since,
+            })
     }
 
     /// When the pod was, or will be, doomed.
@@ -109,7 +131,11 @@ pub struct Gone(PodUid);
 
 impl Gone {
     pub fn check(pod: &Pod) -> Option<Self> {
-        let dropped = pod.origin == Origin::Static { manifest_gone: true } && pod.presence != ApiPresence::Unknown;
+        let dropped = pod.origin
+            == Origin::Static {
+                manifest_gone: true,
+            }
+            && pod.presence != ApiPresence::Unknown;
         (pod.is_gone() || dropped).then(|| Self(pod.into()))
     }
 }
@@ -133,11 +159,18 @@ impl Finished {
             (TaskState::Ended | TaskState::Created, _) => true,
             _ => Dead::check(pod, task).is_some(),
         };
-        let empty = pod.cgroups.get().is_some_and(|cgroups| cgroups.all.iter().all(|cgroup| !cgroup.populated));
-        let stopped =
-            !pod.has_ready_sandbox() && !pod.sandboxes().any(|sandbox| pod.awaits_cni(&snapshot.mounts, sandbox));
-        (over && empty && !pod.starting && stopped && pod.tasks.iter().all(ended))
-            .then(|| Self { pod: pod.into(), since: pod.finished_since.unwrap_or(snapshot.now) })
+        let empty = pod
+            .cgroups
+            .get()
+            .is_some_and(|cgroups| cgroups.all.iter().all(|cgroup| !cgroup.populated));
+        let stopped = !pod.has_ready_sandbox()
+            && !pod
+                .sandboxes()
+                .any(|sandbox| pod.awaits_cni(&snapshot.mounts, sandbox));
+        (over && empty && !pod.starting && stopped && pod.tasks.iter().all(ended)).then(|| Self {
+            pod: pod.into(),
+            since: pod.finished_since.unwrap_or(snapshot.now),
+        })
     }
 
     pub fn since(&self) -> SystemTime {
@@ -179,29 +212,49 @@ impl Garbage {
         let is_doomed = Doomed::check(snapshot, pod).is_some();
         // The last one to end holds the logs and the exit code that the pod's status shows.
         let mut last_ended = HashMap::new();
-        for task in pod.tasks.iter().filter(|task| task.state == TaskState::Ended) {
+        for task in pod
+            .tasks
+            .iter()
+            .filter(|task| task.state == TaskState::Ended)
+        {
             let created = last_ended.entry(&task.name).or_insert(task.created);
             *created = task.created.max(*created);
         }
         let is_garbage = |task: &&Task| {
-            let is_superseded = last_ended.get(&task.name).is_some_and(|last| task.created < *last);
-            matches!(task.init.get(), Some(InitProcess::Gone | InitProcess::Invisible))
-                && match task.state {
-                    TaskState::Ended => is_over || is_superseded,
-                    TaskState::Created => is_doomed || is_superseded,
-                    TaskState::Running | TaskState::Unknown => false,
-                }
+            let is_superseded = last_ended
+                .get(&task.name)
+                .is_some_and(|last| task.created < *last);
+            matches!(
+                task.init.get(),
+                Some(InitProcess::Gone | InitProcess::Invisible)
+            ) && match task.state {
+                TaskState::Ended => is_over || is_superseded,
+                TaskState::Created => is_doomed || is_superseded,
+                TaskState::Running | TaskState::Unknown => false,
+            }
         };
-        let (containers, kept): (Vec<_>, Vec<_>) =
-            pod.tasks.iter().filter(|task| !task.is_sandbox()).partition(is_garbage);
+        let (containers, kept): (Vec<_>, Vec<_>) = pod
+            .tasks
+            .iter()
+            .filter(|task| !task.is_sandbox())
+            .partition(is_garbage);
         // A sandbox takes its containers along.
         let is_empty = |sandbox: &&Task| {
-            sandbox.state == TaskState::Ended && !kept.iter().any(|container| container.sandbox == sandbox.id)
+            sandbox.state == TaskState::Ended
+                && !kept.iter().any(|container| container.sandbox == sandbox.id)
         };
-        let sandboxes: Vec<_> = pod.sandboxes().filter(is_garbage).filter(is_empty).collect();
+        let sandboxes: Vec<_> = pod
+            .sandboxes()
+            .filter(is_garbage)
+            .filter(is_empty)
+            .collect();
         let [containers, sandboxes] =
             [containers, sandboxes].map(|all| Vec::from_iter(all.iter().map(|it| it.id.clone())));
-        (!containers.is_empty() || !sandboxes.is_empty()).then(|| Self { pod: pod.into(), containers, sandboxes })
+        (!containers.is_empty() || !sandboxes.is_empty()).then(|| Self {
+            pod: pod.into(),
+            containers,
+            sandboxes,
+        })
     }
 
     pub fn containers(&self) -> &[String] {
@@ -219,13 +272,20 @@ pub struct Abandoned(());
 
 impl Abandoned {
     pub fn check(snapshot: &Snapshot, stray: &Stray) -> Option<Self> {
-        (stray.made_by_runtime && stray.in_use.is_none() && Self::is_settled(snapshot, stray)).then_some(Self(()))
+        (stray.made_by_runtime && stray.in_use.is_none() && Self::is_settled(snapshot, stray))
+            .then_some(Self(()))
     }
 
     /// A sandbox is listed only once it is complete, and the kubelet makes a pod's folder before it asks for one.
     pub fn is_settled(snapshot: &Snapshot, stray: &Stray) -> bool {
-        let may_be_starting = |pod: &Pod| pod.starting || !(pod.has_ready_sandbox() || pod.is_terminating());
-        let wait = if snapshot.pods.iter().any(may_be_starting) { LONGEST_START } else { Duration::ZERO };
-        snapshot.api_error.is_none() && stray.since + wait.max(snapshot.policy.patience) <= snapshot.now
+        let may_be_starting =
+            |pod: &Pod| pod.starting || !(pod.has_ready_sandbox() || pod.is_terminating());
+        let wait = if snapshot.pods.iter().any(may_be_starting) {
+            LONGEST_START
+        } else {
+            Duration::ZERO
+        };
+        snapshot.api_error.is_none()
+            && stray.since + wait.max(snapshot.policy.patience) <= snapshot.now
     }
 }

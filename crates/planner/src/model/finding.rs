@@ -66,7 +66,13 @@ pub enum Cause {
 impl Cause {
     /// Nothing is in the way but the kubelet's next try.
     pub fn is_kubelets_turn(self) -> bool {
-        matches!(self, Self::CsiUnpublishPending | Self::KubeletPending | Self::StillRunning | Self::AwaitingRetry)
+        matches!(
+            self,
+            Self::CsiUnpublishPending
+                | Self::KubeletPending
+                | Self::StillRunning
+                | Self::AwaitingRetry
+        )
     }
 }
 
@@ -122,7 +128,11 @@ impl Finding {
 
     /// The same from one pass to the next.
     pub fn key(&self) -> FindingKey {
-        (self.pod.as_ref().map(|pod| pod.uid.clone()), self.cause, self.path.clone())
+        (
+            self.pod.as_ref().map(|pod| pod.uid.clone()),
+            self.cause,
+            self.path.clone(),
+        )
     }
 
     /// The command with which the next step ends, if it has one.
@@ -132,9 +142,17 @@ impl Finding {
             Remedy::Act { action, .. } => action,
         };
         let is_allowed = !matches!(self.verdict, Verdict::SwitchedOff | Verdict::OptedOut);
-        let pod = self.pod.as_ref().map(|pod| format!(" --pod {}", pod.shell_word())).unwrap_or_default();
-        (is_allowed && !self.is_automatic)
-            .then(|| format!("cri-janitor sweep{pod} --mode {} --apply", action.least_mode()))
+        let pod = self
+            .pod
+            .as_ref()
+            .map(|pod| format!(" --pod {}", pod.shell_word()))
+            .unwrap_or_default();
+        (is_allowed && !self.is_automatic).then(|| {
+            format!(
+                "cri-janitor sweep{pod} --mode {} --apply",
+                action.least_mode()
+            )
+        })
     }
 
     /// What happens next, or what the operator should do. No full stop follows a command, since it would be copied too.
@@ -143,22 +161,39 @@ impl Finding {
             Remedy::Manual { advice, .. } => advice.clone(),
             Remedy::Act { action, .. } => self.step_towards(action),
         };
-        self.command().map_or_else(|| format!("{step}."), |command| format!("{step}: {command}"))
+        self.command().map_or_else(
+            || format!("{step}."),
+            |command| format!("{step}: {command}"),
+        )
     }
 
     fn step_towards(&self, action: &Action) -> String {
-        let what =
-            format!("{}{}", action.summary(), action.cost().map(|cost| format!(" ({cost})")).unwrap_or_default());
+        let what = format!(
+            "{}{}",
+            action.summary(),
+            action
+                .cost()
+                .map(|cost| format!(" ({cost})"))
+                .unwrap_or_default()
+        );
         match (self.verdict, self.is_automatic) {
             (Verdict::SwitchedOff, _) => {
-                format!("cri-janitor would {what}, but repairs.{} is off in its config", action.repair())
+                format!(
+                    "cri-janitor would {what}, but repairs.{} is off in its config",
+                    action.repair()
+                )
             }
             (Verdict::OptedOut, _) => {
-                format!("cri-janitor would {what}, but the pod has {}, or a skip rule may mean it", super::OPT_OUT)
+                format!(
+                    "cri-janitor would {what}, but the pod has {}, or a skip rule may mean it",
+                    super::OPT_OUT
+                )
             }
             (Verdict::Waiting, true) => format!("If that lasts, cri-janitor will {what}"),
             (_, true) => format!("cri-janitor will {what}"),
-            (Verdict::Waiting, false) => format!("That may still end by itself. If not, to {what}, run on the node"),
+            (Verdict::Waiting, false) => {
+                format!("That may still end by itself. If not, to {what}, run on the node")
+            }
             (_, false) => format!("To {what}, run on the node"),
         }
     }

@@ -80,13 +80,24 @@ pub struct Inspected<'a> {
 
 impl<'a> Inspected<'a> {
     pub fn check(snapshot: &'a Snapshot, pod: &'a Pod) -> Option<Self> {
-        let inspection = snapshot.inspection.get().filter(|inspection| inspection.pods.contains(&pod.id.uid))?;
-        Some(Self { snapshot, pod, inspection })
+        let inspection = snapshot
+            .inspection
+            .get()
+            .filter(|inspection| inspection.pods.contains(&pod.id.uid))?;
+        Some(Self {
+            snapshot,
+            pod,
+            inspection,
+        })
     }
 
     /// This namespace's table, then those of the others.
     pub fn tables(self) -> impl Iterator<Item = (Option<&'a Namespace>, &'a MountTable)> {
-        let others = self.inspection.namespaces.iter().map(|namespace| (Some(namespace), &namespace.mounts));
+        let others = self
+            .inspection
+            .namespaces
+            .iter()
+            .map(|namespace| (Some(namespace), &namespace.mounts));
         [(None, &self.snapshot.mounts)].into_iter().chain(others)
     }
 
@@ -94,45 +105,76 @@ impl<'a> Inspected<'a> {
     pub fn inside(self) -> impl Iterator<Item = (&'a Namespace, &'a Mount)> {
         (self.inspection.namespaces.iter())
             .filter(move |namespace| namespace.pod.as_ref() == Some(&self.pod.id.uid))
-            .flat_map(|namespace| namespace.mounts.all().iter().map(move |mount| (namespace, mount)))
+            .flat_map(|namespace| {
+                namespace
+                    .mounts
+                    .all()
+                    .iter()
+                    .map(move |mount| (namespace, mount))
+            })
     }
 
     /// The other namespaces' mounts that lie in the pod's folder or belong to one of its tasks.
     pub fn copies(self) -> impl Iterator<Item = (&'a Namespace, &'a Mount)> {
-        self.inspection.copies.get(&self.pod.id.uid).into_iter().flatten().filter_map(move |(index, id)| {
-            let namespace = self.inspection.namespaces.get(*index)?;
-            Some((namespace, namespace.mounts.get(*id)?))
-        })
+        self.inspection
+            .copies
+            .get(&self.pod.id.uid)
+            .into_iter()
+            .flatten()
+            .filter_map(move |(index, id)| {
+                let namespace = self.inspection.namespaces.get(*index)?;
+                Some((namespace, namespace.mounts.get(*id)?))
+            })
     }
 
     /// Whether any namespace has a mount at or below this place in the pod's folder.
     pub fn is_mounted_anywhere(self, path: &Path) -> bool {
         let place = self.pod.relative(path);
         let is_inside = |mount: &Mount| {
-            self.pod.relative(&mount.point).zip(place.as_ref()).is_some_and(|(mount, place)| mount.starts_with(place))
+            self.pod
+                .relative(&mount.point)
+                .zip(place.as_ref())
+                .is_some_and(|(mount, place)| mount.starts_with(place))
         };
-        self.snapshot.mounts.has_any_within(path) || self.copies().any(|(_, mount)| is_inside(mount))
+        self.snapshot.mounts.has_any_within(path)
+            || self.copies().any(|(_, mount)| is_inside(mount))
     }
 
     /// A kubelet in a container, whose root was bound without its submounts, has no copy of it.
     pub fn is_hidden_from_kubelet(self, mount: &Mount) -> bool {
-        let Some(visible) = &self.inspection.kubelet_sees else { return false };
+        let Some(visible) = &self.inspection.kubelet_sees else {
+            return false;
+        };
         let place = self.pod.relative(&mount.point);
-        !self.copies().any(|(_, copy)| visible.contains(&copy.id) && self.pod.relative(&copy.point) == place)
+        !self
+            .copies()
+            .any(|(_, copy)| visible.contains(&copy.id) && self.pod.relative(&copy.point) == place)
     }
 
     pub fn blocked(self) -> impl Iterator<Item = &'a Blocked> {
-        self.inspection.blocked.iter().filter(move |blocked| blocked.uid == self.pod.id.uid)
+        self.inspection
+            .blocked
+            .iter()
+            .filter(move |blocked| blocked.uid == self.pod.id.uid)
     }
 
     pub fn flagged(self) -> &'a [NodePath] {
-        self.inspection.flagged.get(&self.pod.id.uid).map_or(&[], Vec::as_slice)
+        self.inspection
+            .flagged
+            .get(&self.pod.id.uid)
+            .map_or(&[], Vec::as_slice)
     }
 
     /// Who has anything open on this network filesystem, through any of its mounts.
     pub fn users(self, device: Device) -> impl Iterator<Item = &'a Holder> {
-        let is_on_it = move |id| self.tables().any(|(_, table)| table.get(id).is_some_and(|it| it.device == device));
-        self.inspection.holders.iter().filter(move |holder| is_on_it(holder.mount))
+        let is_on_it = move |id| {
+            self.tables()
+                .any(|(_, table)| table.get(id).is_some_and(|it| it.device == device))
+        };
+        self.inspection
+            .holders
+            .iter()
+            .filter(move |holder| is_on_it(holder.mount))
     }
 
     /// Who keeps this mount busy, or one of the copies that would be unmounted with it.
@@ -144,11 +186,15 @@ impl<'a> Inspected<'a> {
         let is_copy = |id| {
             let copy = self.tables().find_map(|(_, table)| table.get(id));
             copy.is_some_and(|copy| {
-                let same_place =
-                    copy.point == mount.point || (place.is_some() && self.pod.relative(&copy.point) == place);
+                let same_place = copy.point == mount.point
+                    || (place.is_some() && self.pod.relative(&copy.point) == place);
                 same_place && (copy.device, &copy.root) == (mount.device, &mount.root)
             })
         };
-        self.inspection.holders.iter().filter(|holder| holder.mount == mount.id || is_copy(holder.mount)).collect()
+        self.inspection
+            .holders
+            .iter()
+            .filter(|holder| holder.mount == mount.id || is_copy(holder.mount))
+            .collect()
     }
 }

@@ -17,16 +17,28 @@ pub enum Known<T> {
 
 impl<T> Known<T> {
     pub fn get(&self) -> Option<&T> {
-        if let Self::Is(fact) = self { Some(fact) } else { None }
+        if let Self::Is(fact) = self {
+            Some(fact)
+        } else {
+            None
+        }
     }
 
     #[cfg(test)]
     pub fn get_mut(&mut self) -> Option<&mut T> {
-        if let Self::Is(fact) = self { Some(fact) } else { None }
+        if let Self::Is(fact) = self {
+            Some(fact)
+        } else {
+            None
+        }
     }
 
     pub fn failure(&self) -> Option<&str> {
-        if let Self::Failed(error) = self { Some(error) } else { None }
+        if let Self::Failed(error) = self {
+            Some(error)
+        } else {
+            None
+        }
     }
 }
 

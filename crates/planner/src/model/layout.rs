@@ -52,13 +52,20 @@ impl Layout {
     /// The usual one, all on one mount.
     pub fn at(root: impl Into<NodePath>) -> Self {
         let root = root.into();
-        Self { pods: root.join("pods"), store: root.join(STORE), root }
+        Self {
+            pods: root.join("pods"),
+            store: root.join(STORE),
+            root,
+        }
     }
 
     /// For a `pods` on a mount of its own. The kubelet takes any folder there for a pod's, so the store lies where
     /// that pod's volumes would: it deletes no file there, and nothing at all while one of them is a mount point.
     pub fn with_store_among_pods(self) -> Self {
-        Self { store: self.pods.join(STORE).join("volumes").join(STORE), ..self }
+        Self {
+            store: self.pods.join(STORE).join("volumes").join(STORE),
+            ..self
+        }
     }
 
     pub fn has_store_among_pods(&self) -> bool {
@@ -121,7 +128,10 @@ impl PathKind {
 
     /// A folder that only exists to be mounted on: whatever it holds itself was meant for the volume.
     pub fn is_mount_point(self) -> bool {
-        matches!(self, Self::DriverVolume | Self::KubeletVolume | Self::SubPath)
+        matches!(
+            self,
+            Self::DriverVolume | Self::KubeletVolume | Self::SubPath
+        )
     }
 }
 
@@ -176,20 +186,33 @@ impl Parked {
     pub fn name(&self) -> String {
         let field = |bytes: &[u8]| printable(bytes).replace(',', "\\x2c").replace('/', ",");
         let kind = self.kind;
-        format!("{},{},{kind},{}", field(self.uid.as_bytes()), self.time, field(self.origin.bytes()))
+        format!(
+            "{},{},{kind},{}",
+            field(self.uid.as_bytes()),
+            self.time,
+            field(self.origin.bytes())
+        )
     }
 
     pub fn from_name(name: &OsStr) -> Option<Self> {
         let fields: Vec<_> = name.to_str()?.split(',').collect();
-        let [uid, time, kind, ref origin @ ..] = fields[..] else { return None };
+        let [uid, time, kind, ref origin @ ..] = fields[..] else {
+            return None;
+        };
         let parked = Self {
-            uid: String::from_utf8(unescape(uid)).ok().filter(|uid| is_plain_name(uid))?,
+            uid: String::from_utf8(unescape(uid))
+                .ok()
+                .filter(|uid| is_plain_name(uid))?,
             time: time.parse().ok()?,
             kind: kind.parse().ok()?,
             origin: OsStr::from_bytes(&unescape(&origin.join("/"))).into(),
         };
-        let stays_inside = parked.origin.components().all(|part| matches!(part, std::path::Component::Normal(_)));
-        (stays_inside && matches!(parked.origin.iter().count(), 1 | 2) && *parked.name() == *name).then_some(parked)
+        let stays_inside = parked
+            .origin
+            .components()
+            .all(|part| matches!(part, std::path::Component::Normal(_)));
+        (stays_inside && matches!(parked.origin.iter().count(), 1 | 2) && *parked.name() == *name)
+            .then_some(parked)
     }
 
     pub fn path(&self, layout: &Layout) -> NodePath {
@@ -210,13 +233,22 @@ mod tests {
     fn format_1_names_stay_readable() {
         let name = r"0a-1b,1700000000000000000,parked,kubernetes.io~empty-dir,a\x2cb";
         let parked = Parked::from_name(OsStr::new(name)).unwrap();
-        assert_eq!((parked.uid.as_str(), parked.kind), ("0a-1b", ParkedAs::Parked));
+        assert_eq!(
+            (parked.uid.as_str(), parked.kind),
+            ("0a-1b", ParkedAs::Parked)
+        );
         assert_eq!(parked.origin, "kubernetes.io~empty-dir/a,b".into());
     }
 
     #[test]
     fn a_name_cannot_lead_out_of_the_pods_folder() {
-        for name in ["..,1,parked,p,v", "u,1,parked,..,v", "u,1,parked,,etc", r"u,1,parked,\x2fetc", "u,1,other,p"] {
+        for name in [
+            "..,1,parked,p,v",
+            "u,1,parked,..,v",
+            "u,1,parked,,etc",
+            r"u,1,parked,\x2fetc",
+            "u,1,other,p",
+        ] {
             assert_eq!(Parked::from_name(OsStr::new(name)), None, "{name}");
         }
     }

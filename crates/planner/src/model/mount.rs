@@ -41,7 +41,11 @@ impl Mount {
 
     /// The kernel itself is the client of its server.
     pub fn is_network(&self) -> bool {
-        self.is_nfs() || matches!(self.fs_type.as_str(), "cifs" | "smb3" | "ceph" | "9p" | "lustre" | "virtiofs")
+        self.is_nfs()
+            || matches!(
+                self.fs_type.as_str(),
+                "cifs" | "smb3" | "ceph" | "9p" | "lustre" | "virtiofs"
+            )
     }
 
     /// Served by a daemon or a server, which can die or hang.
@@ -51,9 +55,15 @@ impl Mount {
 
     /// What could be the UID of a pod among whose volumes it lies, under whatever name the kubelet's root has there.
     pub fn pod_uids(&self) -> impl Iterator<Item = &str> {
-        let is_volumes =
-            |dir: &&Path| ["volumes", "volume-subpaths", "volumeDevices"].iter().any(|it| dir.ends_with(it));
-        self.point.ancestors().filter(is_volumes).filter_map(|volumes| volumes.parent()?.file_name()?.to_str())
+        let is_volumes = |dir: &&Path| {
+            ["volumes", "volume-subpaths", "volumeDevices"]
+                .iter()
+                .any(|it| dir.ends_with(it))
+        };
+        self.point
+            .ancestors()
+            .filter(is_volumes)
+            .filter_map(|volumes| volumes.parent()?.file_name()?.to_str())
     }
 
     /// The kinds that the kubelet unmounts from a scratch volume before it deletes the folder.
@@ -63,13 +73,15 @@ impl Mount {
 
     /// No disk or server lies behind it.
     pub fn is_virtual(&self) -> bool {
-        const KERNEL: &str =
-            "ramfs nsfs proc sysfs devpts devtmpfs mqueue cgroup cgroup2 bpf debugfs tracefs securityfs fusectl";
+        const KERNEL: &str = "ramfs nsfs proc sysfs devpts devtmpfs mqueue cgroup cgroup2 bpf debugfs tracefs securityfs fusectl";
         self.is_memory_volume() || KERNEL.split(' ').any(|kind| kind == self.fs_type)
     }
 
     pub fn receives_from(&self, groups: &HashSet<u32>) -> bool {
-        [self.shared, self.master].iter().flatten().any(|group| groups.contains(group))
+        [self.shared, self.master]
+            .iter()
+            .flatten()
+            .any(|group| groups.contains(group))
     }
 
     /// Where `path`, at or below this mount's point, lies within its filesystem.
@@ -86,7 +98,10 @@ impl Mount {
 /// These peer groups, and every one among `all` that an unmount in them reaches.
 pub fn with_their_slaves(mut groups: HashSet<u32>, all: &[&Mount]) -> HashSet<u32> {
     loop {
-        let reached: Vec<_> = all.iter().filter(|mount| mount.receives_from(&groups)).collect();
+        let reached: Vec<_> = all
+            .iter()
+            .filter(|mount| mount.receives_from(&groups))
+            .collect();
         let known = groups.len();
         groups.extend(reached.iter().filter_map(|mount| mount.shared));
         if groups.len() == known {
@@ -111,8 +126,17 @@ impl From<Vec<Mount>> for MountTable {
         by_point.sort_by_key(|index| mounts[*index].point.bytes());
         let mut by_parent = by_point.clone();
         by_parent.sort_by_key(|index| mounts[*index].parent);
-        let by_id = mounts.iter().enumerate().map(|(index, mount)| (mount.id, index)).collect();
-        Self { mounts, by_id, by_point, by_parent }
+        let by_id = mounts
+            .iter()
+            .enumerate()
+            .map(|(index, mount)| (mount.id, index))
+            .collect();
+        Self {
+            mounts,
+            by_id,
+            by_point,
+            by_parent,
+        }
     }
 }
 
@@ -132,7 +156,8 @@ impl MountTable {
     }
 
     pub fn parent(&self, mount: &Mount) -> Option<&Mount> {
-        self.get(mount.parent).filter(|parent| parent.id != mount.id)
+        self.get(mount.parent)
+            .filter(|parent| parent.id != mount.id)
     }
 
     pub fn is_older(&self, mount: &Mount, other: &Mount) -> bool {
@@ -141,9 +166,16 @@ impl MountTable {
 
     /// Sorted by path, so a mount comes before any sibling that it covers.
     pub fn children(&self, id: MountId) -> impl DoubleEndedIterator<Item = &Mount> {
-        let start = self.by_parent.partition_point(|index| self.mounts[*index].parent < id);
-        let end = self.by_parent.partition_point(|index| self.mounts[*index].parent <= id);
-        self.by_parent[start..end].iter().map(|index| &self.mounts[*index]).filter(move |child| child.id != id)
+        let start = self
+            .by_parent
+            .partition_point(|index| self.mounts[*index].parent < id);
+        let end = self
+            .by_parent
+            .partition_point(|index| self.mounts[*index].parent <= id);
+        self.by_parent[start..end]
+            .iter()
+            .map(|index| &self.mounts[*index])
+            .filter(move |child| child.id != id)
     }
 
     pub fn has_children(&self, mount: &Mount) -> bool {
@@ -152,7 +184,8 @@ impl MountTable {
 
     pub fn at(&self, point: &Path) -> impl Iterator<Item = &Mount> + use<'_> {
         let point = point.as_os_str().as_bytes().to_vec();
-        self.starting_at(&point).take_while(move |mount| mount.point.bytes() == point)
+        self.starting_at(&point)
+            .take_while(move |mount| mount.point.bytes() == point)
     }
 
     pub fn is_mount_point(&self, path: &Path) -> bool {
@@ -166,13 +199,24 @@ impl MountTable {
     /// The mounts at or below `dir`, sorted by path.
     pub fn within(&self, dir: &Path) -> impl Iterator<Item = &Mount> + use<'_> {
         let prefix = [dir.as_os_str().as_bytes(), b"/"].concat();
-        self.at(dir).chain(self.starting_at(&prefix).take_while(move |mount| mount.point.bytes().starts_with(&prefix)))
+        self.at(dir).chain(
+            self.starting_at(&prefix)
+                .take_while(move |mount| mount.point.bytes().starts_with(&prefix)),
+        )
     }
 
     /// The mount that a look-up of `path` ends in.
     pub fn resolve(&self, path: &Path) -> Option<&Mount> {
-        let mut current = self.at(Path::new("/")).find(|mount| self.parent(mount).is_none())?;
-        for point in path.ancestors().collect::<Vec<_>>().into_iter().rev().skip(1) {
+        let mut current = self
+            .at(Path::new("/"))
+            .find(|mount| self.parent(mount).is_none())?;
+        for point in path
+            .ancestors()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .rev()
+            .skip(1)
+        {
             for _ in self.at(point) {
                 match self.children_at(current, point).last() {
                     Some(child) => current = child,
@@ -183,16 +227,22 @@ impl MountTable {
         Some(current)
     }
 
-    pub fn children_at(&self, parent: &Mount, point: &Path) -> impl Iterator<Item = &Mount> + use<'_> {
+    pub fn children_at(
+        &self,
+        parent: &Mount,
+        point: &Path,
+    ) -> impl Iterator<Item = &Mount> + use<'_> {
         let id = parent.id;
         let point = point.as_os_str().as_bytes().to_vec();
         let start = self.by_parent.partition_point(|index| {
             let mount = &self.mounts[*index];
             (mount.parent, mount.point.bytes()) < (id, &point)
         });
-        (self.by_parent[start..].iter().map(|index| &self.mounts[*index]))
-            .take_while(move |mount| mount.parent == id && mount.point.bytes() == point)
-            .filter(move |mount| mount.id != id)
+        (self.by_parent[start..]
+            .iter()
+            .map(|index| &self.mounts[*index]))
+        .take_while(move |mount| mount.parent == id && mount.point.bytes() == point)
+        .filter(move |mount| mount.id != id)
     }
 
     /// The lowest mount of each tree at or below `dir`. Copies under a covered ancestor of `dir` are left out: no
@@ -202,10 +252,20 @@ impl MountTable {
         if inside.peek().is_none() {
             return Vec::new();
         }
-        let ground = dir.parent().and_then(|parent| self.resolve(parent)).map(|mount| mount.id);
+        let ground = dir
+            .parent()
+            .and_then(|parent| self.resolve(parent))
+            .map(|mount| mount.id);
         // In a chroot the table has no root to start from.
-        let is_lowest = |mount: &Mount| self.parent(mount).is_none_or(|parent| !parent.point.starts_with(dir));
-        inside.filter(|mount| ground.map_or_else(|| is_lowest(mount), |ground| mount.parent == ground)).collect()
+        let is_lowest = |mount: &Mount| {
+            self.parent(mount)
+                .is_none_or(|parent| !parent.point.starts_with(dir))
+        };
+        inside
+            .filter(|mount| {
+                ground.map_or_else(|| is_lowest(mount), |ground| mount.parent == ground)
+            })
+            .collect()
     }
 
     /// `base` and all that hangs from it, in an order in which each can be reached and unmounted.
@@ -223,12 +283,19 @@ impl MountTable {
 
     /// Every mount of these trees.
     pub fn in_trees<'a>(&'a self, bases: impl IntoIterator<Item = &'a Mount>) -> Vec<&'a Mount> {
-        bases.into_iter().flat_map(|base| self.unmount_order(base)).collect()
+        bases
+            .into_iter()
+            .flat_map(|base| self.unmount_order(base))
+            .collect()
     }
 
     fn starting_at(&self, point: &[u8]) -> impl Iterator<Item = &Mount> + use<'_> {
-        let start = self.by_point.partition_point(|index| self.mounts[*index].point.bytes() < point);
-        self.by_point[start..].iter().map(|index| &self.mounts[*index])
+        let start = self
+            .by_point
+            .partition_point(|index| self.mounts[*index].point.bytes() < point);
+        self.by_point[start..]
+            .iter()
+            .map(|index| &self.mounts[*index])
     }
 }
 
@@ -252,14 +319,30 @@ mod tests {
 
     #[test]
     fn what_covers_goes_before_what_it_hides() {
-        let table = table(&[(1, 0, "/"), (2, 1, "/v"), (3, 2, "/v/a/b"), (4, 2, "/v/a"), (5, 2, "/v"), (6, 5, "/v/c")]);
-        assert_eq!(ids(table.unmount_order(table.get(2).unwrap())), [6, 5, 4, 3, 2]);
+        let table = table(&[
+            (1, 0, "/"),
+            (2, 1, "/v"),
+            (3, 2, "/v/a/b"),
+            (4, 2, "/v/a"),
+            (5, 2, "/v"),
+            (6, 5, "/v/c"),
+        ]);
+        assert_eq!(
+            ids(table.unmount_order(table.get(2).unwrap())),
+            [6, 5, 4, 3, 2]
+        );
         assert_eq!(table.resolve(Path::new("/v/a/b")).unwrap().id, 5);
     }
 
     #[test]
     fn a_root_mounted_on_itself_shows_each_volume_once() {
-        let table = table(&[(1, 0, "/"), (2, 1, "/k"), (3, 2, "/k/p/v"), (4, 1, "/k/p/v"), (5, 2, "/k/p-2/v")]);
+        let table = table(&[
+            (1, 0, "/"),
+            (2, 1, "/k"),
+            (3, 2, "/k/p/v"),
+            (4, 1, "/k/p/v"),
+            (5, 2, "/k/p-2/v"),
+        ]);
         assert_eq!(ids(table.trees_within(Path::new("/k/p"))), [3]);
     }
 }

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::evidence::Doomed;
 use super::timing::STUCK_AFTER;
 use super::{
-    BlockDevice, Cgroups, DeviceClaim, Folder, Hook, Known, MountId, MountTable, Parked, PendingCall, Process, Repair,
-    Task, TaskState, Volume, is_plain_word, printable,
+    BlockDevice, Cgroups, DeviceClaim, Folder, Hook, Known, MountId, MountTable, Parked,
+    PendingCall, Process, Repair, Task, TaskState, Volume, is_plain_word, printable,
 };
 
 pub const OPT_OUT: &str = "cri-janitor/skip";
@@ -26,7 +26,10 @@ pub struct PodRef {
 
 impl PodRef {
     pub fn unnamed(uid: impl Into<String>) -> Self {
-        Self { uid: uid.into(), ..Self::default() }
+        Self {
+            uid: uid.into(),
+            ..Self::default()
+        }
     }
 
     /// `wanted` is NAME, NAMESPACE/NAME or UID.
@@ -47,7 +50,11 @@ impl PodRef {
 
 impl fmt::Display for PodRef {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let text = if self.name.is_empty() { self.uid.clone() } else { format!("{}/{}", self.namespace, self.name) };
+        let text = if self.name.is_empty() {
+            self.uid.clone()
+        } else {
+            format!("{}/{}", self.namespace, self.name)
+        };
         f.pad(&printable(text))
     }
 }
@@ -94,7 +101,8 @@ impl Pod {
     }
 
     pub fn has_ready_sandbox(&self) -> bool {
-        self.sandboxes().any(|sandbox| sandbox.state == TaskState::Running)
+        self.sandboxes()
+            .any(|sandbox| sandbox.state == TaskState::Running)
     }
 
     pub fn is_stop_asked(&self) -> bool {
@@ -105,7 +113,13 @@ impl Pod {
     pub fn is_terminating(&self) -> bool {
         match &self.presence {
             ApiPresence::Listed(pod) => pod.deadline.is_some() || pod.terminal,
-            ApiPresence::Absent { .. } => matches!(self.origin, Origin::Api | Origin::Static { manifest_gone: true }),
+            ApiPresence::Absent { .. } => matches!(
+                self.origin,
+                Origin::Api
+                    | Origin::Static {
+                        manifest_gone: true
+                    }
+            ),
             ApiPresence::Unknown | ApiPresence::Mirrored => false,
         }
     }
@@ -145,33 +159,56 @@ impl Pod {
         let has_network = match sandbox.stop.asked {
             Some(_) => netns.is_some_and(|netns| netns.exists),
             // No proxy saw the stop. The kubelet shows that it succeeded by going on.
-            None if self.teardown_begun || matches!(&self.presence, ApiPresence::Listed(api) if api.terminal) => false,
-            None => sandbox.has_cni_cache || netns.is_some_and(|netns| mounts.is_mount_point(&netns.path)),
+            None if self.teardown_begun
+                || matches!(&self.presence, ApiPresence::Listed(api) if api.terminal) =>
+            {
+                false
+            }
+            None => {
+                sandbox.has_cni_cache
+                    || netns.is_some_and(|netns| mounts.is_mount_point(&netns.path))
+            }
         };
         has_network && !sandbox.stop.succeeded && !self.is_gone()
     }
 
     /// Whether a finished pod waits for its devices to be unprepared. The kubelet reports its end only afterwards.
     pub fn awaits_dra(&self) -> bool {
-        let ApiPresence::Listed(api) = &self.presence else { return false };
-        !api.terminal && (!self.claims.is_empty() || (!api.claims.is_empty() && !self.teardown_begun))
+        let ApiPresence::Listed(api) = &self.presence else {
+            return false;
+        };
+        !api.terminal
+            && (!self.claims.is_empty() || (!api.claims.is_empty() && !self.teardown_begun))
     }
 
     /// When the kubelet was seen to report its end to the API server.
     pub fn reported_ended(&self) -> Option<SystemTime> {
-        if let ApiPresence::Listed(api) = &self.presence { api.terminal_since } else { None }
+        if let ApiPresence::Listed(api) = &self.presence {
+            api.terminal_since
+        } else {
+            None
+        }
     }
 
     /// From when it counts as stuck, if it still has work pending by then.
     pub fn stuck_from(&self) -> Option<SystemTime> {
-        let stops = self.tasks.iter().filter_map(|task| task.stop.asked?.checked_add(task.stop.grace));
-        let due = self.deadline().or_else(|| stops.chain(self.finished_since).chain(Doomed::time(self)).min());
+        let stops = self
+            .tasks
+            .iter()
+            .filter_map(|task| task.stop.asked?.checked_add(task.stop.grace));
+        let due = self.deadline().or_else(|| {
+            stops
+                .chain(self.finished_since)
+                .chain(Doomed::time(self))
+                .min()
+        });
         due?.checked_add(STUCK_AFTER)
     }
 
     /// Deleted, and still in the API well past its grace period.
     pub fn is_stuck(&self, now: SystemTime) -> bool {
-        self.overdue(now).is_some_and(|overdue| overdue >= STUCK_AFTER)
+        self.overdue(now)
+            .is_some_and(|overdue| overdue >= STUCK_AFTER)
     }
 
     pub fn overdue(&self, now: SystemTime) -> Option<Duration> {
@@ -229,7 +266,9 @@ pub enum Origin {
 
 impl Default for Origin {
     fn default() -> Self {
-        Self::Static { manifest_gone: false }
+        Self::Static {
+            manifest_gone: false,
+        }
     }
 }
 
@@ -247,5 +286,7 @@ pub fn stated_deadline(timestamp: &str, grace: Duration) -> Option<SystemTime> {
 
 /// Whether a value of [`OPT_OUT`] asks to be left alone. Any value does, but for a plain no.
 pub fn opts_out(value: &str) -> bool {
-    !["false", "no", "0", "off"].iter().any(|no| value.trim().eq_ignore_ascii_case(no))
+    !["false", "no", "0", "off"]
+        .iter()
+        .any(|no| value.trim().eq_ignore_ascii_case(no))
 }

@@ -78,18 +78,27 @@ pub struct PodRules {
 impl PodRules {
     /// `labels` is None for a pod that nothing remembers, which could be any.
     pub fn skips(&self, namespace: &str, labels: Option<&Labels>) -> bool {
-        self.skip.iter().any(|rule| labels.is_none_or(|labels| rule.matches(namespace, labels)))
+        self.skip
+            .iter()
+            .any(|rule| labels.is_none_or(|labels| rule.matches(namespace, labels)))
     }
 
     pub fn forces(&self, namespace: &str, labels: Option<&Labels>) -> bool {
-        self.force.iter().any(|rule| labels.is_some_and(|labels| rule.matches(namespace, labels)))
+        self.force
+            .iter()
+            .any(|rule| labels.is_some_and(|labels| rule.matches(namespace, labels)))
     }
 }
 
 impl PodSelector {
     fn matches(&self, namespace: &str, labels: &Labels) -> bool {
-        self.namespace.as_ref().is_none_or(|wanted| wanted.eq_ignore_ascii_case(namespace))
-            && self.labels.iter().all(|(key, value)| labels.get(key) == Some(value))
+        self.namespace
+            .as_ref()
+            .is_none_or(|wanted| wanted.eq_ignore_ascii_case(namespace))
+            && self
+                .labels
+                .iter()
+                .all(|(key, value)| labels.get(key) == Some(value))
     }
 }
 
@@ -119,11 +128,16 @@ pub struct Policy {
 impl Policy {
     /// No rule raises `observe`.
     pub fn mode_for(&self, pod: &super::Pod) -> Mode {
-        if pod.may_force && self.mode == Mode::Repair { Mode::Force } else { self.mode }
+        if pod.may_force && self.mode == Mode::Repair {
+            Mode::Force
+        } else {
+            self.mode
+        }
     }
 
     pub fn parks(&self) -> bool {
-        (self.mode != Mode::Observe || self.parks_while_observing) && !self.disabled.contains(&Repair::Park)
+        (self.mode != Mode::Observe || self.parks_while_observing)
+            && !self.disabled.contains(&Repair::Park)
     }
 }
 
@@ -147,14 +161,30 @@ mod tests {
 
     #[test]
     fn a_rule_needs_all_of_its_parts_and_an_unknown_pod_gets_the_careful_answer() {
-        let labels = |value: &str| Labels::from([("app".into(), value.into()), ("tier".into(), "x".into())]);
-        let rule = PodSelector { namespace: Some("db".into()), labels: [("app".into(), "a".into())].into() };
-        let rules = PodRules { skip: [rule.clone()].into(), force: [rule].into(), ..PodRules::default() };
-        let answers = |namespace, labels| (rules.skips(namespace, labels), rules.forces(namespace, labels));
+        let labels =
+            |value: &str| Labels::from([("app".into(), value.into()), ("tier".into(), "x".into())]);
+        let rule = PodSelector {
+            namespace: Some("db".into()),
+            labels: [("app".into(), "a".into())].into(),
+        };
+        let rules = PodRules {
+            skip: [rule.clone()].into(),
+            force: [rule].into(),
+            ..PodRules::default()
+        };
+        let answers = |namespace, labels| {
+            (
+                rules.skips(namespace, labels),
+                rules.forces(namespace, labels),
+            )
+        };
         let a = labels("a");
         let b = labels("b");
         assert_eq!(answers("db", Some(&a)), (true, true));
-        assert_eq!([answers("web", Some(&a)), answers("db", Some(&b))], [(false, false); 2]);
+        assert_eq!(
+            [answers("web", Some(&a)), answers("db", Some(&b))],
+            [(false, false); 2]
+        );
         assert_eq!(answers("", None), (true, false));
         assert!(!PodRules::default().skips("", None));
     }

@@ -31,12 +31,25 @@ impl Runtime {
     /// The usual places of a task's OCI bundle.
     pub fn bundle_folders(self, socket_dir: &Path, id: &str) -> Vec<PathBuf> {
         let (states, namespace) = match self {
-            Self::CriO => return vec![format!("/run/containers/storage/overlay-containers/{id}/userdata").into()],
+            Self::CriO => {
+                return vec![
+                    format!("/run/containers/storage/overlay-containers/{id}/userdata").into(),
+                ];
+            }
             Self::Containerd => ([socket_dir, Path::new("/run/containerd")], "k8s.io"),
-            Self::Docker => (["/run/containerd", "/run/docker/containerd/daemon"].map(Path::new), "moby"),
+            Self::Docker => (
+                ["/run/containerd", "/run/docker/containerd/daemon"].map(Path::new),
+                "moby",
+            ),
         };
-        let shims = ["io.containerd.runtime.v2.task", "io.containerd.runtime.v1.linux"];
-        states.iter().flat_map(|state| shims.map(|shim| state.join(shim).join(namespace).join(id))).collect()
+        let shims = [
+            "io.containerd.runtime.v2.task",
+            "io.containerd.runtime.v1.linux",
+        ];
+        states
+            .iter()
+            .flat_map(|state| shims.map(|shim| state.join(shim).join(namespace).join(id)))
+            .collect()
     }
 
     /// The others mount it in their image store, and name that path in the bundle's spec.
@@ -70,7 +83,12 @@ impl Runtime {
     }
 
     /// How long after a task's death its rootfs may be unmounted. None if it is the runtime's to keep.
-    pub fn rootfs_wait(self, is_busy: bool, is_stop_asked: bool, patience: Duration) -> Option<Duration> {
+    pub fn rootfs_wait(
+        self,
+        is_busy: bool,
+        is_stop_asked: bool,
+        patience: Duration,
+    ) -> Option<Duration> {
         match (self, is_busy) {
             (Self::Containerd, true) => Some(ROOTFS_TURN),
             (Self::Containerd, false) => Some(SHIMS_LAST_TRY),

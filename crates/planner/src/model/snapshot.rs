@@ -7,8 +7,8 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Device, Inspected, Inspection, Known, Layout, Mount, MountId, MountTable, Namespace, NodePath, Pod, PodRef, Policy,
-    Process, Runtime,
+    Device, Inspected, Inspection, Known, Layout, Mount, MountId, MountTable, Namespace, NodePath,
+    Pod, PodRef, Policy, Process, Runtime,
 };
 
 #[derive(Clone, Debug)]
@@ -77,7 +77,11 @@ pub enum HealthKey {
 
 impl From<&Mount> for HealthKey {
     fn from(mount: &Mount) -> Self {
-        if mount.is_fuse() { Self::Fuse(mount.device, mount.root.clone()) } else { Self::Mount(mount.id) }
+        if mount.is_fuse() {
+            Self::Fuse(mount.device, mount.root.clone())
+        } else {
+            Self::Mount(mount.id)
+        }
     }
 }
 
@@ -136,29 +140,48 @@ impl Snapshot {
 
     /// From when the kubelet could have done what has been its work `since` then. It waits for the runtime first.
     pub fn kubelets_turn_from(&self, since: SystemTime) -> SystemTime {
-        self.runtime_unhealthy_at.map_or(since, |troubled| since.max(troubled))
+        self.runtime_unhealthy_at
+            .map_or(since, |troubled| since.max(troubled))
     }
 
     /// The pod's folder and its parked volumes, each with where it belongs within the folder.
     pub fn pod_dirs(&self, pod: &Pod) -> Vec<(NodePath, NodePath)> {
-        let parked = pod.parked.iter().map(|parked| (parked.path(&self.layout), parked.relative()));
-        [(self.layout.pod(&pod.id.uid), NodePath::default())].into_iter().chain(parked).collect()
+        let parked = pod
+            .parked
+            .iter()
+            .map(|parked| (parked.path(&self.layout), parked.relative()));
+        [(self.layout.pod(&pod.id.uid), NodePath::default())]
+            .into_iter()
+            .chain(parked)
+            .collect()
     }
 
     /// The lowest mount of each tree in the pod's folder or its parked volumes.
     pub fn volume_trees(&self, pod: &Pod) -> Vec<&Mount> {
-        self.pod_dirs(pod).iter().flat_map(|(home, _)| self.mounts.trees_within(home)).collect()
+        self.pod_dirs(pod)
+            .iter()
+            .flat_map(|(home, _)| self.mounts.trees_within(home))
+            .collect()
     }
 
     /// The trees that the runtime mounted for the pod's tasks.
     pub fn runtime_trees(&self, pod: &Pod) -> Vec<&Mount> {
-        let own = pod.tasks.iter().flat_map(|task| [&task.rootfs, &task.shm, &task.image_volumes]).flatten();
+        let own = pod
+            .tasks
+            .iter()
+            .flat_map(|task| [&task.rootfs, &task.shm, &task.image_volumes])
+            .flatten();
         let paths = own.chain(pod.tasks.iter().filter_map(|task| task.netns_path()));
-        paths.flat_map(|path| self.mounts.trees_within(path)).collect()
+        paths
+            .flat_map(|path| self.mounts.trees_within(path))
+            .collect()
     }
 
     pub fn block_device_trees(&self, pod: &Pod) -> Vec<&Mount> {
-        pod.block_devices.iter().flat_map(|device| self.mounts.trees_within(&device.path)).collect()
+        pod.block_devices
+            .iter()
+            .flat_map(|device| self.mounts.trees_within(&device.path))
+            .collect()
     }
 
     /// Those of its volumes, under every name, and those of its tasks.
@@ -176,8 +199,11 @@ impl Snapshot {
         let mut trees = Vec::new();
         for (home, _) in self.pod_dirs(pod) {
             for (folder, alias) in &self.aliases {
-                let Ok(below) = home.strip_prefix(folder) else { continue };
-                let original = |copy: &Mount| folder.join(copy.point.strip_prefix(alias).unwrap_or(alias));
+                let Ok(below) = home.strip_prefix(folder) else {
+                    continue;
+                };
+                let original =
+                    |copy: &Mount| folder.join(copy.point.strip_prefix(alias).unwrap_or(alias));
                 let copies = self.mounts.trees_within(&alias.join(below));
                 trees.extend(copies.into_iter().map(|copy| (copy, original(copy))));
             }
@@ -188,14 +214,24 @@ impl Snapshot {
     /// The pod's mounts that can die or hang, as far as they are known: those in its folder, their copies elsewhere,
     /// and its containers' own.
     pub fn remote_mounts<'a>(&'a self, pod: &'a Pod) -> Vec<(Option<&'a Namespace>, &'a Mount)> {
-        let on_host = self.all_trees(pod).flat_map(|base| self.mounts.unmount_order(base).into_iter().rev());
-        let others = Inspected::check(self, pod).into_iter().flat_map(|seen| seen.inside().chain(seen.copies()));
+        let on_host = self
+            .all_trees(pod)
+            .flat_map(|base| self.mounts.unmount_order(base).into_iter().rev());
+        let others = Inspected::check(self, pod)
+            .into_iter()
+            .flat_map(|seen| seen.inside().chain(seen.copies()));
         let others = others.map(|(namespace, mount)| (Some(namespace), mount));
-        on_host.map(|mount| (None, mount)).chain(others).filter(|(_, mount)| mount.is_remote()).collect()
+        on_host
+            .map(|mount| (None, mount))
+            .chain(others)
+            .filter(|(_, mount)| mount.is_remote())
+            .collect()
     }
 
     pub fn health(&self, mount: &Mount) -> Option<Health> {
-        mount.is_remote().then(|| self.health.get(&mount.into()).copied())?
+        mount
+            .is_remote()
+            .then(|| self.health.get(&mount.into()).copied())?
     }
 
     /// Another mount of the same network filesystem that is here to stay. Unwritten pages belong to the filesystem,
@@ -205,16 +241,30 @@ impl Snapshot {
             pod.relative(&other.point).is_some()
                 || pod.tasks.iter().any(|task| task.owns(&other.point))
                 || other.point.starts_with(&self.layout.store)
-                || other.pod_uids().any(|uid| self.terminating_users.contains_key(uid))
+                || other
+                    .pod_uids()
+                    .any(|uid| self.terminating_users.contains_key(uid))
         };
         let lasts = |other: &&Mount| other.device == mount.device && !is_terminating(other);
-        mount.is_network().then(|| self.mounts.all().iter().find(lasts))?
+        mount
+            .is_network()
+            .then(|| self.mounts.all().iter().find(lasts))?
     }
 
     /// Whether the mount shows the filesystem of `/`, of the kubelet's root or of its pods, which nobody will detach.
     pub fn is_host_filesystem(&self, mount: &Mount) -> bool {
-        let own = |dir| self.mounts.resolve(dir).is_some_and(|own| own.device == mount.device);
-        !mount.is_remote() && self.layout.root.ancestors().chain([&*self.layout.pods]).any(own)
+        let own = |dir| {
+            self.mounts
+                .resolve(dir)
+                .is_some_and(|own| own.device == mount.device)
+        };
+        !mount.is_remote()
+            && self
+                .layout
+                .root
+                .ancestors()
+                .chain([&*self.layout.pods])
+                .any(own)
     }
 }
 
@@ -224,11 +274,16 @@ impl Pod {
         let mut parts = path.iter();
         while let Some(part) = parts.next() {
             let rest = parts.as_path();
-            if part == self.id.uid.as_str() && (rest.starts_with("volumes") || rest.starts_with("volume-subpaths")) {
+            if part == self.id.uid.as_str()
+                && (rest.starts_with("volumes") || rest.starts_with("volume-subpaths"))
+            {
                 return Some(rest.into());
             }
             if part.as_encoded_bytes().starts_with(self.id.uid.as_bytes())
-                && let Some(parked) = self.parked.iter().find(|parked| part == parked.name().as_str())
+                && let Some(parked) = self
+                    .parked
+                    .iter()
+                    .find(|parked| part == parked.name().as_str())
             {
                 return Some(parked.relative().join(rest));
             }

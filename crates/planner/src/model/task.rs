@@ -44,13 +44,17 @@ impl Task {
 
     /// Whether `path` is at or below its rootfs, shm or netns, under whatever name their folders have there.
     pub fn owns(&self, path: &Path) -> bool {
-        path.iter().any(|part| self.names().any(|name| name == part))
+        path.iter()
+            .any(|part| self.names().any(|name| name == part))
     }
 
     /// The parts of those paths that only this task has. Docker and CRI-O name a rootfs by its layer.
     pub fn names(&self) -> impl Iterator<Item = &OsStr> {
-        let layer =
-            self.rootfs.as_ref().and_then(|rootfs| rootfs.parent()?.file_name()).filter(|name| name.len() >= 32);
+        let layer = self
+            .rootfs
+            .as_ref()
+            .and_then(|rootfs| rootfs.parent()?.file_name())
+            .filter(|name| name.len() >= 32);
         let netns = self.netns.as_ref().and_then(|netns| netns.path.file_name());
         [Some(self.id.as_ref()), layer, netns].into_iter().flatten()
     }
@@ -61,22 +65,37 @@ impl Task {
 
     /// The PID of its first process, if that was seen.
     pub fn pid(&self) -> Option<i32> {
-        if let Known::Is(InitProcess::Present(pid)) = self.init { Some(pid) } else { None }
+        if let Known::Is(InitProcess::Present(pid)) = self.init {
+            Some(pid)
+        } else {
+            None
+        }
     }
 
     /// Its cgroups are named by its ID.
     pub fn is_in(&self, cgroup: &Cgroup) -> bool {
-        cgroup.path.iter().any(|name| name.to_str().is_some_and(|name| name.contains(&self.id)))
+        cgroup
+            .path
+            .iter()
+            .any(|name| name.to_str().is_some_and(|name| name.contains(&self.id)))
     }
 
     /// A sandbox that containerd could not load at its restart is listed as ended. Only its error tells otherwise.
     pub fn is_unended(&self) -> bool {
-        let is_unknown = self.stop.error.as_ref().is_some_and(|error| error.text.contains("SANDBOX_UNKNOWN"));
+        let is_unknown = self
+            .stop
+            .error
+            .as_ref()
+            .is_some_and(|error| error.text.contains("SANDBOX_UNKNOWN"));
         self.state != TaskState::Ended || is_unknown
     }
 
     pub fn failed_on(&self, kind: StopErrorKind) -> Option<&str> {
-        self.stop.error.as_ref().filter(|error| error.kind == kind).map(|error| error.text.as_str())
+        self.stop
+            .error
+            .as_ref()
+            .filter(|error| error.kind == kind)
+            .map(|error| error.text.as_str())
     }
 }
 
@@ -142,7 +161,10 @@ impl RuntimeError {
     pub fn new(kind: StopErrorKind, message: &str) -> Self {
         const LONGEST: usize = 600;
         let message = message.trim_end();
-        Self { kind, text: printable(&message.as_bytes()[message.len().saturating_sub(LONGEST)..]) }
+        Self {
+            kind,
+            text: printable(&message.as_bytes()[message.len().saturating_sub(LONGEST)..]),
+        }
     }
 }
 

@@ -18,7 +18,9 @@ pub fn printable(bytes: impl AsRef<[u8]>) -> String {
     };
     for chunk in bytes.as_ref().utf8_chunks() {
         for c in chunk.valid().chars() {
-            if c.is_control() || matches!(c, '\\' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            if c.is_control()
+                || matches!(c, '\\' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+            {
                 escape(&mut text, c.encode_utf8(&mut [0; 4]).as_bytes());
             } else {
                 text.push(c);
@@ -31,7 +33,10 @@ pub fn printable(bytes: impl AsRef<[u8]>) -> String {
 
 /// Operators paste the commands that they are shown, so those never hold a character that a shell would read.
 pub fn is_plain_word(word: &str) -> bool {
-    !word.starts_with(['-', '~']) && word.chars().all(|c| c.is_ascii_alphanumeric() || "-./_~".contains(c))
+    !word.starts_with(['-', '~'])
+        && word
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-./_~".contains(c))
 }
 
 /// Undoes [`printable`].
@@ -39,7 +44,10 @@ pub fn unescape(text: &str) -> Vec<u8> {
     let mut parts = text.split("\\x");
     let mut bytes = parts.next().unwrap_or_default().as_bytes().to_vec();
     for part in parts {
-        match part.split_at_checked(2).and_then(|(hex, rest)| Some((u8::from_str_radix(hex, 16).ok()?, rest))) {
+        match part
+            .split_at_checked(2)
+            .and_then(|(hex, rest)| Some((u8::from_str_radix(hex, 16).ok()?, rest)))
+        {
             Some((byte, rest)) => bytes.extend([byte].iter().chain(rest.as_bytes())),
             None => bytes.extend(b"\\x".iter().chain(part.as_bytes())),
         }
@@ -55,7 +63,11 @@ pub struct NodePath(PathBuf);
 impl NodePath {
     pub fn join(&self, tail: impl AsRef<Path>) -> Self {
         let tail = tail.as_ref();
-        if tail.as_os_str().is_empty() { self.clone() } else { Self(self.0.join(tail)) }
+        if tail.as_os_str().is_empty() {
+            self.clone()
+        } else {
+            Self(self.0.join(tail))
+        }
     }
 
     pub fn bytes(&self) -> &[u8] {

@@ -15,7 +15,9 @@ use engine::config::Settings;
 const LIMIT: Duration = Duration::from_secs(10);
 
 async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::time::timeout(LIMIT, work).await.unwrap_or_else(|_| Err(anyhow!("no answer in {LIMIT:?}")))
+    tokio::time::timeout(LIMIT, work)
+        .await
+        .unwrap_or_else(|_| Err(anyhow!("no answer in {LIMIT:?}")))
 }
 
 /// Returns the outcomes for the server and for the rights.
@@ -31,21 +33,31 @@ pub async fn examine(settings: &Settings) -> (Outcome, Outcome) {
         Err(error) => {
             let fix = "point --kubeconfig at the kubelet's own, or bring the API server back; until then no volume \
                        is repaired";
-            let detail = format!("cannot reach it through {}: {}", settings.kubeconfig.display(), brief(&error));
+            let detail = format!(
+                "cannot reach it through {}: {}",
+                settings.kubeconfig.display(),
+                brief(&error)
+            );
             return (fail(detail, fix), skip("needs the API server"));
         }
     };
-    let server = match in_time(async { Ok(Api::<Node>::all(client.clone()).get(name).await?) }).await {
-        Ok(node) if apiserver::is_ready(&node) => ok(format!("node {name} is Ready")),
-        Ok(_) => fail(format!("node {name} is not Ready"), format!("see `kubectl describe node {name}`")),
-        Err(error) => fail(
-            format!("cannot read node {name}: {}", brief(&error)),
-            "set --node-name to this node's name in `kubectl get nodes`",
-        ),
-    };
+    let server =
+        match in_time(async { Ok(Api::<Node>::all(client.clone()).get(name).await?) }).await {
+            Ok(node) if apiserver::is_ready(&node) => ok(format!("node {name} is Ready")),
+            Ok(_) => fail(
+                format!("node {name} is not Ready"),
+                format!("see `kubectl describe node {name}`"),
+            ),
+            Err(error) => fail(
+                format!("cannot read node {name}: {}", brief(&error)),
+                "set --node-name to this node's name in `kubectl get nodes`",
+            ),
+        };
     let fix = "use the kubelet's own kubeconfig with this node's name, or grant these rights to the user in it";
     let rights = match in_time(missing_rights(client, name)).await {
-        Ok(missing) if missing.is_empty() => ok("may watch this node's pods, write events and set its condition"),
+        Ok(missing) if missing.is_empty() => {
+            ok("may watch this node's pods, write events and set its condition")
+        }
         Ok(missing) => fail(format!("may not {}", missing.join(", ")), fix),
         Err(error) => fail(format!("cannot ask for its rights: {}", brief(&error)), fix),
     };
@@ -55,16 +67,33 @@ pub async fn examine(settings: &Settings) -> (Outcome, Outcome) {
 async fn missing_rights(client: Client, node: &str) -> Result<Vec<&'static str>> {
     let own_pods = json!({"rawSelector": format!("spec.nodeName={node}")});
     let needed: [(&str, Value); 4] = [
-        ("list pods", json!({"verb": "list", "resource": "pods", "fieldSelector": own_pods})),
-        ("watch pods", json!({"verb": "watch", "resource": "pods", "fieldSelector": own_pods})),
-        ("create events", json!({"verb": "create", "resource": "events"})),
-        ("patch nodes/status", json!({"verb": "patch", "resource": "nodes", "subresource": "status", "name": node})),
+        (
+            "list pods",
+            json!({"verb": "list", "resource": "pods", "fieldSelector": own_pods}),
+        ),
+        (
+            "watch pods",
+            json!({"verb": "watch", "resource": "pods", "fieldSelector": own_pods}),
+        ),
+        (
+            "create events",
+            json!({"verb": "create", "resource": "events"}),
+        ),
+        (
+            "patch nodes/status",
+            json!({"verb": "patch", "resource": "nodes", "subresource": "status", "name": node}),
+        ),
     ];
     let reviews = Api::<SelfSubjectAccessReview>::all(client);
     let mut missing = Vec::new();
     for (right, attributes) in needed {
         let review = serde_json::from_value(json!({"spec": {"resourceAttributes": attributes}}))?;
-        if !reviews.create(&Default::default(), &review).await?.status.is_some_and(|status| status.allowed) {
+        if !reviews
+            .create(&Default::default(), &review)
+            .await?
+            .status
+            .is_some_and(|status| status.allowed)
+        {
             missing.push(right);
         }
     }

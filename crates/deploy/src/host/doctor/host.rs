@@ -16,7 +16,11 @@ use engine::service::Record;
 use engine::store::{AgentStatus, ProxyStatus, gate};
 
 pub fn privileges() -> Outcome {
-    if nix::unistd::geteuid().is_root() { ok("running as root") } else { fail("not running as root", "use sudo") }
+    if nix::unistd::geteuid().is_root() {
+        ok("running as root")
+    } else {
+        fail("not running as root", "use sudo")
+    }
 }
 
 fn namespace_of(process: impl std::fmt::Display) -> Option<PathBuf> {
@@ -24,20 +28,29 @@ fn namespace_of(process: impl std::fmt::Display) -> Option<PathBuf> {
 }
 
 pub async fn mount_namespace(settings: &Settings, service: Option<&Record>) -> Outcome {
-    let Ok(runtime) = cri::Client::new(&settings.runtime_socket).runtime_pid().await else {
+    let Ok(runtime) = cri::Client::new(&settings.runtime_socket)
+        .runtime_pid()
+        .await
+    else {
         return skip("needs the runtime");
     };
     let elsewhere = "run it on the host itself, or through `nsenter --target 1 --mount --pid`";
     let Some(theirs) = namespace_of(runtime) else {
         return fail("the runtime's process cannot be seen from here", elsewhere);
     };
-    if service.and_then(|service| namespace_of(service.pid)).is_some_and(|ours| ours != theirs) {
+    if service
+        .and_then(|service| namespace_of(service.pid))
+        .is_some_and(|ours| ours != theirs)
+    {
         fail(
             "the service is outside the runtime's mount namespace, so it only relays",
             "take PrivateTmp, Protect* and the like out of `systemctl cat cri-janitor`, and restart it",
         )
     } else if namespace_of("self") != Some(theirs) {
-        fail("this command runs outside the runtime's mount namespace", elsewhere)
+        fail(
+            "this command runs outside the runtime's mount namespace",
+            elsewhere,
+        )
     } else {
         ok("the same as the runtime's")
     }
@@ -47,14 +60,25 @@ pub fn mount_propagation(settings: &Settings, kubelet: Option<&Kubelet>) -> Outc
     let root = settings.kubelet_root.display();
     let mounts = match mountinfo::own() {
         Ok(mounts) => mounts,
-        Err(error) => return warn(error.to_string(), "look for a pod whose mounts keep doubling"),
+        Err(error) => {
+            return warn(
+                error.to_string(),
+                "look for a pod whose mounts keep doubling",
+            );
+        }
     };
     let mount_of = |folder: &Path| mounts.get(mount_behind(folder).ok()?);
-    let Some(mount) = mount_of(&settings.kubelet_root) else { return skip("needs the kubelet's root folder") };
+    let Some(mount) = mount_of(&settings.kubelet_root) else {
+        return skip("needs the kubelet's root folder");
+    };
     if mount.shared.is_none() {
         return fail(
-            format!("{root} is on a mount that is not shared, so unmounts do not reach CSI drivers"),
-            format!("run `mount --make-rshared \"$(findmnt -no TARGET -T {root})\"`, at each boot too"),
+            format!(
+                "{root} is on a mount that is not shared, so unmounts do not reach CSI drivers"
+            ),
+            format!(
+                "run `mount --make-rshared \"$(findmnt -no TARGET -T {root})\"`, at each boot too"
+            ),
         );
     }
     if mount_of(&settings.kubelet_root.join("pods")).is_some_and(|pods| pods != mount) {
@@ -79,22 +103,30 @@ pub fn guard(settings: &Settings) -> Outcome {
     }
     let has_a_proxy = ProxyStatus::current(&settings.run_dir()).is_some();
     let agent = AgentStatus::current(&settings.run_dir());
-    let trouble = agent.and_then(|agent| agent.guard_error).or_else(|| Some(Listener::new().err()?.to_string()));
+    let trouble = agent
+        .and_then(|agent| agent.guard_error)
+        .or_else(|| Some(Listener::new().err()?.to_string()));
     match trouble {
-        Some(why) if has_a_proxy => {
-            warn(format!("{why}, so volumes are parked only at a stop"), "use a newer node image")
-        }
-        Some(why) => {
-            fail(format!("{why}, so {RISK}"), "add the proxy, which parks volumes at a stop: `cri-janitor install`")
-        }
-        None => {
-            warn(format!("no gate runs, so {RISK}"), "run the agent or the proxy in repair mode, with repairs.park on")
-        }
+        Some(why) if has_a_proxy => warn(
+            format!("{why}, so volumes are parked only at a stop"),
+            "use a newer node image",
+        ),
+        Some(why) => fail(
+            format!("{why}, so {RISK}"),
+            "add the proxy, which parks volumes at a stop: `cri-janitor install`",
+        ),
+        None => warn(
+            format!("no gate runs, so {RISK}"),
+            "run the agent or the proxy in repair mode, with repairs.park on",
+        ),
     }
 }
 
 pub fn may_detach_mounts() -> Outcome {
-    match fs::read_to_string("/proc/sys/fs/may_detach_mounts").as_deref().map(str::trim) {
+    match fs::read_to_string("/proc/sys/fs/may_detach_mounts")
+        .as_deref()
+        .map(str::trim)
+    {
         Ok("0") => fail(
             "fs.may_detach_mounts is 0, so a mount that leaked into another namespace keeps its pod from going",
             "run `sysctl -w fs.may_detach_mounts=1`, and put that setting in /etc/sysctl.d",
@@ -105,10 +137,17 @@ pub fn may_detach_mounts() -> Outcome {
 }
 
 pub fn cgroups() -> Outcome {
-    let hierarchies =
-        [("/sys/fs/cgroup", CGROUP2_SUPER_MAGIC, "v2"), ("/sys/fs/cgroup/freezer", CGROUP_SUPER_MAGIC, "v1")];
+    let hierarchies = [
+        ("/sys/fs/cgroup", CGROUP2_SUPER_MAGIC, "v2"),
+        ("/sys/fs/cgroup/freezer", CGROUP_SUPER_MAGIC, "v1"),
+    ];
     for (path, magic, version) in hierarchies {
-        let Some(mount) = statfs(path).ok().filter(|mount| mount.filesystem_type() == magic) else { continue };
+        let Some(mount) = statfs(path)
+            .ok()
+            .filter(|mount| mount.filesystem_type() == magic)
+        else {
+            continue;
+        };
         if mount.flags().contains(FsFlags::ST_RDONLY) {
             let detail = format!("{path} is read-only, so a frozen pod cannot be thawed");
             return fail(detail, format!("run `mount -o remount,rw {path}`"));

@@ -45,19 +45,35 @@ pub struct Outcome {
 }
 
 fn ok(detail: impl Into<String>) -> Outcome {
-    Outcome { status: Verdict::Ok, detail: detail.into(), fix: None }
+    Outcome {
+        status: Verdict::Ok,
+        detail: detail.into(),
+        fix: None,
+    }
 }
 
 fn skip(detail: &str) -> Outcome {
-    Outcome { status: Verdict::Skip, detail: detail.into(), fix: None }
+    Outcome {
+        status: Verdict::Skip,
+        detail: detail.into(),
+        fix: None,
+    }
 }
 
 fn warn(detail: impl Into<String>, fix: impl Into<String>) -> Outcome {
-    Outcome { status: Verdict::Warn, detail: detail.into(), fix: Some(fix.into()) }
+    Outcome {
+        status: Verdict::Warn,
+        detail: detail.into(),
+        fix: Some(fix.into()),
+    }
 }
 
 fn fail(detail: impl Into<String>, fix: impl Into<String>) -> Outcome {
-    Outcome { status: Verdict::Fail, detail: detail.into(), fix: Some(fix.into()) }
+    Outcome {
+        status: Verdict::Fail,
+        detail: detail.into(),
+        fix: Some(fix.into()),
+    }
 }
 
 impl Check {
@@ -67,7 +83,15 @@ impl Check {
 
     /// With the other failures the proxy still relays and does some good, or installing it is the fix.
     pub fn forbids_install(&self) -> bool {
-        self.failed() && ["privileges", "config", "runtime", "mount-namespace", "kubelet-root"].contains(&self.name)
+        self.failed()
+            && [
+                "privileges",
+                "config",
+                "runtime",
+                "mount-namespace",
+                "kubelet-root",
+            ]
+            .contains(&self.name)
     }
 }
 
@@ -78,20 +102,27 @@ pub async fn examine(args: &Config) -> Vec<Check> {
                 None => ok(mode(&settings)),
                 // An installation would write over what it holds.
                 Some(trouble) if settings.source.is_partial() => fail(trouble, "correct the file"),
-                Some(trouble) => warn(trouble, "put the file back, or run `cri-janitor install` to write it again"),
+                Some(trouble) => warn(
+                    trouble,
+                    "put the file back, or run `cri-janitor install` to write it again",
+                ),
             };
             (settings, outcome)
         }
         Err(error)
-            if error
-                .downcast_ref()
-                .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::PermissionDenied) =>
+            if error.downcast_ref().is_some_and(|error: &io::Error| {
+                error.kind() == io::ErrorKind::PermissionDenied
+            }) =>
         {
             (Settings::despite_errors(args), skip("needs root"))
         }
         Err(error) => {
-            let fix = "correct the file, then run `systemctl reload cri-janitor` if it is installed";
-            (Settings::despite_errors(args), fail(format!("{error:#}"), fix))
+            let fix =
+                "correct the file, then run `systemctl reload cri-janitor` if it is installed";
+            (
+                Settings::despite_errors(args),
+                fail(format!("{error:#}"), fix),
+            )
         }
     };
     if !nix::unistd::geteuid().is_root() {
@@ -102,8 +133,11 @@ pub async fn examine(args: &Config) -> Vec<Check> {
     let service = Record::current();
     let kubelet = kubelet.as_ref();
     let service = service.as_ref();
-    let (runtime, proxy, (api_server, api_rights)) =
-        tokio::join!(path::runtime(&settings), path::proxy(&settings, kubelet, service), api::examine(&settings));
+    let (runtime, proxy, (api_server, api_rights)) = tokio::join!(
+        path::runtime(&settings),
+        path::proxy(&settings, kubelet, service),
+        api::examine(&settings)
+    );
     let others = [
         runtime,
         proxy,
@@ -122,18 +156,24 @@ pub async fn examine(args: &Config) -> Vec<Check> {
 }
 
 fn checks(config: Outcome, others: [Outcome; NEED_ROOT.len()]) -> Vec<Check> {
-    let all =
-        [("privileges", host::privileges()), ("config", config)].into_iter().chain(NEED_ROOT.into_iter().zip(others));
+    let all = [("privileges", host::privileges()), ("config", config)]
+        .into_iter()
+        .chain(NEED_ROOT.into_iter().zip(others));
     all.map(|(name, outcome)| Check { name, outcome }).collect()
 }
 
 /// A flag, or a file that the service has not read, can make the running one another than the file's.
 fn mode(settings: &Settings) -> String {
     let proxy = ProxyStatus::current(&settings.run_dir()).map(|proxy| ("proxy", proxy.mode));
-    let running = proxy.or_else(|| Some(("agent", AgentStatus::current(&settings.run_dir())?.mode)));
+    let running =
+        proxy.or_else(|| Some(("agent", AgentStatus::current(&settings.run_dir())?.mode)));
     match (running, settings.policy.mode) {
         (None, mode) => format!("mode {mode}"),
-        (Some((who, running)), mode) if running == mode => format!("mode {mode}, in which the {who} runs"),
-        (Some((who, running)), mode) => format!("the {who} runs in mode {running}, though these settings say {mode}"),
+        (Some((who, running)), mode) if running == mode => {
+            format!("mode {mode}, in which the {who} runs")
+        }
+        (Some((who, running)), mode) => {
+            format!("the {who} runs in mode {running}, though these settings say {mode}")
+        }
     }
 }

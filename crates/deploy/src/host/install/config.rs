@@ -9,7 +9,10 @@ use engine::kubelet::endpoint_of;
 use planner::model::Mode;
 
 pub fn parse(config: &str) -> Result<toml::Table> {
-    config.trim_start_matches('\u{feff}').parse().context("the config file is not TOML")
+    config
+        .trim_start_matches('\u{feff}')
+        .parse()
+        .context("the config file is not TOML")
 }
 
 /// The service takes no flags, so each flag becomes a key. A first installation observes.
@@ -18,10 +21,15 @@ pub fn with_flags(config: &str, args: &Config) -> Result<String> {
     let text = |path: Option<PathBuf>| path.map(|path| path.display().to_string());
     let duration = |duration| humantime::format_duration(duration).to_string();
     let table = parse(config)?;
-    let mode = args.mode.or((!table.contains_key("mode")).then_some(Mode::Observe));
+    let mode = args
+        .mode
+        .or((!table.contains_key("mode")).then_some(Mode::Observe));
     let values = [
         ("mode", mode.map(|mode| mode.to_string())),
-        ("runtime-endpoint", args.runtime_endpoint.as_deref().map(endpoint_of)),
+        (
+            "runtime-endpoint",
+            args.runtime_endpoint.as_deref().map(endpoint_of),
+        ),
         ("listen", args.listen.as_deref().map(endpoint_of)),
         ("kubeconfig", text(path(&args.kubeconfig)?)),
         ("node-name", args.node_name.clone()),
@@ -29,11 +37,16 @@ pub fn with_flags(config: &str, args: &Config) -> Result<String> {
         ("state-dir", text(path(&args.state_dir)?)),
         ("patience", args.patience.map(duration)),
         ("status-timeout", args.status_timeout.map(duration)),
-        ("metrics-address", args.metrics_address.map(|address| address.to_string())),
+        (
+            "metrics-address",
+            args.metrics_address.map(|address| address.to_string()),
+        ),
     ];
     let mut config = config.to_owned();
     for (key, value) in values {
-        if let Some(value) = value.filter(|value| table.get(key).and_then(toml::Value::as_str) != Some(value)) {
+        if let Some(value) =
+            value.filter(|value| table.get(key).and_then(toml::Value::as_str) != Some(value))
+        {
             set(&mut config, key, value)?;
         }
     }
@@ -43,7 +56,11 @@ pub fn with_flags(config: &str, args: &Config) -> Result<String> {
 fn set(config: &mut String, key: &str, value: String) -> Result<()> {
     let start = config.len() - config.trim_start_matches('\u{feff}').len();
     let value = toml::Value::String(value).to_string();
-    match toml::de::DeTable::parse(&config[start..])?.get_ref().get(key).map(toml::Spanned::span) {
+    match toml::de::DeTable::parse(&config[start..])?
+        .get_ref()
+        .get(key)
+        .map(toml::Spanned::span)
+    {
         Some(old) => config.replace_range(start + old.start..start + old.end, &value),
         // At the end it could land inside a table.
         None => config.insert_str(start, &format!("{key} = {value}\n")),
@@ -57,16 +74,28 @@ mod tests {
 
     #[test]
     fn a_first_installation_observes_and_a_later_one_keeps_the_mode() {
-        assert_eq!(with_flags("", &Config::default()).unwrap(), "mode = \"observe\"\n");
-        assert_eq!(with_flags("mode = 'force'", &Config::default()).unwrap(), "mode = 'force'");
+        assert_eq!(
+            with_flags("", &Config::default()).unwrap(),
+            "mode = \"observe\"\n"
+        );
+        assert_eq!(
+            with_flags("mode = 'force'", &Config::default()).unwrap(),
+            "mode = 'force'"
+        );
     }
 
     #[test]
     fn comments_and_tables_stay() {
-        let args = Config { mode: Some(Mode::Repair), node_name: Some("a\"b".into()), ..Config::default() };
-        let edited = with_flags("\u{feff}# ours\r\nmode = 'observe' # for now\r\n[repairs]\r\nthaw = false\r\n", &args);
-        let expected =
-            "\u{feff}node-name = 'a\"b'\n# ours\r\nmode = \"repair\" # for now\r\n[repairs]\r\nthaw = false\r\n";
+        let args = Config {
+            mode: Some(Mode::Repair),
+            node_name: Some("a\"b".into()),
+            ..Config::default()
+        };
+        let edited = with_flags(
+            "\u{feff}# ours\r\nmode = 'observe' # for now\r\n[repairs]\r\nthaw = false\r\n",
+            &args,
+        );
+        let expected = "\u{feff}node-name = 'a\"b'\n# ours\r\nmode = \"repair\" # for now\r\n[repairs]\r\nthaw = false\r\n";
         assert_eq!(edited.unwrap(), expected);
     }
 }

@@ -52,7 +52,10 @@ fn say(step: impl std::fmt::Display) {
 
 fn ensure_host() -> Result<()> {
     ensure!(nix::unistd::geteuid().is_root(), "this needs root");
-    ensure!(sd_notify::booted()?, "this needs systemd, which is not running here");
+    ensure!(
+        sd_notify::booted()?,
+        "this needs systemd, which is not running here"
+    );
     Ok(())
 }
 
@@ -66,16 +69,22 @@ pub async fn install(args: &Config, options: &Options) -> Result<()> {
     let args = plan::complete_args(args)?;
     consult_doctor(&doctor::examine(&args).await)?;
     let plan = plan::make(&args, options)?;
-    let changes = !(plan.changes.is_empty() && plan.kubelet_edits.is_empty() && is_serving(&plan).await);
+    let changes =
+        !(plan.changes.is_empty() && plan.kubelet_edits.is_empty() && is_serving(&plan).await);
     let Some(lock) = lock else {
         describe(&plan, changes);
         return Ok(());
     };
     if changes {
-        rehearse(&plan).await.context("the new binary does not relay, so nothing was changed")?;
+        rehearse(&plan)
+            .await
+            .context("the new binary does not relay, so nothing was changed")?;
         say("The new binary relays");
     } else if !undo::is_armed() {
-        say(format!("Already installed, in {} mode", plan.settings.policy.mode));
+        say(format!(
+            "Already installed, in {} mode",
+            plan.settings.policy.mode
+        ));
         return Ok(());
     }
 
@@ -85,13 +94,26 @@ pub async fn install(args: &Config, options: &Options) -> Result<()> {
         }
         Mark::Trial.set(options.trial)?;
         say("Waiting for the node to be healthy");
-        health::await_healthy(&plan.settings, !options.service_only, options.timeout, undo::ensure_armed).await?;
-        if options.trial { undo::ensure_armed() } else { undo::disarm(&lock) }
+        health::await_healthy(
+            &plan.settings,
+            !options.service_only,
+            options.timeout,
+            undo::ensure_armed,
+        )
+        .await?;
+        if options.trial {
+            undo::ensure_armed()
+        } else {
+            undo::disarm(&lock)
+        }
     };
     if let Err(error) = attempt.await {
         say(format!("Reverting, because {error:#}"));
         undo::revert(&format!("{error:#}")).await?;
-        bail!("the installation was reverted: {}", undo::reverted().unwrap_or_else(|| format!("{error:#}")));
+        bail!(
+            "the installation was reverted: {}",
+            undo::reverted().unwrap_or_else(|| format!("{error:#}"))
+        );
     }
     say(format!("Installed, in {} mode", plan.settings.policy.mode));
     Ok(())
@@ -99,12 +121,25 @@ pub async fn install(args: &Config, options: &Options) -> Result<()> {
 
 fn consult_doctor(checks: &[Check]) -> Result<()> {
     let line = |check: &Check| {
-        format!("{}: {}. Fix: {}", check.name, check.outcome.detail, check.outcome.fix.as_deref().unwrap_or_default())
+        format!(
+            "{}: {}. Fix: {}",
+            check.name,
+            check.outcome.detail,
+            check.outcome.fix.as_deref().unwrap_or_default()
+        )
     };
-    let (fatal, others): (Vec<_>, Vec<_>) = checks.iter().partition(|check| check.forbids_install());
+    let (fatal, others): (Vec<_>, Vec<_>) =
+        checks.iter().partition(|check| check.forbids_install());
     let fatal: Vec<_> = fatal.into_iter().map(line).collect();
-    ensure!(fatal.is_empty(), "doctor found the node unfit, so nothing was changed:\n{}", fatal.join("\n"));
-    for check in others.iter().filter(|check| check.outcome.status == Verdict::Fail) {
+    ensure!(
+        fatal.is_empty(),
+        "doctor found the node unfit, so nothing was changed:\n{}",
+        fatal.join("\n")
+    );
+    for check in others
+        .iter()
+        .filter(|check| check.outcome.status == Verdict::Fail)
+    {
         say(line(check));
     }
     Ok(())
@@ -113,7 +148,10 @@ fn consult_doctor(checks: &[Check]) -> Result<()> {
 /// Whether the service is enabled and makes repairs, with the binary that is on the disk.
 async fn is_serving(plan: &Plan) -> bool {
     let program = |service: Record| std::fs::read_link(format!("/proc/{}/exe", service.pid)).ok();
-    Record::current().filter(|service| service.relay_only.is_none()).and_then(program).is_some_and(|path| path.exists())
+    Record::current()
+        .filter(|service| service.relay_only.is_none())
+        .and_then(program)
+        .is_some_and(|path| path.exists())
         && systemctl::is_enabled(SERVICE).unwrap_or(false)
         && health::probe(&plan.settings.listen).await.is_ok()
 }
@@ -125,11 +163,23 @@ fn describe(plan: &Plan, changes: bool) {
     }
     say("Would try the binary on a socket of its own, and arm the revert timer");
     for change in &plan.changes {
-        say(format!("Would {} {}", if change.content.is_some() { "write" } else { "remove" }, change.path.display()));
+        say(format!(
+            "Would {} {}",
+            if change.content.is_some() {
+                "write"
+            } else {
+                "remove"
+            },
+            change.path.display()
+        ));
     }
     say(format!("Would start {SERVICE} in {mode} mode"));
     for edit in &plan.kubelet_edits {
-        say(format!("Would name {} in {}", plan.settings.listen.display(), edit.path.display()));
+        say(format!(
+            "Would name {} in {}",
+            plan.settings.listen.display(),
+            edit.path.display()
+        ));
     }
     if !plan.kubelet_edits.is_empty() {
         say(format!("Would restart {}", plan.kubelet_unit));
@@ -145,14 +195,33 @@ async fn rehearse(plan: &Plan) -> Result<()> {
     }
     let outcome = relay_once(if in_place { &plan.binary } else { &copy }, &plan.settings).await;
     files::remove(REHEARSAL_SOCKET)?;
-    if in_place { outcome } else { outcome.and(files::remove(copy)) }
+    if in_place {
+        outcome
+    } else {
+        outcome.and(files::remove(copy))
+    }
 }
 
 async fn relay_once(binary: &Path, settings: &Settings) -> Result<()> {
     // With no kubeconfig and no kubelet root it sees no pod, so it changes nothing and reports nothing.
     let mut proxy = tokio::process::Command::new(binary)
-        .args(["serve", "--listen", REHEARSAL_SOCKET, "--mode", "observe", "--metrics-address", ":0"])
-        .args(["--config", "/dev/null", "--kubeconfig", "/dev/null", "--kubelet-root", "/nonexistent"])
+        .args([
+            "serve",
+            "--listen",
+            REHEARSAL_SOCKET,
+            "--mode",
+            "observe",
+            "--metrics-address",
+            ":0",
+        ])
+        .args([
+            "--config",
+            "/dev/null",
+            "--kubeconfig",
+            "/dev/null",
+            "--kubelet-root",
+            "/nonexistent",
+        ])
         .arg("--runtime-endpoint")
         .arg(&settings.runtime_socket)
         .env_remove("NOTIFY_SOCKET")
@@ -172,8 +241,14 @@ async fn relay_once(binary: &Path, settings: &Settings) -> Result<()> {
 
 async fn await_relay(socket: &Path, limit: Duration) -> Result<()> {
     let deadline = Instant::now() + limit;
-    let often = ConstantBuilder::new().with_delay(Duration::from_millis(100)).without_max_times();
-    (|| health::probe(socket)).retry(often).when(|_| Instant::now() < deadline).await.map(drop)
+    let often = ConstantBuilder::new()
+        .with_delay(Duration::from_millis(100))
+        .without_max_times();
+    (|| health::probe(socket))
+        .retry(often)
+        .when(|_| Instant::now() < deadline)
+        .await
+        .map(drop)
 }
 
 async fn apply(plan: &Plan, options: &Options) -> Result<()> {
@@ -182,7 +257,10 @@ async fn apply(plan: &Plan, options: &Options) -> Result<()> {
     undo::forget_revert()?;
     undo::arm(plan, options.timeout)?;
     Mark::ServiceOnly.set(options.service_only)?;
-    say(format!("Armed the timer that reverts after {} of ill health", humantime::Duration::from(options.timeout)));
+    say(format!(
+        "Armed the timer that reverts after {} of ill health",
+        humantime::Duration::from(options.timeout)
+    ));
 
     for change in &plan.changes {
         match &change.content {
@@ -191,7 +269,8 @@ async fn apply(plan: &Plan, options: &Options) -> Result<()> {
         }
     }
     // The file is whole, so the new process must not hold it against an earlier one.
-    engine::config::forget_saved_copy(&Config::default()).context("cannot remove the copy of the old config file")?;
+    engine::config::forget_saved_copy(&Config::default())
+        .context("cannot remove the copy of the old config file")?;
     systemctl::run(&["enable", "--no-reload", SERVICE])?;
     systemctl::run(&["daemon-reload"])?;
     // A reload fails no call, but needs a running proxy that still works.
@@ -221,7 +300,13 @@ pub async fn await_healthy(limit: Duration) -> Result<()> {
         sleep(Duration::from_millis(250)).await;
     }
     let settings = Settings::despite_errors(&Config::default());
-    let health = health::await_healthy(&settings, !Mark::ServiceOnly.is_set(), limit, undo::ensure_armed).await;
+    let health = health::await_healthy(
+        &settings,
+        !Mark::ServiceOnly.is_set(),
+        limit,
+        undo::ensure_armed,
+    )
+    .await;
     if !undo::is_armed() {
         return Ok(());
     }

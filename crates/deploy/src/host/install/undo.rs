@@ -49,7 +49,11 @@ impl Mark {
 
     pub fn set(self, on: bool) -> Result<()> {
         ensure_armed()?;
-        if on { files::write(self.path(), b"", 0o600) } else { files::remove(self.path()) }
+        if on {
+            files::write(self.path(), b"", 0o600)
+        } else {
+            files::remove(self.path())
+        }
     }
 }
 
@@ -94,7 +98,10 @@ pub(super) fn arm(plan: &Plan, limit: Duration) -> Result<()> {
     if !Path::new(UNDO).try_exists().context(UNDO)? {
         discard()?;
         fs::create_dir_all(DISCARDED).context(DISCARDED)?;
-        let before = [("was-running", systemctl::is_active(SOCKET)?), ("was-enabled", systemctl::is_enabled(SOCKET)?)];
+        let before = [
+            ("was-running", systemctl::is_active(SOCKET)?),
+            ("was-enabled", systemctl::is_enabled(SOCKET)?),
+        ];
         for (mark, _) in before.iter().filter(|(_, holds)| *holds) {
             files::write(Path::new(DISCARDED).join(mark), b"", 0o600)?;
         }
@@ -132,16 +139,22 @@ fn unit_path(unit: &str) -> PathBuf {
 /// Keeps the installation. Fails if the timer has already begun to revert it.
 pub fn disarm(_: &Lock) -> Result<()> {
     discard()?;
-    fs::rename(UNDO, DISCARDED).ok().context("the host's timer gave up on the installation")?;
+    fs::rename(UNDO, DISCARDED)
+        .ok()
+        .context("the host's timer gave up on the installation")?;
     systemctl::run(&["disable", "--no-reload", "--now", TIMER])?;
-    [unit_path(TIMER), unit_path(REVERT_SERVICE), SCRIPT.into()].iter().try_for_each(files::remove)?;
+    [unit_path(TIMER), unit_path(REVERT_SERVICE), SCRIPT.into()]
+        .iter()
+        .try_for_each(files::remove)?;
     systemctl::run(&["daemon-reload"])?;
     discard()
 }
 
 fn discard() -> Result<()> {
     list_folder(DISCARDED)?.iter().try_for_each(files::remove)?;
-    if_present(fs::remove_dir(DISCARDED)).map(drop).context(DISCARDED)
+    if_present(fs::remove_dir(DISCARDED))
+        .map(drop)
+        .context(DISCARDED)
 }
 
 /// Reverts an unconfirmed installation now, if there is one, and waits until that is done.
@@ -159,11 +172,15 @@ pub async fn revert(reason: &str) -> Result<()> {
     for _ in 0..2 {
         if is_reverting() {
             // A proxy that stops waits for this process's connections, which close only while its runtime turns.
-            started = tokio::task::spawn_blocking(|| systemctl::run(&["start", REVERT_SERVICE])).await?;
+            started =
+                tokio::task::spawn_blocking(|| systemctl::run(&["start", REVERT_SERVICE])).await?;
         }
     }
     if let Ok(why) = fs::read_to_string(Path::new(REVERTING).join("blocked")) {
-        bail!("the revert did not finish, and will be tried again. {}", why.trim());
+        bail!(
+            "the revert did not finish, and will be tried again. {}",
+            why.trim()
+        );
     }
     started?;
     if is_reverting() {

@@ -33,15 +33,32 @@ pub async fn uninstall(args: &Config, dry_run: bool) -> Result<()> {
         None
     });
     let (listen, runtime_socket) = (record.as_ref())
-        .map_or((&settings.listen, &settings.runtime_socket), |record| (&record.listen, &record.runtime_socket));
-    let made = record.as_ref().map(|record| record.kubelet_edits.as_slice()).unwrap_or_default();
+        .map_or((&settings.listen, &settings.runtime_socket), |record| {
+            (&record.listen, &record.runtime_socket)
+        });
+    let made = record
+        .as_ref()
+        .map(|record| record.kubelet_edits.as_slice())
+        .unwrap_or_default();
     let edits = endpoint::to_runtime(made, listen, runtime_socket)?;
-    let running = systemctl::is_active(SOCKET)? || systemctl::is_active(SERVICE)? || systemctl::is_enabled(SOCKET)?;
+    let running = systemctl::is_active(SOCKET)?
+        || systemctl::is_active(SERVICE)?
+        || systemctl::is_enabled(SOCKET)?;
     let may_be_connected = leaving::check(&edits, made, listen)? && running;
     // An earlier run may have been cut short between the edits and the restart.
     let restart = !edits.is_empty() || !made.is_empty() || may_be_connected;
-    let recorded_unit = record.as_ref().and_then(|record| record.kubelet_unit.clone());
-    let unit = if restart { Some(leaving::running_unit()?.or(recorded_unit).unwrap_or(KUBELET.into())) } else { None };
+    let recorded_unit = record
+        .as_ref()
+        .and_then(|record| record.kubelet_unit.clone());
+    let unit = if restart {
+        Some(
+            leaving::running_unit()?
+                .or(recorded_unit)
+                .unwrap_or(KUBELET.into()),
+        )
+    } else {
+        None
+    };
     let own_files = record.as_ref().map(own_files).unwrap_or_default();
     let Some(lock) = lock else {
         describe(&edits, running, unit.as_deref(), &own_files);
@@ -49,7 +66,12 @@ pub async fn uninstall(args: &Config, dry_run: bool) -> Result<()> {
     };
 
     // From here on, stopping halfway would leave the kubelet without a runtime.
-    let _ignored = [SignalKind::interrupt(), SignalKind::hangup(), SignalKind::terminate()].map(signal);
+    let _ignored = [
+        SignalKind::interrupt(),
+        SignalKind::hangup(),
+        SignalKind::terminate(),
+    ]
+    .map(signal);
     if undo::is_armed() {
         undo::disarm(&lock)?;
     }
@@ -64,13 +86,17 @@ pub async fn uninstall(args: &Config, dry_run: bool) -> Result<()> {
         && let Err(error) = restart_kubelet(unit, listen).await
     {
         if running {
-            systemctl::run(&["enable", "--now", SOCKET, SERVICE]).with_context(|| format!("{error:#}"))?;
-            bail!("{error:#}, so the proxy was started again. Correct that, restart the kubelet, and run this again");
+            systemctl::run(&["enable", "--now", SOCKET, SERVICE])
+                .with_context(|| format!("{error:#}"))?;
+            bail!(
+                "{error:#}, so the proxy was started again. Correct that, restart the kubelet, and run this again"
+            );
         }
         return Err(error);
     }
     stopped?;
-    restored.context("the proxy is out of the path, but volumes are still parked; run this again")?;
+    restored
+        .context("the proxy is out of the path, but volumes are still parked; run this again")?;
 
     gate::dismiss(&settings.run_dir()).context("cannot end the gate")?;
     if let Err(error) = offline::retire(&settings) {
@@ -96,7 +122,11 @@ pub async fn uninstall(args: &Config, dry_run: bool) -> Result<()> {
         return Ok(());
     }
     if !matches!(
-        timeout(Duration::from_secs(5), condition::remove(&settings.kubeconfig, &settings.node_name)).await,
+        timeout(
+            Duration::from_secs(5),
+            condition::remove(&settings.kubeconfig, &settings.node_name)
+        )
+        .await,
         Ok(Ok(()))
     ) {
         say("The API server did not answer, so the node keeps its last TeardownStuck condition");
@@ -107,9 +137,16 @@ pub async fn uninstall(args: &Config, dry_run: bool) -> Result<()> {
 
 /// The record goes last, so that a second run finds the rest.
 fn own_files(record: &InstallRecord) -> Vec<PathBuf> {
-    let untouched = files::read_text(DEFAULT_CONFIG).is_ok_and(|text| text.is_some() && text == record.own_config);
+    let untouched = files::read_text(DEFAULT_CONFIG)
+        .is_ok_and(|text| text.is_some() && text == record.own_config);
     let config = untouched.then(|| DEFAULT_CONFIG.into());
-    record.created.iter().cloned().chain(config).chain([INSTALL_RECORD.into()]).collect()
+    record
+        .created
+        .iter()
+        .cloned()
+        .chain(config)
+        .chain([INSTALL_RECORD.into()])
+        .collect()
 }
 
 fn describe(edits: &[Edit], running: bool, unit: Option<&str>, own_files: &[PathBuf]) {
@@ -133,7 +170,9 @@ async fn restart_kubelet(unit: &str, listen: &Path) -> Result<()> {
     super::unit::restart(unit)?;
     match leaving::confirm(listen).await? {
         true => say("Restarted the kubelet"),
-        false => say(format!("Restarted the kubelet, which does not come up: see `journalctl -u {unit}`")),
+        false => say(format!(
+            "Restarted the kubelet, which does not come up: see `journalctl -u {unit}`"
+        )),
     }
     Ok(())
 }
@@ -147,7 +186,10 @@ fn stop_service() -> Result<()> {
 
 /// For the revert script, which has stopped the proxy.
 pub async fn restore_parked() -> Result<()> {
-    ensure!(Record::current().is_none(), "{SERVICE} is running, and would park them again");
+    ensure!(
+        Record::current().is_none(),
+        "{SERVICE} is running, and would park them again"
+    );
     let settings = Settings::despite_errors(&Config::default());
     restore(&settings).await?;
     gate::dismiss(&settings.run_dir()).context("cannot end the gate")
@@ -156,7 +198,9 @@ pub async fn restore_parked() -> Result<()> {
 async fn restore(settings: &Settings) -> Result<()> {
     let own = settings.clone();
     let restore = tokio::task::spawn_blocking(move || offline::put_back_expected(&own));
-    let restored = timeout(RESTORE_LIMIT, restore).await.context("it took too long")???;
+    let restored = timeout(RESTORE_LIMIT, restore)
+        .await
+        .context("it took too long")???;
     for path in restored {
         say(format!("Put back {:?}", path.display()));
     }

@@ -11,12 +11,17 @@ use engine::store::files;
 /// The unit whose restart brings a new kubelet. Any other unit may merely have been where someone started it by hand.
 pub fn of(kubelet: &Kubelet) -> Result<Option<String>> {
     let cgroups = files::read_text(format!("/proc/{}/cgroup", kubelet.pid))?.unwrap_or_default();
-    let around: Vec<_> = cgroups.split(['/', '\n']).filter(|name| name.ends_with(".service")).collect();
+    let around: Vec<_> = cgroups
+        .split(['/', '\n'])
+        .filter(|name| name.ends_with(".service"))
+        .collect();
     if let Some(unit) = UNITS.into_iter().find(|unit| around.contains(unit)) {
         return Ok(Some(unit.into()));
     }
     for unit in around.into_iter().chain(UNITS) {
-        if systemctl::run(&["show", "--property=MainPID", "--value", unit])? == kubelet.pid.to_string() {
+        if systemctl::run(&["show", "--property=MainPID", "--value", unit])?
+            == kubelet.pid.to_string()
+        {
             return Ok(Some(unit.into()));
         }
     }
@@ -25,8 +30,16 @@ pub fn of(kubelet: &Kubelet) -> Result<Option<String>> {
 
 /// The unit's own file, its drop-ins and its environment files.
 pub fn files(unit: &str) -> Result<Vec<PathBuf>> {
-    let loaded = systemctl::run(&["show", "--property=FragmentPath,DropInPaths,EnvironmentFiles", unit])?;
-    Ok(loaded.split([' ', '=', '\n']).filter(|word| word.starts_with('/')).map(Into::into).collect())
+    let loaded = systemctl::run(&[
+        "show",
+        "--property=FragmentPath,DropInPaths,EnvironmentFiles",
+        unit,
+    ])?;
+    Ok(loaded
+        .split([' ', '=', '\n'])
+        .filter(|word| word.starts_with('/'))
+        .map(Into::into)
+        .collect())
 }
 
 /// An edit may have changed the unit itself.

@@ -56,7 +56,9 @@ impl Cluster {
             kubeconfig: settings.kubeconfig.clone(),
             node_name: settings.node_name.clone(),
             pod_folders: settings.kubelet_root.join("pods"),
-            link: tokio::sync::watch::Sender::new(Err("the API server has not answered yet".into())),
+            link: tokio::sync::watch::Sender::new(
+                Err("the API server has not answered yet".into()),
+            ),
             pods: Mutex::default(),
             listed: Arc::default(),
             drivers: Mutex::default(),
@@ -75,14 +77,20 @@ impl Cluster {
     pub async fn connect_once(&self) {
         let connected = async {
             let client = client::node_client(&self.0.kubeconfig, COMMAND_TIMEOUT).await?;
-            self.connect(&client, ListParams::default(), COMMAND_TIMEOUT).await.map(|_| client)
+            self.connect(&client, ListParams::default(), COMMAND_TIMEOUT)
+                .await
+                .map(|_| client)
         };
         self.set_link(connected.await);
     }
 
     /// With no API server nothing is known, whatever it said before.
     pub fn presence(&self, uid: &str) -> (ApiPresence, Option<Listed>) {
-        if self.0.link.borrow().is_err() { (ApiPresence::Unknown, None) } else { self.pods().presence(uid) }
+        if self.0.link.borrow().is_err() {
+            (ApiPresence::Unknown, None)
+        } else {
+            self.pods().presence(uid)
+        }
     }
 
     /// The deleted pods, some of which may have left no trace on the node.
@@ -100,8 +108,15 @@ impl Cluster {
             let is_unknown = self.presence(uid).0 == ApiPresence::Unknown;
             is_unknown && !self.pods().is_unreadable(uid)
         };
-        let unknown = || seen.iter().filter(is_unmentioned).cloned().collect::<Vec<_>>();
-        let Ok(client) = self.0.link.borrow().clone() else { return };
+        let unknown = || {
+            seen.iter()
+                .filter(is_unmentioned)
+                .cloned()
+                .collect::<Vec<_>>()
+        };
+        let Ok(client) = self.0.link.borrow().clone() else {
+            return;
+        };
         let asked = Instant::now();
         let list = async {
             let mut listed = self.0.listed.clone().lock_owned().await;
@@ -116,10 +131,17 @@ impl Cluster {
                     tokio::time::sleep_until(last + LIST_INTERVAL).await;
                 }
                 *listed = Some(Instant::now());
-                match cluster.list(&client, ListParams::default(), REQUEST_TIMEOUT).await {
+                match cluster
+                    .list(&client, ListParams::default(), REQUEST_TIMEOUT)
+                    .await
+                {
                     // A pod may have gone only just before the answer.
-                    Ok(list) => cluster.pods().mark_absent(unknown, &list, since + asked.elapsed()),
-                    Err(error) => tracing::debug!(error = format!("{error:#}"), "no consistent list"),
+                    Ok(list) => cluster
+                        .pods()
+                        .mark_absent(unknown, &list, since + asked.elapsed()),
+                    Err(error) => {
+                        tracing::debug!(error = format!("{error:#}"), "no consistent list")
+                    }
                 }
             });
             let _ = list.await;
@@ -136,39 +158,67 @@ impl Cluster {
 
     pub async fn csi_drivers(&self) -> Option<BTreeSet<String>> {
         let cached = || self.0.drivers.lock();
-        if let Some((_, drivers)) = cached().clone().filter(|(asked, _)| asked.elapsed() < DRIVERS_LAST) {
+        if let Some((_, drivers)) = cached()
+            .clone()
+            .filter(|(asked, _)| asked.elapsed() < DRIVERS_LAST)
+        {
             return Some(drivers);
         }
         let nodes = kube::Api::<CSINode>::all(self.0.link.borrow().clone().ok()?);
         // Typed decoding fails on the null that stands for no drivers.
-        let request =
-            kube::core::Request::new(nodes.resource_url()).get(&self.0.node_name, &Default::default()).ok()?;
-        let node: serde_json::Value = timeout(LIST_INTERVAL, nodes.into_client().request(request)).await.ok()?.ok()?;
+        let request = kube::core::Request::new(nodes.resource_url())
+            .get(&self.0.node_name, &Default::default())
+            .ok()?;
+        let node: serde_json::Value = timeout(LIST_INTERVAL, nodes.into_client().request(request))
+            .await
+            .ok()?
+            .ok()?;
         let drivers = node["spec"]["drivers"].as_array().into_iter().flatten();
-        let drivers: BTreeSet<_> = drivers.filter_map(|driver| Some(driver["name"].as_str()?.to_owned())).collect();
+        let drivers: BTreeSet<_> = drivers
+            .filter_map(|driver| Some(driver["name"].as_str()?.to_owned()))
+            .collect();
         *cached() = Some((Instant::now(), drivers.clone()));
         Some(drivers)
     }
 
     /// Returns the list's resource version.
-    async fn connect(&self, client: &kube::Client, params: ListParams, limit: Duration) -> Result<String> {
+    async fn connect(
+        &self,
+        client: &kube::Client,
+        params: ListParams,
+        limit: Duration,
+    ) -> Result<String> {
         let list = self.list(client, params, limit).await?;
-        in_time(limit, identity::check(client, &self.0.node_name, &self.0.pod_folders, &list)).await??;
+        in_time(
+            limit,
+            identity::check(client, &self.0.node_name, &self.0.pod_folders, &list),
+        )
+        .await??;
         let version = list.metadata.resource_version.clone();
         self.pods().replace(list);
         Ok(version)
     }
 
-    async fn list(&self, client: &kube::Client, params: ListParams, limit: Duration) -> Result<PodList> {
+    async fn list(
+        &self,
+        client: &kube::Client,
+        params: ListParams,
+        limit: Duration,
+    ) -> Result<PodList> {
         let request = kube::core::Request::new(pods::URL).list(&params.fields(&self.selector()))?;
         let list = in_time(limit, client.request::<PodList>(request)).await?;
         let list = list.with_context(|| format!("list the pods of node {:?}", self.0.node_name))?;
-        ensure!(list.is_whole(), "the API server's answer is no whole list of pods");
+        ensure!(
+            list.is_whole(),
+            "the API server's answer is no whole list of pods"
+        );
         Ok(list)
     }
 
     fn set_link(&self, link: Result<kube::Client>) {
-        self.0.link.send_modify(|current| *current = link.map_err(|error| brief(&error)));
+        self.0
+            .link
+            .send_modify(|current| *current = link.map_err(|error| brief(&error)));
     }
 
     fn selector(&self) -> String {
@@ -181,5 +231,7 @@ impl Cluster {
 }
 
 async fn in_time<T>(limit: Duration, request: impl Future<Output = T>) -> Result<T> {
-    timeout(limit, request).await.map_err(|_| anyhow!("the API server does not answer in {limit:?}"))
+    timeout(limit, request)
+        .await
+        .map_err(|_| anyhow!("the API server does not answer in {limit:?}"))
 }

@@ -9,7 +9,9 @@ use serde::Deserialize;
 use super::spec::{Spec, Status};
 use crate::apiserver::lenient::LenientJson;
 use crate::observe::kubelet::origin::is_uuid;
-use planner::model::{ApiPod, ApiPresence, LONGEST_WAIT, Labels, OPT_OUT, PodRef, grace_period, stated_deadline};
+use planner::model::{
+    ApiPod, ApiPresence, LONGEST_WAIT, Labels, OPT_OUT, PodRef, grace_period, stated_deadline,
+};
 
 pub const URL: &str = "/api/v1/pods";
 const MIRROR: &str = "kubernetes.io/config.mirror";
@@ -96,7 +98,10 @@ impl SlimPod {
     /// Any tenant can make a mirror, so none may speak for a UUID, which may be another tenant's pod. A static pod's
     /// UID is a hash. One whose manifest sets a UUID is treated as a static pod that has no mirror.
     pub fn local_uid(&self) -> &str {
-        self.mirror_of.as_ref().filter(|uid| !is_uuid(uid)).unwrap_or(&self.uid)
+        self.mirror_of
+            .as_ref()
+            .filter(|uid| !is_uuid(uid))
+            .unwrap_or(&self.uid)
     }
 }
 
@@ -107,7 +112,12 @@ impl Metadata {
         let grace = self.deletion_grace_period_seconds.map(grace_period);
         let stated = stated_deadline(timestamp, grace.unwrap_or_default());
         // With neither a time nor a length, the grace period may be endless.
-        let from_now = now + grace.unwrap_or(if stated.is_some() { Duration::ZERO } else { LONGEST_WAIT });
+        let from_now = now
+            + grace.unwrap_or(if stated.is_some() {
+                Duration::ZERO
+            } else {
+                LONGEST_WAIT
+            });
         // A node whose clock is ahead must not cut a grace period short, so it is also timed from here.
         Some(match before {
             Some(before) => before.deadline.unwrap_or(from_now).min(from_now),
@@ -149,8 +159,13 @@ impl Pods {
         let mut mirrors = self.listed.values().filter(|pod| pod.id.uid == uid);
         match (mirrors.next(), self.absent.get(uid)) {
             // Of two mirrors one is forged, and nothing tells which.
-            (Some(mirror), _) => (ApiPresence::Mirrored, mirrors.next().is_none().then(|| mirror.clone())),
-            (None, Some(absent)) if !self.is_unreadable(uid) => (absent.presence.clone(), absent.last.clone()),
+            (Some(mirror), _) => (
+                ApiPresence::Mirrored,
+                mirrors.next().is_none().then(|| mirror.clone()),
+            ),
+            (None, Some(absent)) if !self.is_unreadable(uid) => {
+                (absent.presence.clone(), absent.last.clone())
+            }
             (None, _) => (ApiPresence::Unknown, None),
         }
     }
@@ -161,8 +176,13 @@ impl Pods {
     }
 
     pub fn uids(&self, only_deleted: bool) -> Vec<String> {
-        let is_wanted = |pod: &&Listed| !only_deleted || (!pod.is_mirror && pod.state.deadline.is_some());
-        self.listed.values().filter(is_wanted).map(|pod| pod.id.uid.clone()).collect()
+        let is_wanted =
+            |pod: &&Listed| !only_deleted || (!pod.is_mirror && pod.state.deadline.is_some());
+        self.listed
+            .values()
+            .filter(is_wanted)
+            .map(|pod| pod.id.uid.clone())
+            .collect()
     }
 
     /// A pod that this list lacks becomes unknown, not absent: the list may come from a stale cache.
@@ -183,10 +203,18 @@ impl Pods {
         if pod.uid.is_empty() || is_mirror && uid == pod.uid {
             return false;
         }
-        let Some(Fields { metadata, spec, status }) = pod.fields else {
+        let Some(Fields {
+            metadata,
+            spec,
+            status,
+        }) = pod.fields
+        else {
             self.listed.remove(&pod.uid);
             if self.unreadable.insert(uid.clone()) {
-                tracing::warn!(uid, "this pod's API object cannot be read, so its volumes are not repaired");
+                tracing::warn!(
+                    uid,
+                    "this pod's API object cannot be read, so its volumes are not repaired"
+                );
             }
             return false;
         };
@@ -195,16 +223,37 @@ impl Pods {
         let terminal = matches!(status.phase.as_str(), "Succeeded" | "Failed");
         let hooks = spec.hooks(&status);
         let claims = spec.claims();
-        let terminal_since =
-            before.and_then(|before| if before.terminal { before.terminal_since } else { terminal.then_some(now) });
-        let state = ApiPod { deadline, terminal, terminal_since, finalizers: metadata.finalizers, hooks, claims };
+        let terminal_since = before.and_then(|before| {
+            if before.terminal {
+                before.terminal_since
+            } else {
+                terminal.then_some(now)
+            }
+        });
+        let state = ApiPod {
+            deadline,
+            terminal,
+            terminal_since,
+            finalizers: metadata.finalizers,
+            hooks,
+            claims,
+        };
         let is_news = (deadline.is_some() || terminal) && before != Some(&state);
         let listed = Listed {
-            id: PodRef { uid: uid.clone(), namespace: metadata.namespace, name: metadata.name },
+            id: PodRef {
+                uid: uid.clone(),
+                namespace: metadata.namespace,
+                name: metadata.name,
+            },
             labels: metadata.labels.into(),
-            opted_out: metadata.annotations.get(OPT_OUT).is_some_and(|value| planner::model::opts_out(value)),
+            opted_out: metadata
+                .annotations
+                .get(OPT_OUT)
+                .is_some_and(|value| planner::model::opts_out(value)),
             is_mirror,
-            grace: spec.termination_grace_period_seconds.map_or(DEFAULT_GRACE, grace_period),
+            grace: spec
+                .termination_grace_period_seconds
+                .map_or(DEFAULT_GRACE, grace_period),
             state,
         };
         self.absent.remove(&uid);
@@ -219,7 +268,9 @@ impl Pods {
         self.update(pod, now);
         self.unreadable.remove(&uid);
         // If it could not be read, it stays unknown until a consistent list lacks it.
-        let Some(last) = self.listed.remove(&own_uid) else { return };
+        let Some(last) = self.listed.remove(&own_uid) else {
+            return;
+        };
         if self.listed.values().any(|other| other.id.uid == uid) {
             return;
         }
@@ -227,30 +278,59 @@ impl Pods {
             Some(deadline) => (deadline, Duration::ZERO),
             None => (now, last.grace),
         };
-        let presence = ApiPresence::Absent { since, grace, left: now };
-        self.absent.insert(uid, Absent { presence, last: Some(last), noticed: now });
+        let presence = ApiPresence::Absent {
+            since,
+            grace,
+            left: now,
+        };
+        self.absent.insert(
+            uid,
+            Absent {
+                presence,
+                last: Some(last),
+                noticed: now,
+            },
+        );
     }
 
     /// `list` is consistent, and began after `candidates` were seen on the node.
     pub fn mark_absent(&mut self, candidates: Vec<String>, list: &PodList, since: SystemTime) {
         let present: HashSet<_> = list.items.iter().map(SlimPod::local_uid).collect();
         // A static pod's mirror can come back, unseen by a watch that has died.
-        self.absent
-            .retain(|uid, it| !present.contains(uid.as_str()) || it.last.as_ref().is_some_and(|pod| !pod.is_mirror));
+        self.absent.retain(|uid, it| {
+            !present.contains(uid.as_str()) || it.last.as_ref().is_some_and(|pod| !pod.is_mirror)
+        });
         // An item with no UID could be any pod.
         if list.items.iter().any(|pod| pod.uid.is_empty()) {
             return;
         }
-        for uid in candidates.into_iter().filter(|uid| !present.contains(uid.as_str())) {
+        for uid in candidates
+            .into_iter()
+            .filter(|uid| !present.contains(uid.as_str()))
+        {
             self.unreadable.remove(&uid);
-            let presence = ApiPresence::Absent { since, grace: DEFAULT_GRACE, left: since };
-            self.absent.entry(uid).or_insert(Absent { presence, last: None, noticed: SystemTime::now() });
+            let presence = ApiPresence::Absent {
+                since,
+                grace: DEFAULT_GRACE,
+                left: since,
+            };
+            self.absent.entry(uid).or_insert(Absent {
+                presence,
+                last: None,
+                noticed: SystemTime::now(),
+            });
         }
     }
 
     pub fn prune(&mut self, seen: &BTreeSet<String>) {
-        let is_recent = |absent: &Absent| absent.noticed.elapsed().is_ok_and(|age| age < REMEMBER_ABSENT);
-        self.absent.retain(|uid, absent| seen.contains(uid) || is_recent(absent));
+        let is_recent = |absent: &Absent| {
+            absent
+                .noticed
+                .elapsed()
+                .is_ok_and(|age| age < REMEMBER_ABSENT)
+        };
+        self.absent
+            .retain(|uid, absent| seen.contains(uid) || is_recent(absent));
     }
 }
 
@@ -269,11 +349,12 @@ mod tests {
         let mut pods = Pods::default();
         let now = SystemTime::now();
         pods.update(pod(json!({"uid": "u"})), now);
-        let deleted =
-            json!({"uid": "u", "deletionTimestamp": "2001-01-01T00:00:00Z", "deletionGracePeriodSeconds": 60});
+        let deleted = json!({"uid": "u", "deletionTimestamp": "2001-01-01T00:00:00Z", "deletionGracePeriodSeconds": 60});
         assert!(pods.update(pod(deleted.clone()), now));
         assert!(!pods.update(pod(deleted), now + Duration::from_secs(5)));
-        let ApiPresence::Listed(state) = pods.presence("u").0 else { panic!("it is listed") };
+        let ApiPresence::Listed(state) = pods.presence("u").0 else {
+            panic!("it is listed")
+        };
         assert_eq!(state.deadline, Some(now + Duration::from_secs(60)));
     }
 
@@ -282,10 +363,14 @@ mod tests {
         let mut pods = Pods::default();
         let now = SystemTime::now();
         pods.update(pod(json!({"uid": "u"})), now);
-        let deleted =
-            json!({"uid": "u", "deletionTimestamp": "2001-01-01T00:00:00Z", "deletionGracePeriodSeconds": 60});
-        pods.replace(PodList { items: vec![pod(deleted)], ..PodList::default() });
-        let ApiPresence::Listed(state) = pods.presence("u").0 else { panic!("it is listed") };
+        let deleted = json!({"uid": "u", "deletionTimestamp": "2001-01-01T00:00:00Z", "deletionGracePeriodSeconds": 60});
+        pods.replace(PodList {
+            items: vec![pod(deleted)],
+            ..PodList::default()
+        });
+        let ApiPresence::Listed(state) = pods.presence("u").0 else {
+            panic!("it is listed")
+        };
         assert!(state.deadline >= Some(now + Duration::from_secs(60)));
     }
 
@@ -294,7 +379,14 @@ mod tests {
         let mut pods = Pods::default();
         let mirror = pod(json!({"uid": "m", "annotations": {MIRROR: "static"}}));
         pods.delete(mirror.clone(), SystemTime::now());
-        pods.mark_absent(Vec::new(), &PodList { items: vec![mirror], ..PodList::default() }, SystemTime::now());
+        pods.mark_absent(
+            Vec::new(),
+            &PodList {
+                items: vec![mirror],
+                ..PodList::default()
+            },
+            SystemTime::now(),
+        );
         assert_eq!(pods.presence("static").0, ApiPresence::Unknown);
     }
 
@@ -304,8 +396,10 @@ mod tests {
         pods.update(pod(json!({"uid": "u"})), SystemTime::now());
         pods.replace(PodList::default());
         assert_eq!(pods.presence("u").0, ApiPresence::Unknown);
-        let list =
-            PodList { items: vec![pod(json!({"uid": "m", "annotations": {MIRROR: "static"}}))], ..PodList::default() };
+        let list = PodList {
+            items: vec![pod(json!({"uid": "m", "annotations": {MIRROR: "static"}}))],
+            ..PodList::default()
+        };
         pods.mark_absent(vec!["u".into(), "static".into()], &list, SystemTime::now());
         assert!(matches!(pods.presence("u").0, ApiPresence::Absent { .. }));
         assert_eq!(pods.presence("static").0, ApiPresence::Unknown);
@@ -320,7 +414,9 @@ mod tests {
     fn deadline(metadata: serde_json::Value, now: SystemTime) -> Option<SystemTime> {
         let mut pods = Pods::default();
         pods.update(pod(metadata), now);
-        let ApiPresence::Listed(state) = pods.presence("u").0 else { panic!("it is listed") };
+        let ApiPresence::Listed(state) = pods.presence("u").0 else {
+            panic!("it is listed")
+        };
         state.deadline
     }
 
@@ -345,9 +441,16 @@ mod tests {
     #[test]
     fn a_force_deleted_pod_keeps_its_endless_grace_period() {
         let mut pods = Pods::default();
-        let deleted = json!({"metadata": {"uid": "u"}, "spec": {"terminationGracePeriodSeconds": i64::MAX}});
+        let deleted =
+            json!({"metadata": {"uid": "u"}, "spec": {"terminationGracePeriodSeconds": i64::MAX}});
         pods.delete(serde_json::from_value(deleted).unwrap(), SystemTime::now());
-        assert!(matches!(pods.presence("u").0, ApiPresence::Absent { grace: LONGEST_WAIT, .. }));
+        assert!(matches!(
+            pods.presence("u").0,
+            ApiPresence::Absent {
+                grace: LONGEST_WAIT,
+                ..
+            }
+        ));
     }
 
     #[test]
@@ -361,11 +464,21 @@ mod tests {
         let mut pods = Pods::default();
         pods.update(pod(json!({"uid": "odd"})), SystemTime::now());
         pods.replace(list(items.clone()));
-        pods.mark_absent(vec!["odd".into(), "gone".into()], &list(items), SystemTime::now());
+        pods.mark_absent(
+            vec!["odd".into(), "gone".into()],
+            &list(items),
+            SystemTime::now(),
+        );
         assert_eq!(pods.presence("odd").0, ApiPresence::Unknown);
-        assert!(matches!(pods.presence("gone").0, ApiPresence::Absent { .. }));
+        assert!(matches!(
+            pods.presence("gone").0,
+            ApiPresence::Absent { .. }
+        ));
         for uid in ["nulls", "deep"] {
-            assert!(matches!(pods.presence(uid).0, ApiPresence::Listed(_)), "{uid}");
+            assert!(
+                matches!(pods.presence(uid).0, ApiPresence::Listed(_)),
+                "{uid}"
+            );
         }
         pods.delete(pod(json!({"uid": "odd", "labels": 7})), SystemTime::now());
         assert_eq!(pods.presence("odd").0, ApiPresence::Unknown);
@@ -389,14 +502,26 @@ mod tests {
         let mut pods = Pods::default();
         pods.update(pod(json!({"uid": VICTIM})), now);
         pods.update(pod(forged.clone()), now);
-        assert!(matches!(pods.presence(VICTIM), (ApiPresence::Listed(_), Some(Listed { opted_out: false, .. }))));
+        assert!(matches!(
+            pods.presence(VICTIM),
+            (
+                ApiPresence::Listed(_),
+                Some(Listed {
+                    opted_out: false,
+                    ..
+                })
+            )
+        ));
         pods.delete(pod(forged.clone()), now);
         assert!(matches!(pods.presence(VICTIM).0, ApiPresence::Listed(_)));
 
         let only_the_forgery = || list(json!([{"metadata": forged}]));
         pods.replace(only_the_forgery());
         pods.mark_absent(vec![VICTIM.into()], &only_the_forgery(), now);
-        assert!(matches!(pods.presence(VICTIM).0, ApiPresence::Absent { .. }));
+        assert!(matches!(
+            pods.presence(VICTIM).0,
+            ApiPresence::Absent { .. }
+        ));
     }
 
     #[test]
@@ -406,8 +531,13 @@ mod tests {
         let mut pods = Pods::default();
         pods.update(mirror("real"), now);
         pods.update(mirror("forged"), now);
-        assert!(matches!(pods.presence("static"), (ApiPresence::Mirrored, None)));
+        assert!(matches!(
+            pods.presence("static"),
+            (ApiPresence::Mirrored, None)
+        ));
         pods.delete(mirror("forged"), now);
-        assert!(matches!(pods.presence("static"), (ApiPresence::Mirrored, Some(pod)) if pod.id.name == "real"));
+        assert!(
+            matches!(pods.presence("static"), (ApiPresence::Mirrored, Some(pod)) if pod.id.name == "real")
+        );
     }
 }

@@ -72,17 +72,28 @@ struct State {
 
 impl Spec {
     pub fn claims(&self) -> Vec<String> {
-        self.resource_claims.iter().map(|claim| claim.name.clone()).collect()
+        self.resource_claims
+            .iter()
+            .map(|claim| claim.name.clone())
+            .collect()
     }
 
     pub fn hooks(&self, statuses: &Status) -> Vec<Hook> {
         let mut hooks = Vec::new();
         for Container { name, lifecycle } in self.containers.iter().chain(&self.init_containers) {
-            for (event, handler) in
-                [(HookEvent::PostStart, &lifecycle.post_start), (HookEvent::PreStop, &lifecycle.pre_stop)]
-            {
-                let Some(handler) = handler.as_ref().and_then(Handler::kind) else { continue };
-                hooks.push(Hook { container: name.clone(), event, handler, reported_running: statuses.running(name) });
+            for (event, handler) in [
+                (HookEvent::PostStart, &lifecycle.post_start),
+                (HookEvent::PreStop, &lifecycle.pre_stop),
+            ] {
+                let Some(handler) = handler.as_ref().and_then(Handler::kind) else {
+                    continue;
+                };
+                hooks.push(Hook {
+                    container: name.clone(),
+                    event,
+                    handler,
+                    reported_running: statuses.running(name),
+                });
             }
         }
         hooks
@@ -91,14 +102,22 @@ impl Spec {
 
 impl Handler {
     fn kind(&self) -> Option<HookHandler> {
-        let http = self.http_get.as_ref().map(|get| HookHandler::HttpGet { is_to_the_pod: get.host.is_none() });
-        self.exec.map(|_| HookHandler::Exec).or(http).or(self.sleep.map(|_| HookHandler::Sleep))
+        let http = self.http_get.as_ref().map(|get| HookHandler::HttpGet {
+            is_to_the_pod: get.host.is_none(),
+        });
+        self.exec
+            .map(|_| HookHandler::Exec)
+            .or(http)
+            .or(self.sleep.map(|_| HookHandler::Sleep))
     }
 }
 
 impl Status {
     fn running(&self, name: &str) -> Option<String> {
-        let mut all = self.container_statuses.iter().chain(&self.init_container_statuses);
+        let mut all = self
+            .container_statuses
+            .iter()
+            .chain(&self.init_container_statuses);
         let status = all.find(|status| status.name == name && status.state.running.is_some())?;
         Some(status.id.split_once("://")?.1.into())
     }

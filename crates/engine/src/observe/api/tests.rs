@@ -42,8 +42,12 @@ impl Script {
             printf '{"status": {"token": "t%s", "expirationTimestamp": "%s"}}' $(wc -l <runs) $END"#;
         let folder = tempfile::tempdir().unwrap();
         let end = json!([{"name": "END", "value": jiff::Timestamp::now() + life}]);
-        let config = json!({"command": "sh", "args": ["-c", SCRIPT, "sh", folder.path()], "env": end});
-        (Self(folder), Plugin::new(serde_json::from_value(config).unwrap()))
+        let config =
+            json!({"command": "sh", "args": ["-c", SCRIPT, "sh", folder.path()], "env": end});
+        (
+            Self(folder),
+            Plugin::new(serde_json::from_value(config).unwrap()),
+        )
     }
 
     fn file(&self, name: &str) -> PathBuf {
@@ -76,14 +80,20 @@ impl Server {
                 let mut stream = BufReader::new(listener.accept().await.unwrap().0);
                 let mut head = String::new();
                 while stream.read_line(&mut head).await.unwrap() > 2 {}
-                let _ = sender.send(Asked { head, stream: stream.into_inner() });
+                let _ = sender.send(Asked {
+                    head,
+                    stream: stream.into_inner(),
+                });
             }
         });
         Self { url, requests }
     }
 
     async fn next(&mut self) -> Asked {
-        timeout(MINUTE, self.requests.recv()).await.expect("a request").unwrap()
+        timeout(MINUTE, self.requests.recv())
+            .await
+            .expect("a request")
+            .unwrap()
     }
 
     /// The node has the folder of the pod `here`.
@@ -94,7 +104,11 @@ impl Server {
         std::fs::create_dir_all(folder.path().join("pods/here")).unwrap();
         let kubeconfig = Some(folder.path().join("kubeconfig"));
         let kubelet_root = Some(folder.path().into());
-        Cluster::new(&Settings::without_file(&Config { kubeconfig, kubelet_root, ..Config::default() }))
+        Cluster::new(&Settings::without_file(&Config {
+            kubeconfig,
+            kubelet_root,
+            ..Config::default()
+        }))
     }
 }
 
@@ -106,7 +120,11 @@ impl Asked {
 
     async fn list_one_pod(self) {
         let items = json!([{"metadata": {"uid": "here"}}]);
-        self.answer(200, json!({"kind": "PodList", "metadata": {"resourceVersion": "7"}, "items": items})).await;
+        self.answer(
+            200,
+            json!({"kind": "PodList", "metadata": {"resourceVersion": "7"}, "items": items}),
+        )
+        .await;
     }
 }
 
@@ -119,15 +137,31 @@ async fn a_hung_plugin_runs_once_is_killed_with_its_children_and_is_tried_again(
         skip(MINUTE).await;
     };
     for outcome in tokio::join!(join_all((0..5).map(|_| plugin.credential())), hang).0 {
-        assert_eq!(outcome.err().unwrap().to_string(), "the credential plugin sh: no answer in 60s");
+        assert_eq!(
+            outcome.err().unwrap().to_string(),
+            "the credential plugin sh: no answer in 60s"
+        );
     }
     assert_eq!(script.runs(), 1);
-    let child = format!("/proc/{}/cmdline", std::fs::read_to_string(script.file("child")).unwrap().trim());
+    let child = format!(
+        "/proc/{}/cmdline",
+        std::fs::read_to_string(script.file("child"))
+            .unwrap()
+            .trim()
+    );
     until(|| std::fs::read(&child).unwrap_or_default().is_empty()).await;
 
     std::fs::rename(script.file("hang"), script.file("fail")).unwrap();
     skip(MINUTE).await;
-    assert!(plugin.credential().await.err().unwrap().to_string().ends_with("exit status: 3: no role"));
+    assert!(
+        plugin
+            .credential()
+            .await
+            .err()
+            .unwrap()
+            .to_string()
+            .ends_with("exit status: 3: no role")
+    );
     std::fs::remove_file(script.file("fail")).unwrap();
     skip(MINUTE).await;
     plugin.credential().await.unwrap();
@@ -141,11 +175,18 @@ async fn a_token_is_kept_until_it_is_refused_or_old_and_serves_while_its_renewal
     let mut ask = async |token: &str, code| {
         let answer = async {
             let asked = server.next().await;
-            assert!(asked.head.contains(&format!("Bearer {token}\r")), "{}", asked.head);
+            assert!(
+                asked.head.contains(&format!("Bearer {token}\r")),
+                "{}",
+                asked.head
+            );
             asked.answer(code, json!({})).await;
         };
         let request = http::Request::get("/").body(Vec::new()).unwrap();
-        assert_eq!(tokio::join!(client.request_text(request), answer).0.is_ok(), code == 200);
+        assert_eq!(
+            tokio::join!(client.request_text(request), answer).0.is_ok(),
+            code == 200
+        );
     };
     ask("t1", 200).await;
     skip(MINUTE).await;
@@ -169,31 +210,48 @@ async fn a_slow_api_server_gives_a_link_and_proves_absence() {
     skip(Duration::from_secs(20)).await;
     list.list_one_pod().await;
     let watch = server.next().await;
-    assert!(watch.head.contains("watch=true") && cluster.error().is_none(), "{}", watch.head);
+    assert!(
+        watch.head.contains("watch=true") && cluster.error().is_none(),
+        "{}",
+        watch.head
+    );
 
     let looked = SystemTime::now();
-    cluster.settle(&["gone".into()].into(), looked, Duration::from_millis(1)).await;
+    cluster
+        .settle(&["gone".into()].into(), looked, Duration::from_millis(1))
+        .await;
     let list = server.next().await;
     skip(Duration::from_secs(20)).await;
     list.list_one_pod().await;
     until(|| cluster.presence("gone").0 != ApiPresence::Unknown).await;
     // It may have been deleted just before the answer.
     let at_the_answer = |since| since >= looked + Duration::from_secs(20);
-    assert!(matches!(cluster.presence("gone").0, ApiPresence::Absent { since, .. } if at_the_answer(since)));
+    assert!(
+        matches!(cluster.presence("gone").0, ApiPresence::Absent { since, .. } if at_the_answer(since))
+    );
 }
 
 #[tokio::test]
 async fn an_answer_that_is_no_whole_list_proves_nothing() {
     let part = json!({"kind": "PodList", "metadata": {"resourceVersion": "7", "continue": "more"}, "items": []});
-    for body in [json!({}), json!({"kind": "Status", "metadata": {"resourceVersion": "7"}}), part] {
+    for body in [
+        json!({}),
+        json!({"kind": "Status", "metadata": {"resourceVersion": "7"}}),
+        part,
+    ] {
         let mut server = Server::start().await;
         let folder = tempfile::tempdir().unwrap();
         let cluster = server.cluster(&folder);
-        tokio::join!(cluster.connect_once(), async { server.next().await.list_one_pod().await });
+        tokio::join!(cluster.connect_once(), async {
+            server.next().await.list_one_pod().await
+        });
         let seen = ["alive".into()].into();
         let answer = async { server.next().await.answer(200, body).await };
         tokio::join!(cluster.settle(&seen, SystemTime::now(), MINUTE), answer);
-        assert_eq!((cluster.error(), cluster.presence("alive").0), (None, ApiPresence::Unknown));
+        assert_eq!(
+            (cluster.error(), cluster.presence("alive").0),
+            (None, ApiPresence::Unknown)
+        );
     }
 }
 
@@ -205,12 +263,21 @@ async fn a_silent_watch_is_renewed_and_the_link_falls_if_that_is_not_answered() 
     tokio::spawn(cluster.clone().watch(|| ()));
     server.next().await.list_one_pod().await;
     let mut silent = server.next().await;
-    let added = json!({"type": "ADDED", "object": {"metadata": {"uid": "new", "resourceVersion": "8"}}});
-    silent.stream.write_all(format!("HTTP/1.1 200 -\r\n\r\n{added}\n").as_bytes()).await.unwrap();
+    let added =
+        json!({"type": "ADDED", "object": {"metadata": {"uid": "new", "resourceVersion": "8"}}});
+    silent
+        .stream
+        .write_all(format!("HTTP/1.1 200 -\r\n\r\n{added}\n").as_bytes())
+        .await
+        .unwrap();
     until(|| cluster.presence("new").0 != ApiPresence::Unknown).await;
     skip(MINUTE * 2).await;
     let renewed = server.next().await;
-    assert!(renewed.head.contains("resourceVersion=8") && cluster.error().is_none(), "{}", renewed.head);
+    assert!(
+        renewed.head.contains("resourceVersion=8") && cluster.error().is_none(),
+        "{}",
+        renewed.head
+    );
     skip(MINUTE * 2).await;
     until(|| cluster.error().is_some()).await;
     assert_eq!(cluster.presence("new").0, ApiPresence::Unknown);
@@ -225,8 +292,15 @@ async fn an_odd_pod_does_not_end_the_watch() {
     server.next().await.list_one_pod().await;
     let mut watch = server.next().await;
     let mut answer = String::from("HTTP/1.1 200 -\r\n\r\n");
-    for metadata in [json!({"uid": "here", "deletionTimestamp": 7}), json!(null), json!({"uid": "new"})] {
-        answer += &format!("{}\n", json!({"type": "MODIFIED", "object": {"metadata": metadata}}));
+    for metadata in [
+        json!({"uid": "here", "deletionTimestamp": 7}),
+        json!(null),
+        json!({"uid": "new"}),
+    ] {
+        answer += &format!(
+            "{}\n",
+            json!({"type": "MODIFIED", "object": {"metadata": metadata}})
+        );
     }
     watch.stream.write_all(answer.as_bytes()).await.unwrap();
     until(|| cluster.error().is_some() || cluster.presence("new").0 != ApiPresence::Unknown).await;
@@ -266,8 +340,13 @@ fn a_proxy_is_chosen_as_go_chooses_it() {
             "NO_PROXY" => Some(exceptions.into()),
             _ => None,
         };
-        let proxy = route::from_environment(&format!("https://{server}").parse().unwrap(), variable);
+        let proxy =
+            route::from_environment(&format!("https://{server}").parse().unwrap(), variable);
         let expected = is_used.then(|| "http://proxy.test:3128/".into());
-        assert_eq!(proxy.map(|proxy| proxy.uri().to_string()), expected, "{server} with {exceptions:?}");
+        assert_eq!(
+            proxy.map(|proxy| proxy.uri().to_string()),
+            expected,
+            "{server} with {exceptions:?}"
+        );
     }
 }

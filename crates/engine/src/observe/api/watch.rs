@@ -34,7 +34,10 @@ impl Cluster {
             self.set_link(Err(error));
             if was_up || self.error() != reported {
                 reported = self.error();
-                tracing::warn!(error = reported, "no word from the API server: volumes are guarded, but not repaired");
+                tracing::warn!(
+                    error = reported,
+                    "no word from the API server: volumes are guarded, but not repaired"
+                );
             }
             if awaits_plugin || was_up && began.elapsed() > LONGEST_BACK_OFF {
                 back_off = FIRST_BACK_OFF;
@@ -47,17 +50,25 @@ impl Cluster {
     async fn list_and_follow(&self, news: &(impl Fn() + Sync)) -> Result<std::convert::Infallible> {
         let mut client = kube_client(&self.0.kubeconfig).await?;
         // From the API server's cache: a stale list can only make a pod look more alive than it is.
-        let mut version = self.connect(&client, ListParams::default().match_any(), REQUEST_TIMEOUT).await?;
+        let mut version = self
+            .connect(&client, ListParams::default().match_any(), REQUEST_TIMEOUT)
+            .await?;
         tracing::info!(node = self.0.node_name, "watching this node's pods");
         loop {
             let began = Instant::now();
-            let params = WatchParams::default().fields(&self.selector()).timeout(fastrand::u32(WATCH_SECONDS));
+            let params = WatchParams::default()
+                .fields(&self.selector())
+                .timeout(fastrand::u32(WATCH_SECONDS));
             let request = kube::core::Request::new(pods::URL).watch(&params, &version)?;
             self.set_link(Ok(client.clone()));
             news();
-            let events = in_time(REQUEST_TIMEOUT, client.request_events::<SlimPod>(request)).await?;
+            let events =
+                in_time(REQUEST_TIMEOUT, client.request_events::<SlimPod>(request)).await?;
             let mut events = Box::pin(events.context("watch pods")?);
-            while let Some(event) = timeout(LONGEST_SILENCE, events.next()).await.unwrap_or(None) {
+            while let Some(event) = timeout(LONGEST_SILENCE, events.next())
+                .await
+                .unwrap_or(None)
+            {
                 match event.context("watch pods")? {
                     WatchEvent::Added(pod) | WatchEvent::Modified(pod) => {
                         version = pod.resource_version.clone().unwrap_or(version);
@@ -76,7 +87,10 @@ impl Cluster {
             }
             drop(events);
             // A busy server may end a watch early. Resuming it misses nothing, and costs less than a list.
-            ensure!(began.elapsed() >= SHORTEST_WATCH, "the API server ends the watch at once");
+            ensure!(
+                began.elapsed() >= SHORTEST_WATCH,
+                "the API server ends the watch at once"
+            );
             client = kube_client(&self.0.kubeconfig).await?;
         }
     }

@@ -37,28 +37,48 @@ pub struct KubeletEvents(Mutex<HashMap<String, Asked>>);
 impl KubeletEvents {
     /// Oldest first, as of the last [`Self::refresh`].
     pub fn of(&self, uid: &str) -> Vec<String> {
-        self.0.lock().get(uid).map(|asked| asked.messages.clone()).unwrap_or_default()
+        self.0
+            .lock()
+            .get(uid)
+            .map(|asked| asked.messages.clone())
+            .unwrap_or_default()
     }
 
     pub async fn refresh(&self, pods: &[PodRef], settings: &Settings, cluster: &Cluster) {
-        self.0.lock().retain(|_, asked| asked.again.elapsed() < PAUSE[1]);
+        self.0
+            .lock()
+            .retain(|_, asked| asked.again.elapsed() < PAUSE[1]);
         let _ = tokio::time::timeout(WAIT, self.ask_about(pods, settings, cluster)).await;
     }
 
     async fn ask_about(&self, pods: &[PodRef], settings: &Settings, cluster: &Cluster) {
-        for pod in pods.iter().filter(|pod| is_plain_word(&pod.uid) && !pod.namespace.is_empty()) {
+        for pod in pods
+            .iter()
+            .filter(|pod| is_plain_word(&pod.uid) && !pod.namespace.is_empty())
+        {
             let last = self.0.lock().get(&pod.uid).cloned();
-            if last.as_ref().is_some_and(|last| last.again > Instant::now()) {
+            if last
+                .as_ref()
+                .is_some_and(|last| last.again > Instant::now())
+            {
                 continue;
             }
-            let pause = last.as_ref().map_or(PAUSE[0], |last| PAUSE[1].min(last.pause * 2));
-            let mut asked =
-                Asked { again: Instant::now() + pause, pause, messages: last.map_or(Vec::new(), |it| it.messages) };
+            let pause = last
+                .as_ref()
+                .map_or(PAUSE[0], |last| PAUSE[1].min(last.pause * 2));
+            let mut asked = Asked {
+                again: Instant::now() + pause,
+                pause,
+                messages: last.map_or(Vec::new(), |it| it.messages),
+            };
             // Noted first, so that a request which is cut off counts too.
             self.0.lock().insert(pod.uid.clone(), asked.clone());
             match messages(settings, cluster, pod).await {
                 Ok(messages) => asked.messages = messages,
-                Err(error) => tracing::debug!(error = format!("{error:#}"), "the pod's events cannot be read"),
+                Err(error) => tracing::debug!(
+                    error = format!("{error:#}"),
+                    "the pod's events cannot be read"
+                ),
             }
             self.0.lock().insert(pod.uid.clone(), asked);
         }
@@ -66,15 +86,30 @@ impl KubeletEvents {
 }
 
 async fn messages(settings: &Settings, cluster: &Cluster, pod: &PodRef) -> Result<Vec<String>> {
-    let kubelets = cluster.link().borrow().clone().map_err(|error| anyhow!(error))?;
+    let kubelets = cluster
+        .link()
+        .borrow()
+        .clone()
+        .map_err(|error| anyhow!(error))?;
     let client = match &settings.token_file {
         Some(token) => with_token(&settings.kubeconfig, token).await?,
         None => kubelets,
     };
     let fields = format!("type=Warning,source=kubelet,involvedObject.uid={}", pod.uid);
     let events = kube::Api::<Event>::namespaced(client, &pod.namespace);
-    let mut events = events.list(&ListParams::default().fields(&fields)).await?.items;
-    events.retain(|event| event.reason.as_deref().is_some_and(|reason| OF_A_TEARDOWN.contains(&reason)));
+    let mut events = events
+        .list(&ListParams::default().fields(&fields))
+        .await?
+        .items;
+    events.retain(|event| {
+        event
+            .reason
+            .as_deref()
+            .is_some_and(|reason| OF_A_TEARDOWN.contains(&reason))
+    });
     events.sort_by_key(|event| event.last_timestamp.clone());
-    Ok(events.iter().filter_map(|event| without_secrets(event.message.as_ref()?)).collect())
+    Ok(events
+        .iter()
+        .filter_map(|event| without_secrets(event.message.as_ref()?))
+        .collect())
 }

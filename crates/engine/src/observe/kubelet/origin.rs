@@ -46,7 +46,9 @@ impl<'a> Manifests<'a> {
     }
 
     fn read(&self) -> Option<&manifests::Manifests> {
-        self.read.get_or_init(|| manifests::read(self.kubelet_root).ok().flatten()).as_ref()
+        self.read
+            .get_or_init(|| manifests::read(self.kubelet_root).ok().flatten())
+            .as_ref()
     }
 
     fn name_of<'p>(&self, pod: &'p PodRef) -> Option<&'p str> {
@@ -54,21 +56,30 @@ impl<'a> Manifests<'a> {
     }
 
     pub fn origin(&self, pod: &PodRef, source: Source) -> Origin {
-        let lack = |word: &str| self.read().is_some_and(|manifests| !manifests.mention(word));
+        let lack = |word: &str| {
+            self.read()
+                .is_some_and(|manifests| !manifests.mention(word))
+        };
         match source {
             Source::Api => Origin::Api,
             Source::Unknown if pod.uid.contains(HANDED_BACK) => Origin::Api,
             // A static pod's UID is a hash without dashes, unless its manifest sets one.
             Source::Unknown if is_uuid(&pod.uid) && lack(&pod.uid) => Origin::Api,
-            Source::File => Origin::Static { manifest_gone: self.name_of(pod).is_some_and(lack) },
-            Source::Unknown | Source::OtherStatic => Origin::Static { manifest_gone: false },
+            Source::File => Origin::Static {
+                manifest_gone: self.name_of(pod).is_some_and(lack),
+            },
+            Source::Unknown | Source::OtherStatic => Origin::Static {
+                manifest_gone: false,
+            },
         }
     }
 }
 
 pub fn is_uuid(text: &str) -> bool {
     text.split('-').map(str::len).eq([8, 4, 4, 4, 12])
-        && text.bytes().all(|byte| byte == b'-' || byte.is_ascii_hexdigit())
+        && text
+            .bytes()
+            .all(|byte| byte == b'-' || byte.is_ascii_hexdigit())
 }
 
 #[cfg(test)]
@@ -82,17 +93,39 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let by_hand = "11111111-1111-4111-8111-111111111111";
         let other = "22222222-2222-4222-8222-222222222222";
-        fs::write(root.path().join("config.yaml"), format!("staticPodPath: {}/m", root.path().display())).unwrap();
-        fs::write(root.path().join("m"), format!("metadata: {{name: kept, uid: {by_hand}}}")).unwrap();
+        fs::write(
+            root.path().join("config.yaml"),
+            format!("staticPodPath: {}/m", root.path().display()),
+        )
+        .unwrap();
+        fs::write(
+            root.path().join("m"),
+            format!("metadata: {{name: kept, uid: {by_hand}}}"),
+        )
+        .unwrap();
         let manifests = Manifests::new(root.path(), "n");
         let origin = |uid: &str, name: &str, source| {
-            manifests.origin(&PodRef { uid: uid.into(), name: name.into(), ..PodRef::default() }, source)
+            manifests.origin(
+                &PodRef {
+                    uid: uid.into(),
+                    name: name.into(),
+                    ..PodRef::default()
+                },
+                source,
+            )
         };
-        let live = Origin::Static { manifest_gone: false };
+        let live = Origin::Static {
+            manifest_gone: false,
+        };
         assert_eq!(origin(other, "", Source::Unknown), Origin::Api);
         assert_eq!(origin(by_hand, "", Source::Unknown), live);
         assert_eq!(origin(&"a".repeat(32), "", Source::Unknown), live);
         assert_eq!(origin("a", "kept-n", Source::File), live);
-        assert_eq!(origin("a", "no-longer-there-n", Source::File), Origin::Static { manifest_gone: true });
+        assert_eq!(
+            origin("a", "no-longer-there-n", Source::File),
+            Origin::Static {
+                manifest_gone: true
+            }
+        );
     }
 }

@@ -17,8 +17,8 @@ use crate::observe::api::Cluster;
 use crate::observe::node::reader::Reader;
 use crate::observe::state::stop_error_kind;
 use planner::model::{
-    DeviceClaim, Doomed, FIRST_TURN, HOUSEKEEPING, Known, MountTable, Pod, PodRef, RuntimeError, Snapshot, Task,
-    printable,
+    DeviceClaim, Doomed, FIRST_TURN, HOUSEKEEPING, Known, MountTable, Pod, PodRef, RuntimeError,
+    Snapshot, Task, printable,
 };
 
 const WAIT: Duration = Duration::from_secs(3);
@@ -50,19 +50,33 @@ impl KubeletWord {
         sees_stops: bool,
         snapshot: &mut Snapshot,
     ) {
-        let late: Vec<_> = snapshot.pods.iter().filter(|pod| is_late(snapshot, pod)).collect();
+        let late: Vec<_> = snapshot
+            .pods
+            .iter()
+            .filter(|pod| is_late(snapshot, pod))
+            .collect();
         if late.is_empty() {
             return;
         }
-        let stopping = late.iter().filter(|pod| !sees_stops && is_stopping(&snapshot.mounts, pod));
+        let stopping = late
+            .iter()
+            .filter(|pod| !sees_stops && is_stopping(&snapshot.mounts, pod));
         let stopping: Vec<PodRef> = stopping.map(|pod| pod.id.clone()).collect();
-        let (word, ()) =
-            tokio::join!(self.word(settings, reader, &late), self.events.refresh(&stopping, settings, cluster));
+        let (word, ()) = tokio::join!(
+            self.word(settings, reader, &late),
+            self.events.refresh(&stopping, settings, cluster)
+        );
         snapshot.kubelet_unit.clone_from(&word.unit);
         for pod in &mut snapshot.pods {
-            let Some((logged, claims)) = word.pods.get(&pod.id.uid).cloned() else { continue };
+            let Some((logged, claims)) = word.pods.get(&pod.id.uid).cloned() else {
+                continue;
+            };
             let events = self.events.of(&pod.id.uid);
-            let errors = if events.is_empty() { logged } else { Known::Is(events) };
+            let errors = if events.is_empty() {
+                logged
+            } else {
+                Known::Is(events)
+            };
             if stopping.contains(&pod.id) {
                 let all = errors.get().map_or(&[][..], Vec::as_slice);
                 pod.tasks
@@ -70,11 +84,18 @@ impl KubeletWord {
                     .filter(|task| task.stop.error.is_none())
                     .for_each(|task| add_stop_error(task, all));
             }
-            pod.claims = if pod.finished_since.is_some() { claims } else { Vec::new() };
+            pod.claims = if pod.finished_since.is_some() {
+                claims
+            } else {
+                Vec::new()
+            };
             pod.kubelet_errors = match errors {
-                Known::Is(all) => {
-                    Known::Is(all[all.len().saturating_sub(ERRORS_KEPT)..].iter().map(|it| shortened(it)).collect())
-                }
+                Known::Is(all) => Known::Is(
+                    all[all.len().saturating_sub(ERRORS_KEPT)..]
+                        .iter()
+                        .map(|it| shortened(it))
+                        .collect(),
+                ),
                 unread => unread,
             };
         }
@@ -83,7 +104,8 @@ impl KubeletWord {
     async fn word(&self, settings: &Settings, reader: &Reader, pods: &[&Pod]) -> Arc<Word> {
         let is_good = |(at, word): &(Instant, Arc<Word>)| {
             at.elapsed() < FIRST_TURN
-                || (at.elapsed() < LASTS && pods.iter().all(|pod| word.pods.contains_key(&pod.id.uid)))
+                || (at.elapsed() < LASTS
+                    && pods.iter().all(|pod| word.pods.contains_key(&pod.id.uid)))
         };
         if let Some((_, word)) = self.last.lock().clone().filter(is_good) {
             return word;
@@ -99,11 +121,17 @@ async fn ask(settings: &Settings, reader: &Reader, pods: &[&Pod]) -> Word {
     let read = reader.run(move || {
         let running = Kubelet::find()?;
         // Without the checkpoint, a pod's spec still shows that it has claims.
-        Ok((kubelet::usual_unit(running.as_ref())?, dra::claims(&root).unwrap_or_default(), running))
+        Ok((
+            kubelet::usual_unit(running.as_ref())?,
+            dra::claims(&root).unwrap_or_default(),
+            running,
+        ))
     });
     let (unit, mut claims, logged) = match read.await {
         Ok((unit, claims, Some(running))) => {
-            let errors = timeout(WAIT, log::errors(&running)).await.unwrap_or_else(|late| Err(late.into()));
+            let errors = timeout(WAIT, log::errors(&running))
+                .await
+                .unwrap_or_else(|late| Err(late.into()));
             (unit, claims, errors.into())
         }
         Ok((unit, claims, None)) => (unit, claims, Known::NotRead),
@@ -118,10 +146,19 @@ async fn ask(settings: &Settings, reader: &Reader, pods: &[&Pod]) -> Word {
     };
     let _ = timeout(WAIT, find_drivers).await;
     let of_pod = |pod: &&Pod| {
-        let own = claims.iter().filter(|(uid, _)| *uid == pod.id.uid).map(|(_, claim)| claim.clone());
-        (pod.id.uid.clone(), (errors_about(pod, &logged), own.collect()))
+        let own = claims
+            .iter()
+            .filter(|(uid, _)| *uid == pod.id.uid)
+            .map(|(_, claim)| claim.clone());
+        (
+            pod.id.uid.clone(),
+            (errors_about(pod, &logged), own.collect()),
+        )
     };
-    Word { unit: unit.map(Into::into), pods: pods.iter().map(of_pod).collect() }
+    Word {
+        unit: unit.map(Into::into),
+        pods: pods.iter().map(of_pod).collect(),
+    }
 }
 
 fn errors_about(pod: &Pod, logged: &Known<Vec<log::Error>>) -> Known<Vec<String>> {
@@ -140,33 +177,50 @@ fn errors_about(pod: &Pod, logged: &Known<Vec<log::Error>>) -> Known<Vec<String>
 
 /// The last error about a stop tells of all that failed in the kubelet's last try.
 fn add_stop_error(task: &mut Task, errors: &[String]) {
-    let Some(text) = errors.iter().rfind(|text| text.contains("\"Kill")).filter(|text| text.contains(&task.id)) else {
+    let Some(text) = errors
+        .iter()
+        .rfind(|text| text.contains("\"Kill"))
+        .filter(|text| text.contains(&task.id))
+    else {
         return;
     };
     let kind = stop_error_kind(Failure::classify(Code::Unknown, text));
-    task.stop.error =
-        kind.filter(|kind| task.is_sandbox() || !kind.is_a_plugins()).map(|kind| RuntimeError::new(kind, text));
+    task.stop.error = kind
+        .filter(|kind| task.is_sandbox() || !kind.is_a_plugins())
+        .map(|kind| RuntimeError::new(kind, text));
 }
 
 fn is_late(snapshot: &Snapshot, pod: &Pod) -> bool {
     let has_passed = |time, wait| time + wait <= snapshot.now;
-    let is_long_dead = |task: &Task| task.dead_since.is_some_and(|since| has_passed(since, FIRST_TURN));
+    let is_long_dead = |task: &Task| {
+        task.dead_since
+            .is_some_and(|since| has_passed(since, FIRST_TURN))
+    };
     match pod.finished_since {
-        Some(since) => (pod.deadline().is_some() || pod.awaits_dra()) && has_passed(since, HOUSEKEEPING),
-        None => Doomed::time(pod).is_some_and(|end| has_passed(end, FIRST_TURN) || pod.tasks.iter().all(is_long_dead)),
+        Some(since) => {
+            (pod.deadline().is_some() || pod.awaits_dra()) && has_passed(since, HOUSEKEEPING)
+        }
+        None => Doomed::time(pod)
+            .is_some_and(|end| has_passed(end, FIRST_TURN) || pod.tasks.iter().all(is_long_dead)),
     }
 }
 
 fn is_stopping(mounts: &MountTable, pod: &Pod) -> bool {
     pod.has_ready_sandbox()
-        || pod.sandboxes().any(|sandbox| pod.awaits_cni(mounts, sandbox) || sandbox.image_volumes.is_some())
+        || pod
+            .sandboxes()
+            .any(|sandbox| pod.awaits_cni(mounts, sandbox) || sandbox.image_volumes.is_some())
 }
 
 /// Its start names the step, and its end the root cause.
 fn shortened(error: &str) -> String {
     let bytes = error.as_bytes();
     match bytes.len().checked_sub(LONGEST_ERROR) {
-        Some(over @ 1..) => format!("{} … {}", printable(&bytes[..150]), printable(&bytes[150 + over..])),
+        Some(over @ 1..) => format!(
+            "{} … {}",
+            printable(&bytes[..150]),
+            printable(&bytes[150 + over..])
+        ),
         _ => printable(bytes),
     }
 }

@@ -8,8 +8,8 @@ use std::path::Path;
 use crate::kernel::{Dir, if_present};
 use crate::store::{markers, vol_data};
 use planner::model::{
-    CSI, CsiVolume, Folder, INTERRUPTED_DELETE, Layout, MountTable, NodePath, Pod, VOL_DATA, VolData, Volume,
-    VolumeKind, is_scratch_plugin,
+    CSI, CsiVolume, Folder, INTERRUPTED_DELETE, Layout, MountTable, NodePath, Pod, VOL_DATA,
+    VolData, Volume, VolumeKind, is_scratch_plugin,
 };
 
 pub struct Reader<'a> {
@@ -22,7 +22,11 @@ pub struct Reader<'a> {
 impl<'a> Reader<'a> {
     pub fn new(layout: &'a Layout, state_dir: &'a Path, mounts: &MountTable) -> Self {
         let describe = |point: &NodePath| {
-            let Some(beside) = point.strip_prefix(layout.staging()).ok().and_then(Path::parent) else {
+            let Some(beside) = point
+                .strip_prefix(layout.staging())
+                .ok()
+                .and_then(Path::parent)
+            else {
                 return Ok(None);
             };
             match vol_data::read(&Dir::trusted(layout.staging())?, beside) {
@@ -31,13 +35,23 @@ impl<'a> Reader<'a> {
                 read => read,
             }
         };
-        let staging = mounts.within(&layout.staging()).filter(|mount| mount.point.ends_with("globalmount"));
-        Self { layout, state_dir, staged: staging.filter_map(|mount| describe(&mount.point).transpose()).collect() }
+        let staging = mounts
+            .within(&layout.staging())
+            .filter(|mount| mount.point.ends_with("globalmount"));
+        Self {
+            layout,
+            state_dir,
+            staged: staging
+                .filter_map(|mount| describe(&mount.point).transpose())
+                .collect(),
+        }
     }
 
     pub fn read(&self, pod: &mut Pod) {
         let read = self.folder(pod);
-        pod.teardown_begun = read.as_ref().is_ok_and(|(_, teardown_begun)| *teardown_begun);
+        pod.teardown_begun = read
+            .as_ref()
+            .is_ok_and(|(_, teardown_begun)| *teardown_begun);
         pod.folder = read.map(|(folder, _)| folder).into();
     }
 
@@ -47,7 +61,9 @@ impl<'a> Reader<'a> {
         for parked in &pod.parked {
             teardown_begun |= markers::is_torn_down(self.layout, parked)?;
         }
-        let Some(top) = if_present(Dir::trusted(&self.layout.pods).and_then(|pods| pods.open(&pod.id.uid)))? else {
+        let Some(top) =
+            if_present(Dir::trusted(&self.layout.pods).and_then(|pods| pods.open(&pod.id.uid)))?
+        else {
             return Ok((None, teardown_begun));
         };
         let mut folder = Folder::default();
@@ -66,7 +82,9 @@ impl<'a> Reader<'a> {
                     let csi = self.csi(&pod.id.uid, &dir, &name)?;
                     // A driver may need its own files there until it has removed the mount point.
                     if !csi.has_mount_point {
-                        folder.underlying_files.extend(beside_vol_data(&dir, &name)?.map(|stray| relative.join(stray)));
+                        folder.underlying_files.extend(
+                            beside_vol_data(&dir, &name)?.map(|stray| relative.join(stray)),
+                        );
                     }
                     (VolumeKind::Csi(csi), Some(relative.join("mount")))
                 } else {
@@ -84,7 +102,9 @@ impl<'a> Reader<'a> {
             for (_, container) in subfolders(Some(volume))? {
                 for (_, bare) in subfolders(Some(container))? {
                     if is_empty(&bare, "")? == Some(false) {
-                        folder.underlying_files.extend(bare.path().strip_prefix(top.path()).map(NodePath::from));
+                        folder
+                            .underlying_files
+                            .extend(bare.path().strip_prefix(top.path()).map(NodePath::from));
                     }
                 }
             }
@@ -94,7 +114,10 @@ impl<'a> Reader<'a> {
 
     fn csi(&self, uid: &str, plugin: &Dir, name: &OsStr) -> io::Result<CsiVolume> {
         let data = vol_data::read(plugin, name.as_ref())?;
-        let staged = self.staged.as_ref().map_err(|error| io::Error::other(error.to_string()))?;
+        let staged = self
+            .staged
+            .as_ref()
+            .map_err(|error| io::Error::other(error.to_string()))?;
         let saved = match name.to_str().filter(|_| data.is_none()) {
             Some(name) => vol_data::load(self.state_dir, uid)?.remove(name),
             None => None,
@@ -111,18 +134,34 @@ impl<'a> Reader<'a> {
 
 /// What keeps the kubelet from removing a CSI volume's folder.
 fn beside_vol_data(plugin: &Dir, volume: &OsStr) -> io::Result<impl Iterator<Item = OsString>> {
-    let entries = plugin.try_open(volume)?.map_or(Ok(None), |volume| if_present(volume.entries()))?;
-    Ok(entries.into_iter().flatten().map(|entry| entry.name).filter(|name| name != VOL_DATA && name != "mount"))
+    let entries = plugin
+        .try_open(volume)?
+        .map_or(Ok(None), |volume| if_present(volume.entries()))?;
+    Ok(entries
+        .into_iter()
+        .flatten()
+        .map(|entry| entry.name)
+        .filter(|name| name != VOL_DATA && name != "mount"))
 }
 
 /// None for a mount point, and for what is no folder.
 fn is_empty(dir: &Dir, relative: impl AsRef<Path>) -> io::Result<Option<bool>> {
-    dir.try_open(relative)?.map_or(Ok(None), |folder| if_present(folder.is_empty()))
+    dir.try_open(relative)?
+        .map_or(Ok(None), |folder| if_present(folder.is_empty()))
 }
 
 /// Those that are no mount points.
 fn subfolders(dir: Option<Dir>) -> io::Result<Vec<(OsString, Dir)>> {
-    let Some(dir) = dir else { return Ok(Vec::new()) };
+    let Some(dir) = dir else {
+        return Ok(Vec::new());
+    };
     let names = if_present(dir.folders())?.unwrap_or_default();
-    names.into_iter().filter_map(|name| dir.try_open(&name).map(|folder| Some((name, folder?))).transpose()).collect()
+    names
+        .into_iter()
+        .filter_map(|name| {
+            dir.try_open(&name)
+                .map(|folder| Some((name, folder?)))
+                .transpose()
+        })
+        .collect()
 }

@@ -23,18 +23,30 @@ pub struct Prober {
 
 impl Prober {
     pub fn prune(&self) {
-        self.hung.lock().retain(|_, found| found.elapsed() < Duration::from_secs(600) || self.workers.blocked() > 0);
+        self.hung.lock().retain(|_, found| {
+            found.elapsed() < Duration::from_secs(600) || self.workers.blocked() > 0
+        });
     }
 
     pub async fn probe(&self, snapshot: &Snapshot, pod: &Pod) -> Vec<(HealthKey, Health)> {
         let mounts = snapshot.remote_mounts(pod).into_iter();
-        self.ask(&pod.id.uid, mounts.map(|(namespace, mount)| (namespace.map(NamespaceRef::from), mount)).collect())
-            .await
+        self.ask(
+            &pod.id.uid,
+            mounts
+                .map(|(namespace, mount)| (namespace.map(NamespaceRef::from), mount))
+                .collect(),
+        )
+        .await
     }
 
     pub async fn is_any_hung(&self, uid: &str, mounts: &[Mount]) -> bool {
         // A name of its own, since a sweep may be asking too.
-        let answers = self.ask(&format!("stop of {uid}"), mounts.iter().map(|mount| (None, mount)).collect()).await;
+        let answers = self
+            .ask(
+                &format!("stop of {uid}"),
+                mounts.iter().map(|mount| (None, mount)).collect(),
+            )
+            .await;
         answers.iter().any(|(_, health)| *health == Health::Hung)
     }
 
@@ -51,19 +63,31 @@ impl Prober {
             let hung = self.hung.lock().get(&device).copied();
             hung.is_some_and(|found| slot.is_none() || found.elapsed() < HUNG_LASTS)
         };
-        let hung: Vec<_> = mounts.iter().map(|(_, mount)| *mount).filter(|mount| is_hung(mount.device)).collect();
+        let hung: Vec<_> = mounts
+            .iter()
+            .map(|(_, mount)| *mount)
+            .filter(|mount| is_hung(mount.device))
+            .collect();
         // A probe below a hung mount would blame the wrong one.
         let can_be_asked = |mount: &Mount| {
             !hung.iter().any(|hung| {
-                hung.device == mount.device || (mount.point != hung.point && mount.point.starts_with(&hung.point))
+                hung.device == mount.device
+                    || (mount.point != hung.point && mount.point.starts_with(&hung.point))
             })
         };
-        let asked: Vec<_> = mounts.iter().filter(|(_, mount)| can_be_asked(mount)).collect();
+        let asked: Vec<_> = mounts
+            .iter()
+            .filter(|(_, mount)| can_be_asked(mount))
+            .collect();
         let mut found = Vec::new();
         let mut hung: HashSet<_> = hung.iter().map(|mount| mount.device).collect();
         if let Some(slot) = slot.filter(|_| !asked.is_empty()) {
-            let replies = slot.run::<Option<Health>>(&asked, asked.len(), PROBE_TIME).await;
-            let timed_out = replies.error.is_some_and(|error| error.kind() == ErrorKind::TimedOut);
+            let replies = slot
+                .run::<Option<Health>>(&asked, asked.len(), PROBE_TIME)
+                .await;
+            let timed_out = replies
+                .error
+                .is_some_and(|error| error.kind() == ErrorKind::TimedOut);
             let blocked = asked.get(replies.finished.len()).filter(|_| timed_out);
             let mut remembered = self.hung.lock();
             for ((_, mount), health) in asked.iter().zip(replies.finished) {
@@ -73,7 +97,9 @@ impl Prober {
             remembered.extend(blocked.map(|(_, mount)| (mount.device, Instant::now())));
             hung.extend(blocked.map(|(_, mount)| mount.device));
         }
-        let silent = mounts.iter().filter(|(_, mount)| hung.contains(&mount.device));
+        let silent = mounts
+            .iter()
+            .filter(|(_, mount)| hung.contains(&mount.device));
         found.extend(silent.map(|(_, mount)| (key(mount), Health::Hung)));
         found
     }

@@ -16,11 +16,16 @@ const THREADS: usize = 4;
 pub struct Reader(#[new(value = "Arc::new(Semaphore::new(THREADS))")] Arc<Semaphore>);
 
 impl Reader {
-    pub async fn run<T: Send + 'static>(&self, read: impl FnOnce() -> io::Result<T> + Send + 'static) -> Result<T> {
+    pub async fn run<T: Send + 'static>(
+        &self,
+        read: impl FnOnce() -> io::Result<T> + Send + 'static,
+    ) -> Result<T> {
         let read = async {
             let permit = self.0.clone().acquire_owned().await?;
             anyhow::Ok(tokio::task::spawn_blocking(move || (read(), permit).0).await??)
         };
-        tokio::time::timeout(READ_TIME, read).await.context("the node's own disk or /proc does not answer")?
+        tokio::time::timeout(READ_TIME, read)
+            .await
+            .context("the node's own disk or /proc does not answer")?
     }
 }

@@ -29,7 +29,9 @@ impl Bundle {
     pub fn init(&self) -> io::Result<InitProcess> {
         Ok(match self.init {
             None => InitProcess::Invisible,
-            Some((pid, Some(started))) if process::stat(pid)?.is_some_and(|now| now.process.started == started) => {
+            Some((pid, Some(started)))
+                if process::stat(pid)?.is_some_and(|now| now.process.started == started) =>
+            {
                 InitProcess::Present(pid)
             }
             Some(_) => InitProcess::Gone,
@@ -67,12 +69,20 @@ pub struct Finder<'a> {
 }
 
 impl<'a> Finder<'a> {
-    pub fn new(runtime: Runtime, runtime_socket: &'a Path, layout: &Layout, mounts: &'a MountTable) -> Self {
+    pub fn new(
+        runtime: Runtime,
+        runtime_socket: &'a Path,
+        layout: &Layout,
+        mounts: &'a MountTable,
+    ) -> Self {
         let mut named = HashMap::<_, &NodePath>::new();
         for point in mounts.all().iter().map(|mount| &mount.point) {
             let is_named = point.bytes().ends_with(b"/rootfs") || point.bytes().ends_with(b"/shm");
-            let is_the_kubelets = point.starts_with(&layout.root) || point.starts_with(&layout.pods);
-            let Some(name) = point.file_name().filter(|_| is_named && !is_the_kubelets) else { continue };
+            let is_the_kubelets =
+                point.starts_with(&layout.root) || point.starts_with(&layout.pods);
+            let Some(name) = point.file_name().filter(|_| is_named && !is_the_kubelets) else {
+                continue;
+            };
             for above in point.iter().rev().skip(1).take(2) {
                 // A longer path is a copy under some bind of the host's root.
                 let shortest = named.entry((above, name)).or_insert(point);
@@ -83,19 +93,30 @@ impl<'a> Finder<'a> {
         }
         let mut image_volumes = HashMap::<_, &Path>::new();
         for folder in mounts.all().iter().filter_map(|mount| mount.point.parent()) {
-            let is_named =
-                folder.parent().is_some_and(|all| all.as_os_str().as_encoded_bytes().ends_with(IMAGE_VOLUMES));
-            let Some(id) = folder.file_name().filter(|_| is_named && !folder.starts_with(&layout.pods)) else {
+            let is_named = folder
+                .parent()
+                .is_some_and(|all| all.as_os_str().as_encoded_bytes().ends_with(IMAGE_VOLUMES));
+            let Some(id) = folder
+                .file_name()
+                .filter(|_| is_named && !folder.starts_with(&layout.pods))
+            else {
                 continue;
             };
             let shortest = image_volumes.entry(id).or_insert(folder);
             *shortest = std::cmp::min_by_key(*shortest, folder, |path| path.as_os_str().len());
         }
-        Self { runtime, named, image_volumes, socket_dir: runtime_socket.parent().unwrap_or(runtime_socket) }
+        Self {
+            runtime,
+            named,
+            image_volumes,
+            socket_dir: runtime_socket.parent().unwrap_or(runtime_socket),
+        }
     }
 
     pub fn image_volumes(&self, sandbox: &str) -> Option<NodePath> {
-        self.image_volumes.get(OsStr::new(sandbox)).map(NodePath::from)
+        self.image_volumes
+            .get(OsStr::new(sandbox))
+            .map(NodePath::from)
     }
 
     /// A read that fails leaves `known` as it was, to be tried again at the next pass.
@@ -108,21 +129,46 @@ impl<'a> Finder<'a> {
         if state == TaskState::Created || (known.read_in.is_some() && !has_started_since) {
             return Ok(());
         }
-        let mounted = |name: &str| self.named.get(&(id.as_ref(), name.as_ref())).map(|point| (*point).clone());
+        let mounted = |name: &str| {
+            self.named
+                .get(&(id.as_ref(), name.as_ref()))
+                .map(|point| (*point).clone())
+        };
         let rootfs = mounted("rootfs");
         let shm = mounted("shm").filter(|_| is_sandbox);
-        let beside = [&rootfs, &shm].into_iter().flatten().filter_map(|point| Some(point.parent()?.into()));
-        let folders: Vec<PathBuf> = beside.chain(self.runtime.bundle_folders(self.socket_dir, id)).collect();
-        let mut bundle = Bundle { rootfs, shm, read_in: Some(state), ..known.clone() };
+        let beside = [&rootfs, &shm]
+            .into_iter()
+            .flatten()
+            .filter_map(|point| Some(point.parent()?.into()));
+        let folders: Vec<PathBuf> = beside
+            .chain(self.runtime.bundle_folders(self.socket_dir, id))
+            .collect();
+        let mut bundle = Bundle {
+            rootfs,
+            shm,
+            read_in: Some(state),
+            ..known.clone()
+        };
         for dir in folders {
-            let spec = read_file(dir.join("config.json"))?.and_then(|spec| serde_json::from_slice::<Spec>(&spec).ok());
+            let spec = read_file(dir.join("config.json"))?
+                .and_then(|spec| serde_json::from_slice::<Spec>(&spec).ok());
             let Some(spec) = spec else { continue };
             if !self.runtime.has_rootfs_in_bundle() && spec.root.path.is_absolute() {
                 bundle.rootfs = resolved(&spec.root.path)?;
             }
-            let network = spec.linux.namespaces.iter().find(|namespace| namespace.r#type == "network");
-            bundle.netns = network.filter(|_| is_sandbox).map_or(Ok(None), |network| netns_file(&network.path))?;
-            bundle.init = if is_on_the_host(&dir, handler)? { first_process(&dir, id, state)? } else { None };
+            let network = spec
+                .linux
+                .namespaces
+                .iter()
+                .find(|namespace| namespace.r#type == "network");
+            bundle.netns = network
+                .filter(|_| is_sandbox)
+                .map_or(Ok(None), |network| netns_file(&network.path))?;
+            bundle.init = if is_on_the_host(&dir, handler)? {
+                first_process(&dir, id, state)?
+            } else {
+                None
+            };
             break;
         }
         if self.runtime.has_docker_metadata() {
@@ -138,31 +184,64 @@ fn is_on_the_host(bundle: &Path, handler: &str) -> io::Result<bool> {
     let shim = text(&bundle.join("shim-binary-path"))?;
     let runtime = text(&bundle.join("runtime"))?;
     let names = format!("{handler} {runtime}").to_lowercase();
-    let is_runc_shim =
-        shim.is_empty() || Path::new(&shim).file_name().is_some_and(|name| name.to_string_lossy().contains("runc"));
-    Ok(is_runc_shim && !["kata", "gvisor", "runsc", "krun", "vm"].iter().any(|name| names.contains(name)))
+    let is_runc_shim = shim.is_empty()
+        || Path::new(&shim)
+            .file_name()
+            .is_some_and(|name| name.to_string_lossy().contains("runc"));
+    Ok(is_runc_shim
+        && !["kata", "gvisor", "runsc", "krun", "vm"]
+            .iter()
+            .any(|name| names.contains(name)))
 }
 
 /// Empty if there is no such file.
 fn text(path: &Path) -> io::Result<String> {
-    Ok(String::from_utf8_lossy(&read_file(path)?.unwrap_or_default()).trim().into())
+    Ok(
+        String::from_utf8_lossy(&read_file(path)?.unwrap_or_default())
+            .trim()
+            .into(),
+    )
 }
 
-fn first_process(bundle: &Path, id: &str, state: TaskState) -> io::Result<Option<(i32, Option<u64>)>> {
-    let files = [text(&bundle.join("init.pid"))?, text(&bundle.join("pidfile"))?];
-    let Some(pid) = files.iter().find_map(|pid| pid.parse().ok()) else { return Ok(None) };
+fn first_process(
+    bundle: &Path,
+    id: &str,
+    state: TaskState,
+) -> io::Result<Option<(i32, Option<u64>)>> {
+    let files = [
+        text(&bundle.join("init.pid"))?,
+        text(&bundle.join("pidfile"))?,
+    ];
+    let Some(pid) = files.iter().find_map(|pid| pid.parse().ok()) else {
+        return Ok(None);
+    };
     let stat = process::stat(pid)?;
     // An ended task's PID file can be old enough for the PID to be someone else's.
-    let is_its = state != TaskState::Ended || process::cgroups(pid)?.is_some_and(|cgroups| cgroups.contains(id));
-    Ok(Some((pid, stat.filter(|_| is_its).map(|stat| stat.process.started))))
+    let is_its = state != TaskState::Ended
+        || process::cgroups(pid)?.is_some_and(|cgroups| cgroups.contains(id));
+    Ok(Some((
+        pid,
+        stat.filter(|_| is_its).map(|stat| stat.process.started),
+    )))
 }
 
 /// Docker's rootfs and netns have names of their own, and a stopped container has no bundle.
 fn from_docker(bundle: &mut Bundle, id: &str, is_sandbox: bool) -> io::Result<()> {
     let from_shm = bundle.shm.as_ref().and_then(|shm| shm.ancestors().nth(4));
-    let from_rootfs = bundle.rootfs.as_ref().and_then(|rootfs| rootfs.ancestors().nth(3));
-    let root = from_shm.or(from_rootfs).unwrap_or(Path::new(DOCKER_ROOT)).to_owned();
-    let layer = text(&root.join("image/overlay2/layerdb/mounts").join(id).join("mount-id"))?;
+    let from_rootfs = bundle
+        .rootfs
+        .as_ref()
+        .and_then(|rootfs| rootfs.ancestors().nth(3));
+    let root = from_shm
+        .or(from_rootfs)
+        .unwrap_or(Path::new(DOCKER_ROOT))
+        .to_owned();
+    let layer = text(
+        &root
+            .join("image/overlay2/layerdb/mounts")
+            .join(id)
+            .join("mount-id"),
+    )?;
     if !layer.is_empty() {
         bundle.rootfs = resolved(&root.join("overlay2").join(layer).join("merged"))?;
     }
@@ -170,20 +249,30 @@ fn from_docker(bundle: &mut Bundle, id: &str, is_sandbox: bool) -> io::Result<()
         let config = text(&root.join("containers").join(id).join("config.v2.json"))?;
         let config: serde_json::Value = serde_json::from_str(&config).unwrap_or_default();
         // The key of a host-network container is the host's own namespace.
-        let key = config["NetworkSettings"]["SandboxKey"].as_str().filter(|key| !key.ends_with("/default"));
+        let key = config["NetworkSettings"]["SandboxKey"]
+            .as_str()
+            .filter(|key| !key.ends_with("/default"));
         bundle.netns = key.map_or(Ok(None), |key| netns_file(key.as_ref()))?;
     }
     Ok(())
 }
 
 pub fn netns_file(path: &Path) -> io::Result<Option<NodePath>> {
-    if path.is_absolute() && !path.starts_with("/proc") { resolved(path) } else { Ok(None) }
+    if path.is_absolute() && !path.starts_with("/proc") {
+        resolved(path)
+    } else {
+        Ok(None)
+    }
 }
 
 /// As the mount table spells it: `/var/run` is `/run`. The last part is a mount point, and is not looked at.
 fn resolved(path: &Path) -> io::Result<Option<NodePath>> {
-    let Some((parent, name)) = path.parent().zip(path.file_name()) else { return Ok(None) };
-    Ok(if_present(parent.canonicalize()).doing("find", NodePath::from(parent))?.map(|parent| parent.join(name).into()))
+    let Some((parent, name)) = path.parent().zip(path.file_name()) else {
+        return Ok(None);
+    };
+    Ok(if_present(parent.canonicalize())
+        .doing("find", NodePath::from(parent))?
+        .map(|parent| parent.join(name).into()))
 }
 
 #[cfg(test)]
@@ -194,7 +283,12 @@ mod tests {
     use planner::model::Mount;
 
     fn sandbox(state: TaskState) -> Task {
-        Task { id: "abc".into(), sandbox: "abc".into(), state, ..Task::default() }
+        Task {
+            id: "abc".into(),
+            sandbox: "abc".into(),
+            state,
+            ..Task::default()
+        }
     }
 
     /// A CRI-O sandbox whose process has the given PID.
@@ -209,26 +303,41 @@ mod tests {
         let spec = serde_json::json!({"root": {"path": layer.join("merged")}, "linux": {"namespaces": [network]}});
         fs::write(userdata.join("config.json"), spec.to_string()).unwrap();
         fs::write(userdata.join("pidfile"), pid.to_string()).unwrap();
-        let mounts = vec![Mount { point: userdata.join("shm").into(), ..Mount::default() }].into();
+        let mounts = vec![Mount {
+            point: userdata.join("shm").into(),
+            ..Mount::default()
+        }]
+        .into();
         let mut bundle = Bundle::default();
         let layout = Layout::at("/k");
         let finder = Finder::new(Runtime::CriO, Path::new("/"), &layout, &mounts);
-        finder.complete(&mut bundle, &sandbox(state), handler).unwrap();
+        finder
+            .complete(&mut bundle, &sandbox(state), handler)
+            .unwrap();
         (bundle, storage)
     }
 
     #[test]
     fn crios_paths_are_found() {
         let (bundle, storage) = crio_bundle(std::process::id(), "", TaskState::Running);
-        assert_eq!(bundle.rootfs, Some(storage.path().join("overlay/l/merged").into()));
+        assert_eq!(
+            bundle.rootfs,
+            Some(storage.path().join("overlay/l/merged").into())
+        );
         assert_eq!(bundle.netns, Some(storage.path().join("uuid").into()));
-        assert_eq!(bundle.init().unwrap(), InitProcess::Present(std::process::id().cast_signed()));
+        assert_eq!(
+            bundle.init().unwrap(),
+            InitProcess::Present(std::process::id().cast_signed())
+        );
     }
 
     #[test]
     fn a_sandbox_that_was_seen_before_its_start_is_read_again() {
         let mut bundle = Bundle::default();
-        let mounts = vec![Mount { point: "/run/abc/shm".into(), ..Mount::default() }];
+        let mounts = vec![Mount {
+            point: "/run/abc/shm".into(),
+            ..Mount::default()
+        }];
         for (mounts, state) in [(Vec::new(), TaskState::Ended), (mounts, TaskState::Running)] {
             let layout = Layout::at("/k");
             let mounts = mounts.into();
@@ -241,12 +350,30 @@ mod tests {
     #[test]
     fn a_missing_process_proves_nothing_about_a_vm() {
         let no_such_pid = 1 << 30;
-        assert_eq!(crio_bundle(no_such_pid, "", TaskState::Running).0.init().unwrap(), InitProcess::Gone);
-        assert_eq!(crio_bundle(no_such_pid, "kata-qemu", TaskState::Running).0.init().unwrap(), InitProcess::Invisible);
+        assert_eq!(
+            crio_bundle(no_such_pid, "", TaskState::Running)
+                .0
+                .init()
+                .unwrap(),
+            InitProcess::Gone
+        );
+        assert_eq!(
+            crio_bundle(no_such_pid, "kata-qemu", TaskState::Running)
+                .0
+                .init()
+                .unwrap(),
+            InitProcess::Invisible
+        );
     }
 
     #[test]
     fn an_ended_tasks_pid_may_be_someone_elses() {
-        assert_eq!(crio_bundle(std::process::id(), "", TaskState::Ended).0.init().unwrap(), InitProcess::Gone);
+        assert_eq!(
+            crio_bundle(std::process::id(), "", TaskState::Ended)
+                .0
+                .init()
+                .unwrap(),
+            InitProcess::Gone
+        );
     }
 }

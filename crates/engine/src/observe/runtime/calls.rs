@@ -19,12 +19,24 @@ impl Calls {
     pub fn began(&self, method: &str, subject: String) -> impl Send + use<> {
         let mut calls = self.0.lock();
         let key = calls.last_key_value().map_or(0, |(last, _)| last + 1);
-        calls.insert(key, PendingCall { method: method.into(), subject, since: SystemTime::now() });
+        calls.insert(
+            key,
+            PendingCall {
+                method: method.into(),
+                subject,
+                since: SystemTime::now(),
+            },
+        );
         scopeguard::guard(self.0.clone(), move |calls| drop(calls.lock().remove(&key)))
     }
 
     /// Oldest first.
     pub fn lasting(&self, now: SystemTime) -> Vec<PendingCall> {
-        self.0.lock().values().filter(|call| call.since + LASTING <= now).cloned().collect()
+        self.0
+            .lock()
+            .values()
+            .filter(|call| call.since + LASTING <= now)
+            .cloned()
+            .collect()
     }
 }

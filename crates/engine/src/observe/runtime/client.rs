@@ -33,13 +33,25 @@ pub struct Lists {
 }
 
 impl Lists {
-    fn new(runtime: Runtime, sandboxes: Vec<PodSandbox>, containers: Vec<Container>, refusal: Option<String>) -> Self {
+    fn new(
+        runtime: Runtime,
+        sandboxes: Vec<PodSandbox>,
+        containers: Vec<Container>,
+        refusal: Option<String>,
+    ) -> Self {
         let largest = sandboxes.iter().map(Message::encoded_len).sum::<usize>();
         let largest = largest.max(containers.iter().map(Message::encoded_len).sum());
         // CRI-O sends more than the kubelet accepts.
         let is_refused = largest > KUBELETS_LARGEST_REPLY;
-        let overflow = refusal.or_else(|| is_refused.then(|| "received message larger than max (16 MiB)".into()));
-        Self { runtime, sandboxes, containers, largest, overflow }
+        let overflow = refusal
+            .or_else(|| is_refused.then(|| "received message larger than max (16 MiB)".into()));
+        Self {
+            runtime,
+            sandboxes,
+            containers,
+            largest,
+            overflow,
+        }
     }
 }
 
@@ -57,27 +69,50 @@ pub struct RuntimeClient {
 impl RuntimeClient {
     pub(in crate::observe) fn new(socket: &Path, client: cri::Client) -> Self {
         let (kind, lists, is_slow, unhealthy_at, silent_shims) = Default::default();
-        Self { client, socket: socket.into(), kind, lists, is_slow, unhealthy_at, silent_shims }
+        Self {
+            client,
+            socket: socket.into(),
+            kind,
+            lists,
+            is_slow,
+            unhealthy_at,
+            silent_shims,
+        }
     }
 
     pub async fn sandboxes(&self) -> Result<Vec<PodSandbox>, Status> {
         match self.client.sandboxes().await {
-            Err(status) if Failure::of(&status) == Failure::TooLarge => {
-                self.lists.get(self.read_lists()).await.map(|lists| lists.sandboxes.clone())
-            }
+            Err(status) if Failure::of(&status) == Failure::TooLarge => self
+                .lists
+                .get(self.read_lists())
+                .await
+                .map(|lists| lists.sandboxes.clone()),
             listed => listed,
         }
     }
 
     pub(in crate::observe) async fn lists(&self) -> Result<Arc<Lists>> {
         let lists = self.lists.get(self.read_lists()).await;
-        lists.map_err(|status| anyhow!("the runtime at {}: {}", self.socket.display(), printable(status.message())))
+        lists.map_err(|status| {
+            anyhow!(
+                "the runtime at {}: {}",
+                self.socket.display(),
+                printable(status.message())
+            )
+        })
     }
 
     async fn read_lists(&self) -> Result<Arc<Lists>, Status> {
         let lists = async {
             let runtime = self.kind().await?;
-            match async { Ok((self.client.sandboxes().await?, self.client.containers().await?)) }.await {
+            match async {
+                Ok((
+                    self.client.sandboxes().await?,
+                    self.client.containers().await?,
+                ))
+            }
+            .await
+            {
                 Ok((sandboxes, containers)) => Ok(Lists::new(runtime, sandboxes, containers, None)),
                 Err(status) => self.despite(status).await,
             }
@@ -102,10 +137,18 @@ impl RuntimeClient {
         let runtime = self.kind().await?;
         if !runtime.streams_its_containers() {
             let advice = "The kubelet fails on that list too. Remove dead containers, as with `docker container prune`";
-            return Err(Status::new(status.code(), format!("{}. {advice}", status.message())));
+            return Err(Status::new(
+                status.code(),
+                format!("{}. {advice}", status.message()),
+            ));
         }
         let (sandboxes, containers) = cri::containerd::one_by_one(&self.client).await?;
-        Ok(Lists::new(runtime, sandboxes, containers, Some(printable(status.message()))))
+        Ok(Lists::new(
+            runtime,
+            sandboxes,
+            containers,
+            Some(printable(status.message())),
+        ))
     }
 
     async fn kind(&self) -> Result<Runtime, Status> {
@@ -129,37 +172,62 @@ impl RuntimeClient {
     pub(in crate::observe) async fn finished_at(&self, pod: &Pod, now: SystemTime) -> SystemTime {
         let mut last = SystemTime::UNIX_EPOCH;
         for container in pod.tasks.iter().filter(|task| !task.is_sandbox()) {
-            let status = self.client.container_status(&container.id, false, Duration::from_secs(2)).await;
-            let ended =
-                status.ok().and_then(|reply| u64::try_from(reply.status?.finished_at).ok()).filter(|at| *at > 0);
-            last = last.max(ended.map_or(now, |at| SystemTime::UNIX_EPOCH + Duration::from_nanos(at)));
+            let status = self
+                .client
+                .container_status(&container.id, false, Duration::from_secs(2))
+                .await;
+            let ended = status
+                .ok()
+                .and_then(|reply| u64::try_from(reply.status?.finished_at).ok())
+                .filter(|at| *at > 0);
+            last =
+                last.max(ended.map_or(now, |at| SystemTime::UNIX_EPOCH + Duration::from_nanos(at)));
         }
         last.min(now)
     }
 
     /// Only a verbose status names it once the sandbox's bundle and CNI cache are gone.
     pub(in crate::observe) async fn netns_of(&self, sandbox: &str) -> Option<PathBuf> {
-        let reply = self.client.sandbox_status(sandbox, true, SHIM_TIME).await.ok()?;
+        let reply = self
+            .client
+            .sandbox_status(sandbox, true, SHIM_TIME)
+            .await
+            .ok()?;
         let info: serde_json::Value = serde_json::from_str(reply.info.get("info")?).ok()?;
-        let mut namespaces = info["runtimeSpec"]["linux"]["namespaces"].as_array().into_iter().flatten();
-        let in_spec = namespaces.find(|namespace| namespace["type"] == "network").map(|network| &network["path"]);
-        Some(in_spec.unwrap_or(&info["sandboxMetadata"]["Metadata"]["NetNSPath"]).as_str()?.into())
+        let mut namespaces = info["runtimeSpec"]["linux"]["namespaces"]
+            .as_array()
+            .into_iter()
+            .flatten();
+        let in_spec = namespaces
+            .find(|namespace| namespace["type"] == "network")
+            .map(|network| &network["path"]);
+        Some(
+            in_spec
+                .unwrap_or(&info["sandboxMetadata"]["Metadata"]["NetNSPath"])
+                .as_str()?
+                .into(),
+        )
     }
 
     pub(in crate::observe) fn prune(&self) {
-        self.silent_shims.lock().retain(|_, found| found.elapsed() < HUNG_LASTS);
+        self.silent_shims
+            .lock()
+            .retain(|_, found| found.elapsed() < HUNG_LASTS);
     }
 
     /// Safety rule 10: elsewhere, the mounts and PIDs that the janitor sees are not the runtime's.
     pub async fn shares_our_namespaces(&self) -> Result<bool> {
-        self.compare_namespaces().await.with_context(|| format!("the runtime at {}", self.socket.display()))
+        self.compare_namespaces()
+            .await
+            .with_context(|| format!("the runtime at {}", self.socket.display()))
     }
 
     async fn compare_namespaces(&self) -> io::Result<bool> {
         let pid = self.client.runtime_pid().await?;
         // A runtime that is dying still takes connections when its namespaces are gone.
         let is_same = |kind| {
-            let theirs = process::namespace(pid, kind)?.ok_or_else(|| io::Error::other("its process has ended"))?;
+            let theirs = process::namespace(pid, kind)?
+                .ok_or_else(|| io::Error::other("its process has ended"))?;
             io::Result::Ok(theirs == process::own_namespace(kind)?)
         };
         Ok(pid != 0 && is_same("mnt")? && is_same("pid")?)
@@ -167,10 +235,20 @@ impl RuntimeClient {
 
     /// Only a verbose status asks the shim. Plain ones before and during it show that the runtime itself is not slow.
     pub async fn is_shim_silent(&self, sandbox: &str) -> bool {
-        if self.silent_shims.lock().get(sandbox).is_some_and(|found| found.elapsed() < HUNG_LASTS) {
+        if self
+            .silent_shims
+            .lock()
+            .get(sandbox)
+            .is_some_and(|found| found.elapsed() < HUNG_LASTS)
+        {
             return true;
         }
-        let is_prompt = || async { self.client.sandbox_status(sandbox, false, SHIM_TIME / 4).await.is_ok() };
+        let is_prompt = || async {
+            self.client
+                .sandbox_status(sandbox, false, SHIM_TIME / 4)
+                .await
+                .is_ok()
+        };
         let times_out = async {
             let status = self.client.sandbox_status(sandbox, true, SHIM_TIME).await;
             status.is_err_and(|status| status.code() == Code::DeadlineExceeded)
@@ -187,7 +265,9 @@ impl RuntimeClient {
             }
         };
         if is_silent {
-            self.silent_shims.lock().insert(sandbox.into(), Instant::now());
+            self.silent_shims
+                .lock()
+                .insert(sandbox.into(), Instant::now());
         }
         is_silent
     }

@@ -13,22 +13,37 @@ use planner::model::NodePath;
 const CACHES: [&str; 2] = ["/var/lib/cni/results", "/var/lib/cni/cache/results"];
 
 pub fn cache_files() -> io::Result<Vec<PathBuf>> {
-    Ok(CACHES.iter().map(list_folder).collect::<io::Result<Vec<_>>>()?.concat())
+    Ok(CACHES
+        .iter()
+        .map(list_folder)
+        .collect::<io::Result<Vec<_>>>()?
+        .concat())
 }
 
 /// The files are named `NETWORK-SANDBOX-INTERFACE`.
 pub fn of<'a>(files: &'a [PathBuf], sandbox: &str) -> impl Iterator<Item = &'a PathBuf> {
     let part = format!("-{sandbox}-");
-    files.iter().filter(move |file| file.file_name().is_some_and(|name| name.to_string_lossy().contains(&part)))
+    files.iter().filter(move |file| {
+        file.file_name()
+            .is_some_and(|name| name.to_string_lossy().contains(&part))
+    })
 }
 
 /// `refused`: the runtime has failed on one of the sandbox's files, without saying on which.
 pub fn corrupt(files: &[PathBuf], sandbox: &str, refused: bool) -> io::Result<Vec<NodePath>> {
     let mut corrupt = Vec::new();
     for file in of(files, sandbox) {
-        corrupt.extend(read_file(file)?.filter(|bytes| !is_whole(bytes)).map(|_| NodePath::from(file)));
+        corrupt.extend(
+            read_file(file)?
+                .filter(|bytes| !is_whole(bytes))
+                .map(|_| NodePath::from(file)),
+        );
     }
-    Ok(if corrupt.is_empty() && refused { of(files, sandbox).map(NodePath::from).collect() } else { corrupt })
+    Ok(if corrupt.is_empty() && refused {
+        of(files, sandbox).map(NodePath::from).collect()
+    } else {
+        corrupt
+    })
 }
 
 fn is_whole(bytes: &[u8]) -> bool {
@@ -38,16 +53,28 @@ fn is_whole(bytes: &[u8]) -> bool {
 
 /// The sandbox's files in the plugins' own folders that hold nothing, or JSON that breaks off.
 pub fn damaged_plugin_files(sandbox: &str) -> io::Result<Vec<NodePath>> {
-    let is_a_plugins =
-        |path: &PathBuf| !["results", "cache", "networks", "bin"].iter().any(|name| path.ends_with(name));
-    let mut pending: Vec<_> =
-        list_folder("/var/lib/cni")?.into_iter().filter(is_a_plugins).map(|path| (path, 0)).collect();
+    let is_a_plugins = |path: &PathBuf| {
+        !["results", "cache", "networks", "bin"]
+            .iter()
+            .any(|name| path.ends_with(name))
+    };
+    let mut pending: Vec<_> = list_folder("/var/lib/cni")?
+        .into_iter()
+        .filter(is_a_plugins)
+        .map(|path| (path, 0))
+        .collect();
     let mut damaged = Vec::new();
     while let Some((path, depth)) = pending.pop() {
-        let is_its = path.file_name().is_some_and(|name| name.to_string_lossy().contains(sandbox));
+        let is_its = path
+            .file_name()
+            .is_some_and(|name| name.to_string_lossy().contains(sandbox));
         let kind = if_present(path.symlink_metadata())?.map(|file| file.file_type());
         if depth < 2 && kind.is_some_and(|kind| kind.is_dir()) {
-            pending.extend(list_folder(&path)?.into_iter().map(|below| (below, depth + 1)));
+            pending.extend(
+                list_folder(&path)?
+                    .into_iter()
+                    .map(|below| (below, depth + 1)),
+            );
         } else if is_its
             && kind.is_some_and(|kind| kind.is_file())
             && read_file(&path)?.is_some_and(|bytes| is_damaged(&bytes))
@@ -59,7 +86,8 @@ pub fn damaged_plugin_files(sandbox: &str) -> io::Result<Vec<NodePath>> {
 }
 
 fn is_damaged(bytes: &[u8]) -> bool {
-    matches!(bytes.first(), None | Some(0 | b'{' | b'[')) && serde_json::from_slice::<Value>(bytes).is_err()
+    matches!(bytes.first(), None | Some(0 | b'{' | b'['))
+        && serde_json::from_slice::<Value>(bytes).is_err()
 }
 
 pub struct Attachment {
@@ -71,17 +99,36 @@ pub struct Attachment {
 }
 
 /// Those of the files that are whole.
-pub fn attachments<'a>(files: impl IntoIterator<Item = &'a PathBuf>) -> io::Result<Vec<Attachment>> {
-    files.into_iter().filter_map(|file| attachment(file).transpose()).collect()
+pub fn attachments<'a>(
+    files: impl IntoIterator<Item = &'a PathBuf>,
+) -> io::Result<Vec<Attachment>> {
+    files
+        .into_iter()
+        .filter_map(|file| attachment(file).transpose())
+        .collect()
 }
 
 fn attachment(file: &Path) -> io::Result<Option<Attachment>> {
-    let cache: Value = read_file(file)?.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
-    let netns = cache["netns"].as_str().map_or(Ok(None), |path| super::bundles::netns_file(path.as_ref()))?;
-    let of_a_pod =
-        cache["cniArgs"].as_array().into_iter().flatten().any(|pair| pair[0] == "K8S_POD_INFRA_CONTAINER_ID");
-    let names = cache["containerId"].as_str().zip(cache["networkName"].as_str());
-    Ok(names.map(|(sandbox, network)| Attachment { sandbox: sandbox.into(), network: network.into(), netns, of_a_pod }))
+    let cache: Value = read_file(file)?
+        .and_then(|bytes| serde_json::from_slice(&bytes).ok())
+        .unwrap_or_default();
+    let netns = cache["netns"]
+        .as_str()
+        .map_or(Ok(None), |path| super::bundles::netns_file(path.as_ref()))?;
+    let of_a_pod = cache["cniArgs"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .any(|pair| pair[0] == "K8S_POD_INFRA_CONTAINER_ID");
+    let names = cache["containerId"]
+        .as_str()
+        .zip(cache["networkName"].as_str());
+    Ok(names.map(|(sandbox, network)| Attachment {
+        sandbox: sandbox.into(),
+        network: network.into(),
+        netns,
+        of_a_pod,
+    }))
 }
 
 #[cfg(test)]

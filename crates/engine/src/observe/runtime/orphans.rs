@@ -31,44 +31,91 @@ pub struct Search<'a> {
 
 pub fn netns_times(strays: &[Stray]) -> HashMap<NodePath, SystemTime> {
     let time = |stray: &Stray| {
-        if let StrayKind::Netns { path } = &stray.kind { Some((path.clone(), stray.since)) } else { None }
+        if let StrayKind::Netns { path } = &stray.kind {
+            Some((path.clone(), stray.since))
+        } else {
+            None
+        }
     };
     strays.iter().filter_map(time).collect()
 }
 
 impl Search<'_> {
     pub fn run(&self) -> io::Result<Vec<Stray>> {
-        let listed: HashSet<_> = self.pods.iter().flat_map(|pod| &pod.tasks).map(|task| task.id.as_str()).collect();
+        let listed: HashSet<_> = self
+            .pods
+            .iter()
+            .flat_map(|pod| &pod.tasks)
+            .map(|task| task.id.as_str())
+            .collect();
         let attachments = cni::attachments(&cni::cache_files()?)?;
         let mut strays = self.netns_files(&listed, &attachments)?;
-        let addresses = strays.iter().map(|stray| self.addresses(stray)).collect::<io::Result<Vec<_>>>()?.concat();
+        let addresses = strays
+            .iter()
+            .map(|stray| self.addresses(stray))
+            .collect::<io::Result<Vec<_>>>()?
+            .concat();
         strays.extend(leases(&listed, &attachments, &addresses, self.mounts)?);
         strays.extend(self.shims(&listed)?);
         strays.retain(|stray| stray.since < self.listed_at);
         Ok(strays)
     }
 
-    fn netns_files(&self, listed: &HashSet<&str>, attachments: &[Attachment]) -> io::Result<Vec<Stray>> {
-        let noted = self.notes.iter().filter_map(|(id, note)| Some((id, note.netns.clone()?)));
+    fn netns_files(
+        &self,
+        listed: &HashSet<&str>,
+        attachments: &[Attachment],
+    ) -> io::Result<Vec<Stray>> {
+        let noted = self
+            .notes
+            .iter()
+            .filter_map(|(id, note)| Some((id, note.netns.clone()?)));
         let of_pods = attachments.iter().filter(|each| each.of_a_pod);
         let cached = of_pods.filter_map(|each| Some((&each.sandbox, each.netns.clone()?)));
-        let (claimed, proven): (Vec<_>, Vec<_>) = noted.chain(cached).partition(|(id, _)| listed.contains(id.as_str()));
+        let (claimed, proven): (Vec<_>, Vec<_>) = noted
+            .chain(cached)
+            .partition(|(id, _)| listed.contains(id.as_str()));
         let proven: HashSet<_> = proven.into_iter().map(|(_, path)| path).collect();
-        let of_tasks = self.pods.iter().flat_map(|pod| &pod.tasks).filter_map(|task| task.netns_path().cloned());
-        let others = attachments.iter().filter(|each| !each.of_a_pod).filter_map(|each| each.netns.clone());
-        let claimed: HashSet<_> = claimed.into_iter().map(|(_, path)| path).chain(of_tasks).chain(others).collect();
+        let of_tasks = self
+            .pods
+            .iter()
+            .flat_map(|pod| &pod.tasks)
+            .filter_map(|task| task.netns_path().cloned());
+        let others = attachments
+            .iter()
+            .filter(|each| !each.of_a_pod)
+            .filter_map(|each| each.netns.clone());
+        let claimed: HashSet<_> = claimed
+            .into_iter()
+            .map(|(_, path)| path)
+            .chain(of_tasks)
+            .chain(others)
+            .collect();
         // containerd names them so, but anyone can: the name earns a report, and no more.
         let is_named_alike = |path: &PathBuf| name(path).strip_prefix("cni-").is_some_and(is_uuid);
         let named_alike = list_folder(NETNS)?.into_iter().filter(is_named_alike);
-        let mut candidates: HashSet<_> = named_alike.map(NodePath::from).chain(proven.iter().cloned()).collect();
+        let mut candidates: HashSet<_> = named_alike
+            .map(NodePath::from)
+            .chain(proven.iter().cloned())
+            .collect();
         // Whatever else is mounted there could hang.
-        candidates.retain(|path| !claimed.contains(path) && self.mounts.at(path).all(|mount| mount.fs_type == "nsfs"));
-        let users =
-            if candidates.is_empty() { Vec::new() } else { process::each(|pid| process::namespace(pid, "net"))? };
+        candidates.retain(|path| {
+            !claimed.contains(path) && self.mounts.at(path).all(|mount| mount.fs_type == "nsfs")
+        });
+        let users = if candidates.is_empty() {
+            Vec::new()
+        } else {
+            process::each(|pid| process::namespace(pid, "net"))?
+        };
         let mut strays = Vec::new();
         for path in candidates {
-            let Some(file) = if_present(fs::symlink_metadata(&path)).doing("look at", &path)? else { continue };
-            let user = users.iter().find(|(_, inode)| self.mounts.is_mount_point(&path) && *inode == file.ino());
+            let Some(file) = if_present(fs::symlink_metadata(&path)).doing("look at", &path)?
+            else {
+                continue;
+            };
+            let user = users
+                .iter()
+                .find(|(_, inode)| self.mounts.is_mount_point(&path) && *inode == file.ino());
             let made_by_runtime = proven.contains(&path);
             let in_use = user.map(|(pid, _)| format!("PID {pid} is in it"));
             let since = match self.earlier.get(&path) {
@@ -77,7 +124,12 @@ impl Search<'_> {
                 None => fs::metadata(path.parent().unwrap_or(&path))?.modified()?,
             };
             if made_by_runtime || in_use.is_none() {
-                strays.push(Stray { kind: StrayKind::Netns { path }, since, made_by_runtime, in_use });
+                strays.push(Stray {
+                    kind: StrayKind::Netns { path },
+                    since,
+                    made_by_runtime,
+                    in_use,
+                });
             }
         }
         Ok(strays)
@@ -86,8 +138,12 @@ impl Search<'_> {
     fn addresses(&self, stray: &Stray) -> io::Result<Vec<IpAddr>> {
         match &stray.kind {
             StrayKind::Netns { path } if self.mounts.is_mount_point(path) => {
-                let found = if_present(File::open(path))?.map(network::addresses_in).transpose();
-                Ok(found.doing("list the addresses in", path)?.unwrap_or_default())
+                let found = if_present(File::open(path))?
+                    .map(network::addresses_in)
+                    .transpose();
+                Ok(found
+                    .doing("list the addresses in", path)?
+                    .unwrap_or_default())
             }
             _ => Ok(Vec::new()),
         }
@@ -106,14 +162,22 @@ impl Search<'_> {
             if if_present(shim.address.canonicalize())?.as_ref() != Some(&socket) {
                 continue;
             }
-            let child = parents.iter().find(|(_, parent)| *parent == shim.process.pid);
+            let child = parents
+                .iter()
+                .find(|(_, parent)| *parent == shim.process.pid);
             // `ctr` can start one in this namespace too. Its bundle then lacks the annotations of CRI.
-            let spec = process::read(shim.process.pid, "cwd/config.json", |path| fs::read_to_string(path))?;
+            let spec = process::read(shim.process.pid, "cwd/config.json", |path| {
+                fs::read_to_string(path)
+            })?;
             strays.push(Stray {
                 since: process::start_time(&shim.process)?,
-                made_by_runtime: spec.is_none_or(|spec| spec.contains("io.kubernetes.cri.sandbox-id")),
+                made_by_runtime: spec
+                    .is_none_or(|spec| spec.contains("io.kubernetes.cri.sandbox-id")),
                 in_use: child.map(|(pid, _)| format!("its child PID {pid} still runs")),
-                kind: StrayKind::Shim { process: shim.process, sandbox: shim.id },
+                kind: StrayKind::Shim {
+                    process: shim.process,
+                    sandbox: shim.id,
+                },
             });
         }
         Ok(strays)
@@ -130,49 +194,96 @@ fn leases(
     let default = default_network()?;
     let mut unlisted = Vec::new();
     for network in list_folder(LEASES)? {
-        let (live, others): (Vec<_>, Vec<_>) =
-            leases_in(&network)?.into_iter().partition(|(_, _, sandbox)| listed.contains(sandbox.as_str()));
+        let (live, others): (Vec<_>, Vec<_>) = leases_in(&network)?
+            .into_iter()
+            .partition(|(_, _, sandbox)| listed.contains(sandbox.as_str()));
         let is_the_pods = !live.is_empty()
             || default.as_deref() == Some(name(&network))
-            || attachments.iter().any(|each| each.of_a_pod && each.network == name(&network));
-        let is_anothers = |sandbox: &str| attachments.iter().any(|each| each.sandbox == sandbox && !each.of_a_pod);
-        let is_lost = |sandbox: &str| is_the_pods && (sandbox.is_empty() || is_id(sandbox)) && !is_anothers(sandbox);
-        unlisted.extend(others.into_iter().filter(|(_, _, sandbox)| is_lost(sandbox)));
+            || attachments
+                .iter()
+                .any(|each| each.of_a_pod && each.network == name(&network));
+        let is_anothers = |sandbox: &str| {
+            attachments
+                .iter()
+                .any(|each| each.sandbox == sandbox && !each.of_a_pod)
+        };
+        let is_lost = |sandbox: &str| {
+            is_the_pods && (sandbox.is_empty() || is_id(sandbox)) && !is_anothers(sandbox)
+        };
+        unlisted.extend(
+            others
+                .into_iter()
+                .filter(|(_, _, sandbox)| is_lost(sandbox)),
+        );
     }
-    let cgroups = if unlisted.is_empty() { Vec::new() } else { process::each(process::cgroups)? };
+    let cgroups = if unlisted.is_empty() {
+        Vec::new()
+    } else {
+        process::each(process::cgroups)?
+    };
     // A lease that was never filled in names no owner, so only its address can tell whether it has one.
     let has_no_owner = unlisted.iter().any(|(_, _, sandbox)| sandbox.is_empty());
-    let in_any_netns = if has_no_owner { all_addresses(mounts)? } else { Vec::new() };
+    let in_any_netns = if has_no_owner {
+        all_addresses(mounts)?
+    } else {
+        Vec::new()
+    };
     let mut strays = Vec::new();
     for (path, address, sandbox) in unlisted {
         if sandbox.is_empty() && in_any_netns.contains(&address) {
             continue;
         }
-        let Some(lease) = if_present(fs::metadata(&path))? else { continue };
-        let user = cgroups.iter().find(|(_, cgroup)| !sandbox.is_empty() && cgroup.contains(&sandbox));
-        let in_use = (user.map(|(pid, _)| format!("PID {pid} belongs to it")))
-            .or_else(|| in_stray_netns.contains(&address).then(|| "a leftover namespace has the address".into()));
-        let kind = StrayKind::Lease { path: path.into(), sandbox };
-        strays.push(Stray { kind, since: lease.modified()?, made_by_runtime: true, in_use });
+        let Some(lease) = if_present(fs::metadata(&path))? else {
+            continue;
+        };
+        let user = cgroups
+            .iter()
+            .find(|(_, cgroup)| !sandbox.is_empty() && cgroup.contains(&sandbox));
+        let in_use = (user.map(|(pid, _)| format!("PID {pid} belongs to it"))).or_else(|| {
+            in_stray_netns
+                .contains(&address)
+                .then(|| "a leftover namespace has the address".into())
+        });
+        let kind = StrayKind::Lease {
+            path: path.into(),
+            sandbox,
+        };
+        strays.push(Stray {
+            kind,
+            since: lease.modified()?,
+            made_by_runtime: true,
+            in_use,
+        });
     }
     Ok(strays)
 }
 
 /// In every network namespace that a process is in, or that a mount keeps.
 fn all_addresses(mounts: &MountTable) -> io::Result<Vec<IpAddr>> {
-    let users: HashMap<_, _> =
-        process::each(|pid| process::namespace(pid, "net"))?.into_iter().map(|(pid, inode)| (inode, pid)).collect();
-    let pinned = mounts.all().iter().filter(|mount| mount.fs_type == "nsfs" && mount.root.bytes().starts_with(b"net:"));
-    let pinned =
-        pinned.filter(|mount| mounts.resolve(&mount.point) == Some(mount) && mount.pod_uids().next().is_none());
+    let users: HashMap<_, _> = process::each(|pid| process::namespace(pid, "net"))?
+        .into_iter()
+        .map(|(pid, inode)| (inode, pid))
+        .collect();
+    let pinned = mounts
+        .all()
+        .iter()
+        .filter(|mount| mount.fs_type == "nsfs" && mount.root.bytes().starts_with(b"net:"));
+    let pinned = pinned.filter(|mount| {
+        mounts.resolve(&mount.point) == Some(mount) && mount.pod_uids().next().is_none()
+    });
     let mut addresses = Vec::new();
     for path in users
         .values()
         .map(|pid| NodePath::from(format!("/proc/{pid}/ns/net")))
         .chain(pinned.map(|mount| mount.point.clone()))
     {
-        let found = if_present(File::open(&path)).and_then(|file| file.map(network::addresses_in).transpose());
-        addresses.extend(found.doing("list the addresses in", &path)?.unwrap_or_default());
+        let found = if_present(File::open(&path))
+            .and_then(|file| file.map(network::addresses_in).transpose());
+        addresses.extend(
+            found
+                .doing("list the addresses in", &path)?
+                .unwrap_or_default(),
+        );
     }
     Ok(addresses)
 }
@@ -185,18 +296,35 @@ fn leases_in(network: &Path) -> io::Result<Vec<(PathBuf, IpAddr, String)>> {
     };
     let mut leases = Vec::new();
     for path in files {
-        let Ok(address) = name(&path).parse() else { continue };
-        let Some(text) = read_file(&path)? else { continue };
-        leases.push((path, address, String::from_utf8_lossy(network::lease_owner(&text)).into_owned()));
+        let Ok(address) = name(&path).parse() else {
+            continue;
+        };
+        let Some(text) = read_file(&path)? else {
+            continue;
+        };
+        leases.push((
+            path,
+            address,
+            String::from_utf8_lossy(network::lease_owner(&text)).into_owned(),
+        ));
     }
     Ok(leases)
 }
 
 /// Every runtime takes the first file.
 fn default_network() -> io::Result<Option<String>> {
-    let is_config = |path: &PathBuf| [".conf", ".conflist", ".json"].iter().any(|ending| name(path).ends_with(ending));
-    let config = list_folder("/etc/cni/net.d")?.into_iter().filter(is_config).min().map_or(Ok(None), read_file)?;
-    let config = config.and_then(|config| serde_json::from_slice::<serde_json::Value>(&config).ok());
+    let is_config = |path: &PathBuf| {
+        [".conf", ".conflist", ".json"]
+            .iter()
+            .any(|ending| name(path).ends_with(ending))
+    };
+    let config = list_folder("/etc/cni/net.d")?
+        .into_iter()
+        .filter(is_config)
+        .min()
+        .map_or(Ok(None), read_file)?;
+    let config =
+        config.and_then(|config| serde_json::from_slice::<serde_json::Value>(&config).ok());
     Ok(config.and_then(|config| Some(config["name"].as_str()?.into())))
 }
 
@@ -205,5 +333,7 @@ fn is_id(text: &str) -> bool {
 }
 
 fn name(path: &Path) -> &str {
-    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+    path.file_name()
+        .and_then(|name| name.to_str())
+        .unwrap_or_default()
 }

@@ -14,7 +14,10 @@ pub struct SharedRead<T> {
 
 impl<T> Default for SharedRead<T> {
     fn default() -> Self {
-        Self { next: Mutex::default(), turn: tokio::sync::Mutex::default() }
+        Self {
+            next: Mutex::default(),
+            turn: tokio::sync::Mutex::default(),
+        }
     }
 }
 
@@ -51,7 +54,9 @@ mod tests {
         };
         join_all(callers.iter().map(|&(asks, gives_up)| async move {
             sleep(Duration::from_secs(asks)).await;
-            timeout(Duration::from_secs(gives_up - asks), shared.get(read())).await.ok()
+            timeout(Duration::from_secs(gives_up - asks), shared.get(read()))
+                .await
+                .ok()
         }))
         .await
     }
@@ -64,6 +69,9 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_caller_that_gives_up_takes_no_other_along() {
-        assert_eq!(reads_begun(&[(0, 99), (1, 15), (2, 99)]).await, [Some(0), None, Some(15)]);
+        assert_eq!(
+            reads_begun(&[(0, 99), (1, 15), (2, 99)]).await,
+            [Some(0), None, Some(15)]
+        );
     }
 }

@@ -31,14 +31,27 @@ pub fn find(wanted: impl Fn(&str) -> bool) -> io::Result<Vec<ShimProcess>> {
             continue;
         }
         let arguments = process::arguments(pid)?.unwrap_or_default();
-        let flag = |name: &str| arguments.windows(2).find(|pair| pair[0] == name).map(|pair| pair[1].clone());
+        let flag = |name: &str| {
+            arguments
+                .windows(2)
+                .find(|pair| pair[0] == name)
+                .map(|pair| pair[1].clone())
+        };
         // The same program runs for a moment to start or to clean up after a shim.
-        if !arguments.iter().any(|word| word == "start" || word == "delete")
-            && let (Some(id), Some(namespace), Some(address)) = (flag("-id"), flag("-namespace"), flag("-address"))
+        if !arguments
+            .iter()
+            .any(|word| word == "start" || word == "delete")
+            && let (Some(id), Some(namespace), Some(address)) =
+                (flag("-id"), flag("-namespace"), flag("-address"))
             && wanted(&id)
         {
             let address = address.into();
-            found.extend(process::describe(pid)?.map(|process| ShimProcess { process, id, namespace, address }));
+            found.extend(process::describe(pid)?.map(|process| ShimProcess {
+                process,
+                id,
+                namespace,
+                address,
+            }));
         }
     }
     Ok(found)
@@ -56,11 +69,22 @@ mod tests {
         for (name, is_shim) in [("conmon", true), ("systemd", false)] {
             let script = format!("printf {name} >/proc/$$/comm; sh -c 'echo $$; read line'; true");
             let mut command = Command::new("sh");
-            let mut parent =
-                command.args(["-c", &script]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-            let init = BufReader::new(parent.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+            let mut parent = command
+                .args(["-c", &script])
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .spawn()
+                .unwrap();
+            let init = BufReader::new(parent.stdout.take().unwrap())
+                .lines()
+                .next()
+                .unwrap()
+                .unwrap();
             let shim = conmon_of(init.parse().unwrap()).unwrap();
-            assert_eq!(shim.map(|shim| shim.pid), is_shim.then_some(parent.id().cast_signed()));
+            assert_eq!(
+                shim.map(|shim| shim.pid),
+                is_shim.then_some(parent.id().cast_signed())
+            );
             // This closes the pipe, which ends both.
             parent.wait().unwrap();
         }

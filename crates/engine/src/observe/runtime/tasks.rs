@@ -13,39 +13,86 @@ use crate::observe::first_reads::Sources;
 use crate::observe::state::{Cache, KnownTask};
 use crate::store::Note;
 use planner::model::{
-    ApiPresence, InitProcess, Known, MountTable, Netns, NodePath, Pod, Snapshot, StopErrorKind, Task, TaskState,
-    is_plain_name,
+    ApiPresence, InitProcess, Known, MountTable, Netns, NodePath, Pod, Snapshot, StopErrorKind,
+    Task, TaskState, is_plain_name,
 };
 
 /// Listed once for a pass, and only if a sandbox is ending.
 type CacheFiles = OnceCell<io::Result<Vec<PathBuf>>>;
 
-pub fn add_tasks(cache: &Cache, socket: &Path, snapshot: &Snapshot, sources: &Sources, pods: &mut BTreeMap<&str, Pod>) {
+pub fn add_tasks(
+    cache: &Cache,
+    socket: &Path,
+    snapshot: &Snapshot,
+    sources: &Sources,
+    pods: &mut BTreeMap<&str, Pod>,
+) {
     let finder = Finder::new(snapshot.runtime, socket, &snapshot.layout, &snapshot.mounts);
     let cache_files = CacheFiles::new();
-    let by_id: HashMap<_, _> = sources.lists.sandboxes.iter().map(|sandbox| (&sandbox.id, sandbox)).collect();
+    let by_id: HashMap<_, _> = sources
+        .lists
+        .sandboxes
+        .iter()
+        .map(|sandbox| (&sandbox.id, sandbox))
+        .collect();
     let sandboxes = sources.lists.sandboxes.iter().map(|sandbox| {
-        let state =
-            if sandbox.state() == PodSandboxState::SandboxReady { TaskState::Running } else { TaskState::Ended };
-        (Some(sandbox), sandbox.uid(), &sandbox.id, &sandbox.id, "", state, sandbox.created_at)
+        let state = if sandbox.state() == PodSandboxState::SandboxReady {
+            TaskState::Running
+        } else {
+            TaskState::Ended
+        };
+        (
+            Some(sandbox),
+            sandbox.uid(),
+            &sandbox.id,
+            &sandbox.id,
+            "",
+            state,
+            sandbox.created_at,
+        )
     });
     let containers = sources.lists.containers.iter().map(|container| {
         let sandbox = by_id.get(&container.pod_sandbox_id).copied();
-        let name = container.metadata.as_ref().map_or("", |metadata| &metadata.name);
+        let name = container
+            .metadata
+            .as_ref()
+            .map_or("", |metadata| &metadata.name);
         let uid = sandbox.map_or_else(|| container.uid(), PodSandbox::uid);
-        (sandbox, uid, &container.id, &container.pod_sandbox_id, name, state_of(container), container.created_at)
+        (
+            sandbox,
+            uid,
+            &container.id,
+            &container.pod_sandbox_id,
+            name,
+            state_of(container),
+            container.created_at,
+        )
     });
     for (sandbox, uid, id, sandbox_id, name, state, created) in sandboxes.chain(containers) {
-        let Some(pod) = pods.get_mut(uid).filter(|_| is_plain_name(id)) else { continue };
+        let Some(pod) = pods.get_mut(uid).filter(|_| is_plain_name(id)) else {
+            continue;
+        };
         let is_sandbox = id == sandbox_id;
-        let mut known = cache.memory().tasks.get(id).cloned().unwrap_or_else(|| KnownTask {
-            uid: uid.into(),
-            sandbox: sandbox_id.clone(),
-            ..KnownTask::default()
-        });
-        let Note { netns: noted, mut stop, .. } = sources.notes.get(id).cloned().unwrap_or_default();
+        let mut known = cache
+            .memory()
+            .tasks
+            .get(id)
+            .cloned()
+            .unwrap_or_else(|| KnownTask {
+                uid: uid.into(),
+                sandbox: sandbox_id.clone(),
+                ..KnownTask::default()
+            });
+        let Note {
+            netns: noted,
+            mut stop,
+            ..
+        } = sources.notes.get(id).cloned().unwrap_or_default();
         // Whatever became of the call, the container has ended. Only a busy mount can still be in the way.
-        let is_busy = stop.error.as_ref().is_some_and(|error| error.kind == StopErrorKind::BusyMount);
+        let is_busy = stop
+            .error
+            .as_ref()
+            .is_some_and(|error| error.kind == StopErrorKind::BusyMount);
         if !is_sandbox && state == TaskState::Ended && !is_busy {
             stop = Default::default();
         }
@@ -65,12 +112,22 @@ pub fn add_tasks(cache: &Cache, socket: &Path, snapshot: &Snapshot, sources: &So
         let read = || {
             finder.complete(&mut known.bundle, &task, handler)?;
             if is_sandbox {
-                add_network(cache, &mut task, &mut known, noted, &snapshot.mounts, &cache_files)?;
+                add_network(
+                    cache,
+                    &mut task,
+                    &mut known,
+                    noted,
+                    &snapshot.mounts,
+                    &cache_files,
+                )?;
             }
             known.bundle.init()
         };
         task.init = read().into();
-        if matches!(task.init, Known::Is(InitProcess::Present(_)) | Known::Failed(_)) {
+        if matches!(
+            task.init,
+            Known::Is(InitProcess::Present(_)) | Known::Failed(_)
+        ) {
             known.dead_since = None;
         }
         known.state = state;
@@ -91,28 +148,43 @@ fn add_network(
     mounts: &MountTable,
     cache_files: &CacheFiles,
 ) -> io::Result<()> {
-    let is_ending =
-        sandbox.state == TaskState::Ended || sandbox.stop != Default::default() || is_deleted(cache, &known.uid);
+    let is_ending = sandbox.state == TaskState::Ended
+        || sandbox.stop != Default::default()
+        || is_deleted(cache, &known.uid);
     let files = match is_ending.then(|| cache_files.get_or_init(cni::cache_files)) {
         Some(Ok(files)) => files.as_slice(),
         Some(Err(error)) => return Err(io::Error::other(error.to_string())),
         None => &[],
     };
     let path = match known.bundle.netns.clone().or(noted) {
-        None => cni::attachments(cni::of(files, &sandbox.id))?.into_iter().find_map(|attachment| attachment.netns),
+        None => cni::attachments(cni::of(files, &sandbox.id))?
+            .into_iter()
+            .find_map(|attachment| attachment.netns),
         path => path,
     };
-    cache.notes.update(&sandbox.id, |note| note.netns.clone_from(&path));
-    known.netns_mount = path.as_ref().and_then(|path| match mounts.trees_within(path)[..] {
-        [only] if only.fs_type == "nsfs" && !mounts.has_children(only) => Some(only.id),
-        _ => None,
-    });
+    cache
+        .notes
+        .update(&sandbox.id, |note| note.netns.clone_from(&path));
+    known.netns_mount = path
+        .as_ref()
+        .and_then(|path| match mounts.trees_within(path)[..] {
+            [only] if only.fs_type == "nsfs" && !mounts.has_children(only) => Some(only.id),
+            _ => None,
+        });
     if let Some(path) = path {
-        sandbox.netns = Some(Netns { exists: mountinfo::exists(mounts, &path)?, path });
+        sandbox.netns = Some(Netns {
+            exists: mountinfo::exists(mounts, &path)?,
+            path,
+        });
     }
     sandbox.has_cni_cache = cni::of(files, &sandbox.id).next().is_some();
-    sandbox.corrupt_cni_cache = cni::corrupt(files, &sandbox.id, sandbox.failed_on(StopErrorKind::CniCache).is_some())?;
-    if sandbox.has_cni_cache && (sandbox.state == TaskState::Ended || sandbox.stop.error.is_some()) {
+    sandbox.corrupt_cni_cache = cni::corrupt(
+        files,
+        &sandbox.id,
+        sandbox.failed_on(StopErrorKind::CniCache).is_some(),
+    )?;
+    if sandbox.has_cni_cache && (sandbox.state == TaskState::Ended || sandbox.stop.error.is_some())
+    {
         sandbox.damaged_plugin_files = cni::damaged_plugin_files(&sandbox.id)?;
     }
     Ok(())

@@ -24,13 +24,25 @@ pub struct Adapter<T> {
 
 impl<T> Adapter<T> {
     pub fn new(io: T) -> Self {
-        Self { io, rewriter: Some(Rewriter::default()), rewritten: BytesMut::new() }
+        Self {
+            io,
+            rewriter: Some(Rewriter::default()),
+            rewritten: BytesMut::new(),
+        }
     }
 }
 
 impl<T: AsyncRead + Unpin> AsyncRead for Adapter<T> {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let Self { io, rewriter, rewritten } = &mut *self;
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let Self {
+            io,
+            rewriter,
+            rewritten,
+        } = &mut *self;
         while rewritten.is_empty() {
             let start = buf.filled().len();
             ready!(Pin::new(&mut *io).poll_read(cx, buf))?;

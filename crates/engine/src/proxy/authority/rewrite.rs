@@ -67,7 +67,12 @@ impl Default for Rewriter {
     fn default() -> Self {
         let mut decoder = Decoder::new();
         decoder.set_max_allowed_table_size(MAX_TABLE);
-        Self { stage: Stage::Preface, input: BytesMut::new(), block: None, decoder }
+        Self {
+            stage: Stage::Preface,
+            input: BytesMut::new(),
+            block: None,
+            decoder,
+        }
     }
 }
 
@@ -88,7 +93,9 @@ impl Rewriter {
                 self.stage = Stage::PassingThrough;
             }
         }
-        while let (Stage::Undecided | Stage::Rewriting, &[high, middle, low, ..]) = (self.stage, &self.input[..]) {
+        while let (Stage::Undecided | Stage::Rewriting, &[high, middle, low, ..]) =
+            (self.stage, &self.input[..])
+        {
             let length = u32::from_be_bytes([0, high, middle, low]) as usize;
             if length > MAX_FRAME {
                 return Err(BadHeaders::FrameTooLong);
@@ -106,13 +113,21 @@ impl Rewriter {
     }
 
     fn frame(&mut self, frame: &[u8], output: &mut BytesMut) -> Result<(), BadHeaders> {
-        let (&[_, _, _, kind, flags, ref stream @ ..], payload) =
-            frame.split_first_chunk::<FRAME_HEAD>().ok_or(BadHeaders::Framing)?;
+        let (&[_, _, _, kind, flags, ref stream @ ..], payload) = frame
+            .split_first_chunk::<FRAME_HEAD>()
+            .ok_or(BadHeaders::Framing)?;
         let (mut block, fragment) = match (kind, self.block.take()) {
             (HEADERS, None) => {
-                let block =
-                    Block { stream: *stream, end_stream: flags & END_STREAM, frames: vec![], fragments: vec![] };
-                (block, first_fragment(flags, payload).ok_or(BadHeaders::Framing)?)
+                let block = Block {
+                    stream: *stream,
+                    end_stream: flags & END_STREAM,
+                    frames: vec![],
+                    fragments: vec![],
+                };
+                (
+                    block,
+                    first_fragment(flags, payload).ok_or(BadHeaders::Framing)?,
+                )
             }
             (CONTINUATION, Some(block)) if block.stream == *stream => (block, payload),
             (CONTINUATION, _) | (_, Some(_)) => return Err(BadHeaders::Framing),
@@ -137,16 +152,18 @@ impl Rewriter {
         let mut literals = Vec::new();
         let mut list_size = 0;
         let mut replaced = false;
-        let decoded = self.decoder.decode_with_cb(&block.fragments, |name, value| {
-            let refused = *name == *b":authority" && Authority::try_from(&*value).is_err();
-            let value = if refused { b"localhost" } else { &*value };
-            replaced |= refused;
-            // A few bytes can name a long table entry again and again. Once over the limit, `h2` refuses the call.
-            if list_size <= MAX_HEADER_LIST as usize {
-                list_size += name.len() + value.len() + HEADER_OVERHEAD;
-                put_literal(&name, value, &mut literals);
-            }
-        });
+        let decoded = self
+            .decoder
+            .decode_with_cb(&block.fragments, |name, value| {
+                let refused = *name == *b":authority" && Authority::try_from(&*value).is_err();
+                let value = if refused { b"localhost" } else { &*value };
+                replaced |= refused;
+                // A few bytes can name a long table entry again and again. Once over the limit, `h2` refuses the call.
+                if list_size <= MAX_HEADER_LIST as usize {
+                    list_size += name.len() + value.len() + HEADER_OVERHEAD;
+                    put_literal(&name, value, &mut literals);
+                }
+            });
         decoded.map_err(|_| BadHeaders::Compression)?;
         if replaced || self.stage == Stage::Rewriting {
             self.stage = Stage::Rewriting;
@@ -161,7 +178,11 @@ impl Rewriter {
 
 /// The payload of a HEADERS frame without its padding and its priority, which `h2` ignores.
 fn first_fragment(flags: u8, payload: &[u8]) -> Option<&[u8]> {
-    let (&padding, payload) = if flags & PADDED == 0 { (&0, payload) } else { payload.split_first()? };
+    let (&padding, payload) = if flags & PADDED == 0 {
+        (&0, payload)
+    } else {
+        payload.split_first()?
+    };
     let start = if flags & PRIORITY == 0 { 0 } else { 5 };
     payload.get(start..payload.len().checked_sub(padding.into())?)
 }
@@ -181,7 +202,14 @@ fn put_frames(block: &Block, mut fragments: &[u8], output: &mut BytesMut) {
     loop {
         let (fragment, rest) = fragments.split_at(fragments.len().min(MAX_FRAME));
         output.put_uint(fragment.len() as u64, 3);
-        output.put_slice(&[kind, if rest.is_empty() { flags | END_HEADERS } else { flags }]);
+        output.put_slice(&[
+            kind,
+            if rest.is_empty() {
+                flags | END_HEADERS
+            } else {
+                flags
+            },
+        ]);
         output.put_slice(&block.stream);
         output.put_slice(fragment);
         if rest.is_empty() {

@@ -43,22 +43,42 @@ impl StatusLayer {
         } else {
             Box::pin(query.send()).await
         };
-        if reply.status().is_ok() { reply } else { Box::pin(self.amend_failure(&query, reply)).await }
+        if reply.status().is_ok() {
+            reply
+        } else {
+            Box::pin(self.amend_failure(&query, reply)).await
+        }
     }
 
     async fn amend_failure(&self, query: &StatusQuery, reply: Reply) -> Reply {
-        let amendment = match reply.status().err().map(|status| (Failure::of(status), status)) {
-            Some((Failure::NoSuchContainer, status)) if self.fresh_list(query).await.not_running() => {
+        let amendment = match reply
+            .status()
+            .err()
+            .map(|status| (Failure::of(status), status))
+        {
+            Some((Failure::NoSuchContainer, status))
+                if self.fresh_list(query).await.not_running() =>
+            {
                 self.memory.forget(&query.subject);
                 let not_found = || Reply::error(Status::not_found(status.message()));
-                Some((Reason::NoSuchContainer, if query.asks_status() { not_found() } else { Reply::ok("") }))
+                Some((
+                    Reason::NoSuchContainer,
+                    if query.asks_status() {
+                        not_found()
+                    } else {
+                        Reply::ok("")
+                    },
+                ))
             }
-            Some((Failure::NetnsFile | Failure::Nsenter, _)) if query.asks_status() => {
-                self.despite_netns(query).await.map(|message| (Reason::Netns, Reply::ok(message)))
-            }
+            Some((Failure::NetnsFile | Failure::Nsenter, _)) if query.asks_status() => self
+                .despite_netns(query)
+                .await
+                .map(|message| (Reason::Netns, Reply::ok(message))),
             _ => None,
         };
-        amendment.map_or(reply, |(reason, amended)| self.report(query, reason, amended))
+        amendment.map_or(reply, |(reason, amended)| {
+            self.report(query, reason, amended)
+        })
     }
 
     /// The runtime's reply, or else what the caller gets in its place.
@@ -67,11 +87,16 @@ impl StatusLayer {
             return Err(self.report(query, Reason::Stopped, Reply::ok(message)));
         }
         let netns_failed = Arc::new(AtomicBool::new(false));
-        let probe = self.clone().probe(query.clone(), netns_failed.clone()).boxed();
+        let probe = self
+            .clone()
+            .probe(query.clone(), netns_failed.clone())
+            .boxed();
         if query.verbose {
             return Ok(probe.await);
         }
-        let mut attempt = self.probes.attempt(&query.subject, query.unary.call.deadline, probe);
+        let mut attempt = self
+            .probes
+            .attempt(&query.subject, query.unary.call.deadline, probe);
         if let Some(reply) = attempt.wait(Duration::ZERO).await {
             return Ok(reply);
         }
@@ -82,14 +107,27 @@ impl StatusLayer {
         let id = &query.subject.id;
         let earlier = self.memory.reply(&query.subject);
         let (reason, message) = if netns_failed.load(Relaxed) {
-            (Reason::Netns, replay::with_listed_state(id, earlier, &listed))
+            (
+                Reason::Netns,
+                replay::with_listed_state(id, earlier, &listed),
+            )
         } else {
-            (Reason::Hung, earlier.and_then(|earlier| replay::if_list_agrees(id, earlier, &listed)))
+            (
+                Reason::Hung,
+                earlier.and_then(|earlier| replay::if_list_agrees(id, earlier, &listed)),
+            )
         };
-        let text = format!("cri-janitor: the runtime does not answer for {}", query.subject);
+        let text = format!(
+            "cri-janitor: the runtime does not answer for {}",
+            query.subject
+        );
         Err(match message {
             Some(message) => self.report(query, reason, Reply::ok(message)),
-            None => self.report(query, Reason::HungUnanswered, Reply::error(Status::unavailable(text))),
+            None => self.report(
+                query,
+                Reason::HungUnanswered,
+                Reply::error(Status::unavailable(text)),
+            ),
         })
     }
 
@@ -106,13 +144,21 @@ impl StatusLayer {
             listed = self.fresh_list(query) => listed,
         };
         let listed_at = Instant::now();
-        let took = if matches!(listed, Listed::Unclear) { LONGEST } else { listed_at - asked };
+        let took = if matches!(listed, Listed::Unclear) {
+            LONGEST
+        } else {
+            listed_at - asked
+        };
         if let Some(reply) = attempt.wait(took).await {
             return Late::Slow(reply.into());
         }
         attempt.give_up();
         let is_fresh = listed_at.elapsed() < self.probes.timeouts().shortest();
-        Late::Hung(if is_fresh { listed } else { self.fresh_list(query).await })
+        Late::Hung(if is_fresh {
+            listed
+        } else {
+            self.fresh_list(query).await
+        })
     }
 
     /// Notes how long an answer took. A failure that the kubelet can do nothing with is not worth a wait.
@@ -121,14 +167,23 @@ impl StatusLayer {
         let sent = Instant::now();
         let reply = query.send().await;
         let failure = reply.status().err().map(Failure::of);
-        if !query.verbose && matches!(failure, None | Some(NotFound | NoSuchContainer | NetnsFile | Nsenter)) {
+        if !query.verbose
+            && matches!(
+                failure,
+                None | Some(NotFound | NoSuchContainer | NetnsFile | Nsenter)
+            )
+        {
             self.memory.answered_in(&query.subject, sent.elapsed());
         }
         reply
     }
 
     /// Asks the runtime, once more after a repair, and remembers its answer. This may outlive the caller.
-    async fn probe(self: Arc<Self>, query: Arc<StatusQuery>, netns_failed: Arc<AtomicBool>) -> Reply {
+    async fn probe(
+        self: Arc<Self>,
+        query: Arc<StatusQuery>,
+        netns_failed: Arc<AtomicBool>,
+    ) -> Reply {
         let asked = self.memory.now();
         let mut reply = self.send_status(&query).await;
         if let Some(Failure::NetnsFile | Failure::Nsenter) = reply.status().err().map(Failure::of) {
@@ -151,12 +206,17 @@ impl StatusLayer {
         let asked = self.memory.now();
         let started = Instant::now();
         let is_status = query.asks_status();
-        let reply = if is_status { self.send_status(query).await } else { query.send().await };
+        let reply = if is_status {
+            self.send_status(query).await
+        } else {
+            query.send().await
+        };
         let failure = reply.status().err().map(Failure::of);
         let trouble = match failure {
             Some(Failure::NoSuchContainer) => Some(Reason::NoSuchContainer),
             Some(Failure::NetnsFile | Failure::Nsenter) if is_status => Some(Reason::Netns),
-            _ => (is_status && !query.verbose && started.elapsed() > self.timeout).then_some(Reason::Hung),
+            _ => (is_status && !query.verbose && started.elapsed() > self.timeout)
+                .then_some(Reason::Hung),
         };
         if is_status {
             self.remember(query, asked, &reply);
@@ -165,14 +225,24 @@ impl StatusLayer {
             let method = query.method().name();
             let id = &query.subject.id;
             let took = started.elapsed();
-            tracing::warn!(method, ?id, ?failure, ?took, "in repair mode the proxy would try to answer this call");
+            tracing::warn!(
+                method,
+                ?id,
+                ?failure,
+                ?took,
+                "in repair mode the proxy would try to answer this call"
+            );
         }
         reply
     }
 
     fn remember(&self, query: &StatusQuery, asked: u64, reply: &Reply) {
         match reply.status() {
-            Ok(()) => self.memory.store(&query.subject, asked, reply.message().and_then(replay::lasting_part)),
+            Ok(()) => self.memory.store(
+                &query.subject,
+                asked,
+                reply.message().and_then(replay::lasting_part),
+            ),
             Err(status) if status.code() == Code::NotFound => self.memory.forget(&query.subject),
             Err(_) => {}
         }
@@ -184,15 +254,28 @@ impl StatusLayer {
 
     async fn despite_netns(&self, query: &StatusQuery) -> Option<Bytes> {
         let listed = self.fresh_list(query).await;
-        replay::with_listed_state(&query.subject.id, self.memory.reply(&query.subject), &listed)
+        replay::with_listed_state(
+            &query.subject.id,
+            self.memory.reply(&query.subject),
+            &listed,
+        )
     }
 
-    async fn of_stopped_docker_sandbox(self: &Arc<Self>, query: &Arc<StatusQuery>) -> Option<Bytes> {
+    async fn of_stopped_docker_sandbox(
+        self: &Arc<Self>,
+        query: &Arc<StatusQuery>,
+    ) -> Option<Bytes> {
         if query.method() != Method::PodSandboxStatus || self.is_docker.get() == Some(&false) {
             return None;
         }
-        self.memory.reply(&query.subject).filter(|earlier| replay::says_stopped(earlier))?;
-        if self.shortcut_was_slow.lock().is_some_and(|at| at.elapsed() < SHORTCUT_PAUSE) {
+        self.memory
+            .reply(&query.subject)
+            .filter(|earlier| replay::says_stopped(earlier))?;
+        if self
+            .shortcut_was_slow
+            .lock()
+            .is_some_and(|at| at.elapsed() < SHORTCUT_PAUSE)
+        {
             return None;
         }
         let layer = self.clone();
@@ -206,7 +289,11 @@ impl StatusLayer {
             *self.shortcut_was_slow.lock() = Some(Instant::now());
             return None;
         };
-        replay::if_list_agrees(&query.subject.id, self.memory.reply(&query.subject)?, &listed.ok()??)
+        replay::if_list_agrees(
+            &query.subject.id,
+            self.memory.reply(&query.subject)?,
+            &listed.ok()??,
+        )
     }
 
     /// Docker's shim reports no address when `nsenter` fails, and the kubelet would recreate a healthy sandbox.
@@ -214,13 +301,19 @@ impl StatusLayer {
         if query.method() != Method::PodSandboxStatus || self.is_docker.get() == Some(&false) {
             return None;
         }
-        let status = reply.decode::<PodSandboxStatusResponse>()?.status.filter(replay::lacks_address)?;
+        let status = reply
+            .decode::<PodSandboxStatusResponse>()?
+            .status
+            .filter(replay::lacks_address)?;
         let earlier = replay::network_of(&status.id, &self.memory.reply(&query.subject)?)?;
         if !self.asks_docker(query).await {
             return None;
         }
         let procfs = self.procfs.clone();
-        let present = tokio::task::spawn_blocking(move || addresses::of_sandbox(&procfs, &status.id)).await.ok()??;
+        let present =
+            tokio::task::spawn_blocking(move || addresses::of_sandbox(&procfs, &status.id))
+                .await
+                .ok()??;
         replay::with_network(reply.message()?, earlier, &present)
     }
 

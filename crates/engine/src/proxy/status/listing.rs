@@ -25,13 +25,19 @@ pub struct ListWatcher {
 impl ListWatcher {
     /// To be made before the list is asked for.
     pub fn new(memory: Arc<Memory>, kind: Kind) -> Self {
-        Self { began: memory.now(), memory, kind, scanner: IdScanner::default() }
+        Self {
+            began: memory.now(),
+            memory,
+            kind,
+            scanner: IdScanner::default(),
+        }
     }
 }
 
 impl Watcher for ListWatcher {
     fn data(&mut self, chunk: &Bytes) {
-        self.scanner.feed(chunk, |id| self.memory.listed(self.kind, id, self.began));
+        self.scanner
+            .feed(chunk, |id| self.memory.listed(self.kind, id, self.began));
     }
 
     fn end(&mut self, code: Code) {
@@ -66,7 +72,8 @@ impl IdScanner {
                 return;
             }
             let held = self.start.len();
-            self.start.extend(&chunk[..chunk.len().min(LOOKAHEAD - held)]);
+            self.start
+                .extend(&chunk[..chunk.len().min(LOOKAHEAD - held)]);
             match self.step(&mut found) {
                 Ok(length) => {
                     self.skip = length - held;
@@ -107,9 +114,15 @@ impl IdScanner {
 fn first_field(bytes: &[u8]) -> Result<(usize, &[u8]), Stop> {
     match bytes {
         [FIRST_FIELD, rest @ ..] => {
-            let last = rest.iter().position(|byte| byte & 0x80 == 0).ok_or(Stop::NeedsMore)?;
+            let last = rest
+                .iter()
+                .position(|byte| byte & 0x80 == 0)
+                .ok_or(Stop::NeedsMore)?;
             let (varint, content) = rest.split_at(last + 1);
-            Ok((prost::decode_length_delimiter(varint).map_err(|_| Stop::Lost)?, content))
+            Ok((
+                prost::decode_length_delimiter(varint).map_err(|_| Stop::Lost)?,
+                content,
+            ))
         }
         [] => Err(Stop::NeedsMore),
         _ => Err(Stop::Lost),

@@ -38,7 +38,16 @@ pub struct Subject {
 
 impl fmt::Display for Subject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {:?}", if self.kind == Kind::Sandbox { "sandbox" } else { "container" }, self.id)
+        write!(
+            f,
+            "{} {:?}",
+            if self.kind == Kind::Sandbox {
+                "sandbox"
+            } else {
+                "container"
+            },
+            self.id
+        )
     }
 }
 
@@ -83,7 +92,10 @@ impl Memory {
     }
 
     pub fn reply(&self, subject: &Subject) -> Option<Bytes> {
-        self.tables().entries[subject.kind as usize].get(&subject.id)?.reply.clone()
+        self.tables().entries[subject.kind as usize]
+            .get(&subject.id)?
+            .reply
+            .clone()
     }
 
     /// A reply that cannot be kept still ends the one before it. One that was overtaken is ignored.
@@ -98,15 +110,22 @@ impl Memory {
 
     pub fn forget(&self, subject: &Subject) {
         let mut tables = self.tables();
-        let reply = tables.entries[subject.kind as usize].get_mut(&subject.id).and_then(|entry| entry.reply.take());
+        let reply = tables.entries[subject.kind as usize]
+            .get_mut(&subject.id)
+            .and_then(|entry| entry.reply.take());
         tables.size -= reply.map_or(0, |reply| reply.len());
     }
 
     pub fn times(&self, subject: &Subject) -> ResponseTimes {
         let tables = self.tables();
-        let own = tables.entries[subject.kind as usize].get(&subject.id).map(|entry| entry.took);
+        let own = tables.entries[subject.kind as usize]
+            .get(&subject.id)
+            .map(|entry| entry.took);
         ResponseTimes {
-            runtime: tables.took.into_iter().fold(tables.slowest_list(), Ord::max),
+            runtime: tables
+                .took
+                .into_iter()
+                .fold(tables.slowest_list(), Ord::max),
             subject: own.unwrap_or_default(),
         }
     }
@@ -133,7 +152,9 @@ impl Memory {
 
     /// Whether this differs from what was last logged of the subject. The kubelet may ask every second.
     pub fn is_news(&self, subject: &Subject, reason: Reason) -> bool {
-        self.tables().update(subject, |entry| entry.logged.replace(reason) != Some(reason))
+        self.tables().update(subject, |entry| {
+            entry.logged.replace(reason) != Some(reason)
+        })
     }
 
     pub fn wants_a_list(&self, kind: Kind) -> bool {
@@ -157,7 +178,15 @@ impl Memory {
     #[cfg(test)]
     pub fn size(&self) -> usize {
         let tables = self.tables();
-        assert_eq!(tables.size, tables.entries.iter().flat_map(HashMap::values).map(Entry::size).sum::<usize>());
+        assert_eq!(
+            tables.size,
+            tables
+                .entries
+                .iter()
+                .flat_map(HashMap::values)
+                .map(Entry::size)
+                .sum::<usize>()
+        );
         tables.size
     }
 
@@ -173,15 +202,19 @@ impl Tables {
     }
 
     fn slowest_list(&self) -> Duration {
-        self.slowest_list.filter(|(_, ended)| ended.elapsed() < SLOW_LIST_COUNTS).map_or(Duration::ZERO, |it| it.0)
+        self.slowest_list
+            .filter(|(_, ended)| ended.elapsed() < SLOW_LIST_COUNTS)
+            .map_or(Duration::ZERO, |it| it.0)
     }
 
     fn update<T>(&mut self, subject: &Subject, change: impl FnOnce(&mut Entry) -> T) -> T {
         let now = self.tick();
-        let entry = self.entries[subject.kind as usize].entry(subject.id.clone()).or_insert_with(|| {
-            self.size += OVERHEAD;
-            Entry::default()
-        });
+        let entry = self.entries[subject.kind as usize]
+            .entry(subject.id.clone())
+            .or_insert_with(|| {
+                self.size += OVERHEAD;
+                Entry::default()
+            });
         self.size -= entry.size();
         entry.seen = now;
         let result = change(entry);
@@ -194,7 +227,12 @@ impl Tables {
 
     /// An eighth at a time, so that a full memory does not cost a scan for each reply.
     fn drop_oldest(&mut self) {
-        let mut ages: Vec<_> = self.entries.iter().flat_map(HashMap::values).map(|entry| entry.asked).collect();
+        let mut ages: Vec<_> = self
+            .entries
+            .iter()
+            .flat_map(HashMap::values)
+            .map(|entry| entry.asked)
+            .collect();
         let eighth = ages.len() / 8;
         let cut = *ages.select_nth_unstable(eighth).1;
         for kind in [Kind::Sandbox, Kind::Container] {

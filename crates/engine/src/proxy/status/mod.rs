@@ -63,7 +63,12 @@ pub fn layer<F: Future + Send + 'static>(
 }
 
 impl StatusLayer {
-    fn new(timeout: Duration, policy: watch::Receiver<Policy>, metrics: Metrics, repair_netns: RepairNetns) -> Self {
+    fn new(
+        timeout: Duration,
+        policy: watch::Receiver<Policy>,
+        metrics: Metrics,
+        repair_netns: RepairNetns,
+    ) -> Self {
         let memory = Arc::<Memory>::default();
         let probes = Arc::new(Probes::new(timeout, metrics.clone(), memory.clone()));
         Self {
@@ -93,11 +98,20 @@ impl StatusLayer {
     }
 
     async fn ask(self: Arc<Self>, kind: Kind, mut request: Request, next: Next) -> Response {
-        let Some(unary) = Unary::read(&mut request).await else { return next.run(request).await };
+        let Some(unary) = Unary::read(&mut request).await else {
+            return next.run(request).await;
+        };
         let Some((subject, verbose)) = StatusQuery::parse(kind, &unary) else {
             return next.run(unary.into_request()).await;
         };
-        self.answer(Arc::new(StatusQuery { subject, verbose, unary, next })).await.into_response()
+        self.answer(Arc::new(StatusQuery {
+            subject,
+            verbose,
+            unary,
+            next,
+        }))
+        .await
+        .into_response()
     }
 
     async fn time_list(self: Arc<Self>, kind: Kind, request: Request, next: Next) -> Response {
@@ -113,7 +127,9 @@ impl StatusLayer {
     }
 
     async fn follow_list(&self, kind: Kind, mut request: Request, next: Next) -> Response {
-        let Some(unary) = Unary::read(&mut request).await else { return next.run(request).await };
+        let Some(unary) = Unary::read(&mut request).await else {
+            return next.run(request).await;
+        };
         // Told from the bytes, since a filter may have fields that this version does not know.
         let unfiltered = matches!(unary.message().as_deref(), Some([] | [0x0a, 0]));
         let watcher = unfiltered.then(|| ListWatcher::new(self.memory.clone(), kind));

@@ -72,14 +72,25 @@ impl Probes {
         probe: BoxFuture<'static, Reply>,
     ) -> Attempt {
         let since = Instant::now();
-        let deadline = deadline.unwrap_or(since + USUAL_LIFE).min(since + LONGEST_LIFE);
+        let deadline = deadline
+            .unwrap_or(since + USUAL_LIFE)
+            .min(since + LONGEST_LIFE);
         let mut slots = self.slots();
         let slot = slots.entry(subject.clone()).or_default();
         slot.attempts += 1;
         let probes = self.clone();
         let subject = subject.clone();
         let ended = slot.ended.subscribe();
-        Attempt { probes, subject, probe, ended, since, deadline, in_flight: false, basis: TimeoutBasis::Timeout }
+        Attempt {
+            probes,
+            subject,
+            probe,
+            ended,
+            since,
+            deadline,
+            in_flight: false,
+            basis: TimeoutBasis::Timeout,
+        }
     }
 
     pub fn timeouts(&self) -> Timeouts {
@@ -161,7 +172,9 @@ impl Attempt {
                 let times = self.probes.memory.times(&self.subject);
                 times.runtime.max(times.subject[0]) > self.probes.timeouts().shortest()
             };
-            if !self.is_behind_a_hang() && (self.slot(|slot| slot.in_flight == 0) || saw_an_end || is_slow()) {
+            if !self.is_behind_a_hang()
+                && (self.slot(|slot| slot.in_flight == 0) || saw_an_end || is_slow())
+            {
                 self.slot(|slot| slot.in_flight += 1);
                 self.in_flight = true;
                 self.since = Instant::now();
@@ -172,10 +185,18 @@ impl Attempt {
     }
 
     async fn finish_alone(mut self) {
-        let answered = timeout_at(self.deadline, &mut self.probe).await.is_ok_and(|reply| {
-            !reply.status().is_err_and(|status| matches!(status.code(), Code::DeadlineExceeded | Code::Cancelled))
+        let answered = timeout_at(self.deadline, &mut self.probe)
+            .await
+            .is_ok_and(|reply| {
+                !reply.status().is_err_and(|status| {
+                    matches!(status.code(), Code::DeadlineExceeded | Code::Cancelled)
+                })
+            });
+        self.set(if answered {
+            Health::Answers
+        } else {
+            Health::Silent
         });
-        self.set(if answered { Health::Answers } else { Health::Silent });
         if !answered {
             self.probe = Box::pin(std::future::pending());
             self.end_probe();
@@ -195,14 +216,23 @@ impl Attempt {
 
     fn set(&self, health: Health) {
         if self.slot(|slot| std::mem::replace(&mut slot.health, health)) != health {
-            let overdue =
-                self.probes.slots().values().filter(|slot| matches!(slot.health, Health::Overdue(..))).count();
+            let overdue = self
+                .probes
+                .slots()
+                .values()
+                .filter(|slot| matches!(slot.health, Health::Overdue(..)))
+                .count();
             self.probes.metrics.hung_statuses.set(overdue as i64);
         }
     }
 
     fn slot<T>(&self, with: impl FnOnce(&mut Slot) -> T) -> T {
-        with(self.probes.slots().get_mut(&self.subject).expect("an attempt keeps its slot"))
+        with(
+            self.probes
+                .slots()
+                .get_mut(&self.subject)
+                .expect("an attempt keeps its slot"),
+        )
     }
 }
 

@@ -30,7 +30,9 @@ impl Listed {
         match self {
             Self::Absent => true,
             Self::Sandbox(sandbox) => sandbox.state == PodSandboxState::SandboxNotready as i32,
-            Self::Container(ContainerState::ContainerCreated | ContainerState::ContainerExited) => true,
+            Self::Container(ContainerState::ContainerCreated | ContainerState::ContainerExited) => {
+                true
+            }
             Self::Container(_) | Self::Unclear => false,
         }
     }
@@ -41,11 +43,24 @@ impl StatusQuery {
     pub fn parse(kind: Kind, unary: &Unary) -> Option<(Subject, bool)> {
         // The ID is the first field of all six requests, and `verbose` the second of both status requests.
         let (id, verbose) = if asks_status(unary.call.method) {
-            unary.decode().map(|request: ContainerStatusRequest| (request.container_id, request.verbose))?
+            unary
+                .decode()
+                .map(|request: ContainerStatusRequest| (request.container_id, request.verbose))?
         } else {
-            (unary.decode::<RemoveContainerRequest>()?.container_id, false)
+            (
+                unary.decode::<RemoveContainerRequest>()?.container_id,
+                false,
+            )
         };
-        (1..=MAX_ID).contains(&id.len()).then(|| (Subject { kind, id: id.into() }, verbose))
+        (1..=MAX_ID).contains(&id.len()).then(|| {
+            (
+                Subject {
+                    kind,
+                    id: id.into(),
+                },
+                verbose,
+            )
+        })
     }
 
     pub fn method(&self) -> Method {
@@ -64,19 +79,43 @@ impl StatusQuery {
         let id = self.subject.id.to_string();
         let entries: Option<Vec<_>> = match self.subject.kind {
             Kind::Sandbox => {
-                let request = ListPodSandboxRequest { filter: Some(PodSandboxFilter { id, ..Default::default() }) };
-                let entry = |sandbox: PodSandbox| (sandbox.id.clone(), Listed::Sandbox(sandbox.into()));
-                let list = self.call::<ListPodSandboxResponse>(Method::ListPodSandbox, &request, limit).await;
+                let request = ListPodSandboxRequest {
+                    filter: Some(PodSandboxFilter {
+                        id,
+                        ..Default::default()
+                    }),
+                };
+                let entry =
+                    |sandbox: PodSandbox| (sandbox.id.clone(), Listed::Sandbox(sandbox.into()));
+                let list = self
+                    .call::<ListPodSandboxResponse>(Method::ListPodSandbox, &request, limit)
+                    .await;
                 list.map(|list| list.items.into_iter().map(entry).collect())
             }
             Kind::Container => {
-                let request = ListContainersRequest { filter: Some(ContainerFilter { id, ..Default::default() }) };
-                let entry = |it: Container| (it.id, it.state.try_into().map_or(Listed::Unclear, Listed::Container));
-                let list = self.call::<ListContainersResponse>(Method::ListContainers, &request, limit).await;
+                let request = ListContainersRequest {
+                    filter: Some(ContainerFilter {
+                        id,
+                        ..Default::default()
+                    }),
+                };
+                let entry = |it: Container| {
+                    (
+                        it.id,
+                        it.state
+                            .try_into()
+                            .map_or(Listed::Unclear, Listed::Container),
+                    )
+                };
+                let list = self
+                    .call::<ListContainersResponse>(Method::ListContainers, &request, limit)
+                    .await;
                 list.map(|list| list.containers.into_iter().map(entry).collect())
             }
         };
-        let Some(mut entries) = entries else { return Listed::Unclear };
+        let Some(mut entries) = entries else {
+            return Listed::Unclear;
+        };
         // Runtimes take a prefix for an ID.
         entries.retain(|(id, _)| id.starts_with(&*self.subject.id));
         match entries.pop() {
@@ -87,12 +126,28 @@ impl StatusQuery {
     }
 
     pub async fn runtime_name(&self, limit: Duration) -> Option<String> {
-        let request = VersionRequest { version: "0.1.0".into() };
-        Some(self.call::<VersionResponse>(Method::Version, &request, limit).await?.runtime_name)
+        let request = VersionRequest {
+            version: "0.1.0".into(),
+        };
+        Some(
+            self.call::<VersionResponse>(Method::Version, &request, limit)
+                .await?
+                .runtime_name,
+        )
     }
 
-    async fn call<R: Message + Default>(&self, method: Method, request: &impl Message, limit: Duration) -> Option<R> {
-        let reply = Box::pin(self.unary.sibling(method, request).with_timeout(limit).send(&self.next));
+    async fn call<R: Message + Default>(
+        &self,
+        method: Method,
+        request: &impl Message,
+        limit: Duration,
+    ) -> Option<R> {
+        let reply = Box::pin(
+            self.unary
+                .sibling(method, request)
+                .with_timeout(limit)
+                .send(&self.next),
+        );
         tokio::time::timeout(limit, reply).await.ok()?.decode()
     }
 }

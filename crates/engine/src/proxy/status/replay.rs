@@ -23,7 +23,12 @@ struct Envelope {
 /// A copy of the reply's status alone. Beside it a sandbox's reply may have its containers' statuses and a time,
 /// which the kubelet would take for fresh.
 pub fn lasting_part(message: &Bytes) -> Option<Bytes> {
-    Some(Envelope::decode(message.clone()).ok()?.encode_to_vec().into())
+    Some(
+        Envelope::decode(message.clone())
+            .ok()?
+            .encode_to_vec()
+            .into(),
+    )
 }
 
 pub fn if_list_agrees(id: &str, earlier: Bytes, listed: &Listed) -> Option<Bytes> {
@@ -44,18 +49,38 @@ pub fn if_list_agrees(id: &str, earlier: Bytes, listed: &Listed) -> Option<Bytes
 /// log path.
 pub fn with_listed_state(id: &str, earlier: Option<Bytes>, listed: &Listed) -> Option<Bytes> {
     match listed {
-        Listed::Sandbox(entry) if entry.state == STOPPED => match earlier.filter(|it| sandbox(id, it).is_some()) {
-            Some(earlier) => Some(append(&earlier, PodSandboxStatus { state: STOPPED, ..Default::default() })),
-            None => from_list_entry(entry),
-        },
+        Listed::Sandbox(entry) if entry.state == STOPPED => {
+            match earlier.filter(|it| sandbox(id, it).is_some()) {
+                Some(earlier) => Some(append(
+                    &earlier,
+                    PodSandboxStatus {
+                        state: STOPPED,
+                        ..Default::default()
+                    },
+                )),
+                None => from_list_entry(entry),
+            }
+        }
         _ => if_list_agrees(id, earlier?, listed),
     }
 }
 
 fn from_list_entry(entry: &PodSandbox) -> Option<Bytes> {
-    let PodSandbox { id, metadata, state, created_at, labels, annotations, runtime_handler } = entry.clone();
+    let PodSandbox {
+        id,
+        metadata,
+        state,
+        created_at,
+        labels,
+        annotations,
+        runtime_handler,
+    } = entry.clone();
     // The kubelet takes a status without these for an error, and the runtime's own error says more.
-    let named = metadata.as_ref().is_some_and(|it| [&it.name, &it.namespace, &it.uid].iter().all(|it| !it.is_empty()));
+    let named = metadata.as_ref().is_some_and(|it| {
+        [&it.name, &it.namespace, &it.uid]
+            .iter()
+            .all(|it| !it.is_empty())
+    });
     let status = PodSandboxStatus {
         id,
         metadata,
@@ -71,31 +96,67 @@ fn from_list_entry(entry: &PodSandbox) -> Option<Bytes> {
 }
 
 pub fn says_stopped(reply: &[u8]) -> bool {
-    PodSandboxStatusResponse::decode(reply).is_ok_and(|reply| reply.status.is_some_and(|it| it.state == STOPPED))
+    PodSandboxStatusResponse::decode(reply)
+        .is_ok_and(|reply| reply.status.is_some_and(|it| it.state == STOPPED))
 }
 
 /// Whether the kubelet would recreate this sandbox for want of an address.
 pub fn lacks_address(status: &PodSandboxStatus) -> bool {
     let options = status.linux.and_then(|linux| linux.namespaces?.options);
-    let on_host_network = options.is_some_and(|options| options.network == NamespaceMode::Node as i32);
-    status.state == READY && !on_host_network && status.network.as_ref().is_some_and(|network| network.ip.is_empty())
+    let on_host_network =
+        options.is_some_and(|options| options.network == NamespaceMode::Node as i32);
+    status.state == READY
+        && !on_host_network
+        && status
+            .network
+            .as_ref()
+            .is_some_and(|network| network.ip.is_empty())
 }
 
 pub fn network_of(id: &str, earlier: &[u8]) -> Option<PodSandboxNetworkStatus> {
-    sandbox(id, earlier).filter(|it| it.state == READY)?.network.filter(|network| !network.ip.is_empty())
+    sandbox(id, earlier)
+        .filter(|it| it.state == READY)?
+        .network
+        .filter(|network| !network.ip.is_empty())
 }
 
 /// The reply with those earlier addresses that are still present, if the first one is.
-pub fn with_network(reply: &[u8], mut earlier: PodSandboxNetworkStatus, present: &[IpAddr]) -> Option<Bytes> {
+pub fn with_network(
+    reply: &[u8],
+    mut earlier: PodSandboxNetworkStatus,
+    present: &[IpAddr],
+) -> Option<Bytes> {
     let is_present = |ip: &str| ip.parse().is_ok_and(|ip| present.contains(&ip));
-    earlier.additional_ips.retain(|additional| is_present(&additional.ip));
-    is_present(&earlier.ip).then(|| append(reply, PodSandboxStatus { network: Some(earlier), ..Default::default() }))
+    earlier
+        .additional_ips
+        .retain(|additional| is_present(&additional.ip));
+    is_present(&earlier.ip).then(|| {
+        append(
+            reply,
+            PodSandboxStatus {
+                network: Some(earlier),
+                ..Default::default()
+            },
+        )
+    })
 }
 
 fn sandbox(id: &str, reply: &[u8]) -> Option<PodSandboxStatus> {
-    PodSandboxStatusResponse::decode(reply).ok()?.status.filter(|status| status.id == id)
+    PodSandboxStatusResponse::decode(reply)
+        .ok()?
+        .status
+        .filter(|status| status.id == id)
 }
 
 fn append(reply: &[u8], fields: PodSandboxStatus) -> Bytes {
-    [reply, &PodSandboxStatusResponse { status: Some(fields), ..Default::default() }.encode_to_vec()].concat().into()
+    [
+        reply,
+        &PodSandboxStatusResponse {
+            status: Some(fields),
+            ..Default::default()
+        }
+        .encode_to_vec(),
+    ]
+    .concat()
+    .into()
 }

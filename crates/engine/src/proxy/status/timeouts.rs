@@ -43,7 +43,10 @@ pub struct Timeouts {
 impl Timeouts {
     /// `hangs` has the ground and the age of each call that nobody waits for any more.
     pub fn new(timeout: Duration, hangs: impl Iterator<Item = (TimeoutBasis, Duration)>) -> Self {
-        let mut timeouts = Self { timeout, hangs: [0; 3] };
+        let mut timeouts = Self {
+            timeout,
+            hangs: [0; 3],
+        };
         for (basis, age) in hangs {
             timeouts.hangs[TimeoutBasis::Timeout as usize] += u32::from(age / RECENT < timeout);
             for weaker in [TimeoutBasis::SlowRuntime, TimeoutBasis::SlowSubject] {
@@ -58,19 +61,34 @@ impl Timeouts {
     }
 
     /// `time_allowed` is the caller's own. A hang is noticed only if the wait ends before that.
-    pub fn for_status(self, times: ResponseTimes, time_allowed: Duration) -> (Duration, TimeoutBasis) {
+    pub fn for_status(
+        self,
+        times: ResponseTimes,
+        time_allowed: Duration,
+    ) -> (Duration, TimeoutBasis) {
         let most = time_allowed - time_allowed / SHORTEST;
         let earned = |took: Duration| (took * MARGIN).min(LONGEST).min(most);
         let [last, before] = times.subject;
         // One very late answer may be a hang that ended. Two in a row are slowness.
         let own = earned(last).max((last.min(before) * MARGIN / 2).min(most));
-        let plain = (self.halved(self.timeout, TimeoutBasis::Timeout).max(self.shortest()), TimeoutBasis::Timeout);
-        let longer = [(earned(times.runtime), TimeoutBasis::SlowRuntime), (own, TimeoutBasis::SlowSubject)];
-        longer.map(|(wait, basis)| (self.halved(wait, basis), basis)).into_iter().fold(plain, Ord::max)
+        let plain = (
+            self.halved(self.timeout, TimeoutBasis::Timeout)
+                .max(self.shortest()),
+            TimeoutBasis::Timeout,
+        );
+        let longer = [
+            (earned(times.runtime), TimeoutBasis::SlowRuntime),
+            (own, TimeoutBasis::SlowSubject),
+        ];
+        longer
+            .map(|(wait, basis)| (self.halved(wait, basis), basis))
+            .into_iter()
+            .fold(plain, Ord::max)
     }
 
     pub fn for_list(self) -> Duration {
-        self.halved(LONGEST, TimeoutBasis::SlowRuntime).max(self.timeout)
+        self.halved(LONGEST, TimeoutBasis::SlowRuntime)
+            .max(self.timeout)
     }
 
     /// The full wait for each of many hung pods would add up to a NotReady node.

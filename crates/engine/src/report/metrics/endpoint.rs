@@ -40,7 +40,12 @@ pub async fn serve(metrics: Metrics, address: SocketAddr, probe: Client) -> Infa
 }
 
 /// While `proxy` has an address, `/metrics` gives those from there. So one scrape of the agent covers either.
-pub async fn serve_or_forward(metrics: Metrics, address: SocketAddr, probe: Client, proxy: Forward) -> Infallible {
+pub async fn serve_or_forward(
+    metrics: Metrics,
+    address: SocketAddr,
+    probe: Client,
+    proxy: Forward,
+) -> Infallible {
     let listener = listen(address).await;
     let mut connections: VecDeque<AbortOnDropHandle<()>> = VecDeque::new();
     loop {
@@ -90,17 +95,24 @@ async fn connection(stream: TcpStream, metrics: Metrics, probe: Client, proxy: O
         let metrics = &metrics;
         let probe = &probe;
         async move {
-            let (status, kind, text) = answer(&head.method, head.uri.path(), metrics, probe, proxy).await;
+            let (status, kind, text) =
+                answer(&head.method, head.uri.path(), metrics, probe, proxy).await;
             let mut response = Response::new(text);
             *response.status_mut() = status;
-            response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+            response
+                .headers_mut()
+                .insert(CONTENT_TYPE, HeaderValue::from_static(kind));
             Ok::<_, Infallible>(response)
         }
     });
     let mut http = http1::Builder::new();
     http.keep_alive(false).max_buf_size(16 << 10);
     // A client that is slow or speaks no HTTP harms only itself.
-    let _ = timeout(CONNECTION_LIFE, http.serve_connection(TokioIo::new(stream), service)).await;
+    let _ = timeout(
+        CONNECTION_LIFE,
+        http.serve_connection(TokioIo::new(stream), service),
+    )
+    .await;
 }
 
 async fn answer(
@@ -117,10 +129,18 @@ async fn answer(
     };
     let is_an_acting_agent = metrics.agent.get() == 1 && proxy.is_none();
     match path {
-        _ if method != Method::GET && method != Method::HEAD => plain(StatusCode::METHOD_NOT_ALLOWED, "use GET"),
-        "/metrics" => match OptionFuture::from(proxy.map(fetch)).await.unwrap_or_else(|| Ok(metrics.render())) {
+        _ if method != Method::GET && method != Method::HEAD => {
+            plain(StatusCode::METHOD_NOT_ALLOWED, "use GET")
+        }
+        "/metrics" => match OptionFuture::from(proxy.map(fetch))
+            .await
+            .unwrap_or_else(|| Ok(metrics.render()))
+        {
             Ok(text) => (StatusCode::OK, OPEN_METRICS, text),
-            Err(error) => plain(StatusCode::SERVICE_UNAVAILABLE, &format!("the proxy gives no metrics: {error:#}")),
+            Err(error) => plain(
+                StatusCode::SERVICE_UNAVAILABLE,
+                &format!("the proxy gives no metrics: {error:#}"),
+            ),
         },
         "/healthz" if is_an_acting_agent => verdict(metrics.health.lock().live()),
         "/readyz" if is_an_acting_agent => verdict(metrics.health.lock().ready()),
@@ -129,7 +149,10 @@ async fn answer(
         "/readyz" => match timeout(READY_WITHIN, probe.status(false)).await {
             Ok(Ok(_)) => plain(StatusCode::OK, "ok"),
             Ok(Err(status)) => plain(StatusCode::SERVICE_UNAVAILABLE, status.message()),
-            Err(_) => plain(StatusCode::SERVICE_UNAVAILABLE, "the runtime does not answer Status"),
+            Err(_) => plain(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "the runtime does not answer Status",
+            ),
         },
         _ => plain(StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz"),
     }
@@ -140,9 +163,17 @@ async fn fetch(proxy: SocketAddr) -> anyhow::Result<String> {
     let read = async {
         let mut stream = TcpStream::connect(proxy).await?;
         stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await?;
-        stream.take(LARGEST_METRICS).read_to_string(&mut reply).await
+        stream
+            .take(LARGEST_METRICS)
+            .read_to_string(&mut reply)
+            .await
     };
     timeout(READY_WITHIN, read).await??;
-    let body = reply.split_once("\r\n\r\n").map(|(_, body)| body).filter(|body| body.ends_with("# EOF\n"));
-    Ok(body.with_context(|| format!("{proxy} answers with something else"))?.into())
+    let body = reply
+        .split_once("\r\n\r\n")
+        .map(|(_, body)| body)
+        .filter(|body| body.ends_with("# EOF\n"));
+    Ok(body
+        .with_context(|| format!("{proxy} answers with something else"))?
+        .into())
 }

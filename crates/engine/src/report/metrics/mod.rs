@@ -25,7 +25,9 @@ pub use endpoint::{serve, serve_or_forward};
 type Labels<const N: usize> = [(&'static str, &'static str); N];
 
 /// From a bare relay to a repair that holds a stop.
-const LATENCY_BUCKETS: [f64; 10] = [0.000_05, 0.000_25, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0];
+const LATENCY_BUCKETS: [f64; 10] = [
+    0.000_05, 0.000_25, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0,
+];
 
 /// Clones share the same series.
 #[derive(Clone, Debug, derive_more::Deref)]
@@ -78,39 +80,124 @@ impl Default for Metrics {
     fn default() -> Self {
         let mut registry = Registry::with_prefix("cri_janitor");
         let to = &mut registry;
-        let build: Family<Labels<1>, Gauge> = add(to, "build_info", "Always 1, with the version as a label");
-        build.get_or_create(&[("version", env!("CARGO_PKG_VERSION"))]).set(1);
-        add::<Gauge<f64, AtomicU64>>(to, "start_time_seconds", "When this process started").set(now());
-        let added_latency: Family<_, _> = Family::new_with_constructor(|| Histogram::new(LATENCY_BUCKETS));
-        to.register("added_latency_seconds", "Time that a call spent in the proxy's layers", added_latency.clone());
+        let build: Family<Labels<1>, Gauge> =
+            add(to, "build_info", "Always 1, with the version as a label");
+        build
+            .get_or_create(&[("version", env!("CARGO_PKG_VERSION"))])
+            .set(1);
+        add::<Gauge<f64, AtomicU64>>(to, "start_time_seconds", "When this process started")
+            .set(now());
+        let added_latency: Family<_, _> =
+            Family::new_with_constructor(|| Histogram::new(LATENCY_BUCKETS));
+        to.register(
+            "added_latency_seconds",
+            "Time that a call spent in the proxy's layers",
+            added_latency.clone(),
+        );
         Self(Arc::new(Series {
             added_latency,
             mode: add(to, "mode", "1 for the mode in force"),
             health: Mutex::default(),
-            guard_off: add(to, "guard_off", "1 while no gate holds the kubelet's deletes, for this reason"),
-            possible_losses: add(to, "possible_losses", "Volumes whose mounts the kubelet may have deleted through"),
-            last_possible_loss: add(to, "last_possible_loss_time_seconds", "When the last of them was found"),
-            proxy_bypassed: add(to, "proxy_bypassed", "1 while a proxy runs and the kubelet calls another socket"),
-            agent: add(to, "agent", "1 if these are the agent's metrics, 0 if a proxy's"),
-            relay_only: add(to, "relay_only", "1 if the proxy has fallen back to relaying, and repairs nothing"),
-            config_unusable: add(to, "config_unusable", "1 while the config file is lost, broken or half written"),
+            guard_off: add(
+                to,
+                "guard_off",
+                "1 while no gate holds the kubelet's deletes, for this reason",
+            ),
+            possible_losses: add(
+                to,
+                "possible_losses",
+                "Volumes whose mounts the kubelet may have deleted through",
+            ),
+            last_possible_loss: add(
+                to,
+                "last_possible_loss_time_seconds",
+                "When the last of them was found",
+            ),
+            proxy_bypassed: add(
+                to,
+                "proxy_bypassed",
+                "1 while a proxy runs and the kubelet calls another socket",
+            ),
+            agent: add(
+                to,
+                "agent",
+                "1 if these are the agent's metrics, 0 if a proxy's",
+            ),
+            relay_only: add(
+                to,
+                "relay_only",
+                "1 if the proxy has fallen back to relaying, and repairs nothing",
+            ),
+            config_unusable: add(
+                to,
+                "config_unusable",
+                "1 while the config file is lost, broken or half written",
+            ),
             calls: add(to, "calls", "Calls received"),
-            call_errors: add(to, "call_errors", "Calls that did not end with OK, as the caller saw them"),
-            calls_in_flight: add(to, "calls_in_flight", "Calls and streams that have not ended"),
-            amended: add(to, "amended_statuses", "Answers that the status layer gave in the runtime's place"),
-            hung_statuses: add(to, "hung_statuses", "Sandboxes and containers whose status call hangs"),
+            call_errors: add(
+                to,
+                "call_errors",
+                "Calls that did not end with OK, as the caller saw them",
+            ),
+            calls_in_flight: add(
+                to,
+                "calls_in_flight",
+                "Calls and streams that have not ended",
+            ),
+            amended: add(
+                to,
+                "amended_statuses",
+                "Answers that the status layer gave in the runtime's place",
+            ),
+            hung_statuses: add(
+                to,
+                "hung_statuses",
+                "Sandboxes and containers whose status call hangs",
+            ),
             stuck_pods: add(to, "stuck_pods", "Pods that outstay their grace period"),
-            oldest_stuck: add(to, "oldest_stuck_pod_age_seconds", "How long the oldest of them has been stuck"),
+            oldest_stuck: add(
+                to,
+                "oldest_stuck_pod_age_seconds",
+                "How long the oldest of them has been stuck",
+            ),
             causes: Mutex::default(),
-            needs: add(to, "stuck_pods_needing", "Stuck pods, by the least that would free them"),
-            observed_repairs: add(to, "observed_repairs", "Repairs that were due, and not made for observe mode"),
+            needs: add(
+                to,
+                "stuck_pods_needing",
+                "Stuck pods, by the least that would free them",
+            ),
+            observed_repairs: add(
+                to,
+                "observed_repairs",
+                "Repairs that were due, and not made for observe mode",
+            ),
             sweeps: add(to, "sweeps", "Passes over the whole node"),
-            last_sweep: add(to, "last_sweep_time_seconds", "When the node was last swept or seen to be unchanged"),
+            last_sweep: add(
+                to,
+                "last_sweep_time_seconds",
+                "When the node was last swept or seen to be unchanged",
+            ),
             repairs: add(to, "repairs", "Repairs tried"),
-            repairs_paused: add(to, "repairs_paused", "1 while the limit on the rate of repairs holds them back"),
-            blocked_workers: add(to, "blocked_workers", "Repair processes that are blocked past their deadline"),
-            api_server_reachable: add(to, "api_server_reachable", "1 while the watch on this node's pods works"),
-            parked_volumes: add(to, "parked_volumes", "Volumes moved out of reach of the kubelet's delete"),
+            repairs_paused: add(
+                to,
+                "repairs_paused",
+                "1 while the limit on the rate of repairs holds them back",
+            ),
+            blocked_workers: add(
+                to,
+                "blocked_workers",
+                "Repair processes that are blocked past their deadline",
+            ),
+            api_server_reachable: add(
+                to,
+                "api_server_reachable",
+                "1 while the watch on this node's pods works",
+            ),
+            parked_volumes: add(
+                to,
+                "parked_volumes",
+                "Volumes moved out of reach of the kubelet's delete",
+            ),
             parked_bytes: add(to, "parked_bytes", "Size of the parked volumes"),
             quarantined_items: add(to, "quarantined_items", "Entries in the quarantine"),
             quarantined_bytes: add(to, "quarantined_bytes", "Size of the quarantine"),
@@ -123,20 +210,27 @@ impl Metrics {
     /// Everything, in the OpenMetrics text format.
     pub fn render(&self) -> String {
         let mut text = String::new();
-        prometheus_client::encoding::text::encode(&mut text, &self.registry).expect("a String takes any text");
+        prometheus_client::encoding::text::encode(&mut text, &self.registry)
+            .expect("a String takes any text");
         text
     }
 
     pub fn set_mode(&self, mode: Mode) {
         for each in [Mode::Observe, Mode::Repair, Mode::Force] {
-            self.mode.get_or_create(&[("mode", each.into())]).set((each == mode).into());
+            self.mode
+                .get_or_create(&[("mode", each.into())])
+                .set((each == mode).into());
         }
     }
 
     pub fn set_guard(&self, guard: &Guard) {
         let has_failed = matches!(guard, Guard::Starting | Guard::Failed(_));
-        self.guard_off.get_or_create(&[("reason", "failed")]).set(has_failed.into());
-        self.guard_off.get_or_create(&[("reason", "switched-off")]).set((*guard == Guard::SwitchedOff).into());
+        self.guard_off
+            .get_or_create(&[("reason", "failed")])
+            .set(has_failed.into());
+        self.guard_off
+            .get_or_create(&[("reason", "switched-off")])
+            .set((*guard == Guard::SwitchedOff).into());
         self.health.lock().guard = guard.clone();
     }
 
@@ -152,18 +246,24 @@ impl Metrics {
     }
 
     pub fn call_delayed(&self, method: Method, by: Duration) {
-        self.added_latency.get_or_create(&[("method", method.name())]).observe(by.as_secs_f64());
+        self.added_latency
+            .get_or_create(&[("method", method.name())])
+            .observe(by.as_secs_f64());
     }
 
     pub fn call_ended(&self, method: Method, code: Code) {
         self.calls_in_flight.dec();
         if code != Code::Ok {
-            self.call_errors.get_or_create(&[("method", method.name()), ("code", code_name(code))]).inc();
+            self.call_errors
+                .get_or_create(&[("method", method.name()), ("code", code_name(code))])
+                .inc();
         }
     }
 
     pub fn status_amended(&self, method: Method, reason: &'static str) {
-        self.amended.get_or_create(&[("method", method.name()), ("reason", reason)]).inc();
+        self.amended
+            .get_or_create(&[("method", method.name()), ("reason", reason)])
+            .inc();
     }
 
     /// The result of a sweep: each stuck pod's cause, and how long it has been stuck. Replaces the last result.
@@ -178,8 +278,12 @@ impl Metrics {
             *oldest = age.max(*oldest);
         }
         for (cause, (count, oldest)) in causes.iter() {
-            self.stuck_pods.get_or_create(&[("cause", cause)]).set(*count);
-            self.oldest_stuck.get_or_create(&[("cause", cause)]).set(oldest.as_secs() as i64);
+            self.stuck_pods
+                .get_or_create(&[("cause", cause)])
+                .set(*count);
+            self.oldest_stuck
+                .get_or_create(&[("cause", cause)])
+                .set(oldest.as_secs() as i64);
         }
         self.last_sweep.set(now());
     }
@@ -194,7 +298,9 @@ impl Metrics {
     }
 
     pub fn repair_observed(&self, kind: Repair) {
-        self.observed_repairs.get_or_create(&[("kind", kind.into())]).inc();
+        self.observed_repairs
+            .get_or_create(&[("kind", kind.into())])
+            .inc();
     }
 
     pub fn repair_tried(&self, kind: Repair, outcome: &Outcome) {
@@ -204,12 +310,17 @@ impl Metrics {
             Outcome::TimedOut(_) => "timed_out",
             Outcome::Unneeded => return,
         };
-        self.repairs.get_or_create(&[("kind", kind.into()), ("outcome", outcome)]).inc();
+        self.repairs
+            .get_or_create(&[("kind", kind.into()), ("outcome", outcome)])
+            .inc();
     }
 }
 
 fn now() -> f64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
+    SystemTime::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .as_secs_f64()
 }
 
 /// As the kubelet's log spells it.
@@ -229,10 +340,26 @@ mod tests {
         let metrics = Metrics::default();
         let seconds = Duration::from_secs;
         metrics.set_stuck_pods([("a", seconds(7)), ("a", seconds(3)), ("b", seconds(1))]);
-        assert!(metrics.render().contains("cri_janitor_stuck_pods{cause=\"a\"} 2\n"));
-        assert!(metrics.render().contains("cri_janitor_oldest_stuck_pod_age_seconds{cause=\"a\"} 7\n"));
+        assert!(
+            metrics
+                .render()
+                .contains("cri_janitor_stuck_pods{cause=\"a\"} 2\n")
+        );
+        assert!(
+            metrics
+                .render()
+                .contains("cri_janitor_oldest_stuck_pod_age_seconds{cause=\"a\"} 7\n")
+        );
         metrics.set_stuck_pods([("b", seconds(2))]);
-        assert!(metrics.render().contains("cri_janitor_stuck_pods{cause=\"a\"} 0\n"));
-        assert!(metrics.render().contains("cri_janitor_oldest_stuck_pod_age_seconds{cause=\"a\"} 0\n"));
+        assert!(
+            metrics
+                .render()
+                .contains("cri_janitor_stuck_pods{cause=\"a\"} 0\n")
+        );
+        assert!(
+            metrics
+                .render()
+                .contains("cri_janitor_oldest_stuck_pod_age_seconds{cause=\"a\"} 0\n")
+        );
     }
 }

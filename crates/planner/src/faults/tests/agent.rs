@@ -23,8 +23,12 @@ fn the_agent_collapses_a_stacked_netns_before_the_stop_of_a_deleted_pod_alone() 
         build,
         Repair::Netns,
         &[
-            ("the pod lives on", |node| node.pod().presence = ApiPresence::Listed(ApiPod::default())),
-            ("a proxy would see the stop", |node| node.0.sees_no_calls = false),
+            ("the pod lives on", |node| {
+                node.pod().presence = ApiPresence::Listed(ApiPod::default())
+            }),
+            ("a proxy would see the stop", |node| {
+                node.0.sees_no_calls = false
+            }),
         ],
     );
 }
@@ -32,7 +36,10 @@ fn the_agent_collapses_a_stacked_netns_before_the_stop_of_a_deleted_pod_alone() 
 fn with_a_hung_shim_in_repair_mode() -> Node {
     let mut node = Node::new();
     make_running(node.pod());
-    node.pod().tasks[0].shim = Some(Shim { process: Process::default(), hung: true });
+    node.pod().tasks[0].shim = Some(Shim {
+        process: Process::default(),
+        hung: true,
+    });
     node.0.policy.mode = Mode::Repair;
     node.pod().may_force = true;
     node
@@ -45,7 +52,9 @@ fn a_force_rule_raises_neither_observe_nor_a_pod_that_is_skipped() {
         Repair::Kill,
         &[
             ("no rule picks it", |node| node.pod().may_force = false),
-            ("the mode is observe", |node| node.0.policy.mode = Mode::Observe),
+            ("the mode is observe", |node| {
+                node.0.policy.mode = Mode::Observe
+            }),
             ("it is skipped", |node| node.pod().opted_out = true),
         ],
     );
@@ -56,7 +65,11 @@ fn a_pod_needs_a_person_if_any_of_its_faults_does() {
     let need = |node: &Node| Need::of(&node.0.pods[0], &node.plan());
     assert_eq!(need(&with_a_hung_shim_in_repair_mode()), Need::Force);
     let mut node = Node::new();
-    assert_eq!(need(&node), Need::Person, "nothing is found, so nothing would be done");
+    assert_eq!(
+        need(&node),
+        Need::Person,
+        "nothing is found, so nothing would be done"
+    );
     let secret = node.mount(SECRET, "tmpfs");
     node.hold(&secret);
     assert_eq!(need(&node), Need::Repair);

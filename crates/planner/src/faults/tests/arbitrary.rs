@@ -10,7 +10,10 @@ pub fn node(seed: u64) -> (Node, Node) {
     let rng = &mut Rng::with_seed(seed);
     let mut node = Node::new();
     node.add(finished_pod("b"));
-    node.0.policy.mode = pick(rng, &[Mode::Observe, Mode::Repair, Mode::Force, Mode::Force]);
+    node.0.policy.mode = pick(
+        rng,
+        &[Mode::Observe, Mode::Repair, Mode::Force, Mode::Force],
+    );
     node.0.policy.parks_while_observing = rng.bool();
     node.0.pods.iter_mut().for_each(|pod| vary(rng, pod));
     for _ in 0..rng.usize(..12) {
@@ -21,8 +24,14 @@ pub fn node(seed: u64) -> (Node, Node) {
     }
     add_flags_and_strays(rng, &mut node);
     let leaving = node.0.pods.iter().filter(|pod| pod.is_terminating());
-    node.0.terminating_users =
-        leaving.map(|pod| (pod.id.uid.clone(), super::oracle::doomed_at(pod).filter(|_| !pod.opted_out))).collect();
+    node.0.terminating_users = leaving
+        .map(|pod| {
+            (
+                pod.id.uid.clone(),
+                super::oracle::doomed_at(pod).filter(|_| !pod.opted_out),
+            )
+        })
+        .collect();
     let mut seen = Node(node.0.clone());
     fail_reads(rng, &mut seen);
     // As a look does.
@@ -45,21 +54,44 @@ fn fail_reads(rng: &mut Rng, node: &mut Node) {
     }
     if rarely(rng) {
         // The search covered only the other pod, and so kept nothing of this one.
-        let Inspection { pods, holders, copies, flagged, .. } = node.inspection();
+        let Inspection {
+            pods,
+            holders,
+            copies,
+            flagged,
+            ..
+        } = node.inspection();
         pods.remove("a");
         copies.remove("a");
         flagged.remove("a");
         let held: Vec<_> = std::mem::take(holders);
-        let tables = node.0.inspection.get().unwrap().namespaces.iter().map(|namespace| &namespace.mounts);
-        let mounts: Vec<_> = tables.chain([&node.0.mounts]).flat_map(MountTable::all).collect();
+        let tables = node
+            .0
+            .inspection
+            .get()
+            .unwrap()
+            .namespaces
+            .iter()
+            .map(|namespace| &namespace.mounts);
+        let mounts: Vec<_> = tables
+            .chain([&node.0.mounts])
+            .flat_map(MountTable::all)
+            .collect();
         let names_b = |mount: &Mount| {
             let mut parts = mount.point.iter().filter_map(|part| part.to_str());
             parts.any(|part| part == "b" || part.starts_with("b,") || part.ends_with("-b"))
         };
         // A network filesystem is searched through all of its mounts.
         let is_of_b = |holder: &Holder| {
-            let held = mounts.iter().find(|mount| mount.id == holder.mount).unwrap();
-            names_b(held) || (held.is_network() && mounts.iter().any(|it| it.device == held.device && names_b(it)))
+            let held = mounts
+                .iter()
+                .find(|mount| mount.id == holder.mount)
+                .unwrap();
+            names_b(held)
+                || (held.is_network()
+                    && mounts
+                        .iter()
+                        .any(|it| it.device == held.device && names_b(it)))
         };
         let kept = held.into_iter().filter(is_of_b).collect();
         node.inspection().holders = kept;
@@ -87,14 +119,26 @@ fn pick<T: Clone>(rng: &mut Rng, choices: &[T]) -> T {
 }
 
 fn vary(rng: &mut Rng, pod: &mut Pod) {
-    let terminal = ApiPresence::Listed(ApiPod { terminal: true, ..ApiPod::default() });
+    let terminal = ApiPresence::Listed(ApiPod {
+        terminal: true,
+        ..ApiPod::default()
+    });
     let in_grace = deleted(now() + Duration::from_secs(5));
-    let live = [ApiPresence::Unknown, ApiPresence::Mirrored, ApiPresence::Listed(ApiPod::default()), in_grace];
+    let live = [
+        ApiPresence::Unknown,
+        ApiPresence::Mirrored,
+        ApiPresence::Listed(ApiPod::default()),
+        in_grace,
+    ];
     let over = [deleted(ago(100)), deleted(ago(5)), terminal, absent()];
     let standings = if rng.u8(..3) == 0 { live } else { over };
     pod.presence = pick(rng, &standings);
-    if pod.presence == ApiPresence::Mirrored || (!matches!(pod.presence, ApiPresence::Listed(_)) && rng.bool()) {
-        pod.origin = Origin::Static { manifest_gone: rarely(rng) };
+    if pod.presence == ApiPresence::Mirrored
+        || (!matches!(pod.presence, ApiPresence::Listed(_)) && rng.bool())
+    {
+        pod.origin = Origin::Static {
+            manifest_gone: rarely(rng),
+        };
     }
     if rarely(rng) {
         make_running(pod);
@@ -107,22 +151,38 @@ fn vary(rng: &mut Rng, pod: &mut Pod) {
 
     let sandbox = &mut pod.tasks[0];
     if rarely(rng) {
-        sandbox.state = pick(rng, &[TaskState::Created, TaskState::Running, TaskState::Unknown]);
+        sandbox.state = pick(
+            rng,
+            &[TaskState::Created, TaskState::Running, TaskState::Unknown],
+        );
     }
     if rarely(rng) {
-        sandbox.init = Known::Is(pick(rng, &[InitProcess::Invisible, InitProcess::Present(7)]));
+        sandbox.init = Known::Is(pick(
+            rng,
+            &[InitProcess::Invisible, InitProcess::Present(7)],
+        ));
     }
     sandbox.stop.succeeded &= !rarely(rng);
     sandbox.stop.asked = (!sandbox.stop.succeeded && rng.bool()).then(|| ago(50));
     sandbox.has_cni_cache = rng.bool();
-    sandbox.corrupt_cni_cache.extend((sandbox.has_cni_cache && rarely(rng)).then(|| "/cni/results/cache".into()));
+    sandbox
+        .corrupt_cni_cache
+        .extend((sandbox.has_cni_cache && rarely(rng)).then(|| "/cni/results/cache".into()));
     sandbox.shm = Some(format!("/run/sandboxes/{}/shm", sandbox.id).into());
     sandbox.netns.as_mut().unwrap().exists = rng.bool();
-    sandbox.shim = Some(Shim { process: Process::default(), hung: rarely(rng) });
+    sandbox.shim = Some(Shim {
+        process: Process::default(),
+        hung: rarely(rng),
+    });
 
     let folder = folder(pod);
-    folder.underlying_files.extend(rarely(rng).then(|| CSI_MOUNT.into()));
-    let scratch = Volume { relative: EMPTY_DIR.into(), kind: VolumeKind::Scratch { marker_gone: None } };
+    folder
+        .underlying_files
+        .extend(rarely(rng).then(|| CSI_MOUNT.into()));
+    let scratch = Volume {
+        relative: EMPTY_DIR.into(),
+        kind: VolumeKind::Scratch { marker_gone: None },
+    };
     folder.volumes.extend(rng.bool().then_some(scratch));
     let answers = [
         DriverAnswer::Pending,
@@ -136,19 +196,40 @@ fn vary(rng: &mut Rng, pod: &mut Pod) {
         saved: rng.bool().then(|| "{}".into()),
         has_mount_point: true,
         staged: rng.bool(),
-        answer: rng.bool().then(|| (pick(rng, &answers), ago(rng.u64(..60)))),
+        answer: rng
+            .bool()
+            .then(|| (pick(rng, &answers), ago(rng.u64(..60)))),
     };
-    folder.volumes.extend(rng.bool().then_some(Volume { relative: CSI_VOLUME.into(), kind: VolumeKind::Csi(csi) }));
-    let kind = pick(rng, &[ParkedAs::Parked, ParkedAs::Sealed, ParkedAs::Displaced]);
+    folder.volumes.extend(rng.bool().then_some(Volume {
+        relative: CSI_VOLUME.into(),
+        kind: VolumeKind::Csi(csi),
+    }));
+    let kind = pick(
+        rng,
+        &[ParkedAs::Parked, ParkedAs::Sealed, ParkedAs::Displaced],
+    );
     let origin = "kubernetes.io~empty-dir/p".into();
-    pod.parked.extend(rarely(rng).then(|| Parked { uid: pod.id.uid.clone(), time: 1, kind, origin }));
+    pod.parked.extend(rarely(rng).then(|| Parked {
+        uid: pod.id.uid.clone(),
+        time: 1,
+        kind,
+        origin,
+    }));
 }
 
 fn add_mount(rng: &mut Rng, node: &mut Node) {
     let pod = pick(rng, &node.0.pods);
     let layout = node.0.layout.clone();
-    let in_folder = [SECRET, EMPTY_DIR, CSI_MOUNT, "volume-subpaths/pv/c/0", "volumeDevices/kubernetes.io~csi/pv"];
-    let mut places = in_folder.map(|place| layout.pod(&pod.id.uid).join(place)).to_vec();
+    let in_folder = [
+        SECRET,
+        EMPTY_DIR,
+        CSI_MOUNT,
+        "volume-subpaths/pv/c/0",
+        "volumeDevices/kubernetes.io~csi/pv",
+    ];
+    let mut places = in_folder
+        .map(|place| layout.pod(&pod.id.uid).join(place))
+        .to_vec();
     places.extend([
         GLOBAL_MOUNT.into(),
         "/mnt/data".into(),
@@ -160,7 +241,11 @@ fn add_mount(rng: &mut Rng, node: &mut Node) {
         return (0..rng.usize(1..3)).for_each(|_| drop(node.mount(&netns.to_string(), "nsfs")));
     }
     places.extend(pod.parked.iter().map(|parked| parked.path(&layout)));
-    let existing: Vec<_> = node.0.mounts.all()[1..].iter().filter(|mount| mount.fs_type != "nsfs").cloned().collect();
+    let existing: Vec<_> = node.0.mounts.all()[1..]
+        .iter()
+        .filter(|mount| mount.fs_type != "nsfs")
+        .cloned()
+        .collect();
     if !existing.is_empty() && rng.bool() {
         places = existing.iter().map(|mount| mount.point.clone()).collect();
     }
@@ -170,7 +255,11 @@ fn add_mount(rng: &mut Rng, node: &mut Node) {
     let mut source = Mount {
         device: Device(0, number),
         root: "/".into(),
-        fs_type: pick(rng, &["tmpfs", "tmpfs", "ext4", "overlay", "fuse.s3", "nfs4"]).into(),
+        fs_type: pick(
+            rng,
+            &["tmpfs", "tmpfs", "ext4", "overlay", "fuse.s3", "nfs4"],
+        )
+        .into(),
         shared: rng.bool().then_some(number),
         ..Mount::default()
     };
@@ -186,7 +275,15 @@ fn add_mount(rng: &mut Rng, node: &mut Node) {
     if rng.u8(..4) == 0 {
         node.hold(&mount);
     }
-    if let Some(health) = pick(rng, &[None, Some(Health::Answers), Some(Health::Dead), Some(Health::Hung)]) {
+    if let Some(health) = pick(
+        rng,
+        &[
+            None,
+            Some(Health::Answers),
+            Some(Health::Dead),
+            Some(Health::Hung),
+        ],
+    ) {
         node.set_health(&mount, health);
     }
 }
@@ -201,16 +298,30 @@ fn add_namespace(rng: &mut Rng, node: &mut Node) {
     let copy = |mount: &Mount| Mount {
         id: mount.id + offset,
         parent: mount.parent + offset,
-        point: if mount.id == 1 { "/".into() } else { format!("/host{}", mount.point).into() },
+        point: if mount.id == 1 {
+            "/".into()
+        } else {
+            format!("/host{}", mount.point).into()
+        },
         master: mount.shared.or(mount.master).filter(|_| is_slave),
         shared: None,
         ..mount.clone()
     };
     let mut mounts: Vec<_> = host.all().iter().map(copy).collect();
     let source = pick(rng, host.all());
-    mounts.push(Mount { id: offset + 900, parent: offset + 1, point: "/data".into(), ..source });
+    mounts.push(Mount {
+        id: offset + 900,
+        parent: offset + 1,
+        point: "/data".into(),
+        ..source
+    });
     for mount in &mounts[1..] {
-        if let Some(health) = node.0.mounts.get(mount.id - offset).and_then(|original| node.0.health(original)) {
+        if let Some(health) = node
+            .0
+            .mounts
+            .get(mount.id - offset)
+            .and_then(|original| node.0.health(original))
+        {
             node.set_health(mount, health);
         }
         if rarely(rng) {
@@ -221,16 +332,37 @@ fn add_namespace(rng: &mut Rng, node: &mut Node) {
                 || pod.relative(&mount.point).is_some()
                 || pod.tasks[0].owns(&mount.point)
         };
-        if let Some(uid) = node.0.pods.iter().find(is_its).map(|pod| pod.id.uid.clone()) {
-            node.inspection().copies.entry(uid).or_default().push((index, mount.id));
+        if let Some(uid) = node
+            .0
+            .pods
+            .iter()
+            .find(is_its)
+            .map(|pod| pod.id.uid.clone())
+        {
+            node.inspection()
+                .copies
+                .entry(uid)
+                .or_default()
+                .push((index, mount.id));
         }
     }
-    node.inspection().namespaces.push(Namespace { mounts: mounts.into(), ..Namespace::default() });
+    node.inspection().namespaces.push(Namespace {
+        mounts: mounts.into(),
+        ..Namespace::default()
+    });
     let dropped = pick(rng, host.all());
     if dropped.id != 1 && rng.bool() {
         let tree = host.unmount_order(&dropped);
-        node.0.mounts = host.all().iter().filter(|mount| !tree.contains(mount)).cloned().collect::<Vec<_>>().into();
-        node.inspection().holders.retain(|holder| !tree.iter().any(|mount| mount.id == holder.mount));
+        node.0.mounts = host
+            .all()
+            .iter()
+            .filter(|mount| !tree.contains(mount))
+            .cloned()
+            .collect::<Vec<_>>()
+            .into();
+        node.inspection()
+            .holders
+            .retain(|holder| !tree.iter().any(|mount| mount.id == holder.mount));
     }
 }
 
@@ -240,13 +372,31 @@ fn add_flags_and_strays(rng: &mut Rng, node: &mut Node) {
         node.inspection().flagged.insert("a".into(), vec![file]);
     }
     let kinds = [
-        StrayKind::Netns { path: "/run/netns/cni-lost".into() },
-        StrayKind::Lease { path: "/leases/10.0.0.2".into(), sandbox: "lost".into() },
-        StrayKind::Shim { process: Process::default(), sandbox: "lost".into() },
+        StrayKind::Netns {
+            path: "/run/netns/cni-lost".into(),
+        },
+        StrayKind::Lease {
+            path: "/leases/10.0.0.2".into(),
+            sandbox: "lost".into(),
+        },
+        StrayKind::Shim {
+            process: Process::default(),
+            sandbox: "lost".into(),
+        },
     ];
     let since = ago(pick(rng, &[5, 60, 600]));
     let in_use = rarely(rng).then(|| "PID 7 is in it".into());
-    node.0.strays = Known::Is(vec![Stray { kind: pick(rng, &kinds), since, made_by_runtime: !rarely(rng), in_use }]);
+    node.0.strays = Known::Is(vec![Stray {
+        kind: pick(rng, &kinds),
+        since,
+        made_by_runtime: !rarely(rng),
+        in_use,
+    }]);
     node.0.list_overflow = rarely(rng).then(|| "larger than max".into());
-    node.0.api_error = node.0.pods.iter().all(|pod| pod.presence == ApiPresence::Unknown).then(|| "down".into());
+    node.0.api_error = node
+        .0
+        .pods
+        .iter()
+        .all(|pod| pod.presence == ApiPresence::Unknown)
+        .then(|| "down".into());
 }

@@ -4,11 +4,19 @@ use super::*;
 use crate::faults::diagnosis::ForceDelete;
 
 fn with_volume(node: &mut Node, relative: &str, kind: VolumeKind) {
-    folder(node.pod()).volumes.push(Volume { relative: relative.into(), kind });
+    folder(node.pod()).volumes.push(Volume {
+        relative: relative.into(),
+        kind,
+    });
 }
 
 fn parked() -> Parked {
-    Parked { uid: "a".into(), time: 1, kind: ParkedAs::Parked, origin: "kubernetes.io~empty-dir/e".into() }
+    Parked {
+        uid: "a".into(),
+        time: 1,
+        kind: ParkedAs::Parked,
+        origin: "kubernetes.io~empty-dir/e".into(),
+    }
 }
 
 #[test]
@@ -27,11 +35,17 @@ fn a_pod_that_still_runs_is_never_parked() {
             let mut node = Node::new();
             make_running(node.pod());
             node.pod().presence = presence.clone();
-            let container = Task { id: "container".into(), ..node.pod().tasks[0].clone() };
+            let container = Task {
+                id: "container".into(),
+                ..node.pod().tasks[0].clone()
+            };
             node.pod().tasks[0].state = sandbox;
             node.pod().tasks.push(container);
             node.mount(&format!("{EMPTY_DIR}/data"), "ext4");
-            assert!(!node.repairs().contains(&Repair::Park), "{presence:?} {sandbox:?}");
+            assert!(
+                !node.repairs().contains(&Repair::Park),
+                "{presence:?} {sandbox:?}"
+            );
         }
     }
 }
@@ -41,10 +55,22 @@ fn with_a_gate_a_sweep_parks_only_what_the_gate_has_missed() {
     let parking = |marker_gone, guarded_since| {
         let mut node = Node::new();
         node.mount(&format!("{EMPTY_DIR}/data"), "ext4");
-        let volume = Volume { relative: EMPTY_DIR.into(), kind: VolumeKind::Scratch { marker_gone } };
-        node.pod().folder = Known::Is(Some(Folder { volumes: vec![volume], ..Folder::default() }));
+        let volume = Volume {
+            relative: EMPTY_DIR.into(),
+            kind: VolumeKind::Scratch { marker_gone },
+        };
+        node.pod().folder = Known::Is(Some(Folder {
+            volumes: vec![volume],
+            ..Folder::default()
+        }));
         node.0.guarded_since = guarded_since;
-        node.due().into_iter().find_map(|action| if let Action::Park(.., time) = action { Some(time) } else { None })
+        node.due().into_iter().find_map(|action| {
+            if let Action::Park(.., time) = action {
+                Some(time)
+            } else {
+                None
+            }
+        })
     };
     assert_eq!(parking(None, None), Some(ParkTime::InTime));
     assert_eq!(parking(Some(ago(5)), None), Some(ParkTime::Late));
@@ -61,7 +87,11 @@ fn a_stopped_pod_is_parked_though_nothing_is_known_of_its_processes() {
     node.pod().folder = failed();
     node.0.inspection = failed();
     assert_eq!(node.repairs(), [Repair::Park]);
-    assert!(node.finding(Cause::Unreadable).detail.contains("too many open files"));
+    assert!(
+        node.finding(Cause::Unreadable)
+            .detail
+            .contains("too many open files")
+    );
 }
 
 #[test]
@@ -69,14 +99,38 @@ fn an_installed_node_parks_and_releases_in_observe_mode_and_any_other_says_what_
     let mut node = Node::new();
     node.0.policy.mode = Mode::Observe;
     node.mount(&format!("{EMPTY_DIR}/data"), "ext4");
-    node.pod().parked = vec![Parked { origin: "kubernetes.io~empty-dir/other".into(), ..parked() }];
+    node.pod().parked = vec![Parked {
+        origin: "kubernetes.io~empty-dir/other".into(),
+        ..parked()
+    }];
     assert_eq!(node.repairs(), []);
-    assert!(node.finding(Cause::ExposedMount).detail.ends_with("may be gone already"));
+    assert!(
+        node.finding(Cause::ExposedMount)
+            .detail
+            .ends_with("may be gone already")
+    );
     node.0.policy.parks_while_observing = true;
-    assert!(matches!(node.due()[..], [Action::Park(..), Action::Release(..)]));
-    assert!(node.finding(Cause::ExposedMount).detail.starts_with("The kubelet would delete"));
-    with_volume(&mut node, EMPTY_DIR, VolumeKind::Scratch { marker_gone: Some(ago(1)) });
-    assert!(node.finding(Cause::ExposedMount).detail.ends_with("may be gone already"));
+    assert!(matches!(
+        node.due()[..],
+        [Action::Park(..), Action::Release(..)]
+    ));
+    assert!(
+        node.finding(Cause::ExposedMount)
+            .detail
+            .starts_with("The kubelet would delete")
+    );
+    with_volume(
+        &mut node,
+        EMPTY_DIR,
+        VolumeKind::Scratch {
+            marker_gone: Some(ago(1)),
+        },
+    );
+    assert!(
+        node.finding(Cause::ExposedMount)
+            .detail
+            .ends_with("may be gone already")
+    );
 }
 
 #[test]
@@ -103,16 +157,30 @@ fn scratch_is_handed_back_only_without_mounts_and_flags() {
         free,
         Repair::Folders,
         &[
-            ("a mount is in it", |node| drop(node.mount(&inside(node).to_string(), "ext4"))),
+            ("a mount is in it", |node| {
+                drop(node.mount(&inside(node).to_string(), "ext4"))
+            }),
             ("a file is immutable", |node| {
                 let file = inside(node);
                 node.inspection().flagged = [("a".into(), vec![file])].into()
             }),
-            ("other namespaces were not searched", |node| node.inspection().pods.clear()),
-            ("the pod may return", |node| node.pod().presence = ApiPresence::Listed(ApiPod::default())),
+            ("other namespaces were not searched", |node| {
+                node.inspection().pods.clear()
+            }),
+            ("the pod may return", |node| {
+                node.pod().presence = ApiPresence::Listed(ApiPod::default())
+            }),
             ("the kubelet's namespace has a mount in it", |node| {
-                let mounts = vec![Mount { id: 90, point: inside(node), ..Mount::default() }].into();
-                node.inspection().namespaces.push(Namespace { mounts, ..Namespace::default() });
+                let mounts = vec![Mount {
+                    id: 90,
+                    point: inside(node),
+                    ..Mount::default()
+                }]
+                .into();
+                node.inspection().namespaces.push(Namespace {
+                    mounts,
+                    ..Namespace::default()
+                });
                 node.inspection().copies.insert("a".into(), vec![(0, 90)]);
             }),
         ],
@@ -130,7 +198,9 @@ fn files_under_a_mount_point_are_quarantined_once_it_is_bare() {
         underlying_files,
         Repair::Quarantine,
         &[
-            ("the volume is mounted", |node| drop(node.mount(CSI_MOUNT, "ext4"))),
+            ("the volume is mounted", |node| {
+                drop(node.mount(CSI_MOUNT, "ext4"))
+            }),
             ("the pod runs", |node| make_running(node.pod())),
         ],
     );
@@ -147,17 +217,37 @@ fn an_orphaned_folder_is_pruned_only_when_the_kubelet_has_given_it_up() {
         orphan,
         Repair::Folders,
         &[
-            ("the pod is still in the API", |node| node.pod().presence = deleted(ago(100))),
-            ("it ended long ago but has only just left the API", |node| {
-                node.pod().presence = ApiPresence::Absent { since: ago(100), grace: Duration::ZERO, left: ago(1) };
+            ("the pod is still in the API", |node| {
+                node.pod().presence = deleted(ago(100))
             }),
-            ("a volume is mounted", |node| drop(node.mount(CSI_MOUNT, "ext4"))),
-            ("files lie under a mount point", |node| folder(node.pod()).underlying_files.push(CSI_MOUNT.into())),
-            ("the kubelet's housekeeping waits for the runtime", |node| node.0.runtime_unhealthy_at = Some(ago(5))),
-            ("its folder could not be read", |node| node.pod().folder = failed()),
-            ("other namespaces could not be searched", |node| node.0.inspection = failed()),
+            ("it ended long ago but has only just left the API", |node| {
+                node.pod().presence = ApiPresence::Absent {
+                    since: ago(100),
+                    grace: Duration::ZERO,
+                    left: ago(1),
+                };
+            }),
+            ("a volume is mounted", |node| {
+                drop(node.mount(CSI_MOUNT, "ext4"))
+            }),
+            ("files lie under a mount point", |node| {
+                folder(node.pod()).underlying_files.push(CSI_MOUNT.into())
+            }),
+            ("the kubelet's housekeeping waits for the runtime", |node| {
+                node.0.runtime_unhealthy_at = Some(ago(5))
+            }),
+            ("its folder could not be read", |node| {
+                node.pod().folder = failed()
+            }),
+            ("other namespaces could not be searched", |node| {
+                node.0.inspection = failed()
+            }),
             ("its disk is still staged", |node| {
-                let csi = CsiVolume { data: Some(VolData::default()), staged: true, ..CsiVolume::default() };
+                let csi = CsiVolume {
+                    data: Some(VolData::default()),
+                    staged: true,
+                    ..CsiVolume::default()
+                };
                 with_volume(node, "volumes/kubernetes.io~csi/pv", VolumeKind::Csi(csi));
             }),
         ],
@@ -175,11 +265,16 @@ fn a_force_delete_is_safe_only_when_nothing_runs_and_no_disk_is_mounted() {
     assert!(is_safe(|_| ()));
     assert!(!is_safe(|node| make_running(node.pod())));
     assert!(!is_safe(|node| drop(node.mount(CSI_MOUNT, "ext4"))));
-    assert!(!is_safe(|node| drop(node.mount(&format!("{EMPTY_DIR}/data"), "tmpfs"))));
+    assert!(!is_safe(|node| drop(
+        node.mount(&format!("{EMPTY_DIR}/data"), "tmpfs")
+    )));
     assert!(!is_safe(|node| node.pod().presence = ApiPresence::Unknown));
     assert!(!is_safe(|node| node.pod().cgroups = failed()));
     assert!(!is_safe(|node| node.0.inspection = failed()));
-    assert!(!is_safe(|node| (node.pod().tasks[0].stop.succeeded, node.pod().tasks[0].has_cni_cache) = (false, true)));
+    assert!(!is_safe(|node| (
+        node.pod().tasks[0].stop.succeeded,
+        node.pod().tasks[0].has_cni_cache
+    ) = (false, true)));
 }
 
 #[test]

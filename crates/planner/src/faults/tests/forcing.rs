@@ -3,15 +3,27 @@
 use super::*;
 
 pub const NOT_DOOMED: [(&str, Change); 4] = [
-    ("the pod is not deleted", |node| node.pod().presence = ApiPresence::Listed(ApiPod::default())),
-    ("its grace period lasts", |node| node.pod().presence = deleted(now() + Duration::from_secs(1))),
-    ("the API server is silent", |node| node.pod().presence = ApiPresence::Unknown),
-    ("it may be static", |node| (node.pod().presence, node.pod().origin) = (absent(), Origin::default())),
+    ("the pod is not deleted", |node| {
+        node.pod().presence = ApiPresence::Listed(ApiPod::default())
+    }),
+    ("its grace period lasts", |node| {
+        node.pod().presence = deleted(now() + Duration::from_secs(1))
+    }),
+    ("the API server is silent", |node| {
+        node.pod().presence = ApiPresence::Unknown
+    }),
+    ("it may be static", |node| {
+        (node.pod().presence, node.pod().origin) = (absent(), Origin::default())
+    }),
 ];
 
 pub const NOT_FORCED: [(&str, Change); 2] = [
-    ("the mode is repair", |node| node.0.policy.mode = Mode::Repair),
-    ("the patience lasts", |node| node.pod().presence = deleted(ago(29))),
+    ("the mode is repair", |node| {
+        node.0.policy.mode = Mode::Repair
+    }),
+    ("the patience lasts", |node| {
+        node.pod().presence = deleted(ago(29))
+    }),
 ];
 
 fn doomed() -> Node {
@@ -32,17 +44,28 @@ fn only_a_doomed_pod_is_thawed() {
 
 fn hung_shim() -> Node {
     let mut node = doomed();
-    node.pod().tasks[0].shim = Some(Shim { process: Process::default(), hung: true });
+    node.pod().tasks[0].shim = Some(Shim {
+        process: Process::default(),
+        hung: true,
+    });
     node
 }
 
 #[test]
 fn only_a_doomed_pods_hung_shim_is_killed() {
     let own: [(_, Change); 2] = [
-        ("the shim answers", |node| node.pod().tasks[0].shim.as_mut().unwrap().hung = false),
-        ("the pod runs in a VM", |node| node.pod().tasks[0].init = Known::Is(InitProcess::Invisible)),
+        ("the shim answers", |node| {
+            node.pod().tasks[0].shim.as_mut().unwrap().hung = false
+        }),
+        ("the pod runs in a VM", |node| {
+            node.pod().tasks[0].init = Known::Is(InitProcess::Invisible)
+        }),
     ];
-    assert_guards(hung_shim, Repair::Kill, &[&NOT_DOOMED[..], &NOT_FORCED, &own].concat());
+    assert_guards(
+        hung_shim,
+        Repair::Kill,
+        &[&NOT_DOOMED[..], &NOT_FORCED, &own].concat(),
+    );
 }
 
 #[test]
@@ -53,17 +76,29 @@ fn a_shim_that_answers_is_killed_only_if_it_cannot_end_a_dead_task() {
         let sandbox = &mut node.pod().tasks[0];
         sandbox.init = Known::Is(InitProcess::Gone);
         sandbox.shim.as_mut().unwrap().hung = false;
-        sandbox.stop.error = Some(RuntimeError::new(StopErrorKind::LostState, "unknown error after kill"));
+        sandbox.stop.error = Some(RuntimeError::new(
+            StopErrorKind::LostState,
+            "unknown error after kill",
+        ));
         node
     };
     let own: [(_, Change); 3] = [
         ("the stop failed on something else", |node| {
-            node.pod().tasks[0].stop.error = Some(RuntimeError::new(StopErrorKind::Other, "permission denied"));
+            node.pod().tasks[0].stop.error =
+                Some(RuntimeError::new(StopErrorKind::Other, "permission denied"));
         }),
-        ("the task's process is there", |node| node.pod().tasks[0].init = Known::Is(InitProcess::Present(7))),
-        ("its cgroup is not empty", |node| cgroup(node.pod()).populated = true),
+        ("the task's process is there", |node| {
+            node.pod().tasks[0].init = Known::Is(InitProcess::Present(7))
+        }),
+        ("its cgroup is not empty", |node| {
+            cgroup(node.pod()).populated = true
+        }),
     ];
-    assert_guards(wedged, Repair::Kill, &[&NOT_DOOMED[..], &NOT_FORCED, &own].concat());
+    assert_guards(
+        wedged,
+        Repair::Kill,
+        &[&NOT_DOOMED[..], &NOT_FORCED, &own].concat(),
+    );
 }
 
 #[test]
@@ -71,14 +106,25 @@ fn a_lost_process_is_killed_only_when_the_runtime_has_ended_everything() {
     let lost = || {
         let mut node = Node::new();
         cgroup(node.pod()).populated = true;
-        node.pod().cgroups.get_mut().unwrap().processes.push(Process::default());
+        node.pod()
+            .cgroups
+            .get_mut()
+            .unwrap()
+            .processes
+            .push(Process::default());
         node
     };
     let own: [(_, Change); 2] = [
-        ("a sandbox runs", |node| node.pod().tasks[0].state = TaskState::Running),
+        ("a sandbox runs", |node| {
+            node.pod().tasks[0].state = TaskState::Running
+        }),
         ("a sandbox is being made", |node| node.pod().starting = true),
     ];
-    assert_guards(lost, Repair::Kill, &[&NOT_DOOMED[..], &NOT_FORCED, &own].concat());
+    assert_guards(
+        lost,
+        Repair::Kill,
+        &[&NOT_DOOMED[..], &NOT_FORCED, &own].concat(),
+    );
 }
 
 #[test]
@@ -93,23 +139,51 @@ fn only_a_connection_that_nobody_else_has_is_aborted() {
         node.0.mounts.all()[1].clone()
     }
     let own: [(_, Change); 5] = [
-        ("it answers", |node| node.set_health(&it(node), Health::Answers)),
-        ("the host has it too", |node| drop(node.bind(&it(node), "/mnt/data"))),
-        ("it is staged for the node", |node| drop(node.bind(&it(node), GLOBAL_MOUNT))),
-        ("other namespaces were not searched", |node| node.inspection().pods.clear()),
+        ("it answers", |node| {
+            node.set_health(&it(node), Health::Answers)
+        }),
+        ("the host has it too", |node| {
+            drop(node.bind(&it(node), "/mnt/data"))
+        }),
+        ("it is staged for the node", |node| {
+            drop(node.bind(&it(node), GLOBAL_MOUNT))
+        }),
+        ("other namespaces were not searched", |node| {
+            node.inspection().pods.clear()
+        }),
         ("another namespace has it", |node| {
-            let mounts = vec![Mount { id: 90, point: "/data".into(), ..it(node) }].into();
-            node.inspection().namespaces.push(Namespace { mounts, ..Namespace::default() });
+            let mounts = vec![Mount {
+                id: 90,
+                point: "/data".into(),
+                ..it(node)
+            }]
+            .into();
+            node.inspection().namespaces.push(Namespace {
+                mounts,
+                ..Namespace::default()
+            });
         }),
     ];
-    assert_guards(hung, Repair::Abort, &[&NOT_DOOMED[..], &NOT_FORCED, &own].concat());
+    assert_guards(
+        hung,
+        Repair::Abort,
+        &[&NOT_DOOMED[..], &NOT_FORCED, &own].concat(),
+    );
 }
 
 #[test]
 fn the_suggested_command_holds_nothing_that_a_shell_would_read() {
     let mut node = hung_shim();
     node.0.policy.mode = Mode::Repair;
-    assert!(node.finding(Cause::HungShim).next_step().ends_with("sweep --pod default/a --mode force --apply"));
+    assert!(
+        node.finding(Cause::HungShim)
+            .next_step()
+            .ends_with("sweep --pod default/a --mode force --apply")
+    );
     node.pod().id.name = "$(reboot)".into();
-    assert!(node.finding(Cause::HungShim).next_step().ends_with("sweep --pod a --mode force --apply"));
+    assert!(
+        node.finding(Cause::HungShim)
+            .next_step()
+            .ends_with("sweep --pod a --mode force --apply")
+    );
 }

@@ -7,8 +7,15 @@ const EIO: Health = Health::Failing(5);
 #[test]
 fn a_failing_mount_goes_only_if_nobody_uses_it_and_its_driver_is_not_at_work() {
     fn answer(node: &mut Node, answer: DriverAnswer) {
-        let csi = CsiVolume { data: Some(VolData::default()), answer: Some((answer, now())), ..CsiVolume::default() };
-        folder(node.pod()).volumes = vec![Volume { relative: CSI_VOLUME.into(), kind: VolumeKind::Csi(csi) }];
+        let csi = CsiVolume {
+            data: Some(VolData::default()),
+            answer: Some((answer, now())),
+            ..CsiVolume::default()
+        };
+        folder(node.pod()).volumes = vec![Volume {
+            relative: CSI_VOLUME.into(),
+            kind: VolumeKind::Csi(csi),
+        }];
     }
     fn mount(node: &Node) -> Mount {
         node.0.mounts.all()[1].clone()
@@ -17,19 +24,35 @@ fn a_failing_mount_goes_only_if_nobody_uses_it_and_its_driver_is_not_at_work() {
         let mut node = Node::new();
         let mount = node.mount(CSI_MOUNT, "fuse.s3");
         node.set_health(&mount, EIO);
-        answer(&mut node, DriverAnswer::Failed("stat: input/output error".into()));
+        answer(
+            &mut node,
+            DriverAnswer::Failed("stat: input/output error".into()),
+        );
         node
     };
     assert_eq!(build().unmounts(), [(2, UnmountMode::Plain)]);
-    assert!(build().finding(Cause::DeadMount).detail.contains("Input/output error"));
+    assert!(
+        build()
+            .finding(Cause::DeadMount)
+            .detail
+            .contains("Input/output error")
+    );
     assert_guards(
         build,
         Repair::Unmount,
         &[
-            ("it answers, and its daemon may be uploading", |node| node.set_health(&mount(node), Health::Answers)),
-            ("it may recover under a holder", |node| node.hold(&mount(node))),
-            ("its driver is at work", |node| answer(node, DriverAnswer::Pending)),
-            ("a disk lies below it", |node| drop(node.mount(&format!("{CSI_MOUNT}/in"), "ext4"))),
+            ("it answers, and its daemon may be uploading", |node| {
+                node.set_health(&mount(node), Health::Answers)
+            }),
+            ("it may recover under a holder", |node| {
+                node.hold(&mount(node))
+            }),
+            ("its driver is at work", |node| {
+                answer(node, DriverAnswer::Pending)
+            }),
+            ("a disk lies below it", |node| {
+                drop(node.mount(&format!("{CSI_MOUNT}/in"), "ext4"))
+            }),
         ],
     );
 }
@@ -48,7 +71,9 @@ fn an_image_volume_goes_once_nothing_of_its_sandbox_runs() {
         build,
         Repair::Rootfs,
         &[
-            ("the runtime can unmount it", |node| node.inspection().holders.clear()),
+            ("the runtime can unmount it", |node| {
+                node.inspection().holders.clear()
+            }),
             ("the sandbox runs", |node| make_running(node.pod())),
             ("a container runs", |node| {
                 let sandbox = node.pod().tasks[0].clone();
@@ -67,11 +92,17 @@ fn an_unknown_plugins_empty_file_is_moved_only_if_it_fails_to_parse() {
     }
     let build = || {
         let mut node = Node::new();
-        node.pod().tasks[0].damaged_plugin_files.push("/var/lib/cni/other/sandbox-a".into());
+        node.pod().tasks[0]
+            .damaged_plugin_files
+            .push("/var/lib/cni/other/sandbox-a".into());
         fail(&mut node, StopErrorKind::CniParse);
         node
     };
-    assert_guards(build, Repair::CniCache, &[("its agent is away", |node| fail(node, StopErrorKind::Cni))]);
+    assert_guards(
+        build,
+        Repair::CniCache,
+        &[("its agent is away", |node| fail(node, StopErrorKind::Cni))],
+    );
 }
 
 #[test]
@@ -82,14 +113,21 @@ fn binds_of_scratch_on_the_host_go_plainly_once_the_pod_is_finished() {
         node.pod().propagated = vec![first.id, node.bind(&first, "/data/inner").id];
         node
     };
-    assert_eq!(build().unmounts(), [(3, UnmountMode::Plain), (2, UnmountMode::Plain)]);
+    assert_eq!(
+        build().unmounts(),
+        [(3, UnmountMode::Plain), (2, UnmountMode::Plain)]
+    );
     assert_guards(
         build,
         Repair::LeakedMounts,
         &[
             ("the pod runs", |node| make_running(node.pod())),
-            ("the host has a mount on them", |node| drop(node.mount("/data/inner/own", "ext4"))),
-            ("one bind may be there to keep the files", |node| _ = node.pod().propagated.remove(0)),
+            ("the host has a mount on them", |node| {
+                drop(node.mount("/data/inner/own", "ext4"))
+            }),
+            ("one bind may be there to keep the files", |node| {
+                _ = node.pod().propagated.remove(0)
+            }),
         ],
     );
 }

@@ -35,11 +35,18 @@ fn ago(seconds: u64) -> SystemTime {
 }
 
 fn deleted(deadline: SystemTime) -> ApiPresence {
-    ApiPresence::Listed(ApiPod { deadline: Some(deadline), ..ApiPod::default() })
+    ApiPresence::Listed(ApiPod {
+        deadline: Some(deadline),
+        ..ApiPod::default()
+    })
 }
 
 fn absent() -> ApiPresence {
-    ApiPresence::Absent { since: ago(100), grace: Duration::ZERO, left: ago(100) }
+    ApiPresence::Absent {
+        since: ago(100),
+        grace: Duration::ZERO,
+        left: ago(100),
+    }
 }
 
 /// Deleted 100 s ago, with its sandbox stopped and its cgroup empty.
@@ -51,18 +58,34 @@ fn finished_pod(uid: &str) -> Pod {
         init: Known::Is(InitProcess::Gone),
         dead_since: Some(ago(100)),
         rootfs: Some(format!("/run/tasks/sandbox-{uid}/rootfs").into()),
-        netns: Some(Netns { path: format!("/run/netns/cni-{uid}").into(), exists: false }),
-        stop: StopRecord { succeeded: true, ..StopRecord::default() },
+        netns: Some(Netns {
+            path: format!("/run/netns/cni-{uid}").into(),
+            exists: false,
+        }),
+        stop: StopRecord {
+            succeeded: true,
+            ..StopRecord::default()
+        },
         ..Task::default()
     };
-    let cgroup = Cgroup { path: format!("/cgroup/pod{uid}/{}", sandbox.id).into(), ..Cgroup::default() };
+    let cgroup = Cgroup {
+        path: format!("/cgroup/pod{uid}/{}", sandbox.id).into(),
+        ..Cgroup::default()
+    };
     Pod {
-        id: PodRef { uid: uid.into(), namespace: "default".into(), name: uid.into() },
+        id: PodRef {
+            uid: uid.into(),
+            namespace: "default".into(),
+            name: uid.into(),
+        },
         presence: deleted(ago(100)),
         origin: Origin::Api,
         tasks: vec![sandbox],
         folder: Known::Is(Some(Folder::default())),
-        cgroups: Known::Is(Cgroups { all: vec![cgroup], processes: Vec::new() }),
+        cgroups: Known::Is(Cgroups {
+            all: vec![cgroup],
+            processes: Vec::new(),
+        }),
         finished_since: Some(ago(100)),
         ..Pod::default()
     }
@@ -89,16 +112,32 @@ fn make_running(pod: &mut Pod) {
 fn add_container(pod: &mut Pod) -> &mut Task {
     make_running(pod);
     let cgroups = pod.cgroups.get_mut().unwrap();
-    cgroups.all.push(Cgroup { path: "/cgroup/pod/container".into(), populated: true, frozen: false });
-    cgroups.processes.push(Process { pid: 9, state: 'S', ..Process::default() });
+    cgroups.all.push(Cgroup {
+        path: "/cgroup/pod/container".into(),
+        populated: true,
+        frozen: false,
+    });
+    cgroups.processes.push(Process {
+        pid: 9,
+        state: 'S',
+        ..Process::default()
+    });
     let sandbox = pod.tasks[0].id.clone();
     let init = Known::Is(InitProcess::Present(9));
-    pod.tasks.push(Task { id: "container".into(), sandbox, name: "c".into(), init, ..Task::default() });
+    pod.tasks.push(Task {
+        id: "container".into(),
+        sandbox,
+        name: "c".into(),
+        init,
+        ..Task::default()
+    });
     pod.tasks.last_mut().unwrap()
 }
 
 fn api(pod: &mut Pod) -> &mut ApiPod {
-    let ApiPresence::Listed(api) = &mut pod.presence else { panic!("it is not listed") };
+    let ApiPresence::Listed(api) = &mut pod.presence else {
+        panic!("it is not listed")
+    };
     api
 }
 
@@ -111,9 +150,18 @@ struct Node(Snapshot);
 
 impl Node {
     fn new() -> Self {
-        let policy = Policy { mode: Mode::Force, ..Policy::default() };
+        let policy = Policy {
+            mode: Mode::Force,
+            ..Policy::default()
+        };
         let mut snapshot = Snapshot::new(now(), policy, Layout::at("/k"));
-        let root = Mount { id: 1, device: ROOT_DISK, root: "/".into(), point: "/".into(), ..Mount::default() };
+        let root = Mount {
+            id: 1,
+            device: ROOT_DISK,
+            root: "/".into(),
+            point: "/".into(),
+            ..Mount::default()
+        };
         snapshot.mounts = vec![root].into();
         snapshot.inspection = Known::Is(Inspection::default());
         let mut node = Self(snapshot);
@@ -137,7 +185,15 @@ impl Node {
     /// Mounts a new filesystem. A relative path lies in the folder of pod `a`.
     fn mount(&mut self, path: &str, fs_type: &str) -> Mount {
         let device = Device(0, 100 + self.0.mounts.all().len() as u32);
-        self.bind(&Mount { device, root: "/".into(), fs_type: fs_type.into(), ..Mount::default() }, path)
+        self.bind(
+            &Mount {
+                device,
+                root: "/".into(),
+                fs_type: fs_type.into(),
+                ..Mount::default()
+            },
+            path,
+        )
     }
 
     /// A further mount of the same folder, in the same peer group.
@@ -145,13 +201,25 @@ impl Node {
         let point = self.0.layout.pod("a").join(path);
         let id = self.0.mounts.all().len() as u32 + 1;
         let parent = self.0.mounts.resolve(&point).unwrap().id;
-        let mount = Mount { id, parent, point, ..source.clone() };
-        self.0.mounts = [self.0.mounts.all(), std::slice::from_ref(&mount)].concat().into();
+        let mount = Mount {
+            id,
+            parent,
+            point,
+            ..source.clone()
+        };
+        self.0.mounts = [self.0.mounts.all(), std::slice::from_ref(&mount)]
+            .concat()
+            .into();
         mount
     }
 
     fn hold(&mut self, mount: &Mount) {
-        let holder = Holder { pid: 42, command: "backup".into(), mount: mount.id, ..Holder::default() };
+        let holder = Holder {
+            pid: 42,
+            command: "backup".into(),
+            mount: mount.id,
+            ..Holder::default()
+        };
         self.inspection().holders.push(holder);
     }
 
@@ -164,8 +232,12 @@ impl Node {
     }
 
     fn due(&self) -> Vec<Action> {
-        let due = self.plan().into_iter().filter(|finding| finding.verdict == Verdict::Due);
-        due.filter_map(|finding| finding.action().cloned()).collect()
+        let due = self
+            .plan()
+            .into_iter()
+            .filter(|finding| finding.verdict == Verdict::Due);
+        due.filter_map(|finding| finding.action().cloned())
+            .collect()
     }
 
     fn repairs(&self) -> Vec<Repair> {
@@ -173,11 +245,18 @@ impl Node {
     }
 
     fn steps(&self) -> Vec<UnmountStep> {
-        self.due().iter().filter_map(unmounting).flat_map(|plan| plan.steps.clone()).collect()
+        self.due()
+            .iter()
+            .filter_map(unmounting)
+            .flat_map(|plan| plan.steps.clone())
+            .collect()
     }
 
     fn unmounts(&self) -> Vec<(MountId, UnmountMode)> {
-        self.steps().iter().map(|step| (step.target.id, step.mode)).collect()
+        self.steps()
+            .iter()
+            .map(|step| (step.target.id, step.mode))
+            .collect()
     }
 
     fn causes(&self) -> Vec<Cause> {
@@ -187,7 +266,11 @@ impl Node {
     #[track_caller]
     fn finding(&self, cause: Cause) -> Finding {
         let findings = self.plan();
-        findings.iter().find(|finding| finding.cause == cause).cloned().unwrap_or_else(|| panic!("{findings:#?}"))
+        findings
+            .iter()
+            .find(|finding| finding.cause == cause)
+            .cloned()
+            .unwrap_or_else(|| panic!("{findings:#?}"))
     }
 }
 
@@ -211,10 +294,17 @@ type Change = fn(&mut Node);
 /// The repair is due on the node as it is built, and each change alone holds it back.
 #[track_caller]
 fn assert_guards(build: impl Fn() -> Node, repair: Repair, guards: &[(&str, Change)]) {
-    assert!(build().repairs().contains(&repair), "{repair:?} is not due to begin with: {:#?}", build().plan());
+    assert!(
+        build().repairs().contains(&repair),
+        "{repair:?} is not due to begin with: {:#?}",
+        build().plan()
+    );
     for (why, change) in guards {
         let mut node = build();
         change(&mut node);
-        assert!(!node.repairs().contains(&repair), "{repair:?} is due although {why}");
+        assert!(
+            !node.repairs().contains(&repair),
+            "{repair:?} is due although {why}"
+        );
     }
 }

@@ -38,9 +38,13 @@ fn a_hung_mount_is_detached_at_once_if_its_filesystem_lives_on() {
     let guards: [(_, Change); 6] = [
         ("the pod runs", |node| make_running(node.pod())),
         ("the other pod is leaving too", |node| b_leaves(node, None)),
-        ("a process has a file open in it", |node| node.hold(&it(node))),
+        ("a process has a file open in it", |node| {
+            node.hold(&it(node))
+        }),
         ("it was not asked", |node| node.0.health.clear()),
-        ("a mount lies below it", |node| drop(node.mount(&format!("{CSI_MOUNT}/m"), "ext4"))),
+        ("a mount lies below it", |node| {
+            drop(node.mount(&format!("{CSI_MOUNT}/m"), "ext4"))
+        }),
         ("only the pod has it", |node| {
             *node = also_at(hung(), "volume-subpaths/pv/c/0");
             node.0.policy.mode = Mode::Repair;
@@ -58,31 +62,68 @@ fn an_abort_fails_the_requests_of_doomed_pods_alone() {
         node
     };
     let own: [(_, Change); 7] = [
-        ("it answers", |node| node.set_health(&it(node), Health::Answers)),
-        ("the other pod lives on", |node| node.0.terminating_users.clear()),
+        ("it answers", |node| {
+            node.set_health(&it(node), Health::Answers)
+        }),
+        ("the other pod lives on", |node| {
+            node.0.terminating_users.clear()
+        }),
         ("the other pod has opted out", |node| b_leaves(node, None)),
-        ("the other pod's patience lasts", |node| b_leaves(node, Some(ago(29)))),
-        ("the host has it too", |node| drop(node.bind(&it(node), "/mnt/data"))),
-        ("a process uses the staging mount", |node| node.hold(&node.0.mounts.all()[3].clone())),
+        ("the other pod's patience lasts", |node| {
+            b_leaves(node, Some(ago(29)))
+        }),
+        ("the host has it too", |node| {
+            drop(node.bind(&it(node), "/mnt/data"))
+        }),
+        ("a process uses the staging mount", |node| {
+            node.hold(&node.0.mounts.all()[3].clone())
+        }),
         ("another namespace has it", |node| {
-            let mounts = vec![Mount { id: 90, point: "/data".into(), ..it(node) }].into();
-            node.inspection().namespaces.push(Namespace { mounts, ..Namespace::default() });
+            let mounts = vec![Mount {
+                id: 90,
+                point: "/data".into(),
+                ..it(node)
+            }]
+            .into();
+            node.inspection().namespaces.push(Namespace {
+                mounts,
+                ..Namespace::default()
+            });
         }),
     ];
-    assert_guards(both_doomed, Repair::Abort, &[&NOT_DOOMED[..], &NOT_FORCED, &own].concat());
+    assert_guards(
+        both_doomed,
+        Repair::Abort,
+        &[&NOT_DOOMED[..], &NOT_FORCED, &own].concat(),
+    );
 }
 
 #[test]
 fn an_abort_waits_for_the_containers_and_takes_only_the_pods_own_mounts() {
     let mut node = also_at(also_at(hung(), "volume-subpaths/pv/c/0"), GLOBAL_MOUNT);
     make_running(node.pod());
-    let pause = Process { pid: 7, ..Process::default() };
-    let writer = Process { pid: 8, dying: true, ..Process::default() };
+    let pause = Process {
+        pid: 7,
+        ..Process::default()
+    };
+    let writer = Process {
+        pid: 8,
+        dying: true,
+        ..Process::default()
+    };
     node.pod().cgroups.get_mut().unwrap().processes = vec![pause, writer.clone()];
     node.set_health(&node.0.mounts.all()[2].clone(), Health::Hung);
-    let [Action::Abort(_, plan)] = &node.due()[..] else { panic!("{:#?}", node.plan()) };
+    let [Action::Abort(_, plan)] = &node.due()[..] else {
+        panic!("{:#?}", node.plan())
+    };
     assert_eq!(plan.waiting, [writer]);
-    assert_eq!(plan.mounts.iter().map(|target| target.id).collect::<Vec<_>>(), [3, 2]);
+    assert_eq!(
+        plan.mounts
+            .iter()
+            .map(|target| target.id)
+            .collect::<Vec<_>>(),
+        [3, 2]
+    );
 }
 
 #[test]
@@ -93,5 +134,8 @@ fn a_skipped_pod_that_holds_back_an_abort_is_named() {
     node.0.skipped_pods = vec![finished_pod("b").id, finished_pod("unrelated").id];
     assert_eq!(node.repairs(), []);
     let detail = node.finding(Cause::HungMount).detail;
-    assert!(detail.contains("would reach default/b, which cri-janitor/skip"), "{detail}");
+    assert!(
+        detail.contains("would reach default/b, which cri-janitor/skip"),
+        "{detail}"
+    );
 }

@@ -6,7 +6,13 @@ fn shared(device: u32, fs_type: &str) -> Mount {
     let device = Device(9, device);
     let root = "/".into();
     let fs_type = fs_type.into();
-    Mount { device, root, fs_type, shared: Some(device.1), ..Mount::default() }
+    Mount {
+        device,
+        root,
+        fs_type,
+        shared: Some(device.1),
+        ..Mount::default()
+    }
 }
 
 #[test]
@@ -20,8 +26,9 @@ fn a_busy_mount_goes_lazily_only_where_nothing_can_be_lost() {
         ("nfs4", Some(Health::Answers), false),
         ("nfs4", None, false),
     ];
-    for (place, (fs_type, health, goes)) in
-        [CSI_MOUNT, "volume-subpaths/pv/c/0"].into_iter().flat_map(|place| cases.map(|case| (place, case)))
+    for (place, (fs_type, health, goes)) in [CSI_MOUNT, "volume-subpaths/pv/c/0"]
+        .into_iter()
+        .flat_map(|place| cases.map(|case| (place, case)))
     {
         let mut node = Node::new();
         let mount = node.mount(place, fs_type);
@@ -51,7 +58,14 @@ fn a_stale_subpath_says_nothing_of_the_other_mounts_of_its_export() {
 #[test]
 fn a_bind_of_the_nodes_own_disk_may_go_lazily() {
     let mut node = Node::new();
-    let bind = node.bind(&Mount { device: ROOT_DISK, fs_type: "ext4".into(), ..Mount::default() }, CSI_MOUNT);
+    let bind = node.bind(
+        &Mount {
+            device: ROOT_DISK,
+            fs_type: "ext4".into(),
+            ..Mount::default()
+        },
+        CSI_MOUNT,
+    );
     node.hold(&bind);
     assert_eq!(node.unmounts(), [(bind.id, UnmountMode::Lazy)]);
 }
@@ -64,7 +78,11 @@ fn a_busy_disk_pins_all_that_it_hangs_from_and_its_holder_is_named() {
     let beside = node.mount(&format!("{SECRET}/m"), "tmpfs");
     node.hold(&disk);
     assert_eq!(node.unmounts(), [(beside.id, UnmountMode::Lazy)]);
-    assert!(node.finding(Cause::BusyMount).detail.contains("PID 42 (backup)"));
+    assert!(
+        node.finding(Cause::BusyMount)
+            .detail
+            .contains("PID 42 (backup)")
+    );
 }
 
 #[test]
@@ -83,7 +101,10 @@ fn a_dead_mount_stays_while_a_disk_lies_below_it() {
         let dead = node.mount(CSI_MOUNT, "fuse.s3");
         node.set_health(&dead, Health::Dead);
         node.mount(&format!("{CSI_MOUNT}/m"), below);
-        assert_eq!(node.unmounts(), Vec::from_iter(goes.then_some((dead.id, UnmountMode::WholeTree))));
+        assert_eq!(
+            node.unmounts(),
+            Vec::from_iter(goes.then_some((dead.id, UnmountMode::WholeTree)))
+        );
     }
 }
 
@@ -91,7 +112,10 @@ fn a_dead_mount_stays_while_a_disk_lies_below_it() {
 fn a_drivers_own_mount_waits_for_the_patience_and_for_its_subpaths() {
     let left = || {
         let mut node = Node::new();
-        let volume = Volume { relative: "volumes/kubernetes.io~csi/pv".into(), kind: VolumeKind::Other };
+        let volume = Volume {
+            relative: "volumes/kubernetes.io~csi/pv".into(),
+            kind: VolumeKind::Other,
+        };
         folder(node.pod()).volumes.push(volume);
         node.mount(CSI_MOUNT, "ext4");
         node
@@ -100,7 +124,9 @@ fn a_drivers_own_mount_waits_for_the_patience_and_for_its_subpaths() {
         left,
         Repair::Unmount,
         &[
-            ("the driver still has time", |node| node.pod().finished_since = Some(ago(29))),
+            ("the driver still has time", |node| {
+                node.pod().finished_since = Some(ago(29))
+            }),
             ("a subPath of it is in use", |node| {
                 let subpath = node.mount("volume-subpaths/pv/c/0", "ext4");
                 node.hold(&subpath);
@@ -119,8 +145,18 @@ fn cuts_for_a_peer_at(peer: &str) -> bool {
     node.bind(&shared(1, "ext4"), CSI_MOUNT);
     let child = node.mount(&format!("{CSI_MOUNT}/m"), "tmpfs");
     let steps = node.steps();
-    assert!(steps.iter().all(|step| step.target.point.starts_with("/k/pods/a")), "{steps:#?}");
-    steps.iter().find(|step| step.target.id == child.id).unwrap().cut.is_some()
+    assert!(
+        steps
+            .iter()
+            .all(|step| step.target.point.starts_with("/k/pods/a")),
+        "{steps:#?}"
+    );
+    steps
+        .iter()
+        .find(|step| step.target.id == child.id)
+        .unwrap()
+        .cut
+        .is_some()
 }
 
 #[test]
@@ -140,13 +176,20 @@ fn a_stacked_copy_of_the_hosts_own_mount_stays() {
         node.bind(&shared(2, "tmpfs"), place);
     }
     assert_eq!(node.unmounts(), []);
-    assert!(node.finding(Cause::StackedMount).next_step().contains("/mnt/data"));
+    assert!(
+        node.finding(Cause::StackedMount)
+            .next_step()
+            .contains("/mnt/data")
+    );
 }
 
 #[test]
 fn a_skipped_pod_that_holds_back_an_unmount_is_named() {
     let mut node = Node::new();
-    node.add(Pod { opted_out: true, ..finished_pod("b") });
+    node.add(Pod {
+        opted_out: true,
+        ..finished_pod("b")
+    });
     node.0.skipped_pods = vec![finished_pod("unrelated").id, finished_pod("b").id];
     for source in [shared(1, "ext4"), shared(2, "tmpfs")] {
         node.bind(&source, &format!("/k/pods/b/{CSI_MOUNT}"));
@@ -154,7 +197,10 @@ fn a_skipped_pod_that_holds_back_an_unmount_is_named() {
     }
     assert_eq!(node.unmounts(), []);
     let detail = node.finding(Cause::StackedMount).detail;
-    assert!(detail.contains("would reach default/b, which cri-janitor/skip"), "{detail}");
+    assert!(
+        detail.contains("would reach default/b, which cri-janitor/skip"),
+        "{detail}"
+    );
 }
 
 #[test]
@@ -162,8 +208,17 @@ fn a_copy_in_another_namespace_goes_only_after_the_hosts_own() {
     let leaked = || {
         let mut node = Node::new();
         let point = format!("/host/k/pods/a/{SECRET}").into();
-        let copy = Mount { id: 90, parent: 89, point, fs_type: "tmpfs".into(), ..Mount::default() };
-        node.inspection().namespaces.push(Namespace { mounts: vec![copy].into(), ..Namespace::default() });
+        let copy = Mount {
+            id: 90,
+            parent: 89,
+            point,
+            fs_type: "tmpfs".into(),
+            ..Mount::default()
+        };
+        node.inspection().namespaces.push(Namespace {
+            mounts: vec![copy].into(),
+            ..Namespace::default()
+        });
         node.inspection().copies.insert("a".into(), vec![(0, 90)]);
         node
     };
@@ -171,7 +226,9 @@ fn a_copy_in_another_namespace_goes_only_after_the_hosts_own() {
         leaked,
         Repair::LeakedMounts,
         &[
-            ("the host still has it", |node| drop(node.mount(SECRET, "tmpfs"))),
+            ("the host still has it", |node| {
+                drop(node.mount(SECRET, "tmpfs"))
+            }),
             ("the pod runs", |node| make_running(node.pod())),
         ],
     );
@@ -179,12 +236,27 @@ fn a_copy_in_another_namespace_goes_only_after_the_hosts_own() {
 
 #[test]
 fn a_kubelet_that_the_runtime_has_just_held_up_is_not_said_to_have_left_a_mount() {
-    for (troubled, terminal, is_blamed) in [(2, false, false), (2, true, false), (20, false, true), (20, true, true)] {
+    for (troubled, terminal, is_blamed) in [
+        (2, false, false),
+        (2, true, false),
+        (20, false, true),
+        (20, true, true),
+    ] {
         let mut node = Node::new();
         node.mount(SECRET, "tmpfs");
-        node.pod().presence = ApiPresence::Listed(ApiPod { deadline: Some(ago(100)), terminal, ..ApiPod::default() });
+        node.pod().presence = ApiPresence::Listed(ApiPod {
+            deadline: Some(ago(100)),
+            terminal,
+            ..ApiPod::default()
+        });
         node.0.runtime_unhealthy_at = Some(ago(troubled));
-        let is_named = node.plan().iter().any(|finding| finding.cause == Cause::LeftoverMount);
-        assert_eq!(is_named, is_blamed, "held up {troubled} s ago, terminal: {terminal}");
+        let is_named = node
+            .plan()
+            .iter()
+            .any(|finding| finding.cause == Cause::LeftoverMount);
+        assert_eq!(
+            is_named, is_blamed,
+            "held up {troubled} s ago, terminal: {terminal}"
+        );
     }
 }

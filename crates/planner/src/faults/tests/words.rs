@@ -13,14 +13,22 @@ fn with_a_busy_secret() -> Node {
 
 #[test]
 fn a_repair_is_promised_only_if_something_will_make_it() {
-    assert!(with_a_busy_secret().plan()[0].next_step().starts_with("If that lasts, cri-janitor will unmount"));
-    let idle: [Change; 2] = [|node| node.0.policy.mode = Mode::Observe, |node| node.0.policy.actor = Actor::Operator];
+    assert!(
+        with_a_busy_secret().plan()[0]
+            .next_step()
+            .starts_with("If that lasts, cri-janitor will unmount")
+    );
+    let idle: [Change; 2] = [
+        |node| node.0.policy.mode = Mode::Observe,
+        |node| node.0.policy.actor = Actor::Operator,
+    ];
     for change in idle {
         let mut node = with_a_busy_secret();
         change(&mut node);
         let step = node.plan()[0].next_step();
         assert!(
-            step.ends_with(": cri-janitor sweep --pod default/a --mode repair --apply") && !step.contains("will"),
+            step.ends_with(": cri-janitor sweep --pod default/a --mode repair --apply")
+                && !step.contains("will"),
             "{step}"
         );
     }
@@ -32,14 +40,23 @@ fn an_abort_says_what_it_costs() {
     let mount = node.mount(CSI_MOUNT, "fuse.s3");
     node.set_health(&mount, Health::Hung);
     node.0.policy.mode = Mode::Repair;
-    assert!(node.finding(Cause::HungMount).next_step().contains("pending writes will fail"));
+    assert!(
+        node.finding(Cause::HungMount)
+            .next_step()
+            .contains("pending writes will fail")
+    );
 }
 
 #[test]
 fn a_command_never_holds_what_a_shell_would_read() {
     let mut node = Node::new();
     api(node.pod()).finalizers = vec!["example.com/backup".into()];
-    assert!(node.finding(Cause::Finalizer).command().unwrap().starts_with("kubectl patch pod a -n default -p '"));
+    assert!(
+        node.finding(Cause::Finalizer)
+            .command()
+            .unwrap()
+            .starts_with("kubectl patch pod a -n default -p '")
+    );
     api(node.pod()).finalizers = vec!["a'; reboot; '".into()];
     assert_eq!(node.finding(Cause::Finalizer).command(), None);
 }
@@ -56,15 +73,27 @@ fn a_pod_that_was_just_deleted_is_no_orphan() {
 #[test]
 fn the_catch_all_passes_on_what_the_kubelet_says_and_does() {
     let mut node = Node::new();
-    node.pod().kubelet_errors = Known::Is(vec!["the true cause".into(), "context deadline exceeded".into()]);
-    node.pod().calls.push(PendingCall { method: "PullImage".into(), subject: "a".into(), since: ago(50) });
+    node.pod().kubelet_errors = Known::Is(vec![
+        "the true cause".into(),
+        "context deadline exceeded".into(),
+    ]);
+    node.pod().calls.push(PendingCall {
+        method: "PullImage".into(),
+        subject: "a".into(),
+        since: ago(50),
+    });
     node.0.knows_pending_calls = true;
     let finding = node.finding(Cause::KubeletPending);
     assert!(
-        ["the true cause", "PullImage since 1970", "5 of 5"].iter().all(|it| finding.detail.contains(it)),
+        ["the true cause", "PullImage since 1970", "5 of 5"]
+            .iter()
+            .all(|it| finding.detail.contains(it)),
         "{finding:?}"
     );
-    assert_eq!(finding.command().unwrap(), "cri-janitor explain default/a --bundle");
+    assert_eq!(
+        finding.command().unwrap(),
+        "cri-janitor explain default/a --bundle"
+    );
 }
 
 #[test]

@@ -22,21 +22,40 @@ const ON_A_DESCRIPTOR: [libc::c_long; 19] = [
 ];
 
 pub fn find(request: &Request, processes: &Processes) -> Vec<Blocked> {
-    let doomed: Vec<_> = request.subjects.iter().filter(|subject| subject.is_doomed).collect();
-    let named_in =
-        |text: &str| doomed.iter().find(|it| it.names.iter().any(|name| text.contains(name))).map(|it| it.uid.clone());
+    let doomed: Vec<_> = request
+        .subjects
+        .iter()
+        .filter(|subject| subject.is_doomed)
+        .collect();
+    let named_in = |text: &str| {
+        doomed
+            .iter()
+            .find(|it| it.names.iter().any(|name| text.contains(name)))
+            .map(|it| it.uid.clone())
+    };
     let mut found = Vec::new();
     for Member { process, .. } in processes.all.iter().filter(|_| !doomed.is_empty()) {
-        let serves_pods = ["kubelet", "containerd", "crio", "dockerd"].contains(&process.command.as_str());
+        let serves_pods =
+            ["kubelet", "containerd", "crio", "dockerd"].contains(&process.command.as_str());
         let may_serve_one = process.state == 'D' || process.command == "containerd-shim";
         let by_arguments = || named_in(&process::arguments(process.pid).ok()??.join(" "));
-        let owner = request.members.get(&process.pid).cloned().or_else(|| may_serve_one.then(by_arguments)?);
+        let owner = request
+            .members
+            .get(&process.pid)
+            .cloned()
+            .or_else(|| may_serve_one.then(by_arguments)?);
         if owner.is_none() && !serves_pods && process.state != 'D' {
             continue;
         }
-        for thread in process::threads(process.pid).unwrap_or_default().iter().filter(|thread| thread.state == 'D') {
+        for thread in process::threads(process.pid)
+            .unwrap_or_default()
+            .iter()
+            .filter(|thread| thread.state == 'D')
+        {
             let blocked = describe(process, thread.pid);
-            let uid = owner.clone().or_else(|| named_in(&blocked.file.as_ref()?.0.to_string()));
+            let uid = owner
+                .clone()
+                .or_else(|| named_in(&blocked.file.as_ref()?.0.to_string()));
             found.extend(uid.map(|uid| Blocked { uid, ..blocked }));
         }
     }
@@ -44,23 +63,38 @@ pub fn find(request: &Request, processes: &Processes) -> Vec<Blocked> {
 }
 
 fn describe(process: &Process, thread: i32) -> Blocked {
-    let read = |file: &str| fs::read_to_string(format!("/proc/{thread}/{file}")).unwrap_or_default();
+    let read =
+        |file: &str| fs::read_to_string(format!("/proc/{thread}/{file}")).unwrap_or_default();
     let wait_channel = printable(read("wchan"));
     let stack = read("stack") + &wait_channel;
     // A freeze takes a per-CPU semaphore of the filesystem's. A move between cgroups waits for another such.
-    let is_frozen_out =
-        (stack.contains("percpu_rwsem_wait") || stack.contains("sb_start_write")) && !stack.contains("cgroup");
-    let process = Process { state: 'D', wait_channel, ..process.clone() };
-    Blocked { uid: String::new(), process, is_frozen_out, file: file_of(thread, &read("syscall")) }
+    let is_frozen_out = (stack.contains("percpu_rwsem_wait") || stack.contains("sb_start_write"))
+        && !stack.contains("cgroup");
+    let process = Process {
+        state: 'D',
+        wait_channel,
+        ..process.clone()
+    };
+    Blocked {
+        uid: String::new(),
+        process,
+        is_frozen_out,
+        file: file_of(thread, &read("syscall")),
+    }
 }
 
 fn file_of(thread: i32, syscall: &str) -> Option<(NodePath, Device)> {
     let mut words = syscall.split(' ');
-    words.next()?.parse().ok().filter(|number| ON_A_DESCRIPTOR.contains(number))?;
+    words
+        .next()?
+        .parse()
+        .ok()
+        .filter(|number| ON_A_DESCRIPTOR.contains(number))?;
     let fd = u32::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok()?;
     let path = fs::read_link(format!("/proc/{thread}/fd/{fd}"))
         .ok()
         .filter(|path| path.as_os_str().as_bytes().starts_with(b"/"))?;
-    let mount = process::mount_id_in(&fs::read_to_string(format!("/proc/{thread}/fdinfo/{fd}")).ok()?)?;
+    let mount =
+        process::mount_id_in(&fs::read_to_string(format!("/proc/{thread}/fdinfo/{fd}")).ok()?)?;
     Some((path.into(), mountinfo::of(thread).ok()??.get(mount)?.device))
 }

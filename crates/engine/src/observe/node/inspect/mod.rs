@@ -49,15 +49,35 @@ fn search(request: &Request) -> io::Result<Inspection> {
     let own = mountinfo::own()?;
     let processes = namespaces::Processes::read(request)?;
     let mut inspection = namespaces::survey(request, &own, &processes)?;
-    let on_host = request.subjects.iter().flat_map(|subject| &subject.mounts).filter_map(|id| own.get(*id));
-    let copies =
-        inspection.copies.values().flatten().filter_map(|(index, id)| inspection.namespaces[*index].mounts.get(*id));
+    let on_host = request
+        .subjects
+        .iter()
+        .flat_map(|subject| &subject.mounts)
+        .filter_map(|id| own.get(*id));
+    let copies = inspection
+        .copies
+        .values()
+        .flatten()
+        .filter_map(|(index, id)| inspection.namespaces[*index].mounts.get(*id));
     let mut mounts: Vec<_> = on_host.chain(copies).collect();
     // An abort reaches a network filesystem's users through every mount of it.
-    let elsewhere = || inspection.namespaces.iter().flat_map(|namespace| namespace.mounts.all());
-    let network = mounts.iter().copied().chain(elsewhere()).filter(|mount| mount.is_network());
+    let elsewhere = || {
+        inspection
+            .namespaces
+            .iter()
+            .flat_map(|namespace| namespace.mounts.all())
+    };
+    let network = mounts
+        .iter()
+        .copied()
+        .chain(elsewhere())
+        .filter(|mount| mount.is_network());
     let shared: HashSet<_> = network.map(|mount| mount.device).collect();
-    mounts.extend(elsewhere().chain(own.all()).filter(|mount| shared.contains(&mount.device)));
+    mounts.extend(
+        elsewhere()
+            .chain(own.all())
+            .filter(|mount| shared.contains(&mount.device)),
+    );
     inspection.holders = holders::find(&mounts, &own, &processes)?;
     inspection.blocked = blocked::find(request, &processes);
 
@@ -65,8 +85,13 @@ fn search(request: &Request) -> io::Result<Inspection> {
     for (done, subject) in request.subjects.iter().enumerate() {
         let share = deadline.saturating_duration_since(Instant::now())
             / u32::try_from(request.subjects.len() - done).unwrap_or(1);
-        let flagged = flagged(subject, Instant::now() + share.max(Duration::from_millis(20)));
-        inspection.flagged.extend((!flagged.is_empty()).then(|| (subject.uid.clone(), flagged)));
+        let flagged = flagged(
+            subject,
+            Instant::now() + share.max(Duration::from_millis(20)),
+        );
+        inspection
+            .flagged
+            .extend((!flagged.is_empty()).then(|| (subject.uid.clone(), flagged)));
         inspection.pods.insert(subject.uid.clone());
     }
     Ok(inspection)
@@ -95,6 +120,15 @@ pub fn probe(mounts: Vec<(Option<NamespaceRef>, Mount)>, reply: &mut dyn FnMut(O
 /// After an error ext4 refuses writes, but still shows as writable in the mount table and to `access`. A file with no
 /// name leaves nothing behind.
 pub fn try_a_write(folder: NodePath, reply: &mut dyn FnMut(Option<String>)) {
-    let opened = nix::fcntl::open(&*folder, OFlag::O_TMPFILE | OFlag::O_WRONLY | OFlag::O_CLOEXEC, Mode::empty());
-    reply(opened.err().filter(|errno| matches!(errno, Errno::EROFS | Errno::EIO)).map(|errno| errno.desc().into()));
+    let opened = nix::fcntl::open(
+        &*folder,
+        OFlag::O_TMPFILE | OFlag::O_WRONLY | OFlag::O_CLOEXEC,
+        Mode::empty(),
+    );
+    reply(
+        opened
+            .err()
+            .filter(|errno| matches!(errno, Errno::EROFS | Errno::EIO))
+            .map(|errno| errno.desc().into()),
+    );
 }

@@ -10,12 +10,28 @@ use crate::proxy::status::listing::IdScanner;
 use crate::proxy::status::memory::{BUDGET, Kind, LIST_INTERVAL, Subject};
 
 fn remembers(bench: &Bench, id: &str) -> bool {
-    let kind = if id.starts_with('s') { Kind::Sandbox } else { Kind::Container };
-    bench.layer.memory.reply(&Subject { kind, id: id.into() }).is_some()
+    let kind = if id.starts_with('s') {
+        Kind::Sandbox
+    } else {
+        Kind::Container
+    };
+    bench
+        .layer
+        .memory
+        .reply(&Subject {
+            kind,
+            id: id.into(),
+        })
+        .is_some()
 }
 
 fn list(id: &str) -> cri::ListPodSandboxRequest {
-    cri::ListPodSandboxRequest { filter: Some(cri::PodSandboxFilter { id: id.into(), ..Default::default() }) }
+    cri::ListPodSandboxRequest {
+        filter: Some(cri::PodSandboxFilter {
+            id: id.into(),
+            ..Default::default()
+        }),
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -28,9 +44,16 @@ async fn only_a_whole_list_drops_what_it_lacks() {
         (StreamContainers, "c", "s"),
     ] {
         let bench = Bench::new("cri-o");
-        let ids = [format!("{kind}1"), format!("{kind}2"), format!("{kind}3"), other.into()];
+        let ids = [
+            format!("{kind}1"),
+            format!("{kind}2"),
+            format!("{kind}3"),
+            other.into(),
+        ];
         for id in &ids {
-            bench.after_a_real_answer(id, Running, Running, Answers).await;
+            bench
+                .after_a_real_answer(id, Running, Running, Answers)
+                .await;
         }
         bench.set(&ids[1], Gone, Answers);
         bench.call(method, list(&ids[0])).await;
@@ -40,14 +63,20 @@ async fn only_a_whole_list_drops_what_it_lacks() {
 
         bench.runtime().lists = Answers;
         bench.call(method, list("")).await;
-        assert_eq!(ids.map(|id| remembers(&bench, &id)), [true, false, true, true], "{method:?}");
+        assert_eq!(
+            ids.map(|id| remembers(&bench, &id)),
+            [true, false, true, true],
+            "{method:?}"
+        );
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn lists_are_read_only_now_and_then() {
     let bench = Bench::new("containerd");
-    bench.after_a_real_answer("c", Running, Running, Answers).await;
+    bench
+        .after_a_real_answer("c", Running, Running, Answers)
+        .await;
     bench.call(Method::ListContainers, ()).await;
     bench.set("c", Gone, Answers);
     for is_remembered in [true, false] {
@@ -63,7 +92,9 @@ async fn a_list_does_not_drop_what_began_after_it() {
     bench.runtime().lists = Slow(TIMEOUT);
     tokio::join!(bench.call(Method::ListContainers, ()), async {
         tokio::time::sleep(TIMEOUT / 2).await;
-        bench.after_a_real_answer("c", Running, Running, Answers).await
+        bench
+            .after_a_real_answer("c", Running, Running, Answers)
+            .await
     });
     assert!(remembers(&bench, "c"));
 }
@@ -88,7 +119,9 @@ async fn the_oldest_replies_go_when_the_budget_is_spent() {
 fn skim(bytes: &[u8], chunk: usize) -> (Vec<String>, bool) {
     let mut scanner = IdScanner::default();
     let mut ids = vec![];
-    bytes.chunks(chunk).for_each(|chunk| scanner.feed(chunk, |id| ids.push(id.to_owned())));
+    bytes
+        .chunks(chunk)
+        .for_each(|chunk| scanner.feed(chunk, |id| ids.push(id.to_owned())));
     (ids, scanner.read_all())
 }
 

@@ -67,13 +67,24 @@ impl Bench {
     }
 
     fn counting(runtime_name: &'static str, metrics: Metrics) -> Self {
-        let runtime = Arc::new(Mutex::new(Runtime { name: runtime_name, ..Runtime::default() }));
+        let runtime = Arc::new(Mutex::new(Runtime {
+            name: runtime_name,
+            ..Runtime::default()
+        }));
         let policy = watch::Sender::new(Policy::default());
         let procfs = tempfile::tempdir().unwrap();
         let repaired = runtime.clone();
         let repair = Box::new(move |id| model::repair(repaired.clone(), id).boxed());
         let layer = StatusLayer::new(TIMEOUT, policy.subscribe(), metrics, repair);
-        Self { layer: Arc::new(StatusLayer { procfs: procfs.path().into(), ..layer }), runtime, policy, procfs }
+        Self {
+            layer: Arc::new(StatusLayer {
+                procfs: procfs.path().into(),
+                ..layer
+            }),
+            runtime,
+            policy,
+            procfs,
+        }
     }
 
     fn runtime(&self) -> MutexGuard<'_, Runtime> {
@@ -92,13 +103,25 @@ impl Bench {
         let has_addresses = matches!(netns, Netns::WithAddresses);
         let folder = self.procfs.path().join(pid.to_string());
         std::fs::create_dir_all(folder.join("net")).unwrap();
-        let route = if has_addresses { "/32 host LOCAL" } else { "/32 link UNICAST" };
+        let route = if has_addresses {
+            "/32 host LOCAL"
+        } else {
+            "/32 link UNICAST"
+        };
         let routes = format!(
             "Main:\n  +-- 0.0.0.0/0 3 0 4\n     |-- 10.0.0.7\n        {route}\n     +-- 127.0.0.0/8 2 0 2\n        \
              |-- 127.0.0.1\n           /32 host LOCAL\n"
         );
-        let inet6 = if has_addresses { "fd000000000000000000000000000007 02 40 00 80     eth0\n" } else { "" };
-        std::fs::write(folder.join("cgroup"), format!("1:name=systemd:/\n0::/kubepods/pod1/{cgroup}\n")).unwrap();
+        let inet6 = if has_addresses {
+            "fd000000000000000000000000000007 02 40 00 80     eth0\n"
+        } else {
+            ""
+        };
+        std::fs::write(
+            folder.join("cgroup"),
+            format!("1:name=systemd:/\n0::/kubepods/pod1/{cgroup}\n"),
+        )
+        .unwrap();
         std::fs::write(folder.join("net/fib_trie"), routes).unwrap();
         std::fs::write(folder.join("net/if_inet6"), inet6).unwrap();
     }
@@ -109,16 +132,39 @@ impl Bench {
     }
 
     async fn status_with(&self, id: &str, verbose: bool) -> Got {
-        let method = if id.starts_with('s') { Method::PodSandboxStatus } else { Method::ContainerStatus };
-        self.call(method, cri::ContainerStatusRequest { container_id: id.into(), verbose }).await
+        let method = if id.starts_with('s') {
+            Method::PodSandboxStatus
+        } else {
+            Method::ContainerStatus
+        };
+        self.call(
+            method,
+            cri::ContainerStatusRequest {
+                container_id: id.into(),
+                verbose,
+            },
+        )
+        .await
     }
 
     async fn end(&self, method: Method, id: &str) -> Got {
-        self.call(method, cri::RemoveContainerRequest { container_id: id.into() }).await
+        self.call(
+            method,
+            cri::RemoveContainerRequest {
+                container_id: id.into(),
+            },
+        )
+        .await
     }
 
     /// Lets the layer see a real answer, then changes the runtime.
-    async fn after_a_real_answer(&self, id: &str, from: Phase, to: Phase, behaviour: Behaviour) -> (Got, Got) {
+    async fn after_a_real_answer(
+        &self,
+        id: &str,
+        from: Phase,
+        to: Phase,
+        behaviour: Behaviour,
+    ) -> (Got, Got) {
         self.set(id, from, Behaviour::Answers);
         let real = self.status(id).await;
         self.set(id, to, behaviour);
@@ -127,8 +173,15 @@ impl Bench {
 
     async fn call(&self, method: Method, message: impl Message) -> Got {
         let received = Instant::now();
-        let head = http::Request::post(format!("http://localhost/runtime.v1.RuntimeService/{}", method.name()));
-        let (head, ()) = head.header(grpc::TIMEOUT, "120S").body(()).unwrap().into_parts();
+        let head = http::Request::post(format!(
+            "http://localhost/runtime.v1.RuntimeService/{}",
+            method.name()
+        ));
+        let (head, ()) = head
+            .header(grpc::TIMEOUT, "120S")
+            .body(())
+            .unwrap()
+            .into_parts();
         let call = Call {
             method,
             received,
@@ -143,11 +196,18 @@ impl Bench {
 
         let from_runtime = response.head.headers.contains_key(model::MARK);
         let reply = Reply::read(response).await;
-        let result = reply.status().map(|()| reply.message().cloned().unwrap_or_default()).map_err(Status::clone);
+        let result = reply
+            .status()
+            .map(|()| reply.message().cloned().unwrap_or_default())
+            .map_err(Status::clone);
         let mut body = reply.into_response().body;
         while poll_fn(|cx| body.poll_chunk(cx)).await.is_some() {}
         body.finish();
-        Got { result, from_runtime, took: received.elapsed() }
+        Got {
+            result,
+            from_runtime,
+            took: received.elapsed(),
+        }
     }
 }
 
@@ -161,10 +221,14 @@ impl Got {
     }
 
     fn sandbox(&self) -> cri::PodSandboxStatus {
-        self.decode::<cri::PodSandboxStatusResponse>().status.unwrap()
+        self.decode::<cri::PodSandboxStatusResponse>()
+            .status
+            .unwrap()
     }
 
     fn container(&self) -> cri::ContainerStatus {
-        self.decode::<cri::ContainerStatusResponse>().status.unwrap()
+        self.decode::<cri::ContainerStatusResponse>()
+            .status
+            .unwrap()
     }
 }

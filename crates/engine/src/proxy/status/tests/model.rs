@@ -64,18 +64,41 @@ impl Runtime {
 
     /// An ID that ends with `host` is on the host's network.
     pub fn sandbox(&self, id: &str, phase: Phase) -> PodSandboxStatus {
-        let mode = if id.ends_with("host") { NamespaceMode::Node } else { NamespaceMode::Pod };
-        let options = Some(NamespaceOption { network: mode.into(), ..Default::default() });
-        let network =
-            PodSandboxNetworkStatus { ip: "10.0.0.7".into(), additional_ips: vec![PodIp { ip: "fd00::7".into() }] };
-        let has_address = mode == NamespaceMode::Pod && phase > Phase::Starting && phase < Phase::Ended;
+        let mode = if id.ends_with("host") {
+            NamespaceMode::Node
+        } else {
+            NamespaceMode::Pod
+        };
+        let options = Some(NamespaceOption {
+            network: mode.into(),
+            ..Default::default()
+        });
+        let network = PodSandboxNetworkStatus {
+            ip: "10.0.0.7".into(),
+            additional_ips: vec![PodIp {
+                ip: "fd00::7".into(),
+            }],
+        };
+        let has_address =
+            mode == NamespaceMode::Pod && phase > Phase::Starting && phase < Phase::Ended;
         PodSandboxStatus {
             id: id.into(),
-            metadata: Some(PodSandboxMetadata { name: "a".into(), uid: id.into(), namespace: "b".into(), attempt: 2 }),
+            metadata: Some(PodSandboxMetadata {
+                name: "a".into(),
+                uid: id.into(),
+                namespace: "b".into(),
+                attempt: 2,
+            }),
             state: (phase >= Phase::Ended).into(),
             created_at: 1,
-            network: Some(if has_address { network } else { Default::default() }),
-            linux: Some(LinuxPodSandboxStatus { namespaces: Some(Namespace { options }) }),
+            network: Some(if has_address {
+                network
+            } else {
+                Default::default()
+            }),
+            linux: Some(LinuxPodSandboxStatus {
+                namespaces: Some(Namespace { options }),
+            }),
             labels: [("label".into(), id.into())].into(),
             annotations: [("annotation".into(), self.annotation.clone())].into(),
             runtime_handler: "runc".into(),
@@ -102,7 +125,11 @@ impl Runtime {
     fn status(&self, id: &str, phase: Phase, behaviour: Behaviour) -> Vec<u8> {
         let (mut status, beside) = if id.starts_with('s') {
             let containers_statuses = vec![self.container("c", phase)];
-            let beside = PodSandboxStatusResponse { containers_statuses, timestamp: 5, ..Default::default() };
+            let beside = PodSandboxStatusResponse {
+                containers_statuses,
+                timestamp: 5,
+                ..Default::default()
+            };
             let mut sandbox = self.sandbox(id, phase);
             if behaviour == Behaviour::Omits {
                 sandbox.network = Some(Default::default());
@@ -124,17 +151,42 @@ impl Runtime {
         let entry = |id: &String, phase| {
             if !of_sandboxes {
                 let state = self.container(id, phase).state;
-                let containers = vec![Container { id: id.clone(), state, ..Default::default() }];
+                let containers = vec![Container {
+                    id: id.clone(),
+                    state,
+                    ..Default::default()
+                }];
                 return ListContainersResponse { containers }.encode_to_vec();
             }
-            let PodSandboxStatus { id, metadata, state, created_at, labels, annotations, runtime_handler, .. } =
-                self.sandbox(id, phase);
-            let items = vec![PodSandbox { id, metadata, state, created_at, labels, annotations, runtime_handler }];
+            let PodSandboxStatus {
+                id,
+                metadata,
+                state,
+                created_at,
+                labels,
+                annotations,
+                runtime_handler,
+                ..
+            } = self.sandbox(id, phase);
+            let items = vec![PodSandbox {
+                id,
+                metadata,
+                state,
+                created_at,
+                labels,
+                annotations,
+                runtime_handler,
+            }];
             ListPodSandboxResponse { items }.encode_to_vec()
         };
-        let wanted =
-            |id: &str, phase| phase != Phase::Gone && id.starts_with('s') == of_sandboxes && id.starts_with(prefix);
-        self.items.iter().filter(|(id, it)| wanted(id, it.0)).map(|(id, it)| entry(id, it.0)).collect()
+        let wanted = |id: &str, phase| {
+            phase != Phase::Gone && id.starts_with('s') == of_sandboxes && id.starts_with(prefix)
+        };
+        self.items
+            .iter()
+            .filter(|(id, it)| wanted(id, it.0))
+            .map(|(id, it)| entry(id, it.0))
+            .collect()
     }
 
     /// How to answer, and the messages of a success.
@@ -143,17 +195,44 @@ impl Runtime {
         let method = unary.call.method;
         self.calls.push(method);
         if let ListPodSandbox | ListContainers | StreamPodSandboxes | StreamContainers = method {
-            let filter = unary.decode::<ListPodSandboxRequest>().unwrap().filter.unwrap_or_default();
-            let entries = self.list(matches!(method, ListPodSandbox | StreamPodSandboxes), &filter.id);
+            let filter = unary
+                .decode::<ListPodSandboxRequest>()
+                .unwrap()
+                .filter
+                .unwrap_or_default();
+            let entries = self.list(
+                matches!(method, ListPodSandbox | StreamPodSandboxes),
+                &filter.id,
+            );
             let streamed = matches!(method, StreamPodSandboxes | StreamContainers);
-            return (self.lists, if streamed { entries } else { vec![entries.concat()] }, None);
+            return (
+                self.lists,
+                if streamed {
+                    entries
+                } else {
+                    vec![entries.concat()]
+                },
+                None,
+            );
         }
         if method == Version {
-            let version = VersionResponse { runtime_name: self.name.into(), ..Default::default() };
+            let version = VersionResponse {
+                runtime_name: self.name.into(),
+                ..Default::default()
+            };
             return (Behaviour::Answers, vec![version.encode_to_vec()], None);
         }
-        let ContainerStatusRequest { container_id: id, verbose } = unary.decode().unwrap();
-        let (phase, behaviour) = match self.items.iter().find(|(full, _)| full.starts_with(&id)).unwrap().1 {
+        let ContainerStatusRequest {
+            container_id: id,
+            verbose,
+        } = unary.decode().unwrap();
+        let (phase, behaviour) = match self
+            .items
+            .iter()
+            .find(|(full, _)| full.starts_with(&id))
+            .unwrap()
+            .1
+        {
             (Phase::Gone, Behaviour::Answers | Behaviour::Omits | Behaviour::Slow(_)) => {
                 (Phase::Gone, Behaviour::Fails(Code::NotFound, "not found"))
             }
@@ -163,7 +242,11 @@ impl Runtime {
             return (behaviour, vec![vec![]], None);
         }
         let probe = (!verbose).then(|| self.probes.entry(id.clone()).or_default().clone());
-        self.most_probes = self.most_probes.max(probe.as_ref().map_or(0, |probe| Arc::strong_count(probe) - 1));
+        self.most_probes = self.most_probes.max(
+            probe
+                .as_ref()
+                .map_or(0, |probe| Arc::strong_count(probe) - 1),
+        );
         (behaviour, vec![self.status(&id, phase, behaviour)], probe)
     }
 }
@@ -186,9 +269,16 @@ pub async fn answer(runtime: Arc<Mutex<Runtime>>, request: Request) -> Response 
     let unary = Unary::read(&mut { request }).await.unwrap();
     let (behaviour, messages, _probe) = runtime.lock().unwrap().script(&unary);
     let mut response = act(behaviour).await.map_or_else(Response::error, |()| {
-        let bytes = messages.iter().map(|message| grpc::frame(message)).collect::<Vec<_>>().concat();
+        let bytes = messages
+            .iter()
+            .map(|message| grpc::frame(message))
+            .collect::<Vec<_>>()
+            .concat();
         let body = Body::whole(bytes.into(), End::Trailers(grpc::trailers(&Status::ok(""))));
-        Response { body, ..Reply::ok("").into_response() }
+        Response {
+            body,
+            ..Reply::ok("").into_response()
+        }
     });
     response.head.headers.insert(MARK, 1.into());
     response

@@ -64,7 +64,11 @@ fn judge(bench: &Bench, id: &str, is_stop: bool, said: Behaviour, got: &Got) {
     let runtime = bench.runtime();
     let phase = runtime.items[id].0;
     let is_sandbox = id.starts_with('s');
-    let running = if is_sandbox { phase < Ended } else { matches!(phase, Running | Unknown) };
+    let running = if is_sandbox {
+        phase < Ended
+    } else {
+        matches!(phase, Running | Unknown)
+    };
     match got.code() {
         Code::Unavailable => assert!(!is_stop),
         Code::NotFound => assert!(!is_stop && !running && said == NO_SUCH_CONTAINER),
@@ -102,8 +106,12 @@ async fn play(bench: Bench, mode: Mode, steps: Vec<Step>) {
             Step::Stop(id) => (id, true, true),
             other => {
                 match other {
-                    Step::Becomes(id, phase) => bench.runtime().items.get_mut(id).unwrap().0 = phase,
-                    Step::Behaves(id, behaviour) => bench.runtime().items.get_mut(id).unwrap().1 = behaviour,
+                    Step::Becomes(id, phase) => {
+                        bench.runtime().items.get_mut(id).unwrap().0 = phase
+                    }
+                    Step::Behaves(id, behaviour) => {
+                        bench.runtime().items.get_mut(id).unwrap().1 = behaviour
+                    }
                     Step::Lists(behaviour) => bench.runtime().lists = behaviour,
                     Step::Repairs(behaviour) => bench.runtime().repairs = behaviour,
                     Step::Wait(seconds) => tokio::time::sleep(Duration::from_secs(seconds)).await,
@@ -121,12 +129,18 @@ async fn play(bench: Bench, mode: Mode, steps: Vec<Step>) {
         let said = bench.runtime().items[id].1;
         was_slow |= said == Slow(TIMEOUT * 4);
         let lists_are_quick = [Answers, Omits, Slow(TIMEOUT / 3)].contains(&bench.runtime().lists);
-        let stop = if id.starts_with('s') { Method::StopPodSandbox } else { Method::StopContainer };
+        let stop = if id.starts_with('s') {
+            Method::StopPodSandbox
+        } else {
+            Method::StopContainer
+        };
         let call = async {
             if is_stop {
                 bench.end(stop, id).await
             } else {
-                bench.status_with(id, may_wait && mode != Mode::Observe).await
+                bench
+                    .status_with(id, may_wait && mode != Mode::Observe)
+                    .await
             }
         };
         let Ok(got) = tokio::time::timeout(give_up, call).await else {
@@ -134,7 +148,10 @@ async fn play(bench: Bench, mode: Mode, steps: Vec<Step>) {
             continue;
         };
         // A list before the probe, the probe, and a list after it. Only a slow runtime is waited for longer.
-        assert!(may_wait || was_slow || !lists_are_quick || got.took <= TIMEOUT * 3, "{got:?}");
+        assert!(
+            may_wait || was_slow || !lists_are_quick || got.took <= TIMEOUT * 3,
+            "{got:?}"
+        );
         if !got.from_runtime {
             assert_ne!(mode, Mode::Observe);
             judge(&bench, id, is_stop, said, &got);
@@ -147,14 +164,35 @@ async fn play(bench: Bench, mode: Mode, steps: Vec<Step>) {
 fn no_behaviour_of_the_runtime_makes_the_layer_invent_a_status() {
     let metrics = Metrics::default();
     let modes = select(vec![Mode::Observe, Mode::Repair, Mode::Repair, Mode::Force]);
-    let cases = (select(vec!["docker", "containerd"]), modes, vec(step(), 0..120));
-    let outcome = TestRunner::new(proptest::test_runner::Config::with_cases(500)).run(&cases, |(name, mode, steps)| {
-        let clock = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-        clock.block_on(play(Bench::counting(name, metrics.clone()), mode, steps));
-        Ok(())
-    });
+    let cases = (
+        select(vec!["docker", "containerd"]),
+        modes,
+        vec(step(), 0..120),
+    );
+    let outcome = TestRunner::new(proptest::test_runner::Config::with_cases(500)).run(
+        &cases,
+        |(name, mode, steps)| {
+            let clock = tokio::runtime::Builder::new_current_thread()
+                .enable_time()
+                .start_paused(true)
+                .build()
+                .unwrap();
+            clock.block_on(play(Bench::counting(name, metrics.clone()), mode, steps));
+            Ok(())
+        },
+    );
     outcome.unwrap();
-    for reason in ["no_such_container", "netns", "lost_address", "stopped", "hung", "hung_unanswered"] {
-        assert!(metrics.render().contains(&format!("reason=\"{reason}\"")), "no case reached {reason}");
+    for reason in [
+        "no_such_container",
+        "netns",
+        "lost_address",
+        "stopped",
+        "hung",
+        "hung_unanswered",
+    ] {
+        assert!(
+            metrics.render().contains(&format!("reason=\"{reason}\"")),
+            "no case reached {reason}"
+        );
     }
 }

@@ -20,7 +20,9 @@ async fn retry(bench: &Bench, id: &str, code: Code) {
             sleep(seconds(1)).await;
         }
     };
-    tokio::time::timeout(seconds(600), until).await.expect("an answer in the end");
+    tokio::time::timeout(seconds(600), until)
+        .await
+        .expect("an answer in the end");
 }
 
 #[track_caller]
@@ -30,7 +32,10 @@ fn assert_as_on_a_stock_node(got: &Got, delay: Duration) {
 
 #[tokio::test(start_paused = true)]
 async fn when_lists_are_slow_too_no_status_fails_and_one_list_is_added() {
-    for (name, delay) in ["containerd", "docker"].into_iter().flat_map(|name| DELAYS.map(|delay| (name, delay))) {
+    for (name, delay) in ["containerd", "docker"]
+        .into_iter()
+        .flat_map(|name| DELAYS.map(|delay| (name, delay)))
+    {
         let bench = Bench::new(name);
         bench.runtime().lists = Slow(delay);
         for id in ["s1", "c1", "s2", "c2", "s1"] {
@@ -44,7 +49,11 @@ async fn when_lists_are_slow_too_no_status_fails_and_one_list_is_added() {
 #[tokio::test(start_paused = true)]
 async fn a_runtime_that_turns_slow_or_flaps_fails_no_status() {
     let bench = Bench::new("containerd");
-    for (round, delay) in [0, 4, 0, 0, 30, 1, 10, 0, 40].map(seconds).into_iter().enumerate() {
+    for (round, delay) in [0, 4, 0, 0, 30, 1, 10, 0, 40]
+        .map(seconds)
+        .into_iter()
+        .enumerate()
+    {
         bench.runtime().lists = Slow(delay);
         for id in (0..10).map(|number| format!("c{number}")) {
             bench.set(&id, [Running, Ended][round % 2], Slow(delay));
@@ -81,7 +90,12 @@ async fn when_lists_are_quick_one_late_answer_earns_every_id_the_wait() {
         let bench = Bench::new("containerd");
         bench.set("s", Running, Slow(delay));
         retry(&bench, "s", Code::Ok).await;
-        for (id, phase) in [("c1", Starting), ("c1", Running), ("c2", Ended), ("s", Ended)] {
+        for (id, phase) in [
+            ("c1", Starting),
+            ("c1", Running),
+            ("c2", Ended),
+            ("s", Ended),
+        ] {
             bench.set(id, phase, Slow(delay));
             assert_as_on_a_stock_node(&bench.status(id).await, delay);
         }
@@ -116,7 +130,11 @@ async fn a_very_late_answer_that_cannot_be_given_again_gets_through() {
 async fn a_slow_failure_is_still_amended() {
     let bench = Bench::new("docker");
     bench.runtime().lists = Slow(seconds(10));
-    bench.set("c", Gone, Late(seconds(10), Code::Unknown, "Error: No such container: c"));
+    bench.set(
+        "c",
+        Gone,
+        Late(seconds(10), Code::Unknown, "Error: No such container: c"),
+    );
     assert_eq!(bench.status("c").await.code(), Code::NotFound);
 }
 
@@ -162,7 +180,11 @@ async fn a_full_node_that_was_slow_and_then_hangs_stays_healthy() {
 #[tokio::test(start_paused = true)]
 async fn a_late_failure_or_a_slowness_that_has_passed_earns_no_wait() {
     let bench = Bench::new("containerd");
-    bench.set("c1", Running, Late(seconds(30), Code::Unavailable, "it crashed"));
+    bench.set(
+        "c1",
+        Running,
+        Late(seconds(30), Code::Unavailable, "it crashed"),
+    );
     bench.status("c1").await;
     sleep(seconds(60)).await;
     bench.set("c1", Running, Hangs);
