@@ -25,11 +25,11 @@ mod policy;
 mod races;
 mod relaying;
 mod restarts;
-mod resting;
 mod runtimes;
 mod stock;
 #[path = "../support/mod.rs"]
 mod support;
+mod triggers;
 mod untouched;
 mod wire;
 
@@ -70,6 +70,13 @@ fn guarded(suite: Suite) -> Suite {
         deletes::mount_made_just_before_the_delete,
         deletes::mount_made_during_the_delete,
         deletes::only_a_delete_moves_a_volume,
+    ])
+}
+
+fn triggered(suite: Suite) -> Suite {
+    suite.slow().in_turn(scenarios![
+        triggers::a_container_dies_on_a_busy_rootfs,
+        triggers::a_pod_is_deleted,
     ])
 }
 
@@ -254,12 +261,8 @@ fn main() -> ExitCode {
         repair("delays")
             .slow()
             .in_turn(delays::every_drill_that_goes()),
-        repair("resting").slow().in_turn(scenarios![
-            resting::a_container_dies_on_a_busy_rootfs,
-            resting::a_mount_is_made,
-            resting::a_call_is_made,
-            resting::the_runtime_stops,
-        ]),
+        triggered(repair("proxied_triggers")),
+        triggered(Suite::new("agent_triggers", run_agent)),
         Suite::new("stalls", relaying::serve_a_stalling_runtime)
             .together(scenarios![relaying::statuses_of_twenty_pods_hang])
             .in_turn(scenarios![

@@ -58,8 +58,6 @@ pub trait TeardownHooks: Send + Sync + 'static {
     ) -> impl Future<Output = ()> + Send;
     /// The runtime has a call about this container, sandbox or pod until the result is dropped.
     fn pending(&self, method: Method, subject: String) -> Box<dyn Send>;
-    /// A call shows that a pod or the runtime has changed, or is about to.
-    fn noticed_a_change(&self);
     /// A status call has failed on the sandbox's netns file.
     fn repair_netns(&self, sandbox: &str) -> impl Future<Output = ()> + Send;
 }

@@ -12,7 +12,7 @@ pub mod kubelet;
 pub mod observe;
 pub mod parking;
 pub mod proxy;
+pub mod queue;
 pub mod report;
 pub mod service;
 pub mod store;
-pub mod timer;

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{GateConfig, Message};
 use crate::config::Settings;
-use crate::observe::{Cache, Caller};
+use crate::observe::{Caller, PodStates};
 use crate::report::{Attempt, EventTarget, Guard, Metrics, Recorder, Reporter};
 use crate::store::gate::Ownership;
 use planner::model::Policy;
@@ -27,7 +27,7 @@ pub struct Owner {
     pub caller: Caller,
     /// As the operator chose it, since parking also works where no repair does.
     pub policy: watch::Receiver<Policy>,
-    pub cache: Arc<Cache>,
+    pub states: Arc<PodStates>,
     pub recorder: Arc<Recorder>,
     pub reporter: Arc<Reporter>,
     pub metrics: Metrics,
@@ -138,7 +138,7 @@ impl Owner {
             .finding
             .pod
             .clone()
-            .map(|named| self.cache.cached_pod(named));
+            .map(|named| self.states.cached_pod(named));
         self.recorder
             .announce(&EventTarget::of(pod.as_ref()), &attempt);
     }

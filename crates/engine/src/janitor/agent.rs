@@ -1,4 +1,4 @@
-//! The janitor out of the kubelet's path: the same engine and sweeper, with no hooks. It stands by while the kubelet
+//! The janitor out of the kubelet's path: the same engine and controller, with no hooks. It stands by while the kubelet
 //! uses a proxy, so that the two never both act.
 
 use std::fs::File;
@@ -16,7 +16,7 @@ use super::kubelet_starts::{KubeletStarts, next_settings};
 use crate::config::{DEFAULT_METRICS_ADDRESS, Settings};
 use crate::kernel::blocking;
 use crate::kubelet::follow::follow;
-use crate::observe::{Caller, changes};
+use crate::observe::Caller;
 use crate::parking::offline;
 use crate::report::{Metrics, condition};
 use crate::store::{ProxyStatus, agent};
@@ -24,8 +24,6 @@ use crate::store::{ProxyStatus, agent};
 const POLL: Duration = Duration::from_millis(500);
 /// For a rename that is under way. Workers are killed, which they can be at any step.
 const LAST_STEPS: Duration = Duration::from_secs(5);
-/// Lets the changes of one stop come together.
-const AFTER_A_CHANGE: Duration = Duration::from_millis(150);
 
 /// Returns after `stop`. While the kubelet uses a proxy, `proxy` has the address of its metrics.
 pub async fn run(
@@ -149,20 +147,7 @@ fn act(
         .build()?;
     runtime.block_on(async {
         let parts = Parts::new(settings, metrics, Caller::Agent);
-        let timer = parts.timer.clone();
-        let mounts = async {
-            if let Err(error) =
-                changes::on_each_mount_change(|| timer.sweep_within(AFTER_A_CHANGE)).await
-            {
-                tracing::warn!(%error, "the mount table is only polled");
-            }
-        };
-        let exits = changes::on_each_exit(&settings.runtime_socket, || {
-            timer.sweep_within(AFTER_A_CHANGE)
-        });
-        until
-            .run_until_cancelled(async { tokio::join!(mounts, exits, parts.run(starts)) })
-            .await;
+        until.run_until_cancelled(parts.run(starts)).await;
     });
     runtime.shutdown_timeout(LAST_STEPS);
     Ok(())

@@ -16,7 +16,7 @@ use crate::kernel::heap;
 use crate::observe::{Caller, Depth, Observer, Scope, Selection};
 use crate::report::{Attempt, Metrics, Recorder, Reporter, any_done};
 use crate::store::action_log::Logged;
-use planner::faults::timing;
+use planner::faults::schedule;
 use planner::model::{ApiPresence, HOUSEKEEPING, Pod, PodRef, Verdict, printable};
 
 const API_WAIT: Duration = Duration::from_secs(15);
@@ -84,7 +84,7 @@ impl Command {
     /// For one pod, or for the whole node. It changes nothing.
     pub async fn plan(&self, uid: Option<&str>) -> Result<Plan> {
         let plan = self.engine.plan(scope(uid)).await?;
-        if !timing::may_be_cleaned_up_soon(&plan.snapshot, &plan.findings) {
+        if !schedule::may_be_cleaned_up_soon(&plan.snapshot, &plan.findings) {
             return Ok(plan);
         }
         sleep(HOUSEKEEPING).await;
@@ -104,7 +104,7 @@ impl Command {
             )
             .await?;
         let listed = self.observer.cluster().listed().into_iter();
-        let listed = listed.map(|uid| self.observer.cache().cached_pod(PodRef::unnamed(uid)));
+        let listed = listed.map(|uid| self.observer.states().cached_pod(PodRef::unnamed(uid)));
         let name = wanted.strip_prefix("pod/").filter(|name| {
             !snapshot
                 .pods
@@ -211,7 +211,7 @@ impl Command {
     ) -> Result<Plan> {
         let mut last_repair = None::<Instant>;
         for _ in 0..MOST_PASSES {
-            let (plan, started) = self.engine.pass(scope.clone()).await?;
+            let (plan, started) = self.engine.reconcile(scope.clone()).await?;
             if !started.jobs.is_empty() {
                 let due = plan
                     .findings
@@ -229,7 +229,7 @@ impl Command {
             }
             let since = last_repair.map(|at| at.elapsed());
             let wait =
-                timing::wait_for_more(&plan.snapshot, &plan.findings, since, SystemTime::now());
+                schedule::wait_for_more(&plan.snapshot, &plan.findings, since, SystemTime::now());
             let Some(wait) = wait.filter(|wait| Some(*wait) <= patience) else {
                 return Ok(plan);
             };
@@ -247,5 +247,6 @@ fn scope(uid: Option<&str>) -> Scope {
         depth: Depth::Thorough,
         strays: uid.is_none(),
         api_wait: API_WAIT,
+        ..Scope::default()
     }
 }

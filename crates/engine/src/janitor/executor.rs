@@ -14,13 +14,14 @@ use tokio::sync::OwnedMutexGuard;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout};
 
-use super::limiter::{Admission, RepairLimiter};
+use super::limiter::{Admission, Limit, RepairLimiter};
 use crate::act::{Job, Order, collect, driver};
 use crate::config::Settings;
 use crate::cri;
 use crate::kernel::{Role, Slot, Workers};
-use crate::observe::Cache;
+use crate::observe::{Caller, PodStates};
 use crate::parking::Parking;
+use crate::queue::{Key, WorkQueue};
 use crate::report::{Attempt, EventTarget, PodRepairs, Recorder, any_done};
 use planner::model::{Action, DriverAnswer, Finding, Outcome, Pod, Policy, Snapshot, Verdict};
 
@@ -29,6 +30,8 @@ const WORKER_TIME: Duration = Duration::from_secs(20);
 /// A driver that is done answers at once. For any other the call goes on, and nobody waits for it.
 const DRIVER_WAIT: Duration = Duration::from_secs(3);
 const SOONEST_RETRY: Duration = Duration::from_millis(500);
+/// For a repair that waits for a worker, or for room under the node's limit.
+const BACKLOG_RETRY: Duration = Duration::from_secs(3);
 /// Pods whose repairs cannot block share a worker, or thousands of old folders would need a process each.
 const BATCH: usize = 250;
 /// Past this many, batches grow instead: what finds no free worker needs another pass over every pod.
@@ -62,10 +65,13 @@ impl Started {
 #[derive(derive_new::new)]
 pub struct Executor {
     settings: Arc<Settings>,
-    cache: Arc<Cache>,
+    states: Arc<PodStates>,
     parking: Arc<Parking>,
     recorder: Arc<Recorder>,
     workers: Workers,
+    queue: Arc<WorkQueue>,
+    caller: Caller,
+    #[new(default)]
     limiter: Mutex<RepairLimiter>,
     #[new(default)]
     busy: BusyPods,
@@ -84,33 +90,29 @@ impl Executor {
         let (garbage, due): (Vec<_>, Vec<_>) =
             due.partition(|finding| matches!(finding.action(), Some(Action::Collect(_))));
         let mut started = Started::default();
-        if let Some(turn) = self
-            .collecting
-            .clone()
-            .try_lock_owned()
-            .ok()
-            .filter(|_| !garbage.is_empty())
-        {
-            let admit = |finding: &Finding| {
-                let pod = finding
-                    .pod
-                    .as_ref()
-                    .and_then(|pod| pods.get(&pod.uid).copied());
-                Some(self.admit(&snapshot.policy, pod, &[finding], &mut started))
-                    .filter(|it| !it.findings.is_empty())
-            };
-            let admitted: Vec<_> = garbage.into_iter().filter_map(admit).take(BATCH).collect();
-            started
-                .jobs
-                .extend((!admitted.is_empty()).then(|| self.collect(turn, admitted)));
+        let pod_of = |finding: &Finding| pods.get(&finding.pod.as_ref()?.uid).copied();
+        let collecting = self.collecting.clone().try_lock_owned().ok();
+        let mut collected = Vec::new();
+        for finding in garbage {
+            if collecting.is_some() && collected.len() < BATCH {
+                collected.push(self.admit(
+                    &snapshot.policy,
+                    pod_of(finding),
+                    &[finding],
+                    &mut started,
+                ));
+                collected.pop_if(|last| last.findings.is_empty());
+            } else {
+                self.requeue(pod_of(finding), BACKLOG_RETRY);
+            }
+        }
+        if let Some(lock) = collecting.filter(|_| !collected.is_empty()) {
+            started.jobs.push(self.collect(lock, collected));
         }
         let mut batch: Option<(Slot, Vec<PodRepairs>)> = None;
         let batch_size = BATCH.max(due.len() / MOST_BATCHES);
         for group in due.chunk_by(|a, b| a.pod == b.pod) {
-            let pod = group[0]
-                .pod
-                .as_ref()
-                .and_then(|pod| pods.get(&pod.uid).copied());
+            let pod = pod_of(group[0]);
             let (moves, repairs): (Vec<_>, Vec<_>) = group
                 .iter()
                 .partition(|finding| finding.action().is_some_and(Action::is_guard));
@@ -139,8 +141,11 @@ impl Executor {
                 }));
             }
             let uid = pod.map(|pod| pod.id.uid.clone());
-            if repairs.is_empty() || self.busy.lock().contains(&uid) {
-                started.deferred |= !repairs.is_empty();
+            if repairs.is_empty() {
+                continue;
+            }
+            if self.busy.lock().contains(&uid) {
+                self.defer(pod, &mut started);
             } else if repairs
                 .iter()
                 .all(|finding| finding.action().is_some_and(Action::cannot_block))
@@ -152,7 +157,7 @@ impl Executor {
                         .zip(Some(Vec::new()));
                 }
                 let Some((_, batched)) = &mut batch else {
-                    started.deferred = true;
+                    self.defer(pod, &mut started);
                     continue;
                 };
                 batched.push(self.admit(&snapshot.policy, pod, &repairs, &mut started));
@@ -170,13 +175,27 @@ impl Executor {
                     .jobs
                     .extend(self.launch(snapshot, slot, vec![admitted]));
             } else {
-                started.deferred = true;
+                self.defer(pod, &mut started);
             }
         }
         if let Some((slot, rest)) = batch {
             started.jobs.extend(self.launch(snapshot, slot, rest));
         }
         started
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.limiter.lock().is_paused(Instant::now())
+    }
+
+    fn defer(&self, pod: Option<&Pod>, started: &mut Started) {
+        started.deferred = true;
+        self.requeue(pod, BACKLOG_RETRY);
+    }
+
+    fn requeue(&self, pod: Option<&Pod>, wait: Duration) {
+        let key = Key::pod_or_node(pod.map(|pod| pod.id.uid.as_str()));
+        self.queue.add_after(key, wait.max(SOONEST_RETRY));
     }
 
     /// If the pod's last worker is still blocked, only what can free it gets another.
@@ -208,24 +227,25 @@ impl Executor {
             target: EventTarget::of(pod),
             findings: Vec::new(),
         };
-        let timer = &self.recorder.timer;
         for (finding, action) in findings
             .iter()
             .filter_map(|finding| Some((*finding, finding.action()?)))
         {
-            let limit = (!action.is_guard()).then_some(policy.max_repairs_per_minute);
-            let low_priority = action.cannot_block() && pod.is_some_and(Pod::is_gone);
-            match self.limiter.lock().admit(
-                (finding.key(), action.namespace()),
-                limit,
-                low_priority,
-                Instant::now(),
-            ) {
+            let limit = if action.is_guard() || self.caller == Caller::Command {
+                Limit::None
+            } else if action.cannot_block() && pod.is_some_and(Pod::is_gone) {
+                Limit::LowPriority(policy.max_repairs_per_minute)
+            } else {
+                Limit::PerMinute(policy.max_repairs_per_minute)
+            };
+            let key = (finding.key(), action.namespace());
+            match self.limiter.lock().admit(key, limit, Instant::now()) {
                 Admission::Go(tries) => admitted.findings.push((finding.clone(), tries)),
-                Admission::Later(due) => {
-                    timer.sweep_within((due - Instant::now()).max(SOONEST_RETRY))
+                Admission::Later(due) => self.requeue(pod, due - Instant::now()),
+                Admission::OverLimit => {
+                    started.over_limit = true;
+                    self.requeue(pod, BACKLOG_RETRY);
                 }
-                Admission::OverLimit => started.over_limit = true,
             }
         }
         admitted
@@ -271,7 +291,7 @@ impl Executor {
         }))
     }
 
-    fn collect(&self, turn: OwnedMutexGuard<()>, repairs: Vec<PodRepairs>) -> Running {
+    fn collect(&self, lock: OwnedMutexGuard<()>, repairs: Vec<PodRepairs>) -> Running {
         let runtime = cri::Client::new(&self.settings.runtime_socket);
         let recorder = self.recorder.clone();
         tokio::spawn(async move {
@@ -284,7 +304,7 @@ impl Executor {
                     (Ok(()), _) => Outcome::Unneeded,
                 });
             }
-            (recorder.end(repairs, outcomes).await, turn).0
+            (recorder.end(repairs, outcomes).await, lock).0
         })
     }
 
@@ -294,10 +314,10 @@ impl Executor {
         else {
             return None;
         };
-        let cache = self.cache.clone();
+        let states = self.states.clone();
         let recorder = self.recorder.clone();
         let root = self.settings.kubelet_root.clone();
-        cache.note_drivers_answer(finished.uid(), &mount, DriverAnswer::Pending);
+        states.note_drivers_answer(finished.uid(), &mount, DriverAnswer::Pending);
         let called = tokio::spawn(async move {
             let call = vec![call];
             let path = root.join("pods").join(finished.uid()).join(&mount);
@@ -311,7 +331,7 @@ impl Executor {
                     Outcome::Failed(error.to_string()),
                 ),
             };
-            cache.note_drivers_answer(finished.uid(), &mount, answer);
+            states.note_drivers_answer(finished.uid(), &mount, answer);
             recorder.end(call, vec![outcome]).await
         });
         Some(tokio::spawn(async {

@@ -15,14 +15,24 @@ const FREE_TRIES: u32 = 2;
 /// With the mount namespace, since a node has dozens and each can hold a copy of a mount at the same path.
 type Key = (FindingKey, Option<u64>);
 
-#[derive(derive_new::new)]
+/// What is held back at the limit tries again within this, so a pause does not seem to end between two tries.
+const PAUSE_LASTS: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
 pub struct RepairLimiter {
-    /// An operator's own `sweep` has no limit.
-    is_limited: bool,
-    #[new(default)]
     recent: VecDeque<Instant>,
-    #[new(default)]
     tries: HashMap<Key, (u32, Instant)>,
+    last_over_limit: Option<Instant>,
+}
+
+/// How many repairs of the last minute hold this one back.
+#[derive(Clone, Copy)]
+pub enum Limit {
+    /// For parking, and for an operator's own `sweep`.
+    None,
+    PerMinute(u32),
+    /// It may use only half, so that thousands of old folders hold up no stuck pod.
+    LowPriority(u32),
 }
 
 #[derive(Debug, PartialEq)]
@@ -34,28 +44,21 @@ pub enum Admission {
 }
 
 impl RepairLimiter {
-    /// A `low_priority` repair may use only half of the limit, so that thousands of old folders hold up no stuck pod.
-    pub fn admit(
-        &mut self,
-        key: Key,
-        limit: Option<u32>,
-        low_priority: bool,
-        now: Instant,
-    ) -> Admission {
+    pub fn admit(&mut self, key: Key, limit: Limit, now: Instant) -> Admission {
         let (tries, due) = self.tries.get(&key).copied().unwrap_or((0, now));
         if due > now {
             return Admission::Later(due);
         }
-        if let Some(limit) = limit
-            .filter(|_| self.is_limited)
-            .map(|limit| limit as usize)
-        {
-            self.recent
-                .drain(..self.recent.partition_point(|at| now - *at >= WINDOW));
-            if self.recent.len() >= limit {
+        if let Limit::PerMinute(most) | Limit::LowPriority(most) = limit {
+            let most = most as usize;
+            let expired = self.recent.partition_point(|at| now - *at >= WINDOW);
+            self.recent.drain(..expired);
+            if self.recent.len() >= most {
+                self.last_over_limit = Some(now);
                 return Admission::OverLimit;
             }
-            let must_leave_room = low_priority && self.recent.len() >= limit.div_ceil(2).max(50);
+            let must_leave_room = matches!(limit, Limit::LowPriority(_))
+                && self.recent.len() >= most.div_ceil(2).max(50);
             if let Some(oldest) = self.recent.front().filter(|_| must_leave_room) {
                 return Admission::Later(*oldest + WINDOW);
             }
@@ -67,6 +70,11 @@ impl RepairLimiter {
         self.tries
             .insert(key, (tries + 1, now + back_off.min(LONGEST_BACK_OFF)));
         Admission::Go(tries + 1)
+    }
+
+    pub fn is_paused(&self, now: Instant) -> bool {
+        self.last_over_limit
+            .is_some_and(|at| now < at + PAUSE_LASTS)
     }
 
     pub fn prune(&mut self, now: Instant) {
@@ -86,10 +94,10 @@ mod tests {
 
     #[test]
     fn a_repair_that_keeps_being_due_backs_off() {
-        let mut limiter = RepairLimiter::new(true);
+        let mut limiter = RepairLimiter::default();
         let now = Instant::now();
         let answers: Vec<_> = (0..4)
-            .map(|_| limiter.admit(key(0), None, false, now))
+            .map(|_| limiter.admit(key(0), Limit::None, now))
             .collect();
         let later = Admission::Later(now + Duration::from_secs(1));
         assert_eq!(
@@ -100,19 +108,19 @@ mod tests {
 
     #[test]
     fn the_limit_holds_for_a_minute_and_old_folders_leave_room() {
-        let mut limiter = RepairLimiter::new(true);
+        let mut limiter = RepairLimiter::default();
         let now = Instant::now();
-        let mut admitted = |pods: std::ops::Range<u32>, low_priority, at| {
-            pods.filter(|pod| {
-                matches!(
-                    limiter.admit(key(*pod), Some(200), low_priority, at),
-                    Admission::Go(_)
-                )
-            })
-            .count()
+        let mut admitted = |pods: std::ops::Range<u32>, limit, at| {
+            pods.filter(|pod| matches!(limiter.admit(key(*pod), limit, at), Admission::Go(_)))
+                .count()
         };
-        assert_eq!(admitted(0..1000, true, now), 100);
-        assert_eq!(admitted(1000..2000, false, now), 100);
-        assert_eq!(admitted(2000..3000, false, now + WINDOW), 200);
+        assert_eq!(admitted(0..1000, Limit::LowPriority(200), now), 100);
+        assert_eq!(admitted(1000..2000, Limit::PerMinute(200), now), 100);
+        assert_eq!(
+            admitted(2000..3000, Limit::PerMinute(200), now + WINDOW),
+            200
+        );
+        assert!(limiter.is_paused(now + WINDOW));
+        assert!(!limiter.is_paused(now + WINDOW + PAUSE_LASTS));
     }
 }

@@ -1,26 +1,26 @@
-//! The `engine` that makes one pass from observing to repairing, and its three callers: the `sweeper` on a timer, the
-//! `teardown` hooks around a call, and a `command`. The `agent` has only the sweeper. This file builds them.
+//! The `engine` that reconciles, from observing to repairing, and its three callers: the `controller` with its work
+//! queue, the `teardown` hooks around a call, and a `command`. The `agent` has only the controller. This file builds them.
 
 pub mod agent;
 mod command;
+mod controller;
 mod engine;
 mod executor;
 mod handoff;
+mod heartbeat;
 mod kubelet_starts;
 mod limiter;
 mod maintenance;
+mod node_status;
 mod policy;
 pub mod quarantine;
 mod reload;
-mod rest;
-mod sweeper;
 mod teardown;
+mod triggers;
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
-use limiter::RepairLimiter;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -29,17 +29,20 @@ use crate::gate;
 use crate::kernel::Workers;
 use crate::observe::{Caller, Observer};
 use crate::parking::Parking;
-use crate::report::{Metrics, Recorder, Reporter};
-use crate::timer::SweepTimer;
+use crate::queue::WorkQueue;
+use crate::report::{Metrics, Recorder, Reporter, condition};
 pub use command::{Command, Progress};
+use controller::Controller;
 use engine::Engine;
 pub use engine::Plan;
 use executor::Executor;
+use heartbeat::Heartbeat;
 use kubelet_starts::Bypass;
 pub use kubelet_starts::{KubeletStarts, next_settings};
+use maintenance::Maintenance;
+use node_status::NodeStatus;
 use planner::model::Policy;
 use policy::LivePolicy;
-use sweeper::Sweeper;
 use teardown::TeardownRepairs;
 
 /// What the proxy gets of a running janitor.
@@ -69,7 +72,7 @@ impl Janitor {
             parking,
             policy,
             recorder,
-            timer,
+            queue,
             ..
         } = &parts;
         let janitor = Self {
@@ -79,7 +82,7 @@ impl Janitor {
                 engine.clone(),
                 observer.clone(),
                 recorder.clone(),
-                timer.clone(),
+                queue.clone(),
             ),
         };
         runtime.spawn(shutdown.run_until_cancelled_owned(parts.run(starts)));
@@ -110,7 +113,7 @@ struct Parts {
     policy: Arc<LivePolicy>,
     recorder: Arc<Recorder>,
     reporter: Arc<Reporter>,
-    timer: Arc<SweepTimer>,
+    queue: Arc<WorkQueue>,
     workers: Workers,
     metrics: Metrics,
     caller: Caller,
@@ -128,10 +131,9 @@ impl Parts {
         metrics: &Metrics,
         caller: Caller,
     ) -> Self {
-        let is_command = caller == Caller::Command;
         let settings = Arc::new(settings.clone());
         let workers = Workers::default();
-        let timer = Arc::<SweepTimer>::default();
+        let queue = Arc::<WorkQueue>::default();
         let observer = Arc::new(Observer::new(settings.clone(), workers.clone(), caller));
         let reporter = reporter.unwrap_or_else(|| {
             Reporter::new(&settings.node_name, observer.cluster().link()).into()
@@ -140,7 +142,7 @@ impl Parts {
             reporter.clone(),
             metrics.clone(),
             settings.action_log().by(caller.into()),
-            timer.clone(),
+            queue.clone(),
         ));
         let policy = Arc::new(LivePolicy::new(
             settings.policy.clone(),
@@ -152,28 +154,25 @@ impl Parts {
             policy.configured(),
             observer.clone(),
             recorder.clone(),
-            timer.clone(),
+            queue.clone(),
         );
         let parking = Arc::new(parking);
-        let cache = observer.cache().clone();
-        let limiter = RepairLimiter::new(!is_command).into();
+        let states = observer.states().clone();
         let executor = Executor::new(
             settings.clone(),
-            cache,
+            states,
             parking.clone(),
             recorder.clone(),
             workers.clone(),
-            limiter,
+            queue.clone(),
+            caller,
         );
-        // A command shows its findings on the terminal instead.
-        let warns = !is_command;
         let agent = (caller == Caller::Proxy).then(|| settings.run_dir());
         let engine = Arc::new(Engine::new(
             observer.clone(),
             policy.clone(),
             executor,
             recorder.clone(),
-            warns,
             agent,
         ));
         let metrics = metrics.clone();
@@ -185,7 +184,7 @@ impl Parts {
             policy,
             recorder,
             reporter,
-            timer,
+            queue,
             workers,
             metrics,
             caller,
@@ -197,7 +196,7 @@ impl Parts {
             settings: self.settings.clone(),
             caller: self.caller,
             policy: self.policy.configured(),
-            cache: self.observer.cache().clone(),
+            states: self.observer.states().clone(),
             recorder: self.recorder.clone(),
             reporter: self.reporter.clone(),
             metrics: self.metrics.clone(),
@@ -206,44 +205,55 @@ impl Parts {
 
     /// What the agent and the proxy both do for as long as they look after the node.
     async fn run(self, starts: KubeletStarts) {
-        let gate = self.gate_owner();
-        let Self {
-            settings,
-            engine,
-            observer,
-            policy,
-            reporter,
-            timer,
-            workers,
-            metrics,
-            caller,
-            ..
-        } = self;
-        metrics.set_mode(settings.policy.mode);
-        let on_change = timer.clone();
-        let pods = observer
-            .cluster()
-            .clone()
-            .watch(move || on_change.sweep_within(Duration::ZERO));
+        self.metrics.set_mode(self.settings.policy.mode);
+        let status = NodeStatus::new(
+            self.observer.clone(),
+            self.reporter.clone(),
+            self.metrics.clone(),
+        );
+        let status = Arc::new(status);
+        let condition = condition::keep(
+            self.settings.node_name.clone(),
+            self.observer.cluster().link(),
+            status.condition.subscribe(),
+        );
         let bypass = Bypass {
-            settings: settings.clone(),
-            caller,
+            settings: self.settings.clone(),
+            caller: self.caller,
             starts: starts.clone(),
-            metrics: metrics.clone(),
-            reporter: reporter.clone(),
+            metrics: self.metrics.clone(),
+            reporter: self.reporter.clone(),
         };
-        let sweeper = Sweeper {
-            settings,
-            engine,
-            observer,
-            policy,
-            reporter,
-            metrics,
-            timer,
-            workers,
-            caller,
+        let heartbeat = Heartbeat {
+            settings: self.settings.clone(),
+            caller: self.caller,
+            engine: self.engine.clone(),
+            observer: self.observer.clone(),
+            policy: self.policy.clone(),
+            status: status.clone(),
+            reporter: self.reporter.clone(),
+            metrics: self.metrics.clone(),
+            workers: self.workers.clone(),
+        };
+        let controller = Controller {
+            settings: self.settings.clone(),
+            caller: self.caller,
             starts,
+            queue: self.queue.clone(),
+            engine: self.engine.clone(),
+            observer: self.observer.clone(),
+            recorder: self.recorder.clone(),
+            status,
+            maintenance: Maintenance::new(self.settings.clone(), self.metrics.clone()),
+            last_thorough: Default::default(),
         };
-        tokio::join!(gate.run(), pods, bypass.report_for_ever(), sweeper.run());
+        tokio::join!(
+            self.gate_owner().run(),
+            bypass.report_for_ever(),
+            condition,
+            heartbeat.run(),
+            triggers::run(&self.queue, &self.observer, &self.policy),
+            Arc::new(controller).run(),
+        );
     }
 }

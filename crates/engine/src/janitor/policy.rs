@@ -101,6 +101,8 @@ impl LivePolicy {
             policy.mode = Mode::Observe;
         }
         self.metrics.set_mode(policy.mode);
-        self.in_force.send_replace(policy);
+        if self.current() != policy {
+            self.in_force.send_replace(policy);
+        }
     }
 }

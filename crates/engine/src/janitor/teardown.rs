@@ -11,15 +11,17 @@ use tokio::time::{Instant, sleep, timeout};
 use super::engine::Engine;
 use crate::cri::{Code, Method, Status};
 use crate::hooks::{Teardown, TeardownHooks};
-use crate::observe::{Cache, Depth, Observer, Scope, Selection};
-use crate::report::{Recorder, any_done};
-use crate::timer::{SWEEP_INTERVAL, SweepTimer};
-use planner::model::{Mode, PodRef, RuntimeError, StopErrorKind, StopRecord};
+use crate::observe::{Depth, Observer, PodStates, Scope, Selection};
+use crate::queue::{Key, WorkQueue};
+use crate::report::{EventTarget, Recorder, any_done};
+use planner::model::{Mode, PodRef, RuntimeError, StopErrorKind, StopRecord, Verdict};
 
 /// The longest that repairs may hold up a call. They go on without it.
 const HOLD: Duration = Duration::from_secs(5);
 /// Within the kubelet's two minutes for a stop. Only an overloaded node needs more than a few seconds of it.
 const HOLD_FOR_A_HUNG_VOLUME: Duration = Duration::from_secs(90);
+/// Most stops have ended by then.
+const USUAL_STOP: Duration = Duration::from_millis(300);
 const MOST_PASSES: usize = 20;
 
 #[derive(derive_new::new)]
@@ -27,7 +29,7 @@ pub struct TeardownRepairs {
     engine: Arc<Engine>,
     observer: Arc<Observer>,
     recorder: Arc<Recorder>,
-    timer: Arc<SweepTimer>,
+    queue: Arc<WorkQueue>,
     /// The janitor's, so that no repair runs on the relay's thread.
     #[new(value = "Handle::current()")]
     runtime: Handle,
@@ -39,7 +41,8 @@ impl TeardownHooks for TeardownRepairs {
             Teardown::StopContainer { grace } => self.note_stop(id, grace),
             Teardown::StopSandbox => {
                 self.note_stop(id, Duration::ZERO);
-                self.repair_if(id, Cache::needs_repair_before_stop).await;
+                self.repair_if(id, PodStates::needs_repair_before_stop)
+                    .await;
             }
             Teardown::RemoveSandbox => self.repair_briefly(id).await,
             Teardown::RemoveContainer => {}
@@ -47,24 +50,23 @@ impl TeardownHooks for TeardownRepairs {
     }
 
     async fn repair(&self, id: &str, error: &Status, sent: Instant) -> bool {
-        if !self.cache().note_stop_error(id, error) {
+        if !self.states().note_stop_error(id, error) {
             return false;
         }
         self.repair_briefly(id).await;
-        self.cache()
+        self.states()
             .uid_of(id)
             .and_then(|uid| self.recorder.last_repair(&uid))
             .is_some_and(|at| at >= sent)
     }
 
     fn retry_failed(&self, id: &str, error: &Status) {
-        self.cache().note_stop_error(id, error);
+        self.states().note_stop_error(id, error);
     }
 
     async fn after(&self, call: Teardown, id: &str, result: Result<(), Code>) {
-        if call == Teardown::RemoveSandbox {
-            self.timer.look_for_strays_soon();
-        }
+        // However the call has ended, the pod has changed.
+        let _requeue = scopeguard::guard((), |()| self.queue.add(self.key_of(id)));
         if result.is_err_and(|code| code != Code::NotFound) {
             return;
         }
@@ -75,41 +77,37 @@ impl TeardownHooks for TeardownRepairs {
                     ..<_>::default()
                 }
             };
-            return self.cache().update_stop(id, forget_call);
+            return self.states().update_stop(id, forget_call);
         }
         // The kubelet takes NotFound for success, though CNI DEL may not have run.
-        self.cache().update_stop(id, |stop| {
+        self.states().update_stop(id, |stop| {
             *stop = StopRecord {
                 succeeded: result.is_ok(),
                 ..StopRecord::default()
             }
         });
-        self.repair_if(id, Cache::has_leftovers).await;
+        self.repair_if(id, PodStates::has_leftovers).await;
         self.detach_hung_volumes(id).await;
-        self.timer.sweep_within(Duration::from_millis(20));
     }
 
     fn pending(&self, method: Method, subject: String) -> Box<dyn Send> {
-        Box::new(self.cache().calls.began(method.name(), subject))
-    }
-
-    fn noticed_a_change(&self) {
-        self.timer.sweep_within(SWEEP_INTERVAL);
+        Box::new(self.states().calls.began(method.name(), subject))
     }
 
     /// The sandbox may well live on, so no trace stays.
     async fn repair_netns(&self, sandbox: &str) {
         let engine = self.engine.clone();
-        let cache = self.cache().clone();
+        let recorder = self.recorder.clone();
+        let states = self.states().clone();
         let sandbox = sandbox.to_owned();
         self.hold(async move {
             let error = RuntimeError::new(
                 StopErrorKind::NetnsFile,
                 "its status fails on the netns file",
             );
-            cache.update_stop(&sandbox, |stop| _ = stop.error.get_or_insert(error.clone()));
-            repair_pod(&engine, &sandbox, Depth::Overdue).await;
-            cache.update_stop(&sandbox, |stop| {
+            states.update_stop(&sandbox, |stop| _ = stop.error.get_or_insert(error.clone()));
+            repair_pod(&engine, &recorder, &sandbox, Depth::Overdue).await;
+            states.update_stop(&sandbox, |stop| {
                 drop(stop.error.take_if(|noted| *noted == error))
             });
         })
@@ -118,33 +116,38 @@ impl TeardownHooks for TeardownRepairs {
 }
 
 impl TeardownRepairs {
-    fn cache(&self) -> &Arc<Cache> {
-        self.observer.cache()
+    fn states(&self) -> &Arc<PodStates> {
+        self.observer.states()
     }
 
-    /// From here on the sweeper watches the task, whether or not the caller waits for the end.
+    /// From here on the controller watches the task, whether or not the caller waits for the end.
     fn note_stop(&self, task: &str, grace: Duration) {
-        self.cache().update_stop(task, |stop| {
+        self.states().update_stop(task, |stop| {
             if stop.asked.is_none() {
                 stop.asked = Some(SystemTime::now());
                 stop.grace = grace;
             }
         });
-        self.timer.sweep_within(Duration::from_millis(300));
+        self.queue.add_after(self.key_of(task), USUAL_STOP);
+    }
+
+    fn key_of(&self, task: &str) -> Key {
+        Key::pod_or_node(self.states().uid_of(task).as_deref())
     }
 
     /// The kubelet begins its teardown with a stat, which on a hung mount lasts until the server is back, unmounted or
     /// not. So this is the last moment to free the pod, and it is worth a longer wait than any other repair.
     async fn detach_hung_volumes(&self, sandbox: &str) {
-        let has_any = |uid: &String| !self.cache().network_mounts(uid).is_empty();
-        let Some(uid) = self.cache().uid_of(sandbox).filter(has_any) else {
+        let has_any = |uid: &String| !self.states().network_mounts(uid).is_empty();
+        let Some(uid) = self.states().uid_of(sandbox).filter(has_any) else {
             return;
         };
         let engine = self.engine.clone();
+        let recorder = self.recorder.clone();
         let observer = self.observer.clone();
         let sandbox = sandbox.to_owned();
         let work = async move {
-            let pod = || observer.cache().cached_pod(PodRef::unnamed(uid.clone()));
+            let pod = || observer.states().cached_pod(PodRef::unnamed(uid.clone()));
             let may_repair =
                 engine.policy().mode != Mode::Observe && pod().is_terminating() && !pod().opted_out;
             if !may_repair || !observer.has_a_hung_network_volume(&uid).await {
@@ -152,7 +155,7 @@ impl TeardownRepairs {
             }
             // The runtime's list and the cgroups can lag behind the stop.
             for _ in 0..5 {
-                repair_pod(&engine, &sandbox, Depth::Thorough).await;
+                repair_pod(&engine, &recorder, &sandbox, Depth::Thorough).await;
                 if pod().finished_since.is_some() {
                     break;
                 }
@@ -163,13 +166,13 @@ impl TeardownRepairs {
     }
 
     /// `is_needed` reads a few files, which spares a healthy pod a whole pass.
-    async fn repair_if(&self, sandbox: &str, is_needed: fn(&Cache, &str) -> bool) {
-        let cache = self.cache().clone();
+    async fn repair_if(&self, sandbox: &str, is_needed: fn(&PodStates, &str) -> bool) {
+        let states = self.states().clone();
         let id = sandbox.to_owned();
         let check_and_repair = async {
             if self
                 .runtime
-                .spawn_blocking(move || is_needed(&cache, &id))
+                .spawn_blocking(move || is_needed(&states, &id))
                 .await
                 .unwrap_or(false)
             {
@@ -181,8 +184,9 @@ impl TeardownRepairs {
 
     async fn repair_briefly(&self, task: &str) {
         let engine = self.engine.clone();
+        let recorder = self.recorder.clone();
         let task = task.to_owned();
-        self.hold(async move { repair_pod(&engine, &task, Depth::Overdue).await })
+        self.hold(async move { repair_pod(&engine, &recorder, &task, Depth::Overdue).await })
             .await;
     }
 
@@ -197,16 +201,23 @@ impl TeardownRepairs {
 }
 
 /// Makes passes over the task's pod until nothing more is due.
-async fn repair_pod(engine: &Engine, task: &str, depth: Depth) {
+async fn repair_pod(engine: &Engine, recorder: &Recorder, task: &str, depth: Depth) {
     for _ in 0..MOST_PASSES {
         let scope = Scope {
             pods: Selection::PodOfTask(task.into()),
             depth,
             ..Scope::default()
         };
-        let Ok((_, started)) = engine.pass(scope).await else {
+        let Ok((plan, started)) = engine.reconcile(scope).await else {
             return;
         };
+        // Whatever else blocks the pod during a call may be over when that returns.
+        let target = EventTarget::of(plan.snapshot.pods.first());
+        for finding in &plan.findings {
+            if finding.verdict == Verdict::Observed {
+                recorder.unrepaired(&target, finding);
+            }
+        }
         if started.deferred {
             sleep(Duration::from_millis(100)).await;
         } else if !any_done(&started.attempts().await) {
@@ -228,14 +239,14 @@ mod tests {
             engine,
             observer,
             recorder,
-            timer,
+            queue,
             ..
         } = Parts::new(
             &Settings::inside(folder.path()),
             &Default::default(),
             crate::observe::Caller::Proxy,
         );
-        TeardownRepairs::new(engine, observer, recorder, timer)
+        TeardownRepairs::new(engine, observer, recorder, queue)
     }
 
     #[tokio::test(start_paused = true)]

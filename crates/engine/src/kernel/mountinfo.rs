@@ -63,24 +63,10 @@ pub fn of_folders(layout: &Layout, folders: &[&NodePath]) -> io::Result<MountTab
     subtree::below(folders).or_else(|_| of_volumes(layout))
 }
 
-/// Tells whether anything was mounted or unmounted. A mount that a rename has moved is no such change.
-pub struct Changes(File);
-
-impl Changes {
-    pub fn watch() -> io::Result<Self> {
-        File::open(OWN).map(Self).doing("open", OWN)
-    }
-
-    /// Since the last call. It waits for one up to `timeout`.
-    pub fn any(&self, timeout: PollTimeout) -> nix::Result<bool> {
-        has_changed(&self.0, timeout)
-    }
-}
-
-fn has_changed(table: &File, timeout: PollTimeout) -> nix::Result<bool> {
+fn has_changed(table: &File) -> nix::Result<bool> {
     Ok(poll(
         &mut [PollFd::new(table.as_fd(), PollFlags::POLLPRI)],
-        timeout,
+        PollTimeout::ZERO,
     )? > 0)
 }
 
@@ -92,7 +78,7 @@ fn undisturbed(
     loop {
         let file = open()?;
         let table = parse(&file)?;
-        if !*SKIPS_LINES || !has_changed(&file, PollTimeout::ZERO)? {
+        if !*SKIPS_LINES || !has_changed(&file)? {
             return Ok(table);
         }
         if Instant::now() > deadline {

@@ -11,7 +11,7 @@ use super::node::reader::Reader;
 use super::runtime::bundles::netns_file;
 use super::runtime::client::{Lists, RuntimeClient};
 use super::scope::{Scope, Selection};
-use super::state::Cache;
+use super::state::PodStates;
 use crate::cri::api::{Container, PodSandbox, PodSandboxState};
 use crate::kernel::{Dir, if_present};
 use crate::store::{self, notes::Note};
@@ -32,12 +32,12 @@ impl Sources {
     pub async fn read(
         scope: &Scope,
         layout: &Layout,
-        cache: &Cache,
+        states: &PodStates,
         runtime: &RuntimeClient,
         reader: &Reader,
     ) -> Result<Self> {
-        let notes = cache.notes.all();
-        let starting = cache.memory().starting.iter().cloned().collect();
+        let notes = states.notes.all();
+        let starting = states.starting();
         let layout = layout.clone();
         let is_node = scope.pods == Selection::Node;
         let on_disk = reader.run(move || {
@@ -84,7 +84,7 @@ impl Sources {
                     parked
                         .iter()
                         .map(|parked| parked.uid.clone())
-                        .chain(cache.cluster.deleted()),
+                        .chain(states.cluster.deleted()),
                 );
             }
         }
@@ -102,18 +102,18 @@ impl Sources {
     /// For the sandboxes of pods in Terminating that had ended before they were first seen.
     pub async fn recover_netns_paths(
         &mut self,
-        cache: &Cache,
+        states: &PodStates,
         runtime: &RuntimeClient,
         reader: &Reader,
     ) {
-        let is_waiting = |uid: &str| match cache.cluster.presence(uid).0 {
+        let is_waiting = |uid: &str| match states.cluster.presence(uid).0 {
             ApiPresence::Listed(pod) => pod.deadline.is_some() && !pod.terminal,
             _ => false,
         };
         let is_wanted = |sandbox: &&PodSandbox| {
             sandbox.state() == PodSandboxState::SandboxNotready
                 && self.uids.contains(sandbox.uid())
-                && !cache.memory().tasks.contains_key(&sandbox.id)
+                && states.task(&sandbox.id).is_none()
                 && self
                     .notes
                     .get(&sandbox.id)

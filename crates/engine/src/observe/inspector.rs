@@ -13,7 +13,7 @@ use super::node::reader::Reader;
 use super::runtime::client::RuntimeClient;
 use super::runtime::shims;
 use super::scope::{Depth, Scope, Selection};
-use super::state::Cache;
+use super::state::PodStates;
 use crate::kernel::{Role, Workers};
 use planner::model::{
     Doomed, HOUSEKEEPING, Inspection, Known, Layout, Mode, Mount, Parked, Pod, PodRef, Shim,
@@ -24,7 +24,7 @@ const INSPECTION_TIME: Duration = Duration::from_secs(8);
 const WRITE_TIME: Duration = Duration::from_secs(1);
 
 pub struct Inspector<'a> {
-    pub cache: &'a Cache,
+    pub states: &'a PodStates,
     pub runtime: &'a RuntimeClient,
     pub prober: &'a Prober,
     pub workers: &'a Workers,
@@ -41,6 +41,7 @@ impl Inspector<'_> {
                 || (scope.depth == Depth::Thorough && is_ending)
         };
         let troubled: Vec<_> = (0..snapshot.pods.len())
+            .filter(|index| scope.covers(&snapshot.pods[*index]))
             .filter(|index| is_troubled(&snapshot.pods[*index]))
             .collect();
         if troubled.is_empty() {
@@ -81,7 +82,7 @@ impl Inspector<'_> {
                                 .any(|device| device.csi_driver.is_some()))
                 };
                 if pods().any(waits_for_a_driver) {
-                    self.cache.cluster.csi_drivers().await
+                    self.states.cluster.csi_drivers().await
                 } else {
                     None
                 }
@@ -161,12 +162,10 @@ impl Inspector<'_> {
             Ok(inspection) => inspection,
             Err(error) => return Known::Failed(format!("the search for holders failed: {error}")),
         };
-        for pod in inspection
-            .holders
-            .iter_mut()
-            .filter_map(|holder| holder.pod.as_mut())
-        {
-            *pod = self.cache.identify(&pod.uid).1.id;
+        let of_holders = inspection.holders.iter_mut().map(|it| &mut it.pod);
+        let of_namespaces = inspection.namespaces.iter_mut().map(|it| &mut it.pod);
+        for pod in of_holders.chain(of_namespaces).flatten() {
+            *pod = self.states.identify(&pod.uid).1.id;
         }
         Known::Is(inspection)
     }
@@ -242,21 +241,15 @@ impl Inspector<'_> {
     }
 
     fn known_uids(&self) -> BTreeSet<String> {
-        let listed = self.cache.cluster.listed();
-        self.cache
-            .memory()
-            .pods
-            .keys()
-            .cloned()
-            .chain(listed)
-            .collect()
+        let listed = self.states.cluster.listed();
+        self.states.uids().into_iter().chain(listed).collect()
     }
 
     fn skipped_pods(&self) -> Vec<PodRef> {
         let pods = self
             .known_uids()
             .into_iter()
-            .map(|uid| self.cache.cached_pod(PodRef::unnamed(uid)));
+            .map(|uid| self.states.cached_pod(PodRef::unnamed(uid)));
         let is_leaving = |pod: &Pod| pod.is_terminating() || pod.finished_since.is_some();
         pods.filter(|pod| pod.opted_out && is_leaving(pod))
             .map(|pod| pod.id)
@@ -282,7 +275,7 @@ impl Inspector<'_> {
         let uids: HashSet<_> = shared.flat_map(Mount::pod_uids).collect();
         let users = uids
             .into_iter()
-            .map(|uid| self.cache.cached_pod(PodRef::unnamed(uid)));
+            .map(|uid| self.states.cached_pod(PodRef::unnamed(uid)));
         let leaving = users.filter(Pod::is_terminating);
         // A rule that lets one pod be forced must not cost another its writes.
         let policy = &snapshot.policy;

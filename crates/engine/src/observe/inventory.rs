@@ -10,19 +10,19 @@ use super::kubelet::origin::Manifests;
 use super::node::{binds, cgroups, folder};
 use super::runtime::{orphans, tasks};
 use super::scope::{Depth, Selection};
-use super::state::Cache;
+use super::state::PodStates;
 use crate::config::Settings;
 use crate::kernel::mountinfo;
 use crate::store::gate;
 use planner::model::{
-    Dead, Finished, InitProcess, Known, Layout, Mount, MountTable, NodePath, Pod, Snapshot, Task,
-    TaskState, VolumeKind,
+    InitProcess, Known, Layout, Mount, MountTable, NodePath, Pod, Snapshot, Task, TaskState,
 };
 
 pub fn take(
-    cache: &Cache,
+    states: &PodStates,
     settings: &Settings,
     sources: &Sources,
+    netns_seen: &orphans::NetnsSeen,
     snapshot: &mut Snapshot,
 ) -> io::Result<()> {
     let scope = &sources.scope;
@@ -30,7 +30,7 @@ pub fn take(
     snapshot.guarded_since = gate::armed_since(&settings.run_dir());
     snapshot.aliases = aliases(&snapshot.layout, &snapshot.mounts);
     add_pods(
-        cache,
+        states,
         settings,
         snapshot,
         sources,
@@ -43,23 +43,23 @@ pub fn take(
             pods: &snapshot.pods,
             notes: &sources.notes,
             mounts: &snapshot.mounts,
-            earlier: std::mem::take(&mut cache.memory().stray_netns),
+            earlier: std::mem::take(&mut netns_seen.lock()),
         };
         let strays = search.run();
-        cache.memory().stray_netns = strays
+        *netns_seen.lock() = strays
             .as_deref()
             .map_or(search.earlier, orphans::netns_times);
         snapshot.strays = strays.into();
     }
     if scope.pods == Selection::Node {
-        prune_cache(cache, snapshot, sources);
+        prune(states, snapshot, sources);
     }
     Ok(())
 }
 
 /// With `thorough`, a healthy pod's folder and cgroups are read too.
 fn add_pods(
-    cache: &Cache,
+    states: &PodStates,
     settings: &Settings,
     snapshot: &mut Snapshot,
     sources: &Sources,
@@ -76,7 +76,7 @@ fn add_pods(
         }
     }
     tasks::add_tasks(
-        cache,
+        states,
         &settings.runtime_socket,
         snapshot,
         sources,
@@ -84,7 +84,7 @@ fn add_pods(
     );
     let manifests = Manifests::new(&snapshot.layout.root, &settings.node_name);
     for (uid, pod) in &mut pods {
-        let (presence, known) = cache.identify(uid);
+        let (presence, known) = states.identify(uid);
         pod.origin = manifests.origin(&known.id, known.source);
         pod.manifest_changed = manifests.changed(&known.id, known.config_seen);
         pod.id = known.id;
@@ -109,58 +109,10 @@ fn add_pods(
         }
     }
     for pod in &mut pods {
-        note_first_sightings(cache, snapshot, pod);
-        add_drivers_answers(cache, pod);
+        states.note_first_sightings(snapshot, pod);
+        states.add_drivers_answers(pod);
     }
     snapshot.pods = pods;
-}
-
-fn note_first_sightings(cache: &Cache, snapshot: &Snapshot, pod: &mut Pod) {
-    let mut memory = cache.memory();
-    if let Some(known) = memory
-        .pods
-        .get_mut(&pod.id.uid)
-        .filter(|_| snapshot.sees_no_calls)
-    {
-        pod.starting = known.unseen_start.may_be_under_way(pod, snapshot.now);
-    }
-    pod.finished_since = Finished::check(snapshot, pod).map(|finished| finished.since());
-    if let Some(known) = memory.pods.get_mut(&pod.id.uid) {
-        let mounts = snapshot.mounts.within(&snapshot.layout.pod(&pod.id.uid));
-        known.network_mounts = mounts.filter(|mount| mount.is_network()).cloned().collect();
-        known.finished_since = pod.finished_since;
-        binds::recall(&mut known.propagated, &snapshot.mounts, pod);
-    }
-    let dead: Vec<_> = pod
-        .tasks
-        .iter()
-        .map(|task| Dead::check(pod, task).is_some())
-        .collect();
-    for (task, _) in pod.tasks.iter_mut().zip(dead).filter(|(_, dead)| *dead) {
-        task.dead_since.get_or_insert(snapshot.now);
-        if let Some(known) = memory.tasks.get_mut(&task.id) {
-            known.dead_since = task.dead_since;
-        }
-    }
-}
-
-fn add_drivers_answers(cache: &Cache, pod: &mut Pod) {
-    let Known::Is(Some(folder)) = &mut pod.folder else {
-        return;
-    };
-    let memory = cache.memory();
-    let Some(answers) = memory
-        .pods
-        .get(&pod.id.uid)
-        .map(|known| &known.drivers_answers)
-    else {
-        return;
-    };
-    for volume in &mut folder.volumes {
-        if let VolumeKind::Csi(csi) = &mut volume.kind {
-            csi.answer = answers.get(&volume.relative.join("mount")).cloned();
-        }
-    }
 }
 
 /// Anything but a pod that simply runs.
@@ -183,26 +135,21 @@ fn is_notable(pod: &Pod, mounts: &MountTable) -> bool {
         || pod.tasks.iter().any(is_odd)
 }
 
-fn prune_cache(cache: &Cache, snapshot: &Snapshot, sources: &Sources) {
+fn prune(states: &PodStates, snapshot: &Snapshot, sources: &Sources) {
     let listed: BTreeSet<_> = snapshot
         .pods
         .iter()
         .flat_map(|pod| &pod.tasks)
         .map(|task| &task.id)
         .collect();
-    cache
-        .memory()
-        .pods
-        .retain(|uid, _| sources.uids.contains(uid));
-    cache.memory().tasks.retain(|id, _| listed.contains(id));
-    cache.cluster.prune(&sources.uids);
+    states.retain(&sources.uids, &listed);
     for (id, note) in sources.notes.iter().filter(|(id, _)| !listed.contains(id)) {
         if !note
             .netns
             .as_ref()
             .is_some_and(|netns| mountinfo::exists(&snapshot.mounts, netns).unwrap_or(true))
         {
-            cache.notes.forget(id);
+            states.notes.forget(id);
         }
     }
 }

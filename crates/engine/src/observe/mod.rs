@@ -2,7 +2,6 @@
 //! are overdue. Nothing here changes a pod.
 
 mod api;
-pub mod changes;
 mod first_reads;
 mod inspector;
 mod inventory;
@@ -10,7 +9,6 @@ mod kubelet;
 mod node;
 mod runtime;
 mod scope;
-mod signs;
 mod state;
 
 use std::collections::HashSet;
@@ -23,8 +21,8 @@ use serde::{Deserialize, Serialize};
 use crate::config::Settings;
 use crate::cri;
 use crate::kernel::Workers;
-use crate::store::{ProxyStatus, home, notes::Notes};
-pub use api::Cluster;
+use crate::store::{ProxyStatus, home};
+pub use api::{Change, Cluster};
 use first_reads::Sources;
 use inspector::Inspector;
 use kubelet::reports::KubeletWord;
@@ -33,10 +31,9 @@ use node::prober::Prober;
 use node::reader::Reader;
 use planner::model::{HANDED_BACK, Pod, Policy, Snapshot};
 pub use runtime::client::RuntimeClient;
+use runtime::orphans::NetnsSeen;
 pub use scope::{Depth, Scope, Selection};
-use signs::SignReader;
-pub use signs::Signs;
-pub use state::Cache;
+pub use state::PodStates;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
@@ -52,12 +49,12 @@ pub struct Observer {
     settings: Arc<Settings>,
     caller: Caller,
     kubelet: KubeletWord,
-    cache: Arc<Cache>,
+    states: Arc<PodStates>,
     runtime: RuntimeClient,
     prober: Prober,
     workers: Workers,
     reader: Reader,
-    signs: SignReader,
+    netns_seen: Arc<NetnsSeen>,
 }
 
 impl Observer {
@@ -69,30 +66,25 @@ impl Observer {
         } else {
             cri::Client::patient(socket)
         };
-        let cache = Cache::new(
-            Cluster::new(&settings),
-            Notes::load(&settings.run_dir(), !is_command),
-        );
-        cache.memory().rules = settings.policy.rules.clone();
         Self {
             caller,
             kubelet: KubeletWord::default(),
-            cache: Arc::new(cache),
+            states: Arc::new(PodStates::new(&settings, caller)),
             runtime: RuntimeClient::new(socket, client),
             prober: Prober::new(workers.clone()),
             workers,
             reader: Reader::new(),
-            signs: SignReader::default(),
+            netns_seen: Arc::default(),
             settings,
         }
     }
 
-    pub fn cache(&self) -> &Arc<Cache> {
-        &self.cache
+    pub fn states(&self) -> &Arc<PodStates> {
+        &self.states
     }
 
     pub fn cluster(&self) -> &Cluster {
-        &self.cache.cluster
+        &self.states.cluster
     }
 
     pub fn runtime(&self) -> &RuntimeClient {
@@ -110,18 +102,18 @@ impl Observer {
         }
         if scope.depth != Depth::Inventory {
             self.add_calls(&mut snapshot);
-            let sees_stops = self.caller == Caller::Proxy;
             self.kubelet
                 .add(
                     &self.settings,
                     self.cluster(),
                     &self.reader,
-                    sees_stops,
+                    scope,
+                    self.caller,
                     &mut snapshot,
                 )
                 .await;
             let Self {
-                cache,
+                states,
                 runtime,
                 prober,
                 workers,
@@ -129,7 +121,7 @@ impl Observer {
                 ..
             } = self;
             Inspector {
-                cache,
+                states,
                 runtime,
                 prober,
                 workers,
@@ -139,20 +131,6 @@ impl Observer {
             .await;
         }
         Ok(snapshot)
-    }
-
-    /// None if they cannot be read, or for a caller that does not hear of the kubelet's calls.
-    pub async fn signs(&self) -> Option<Signs> {
-        (self.caller == Caller::Proxy).then_some(())?;
-        let signs = self.signs.clone();
-        let root = self.settings.kubelet_root.clone();
-        let has_api = self.cluster().error().is_none();
-        let blocked = self.workers.blocked();
-        let calls = self.cache.calls.lasting(SystemTime::now());
-        self.reader
-            .run(move || signs.read(&root, has_api, blocked, calls))
-            .await
-            .ok()
     }
 
     /// The names in the pods' folder that the API server's last list lacked. That proves nothing about them.
@@ -167,18 +145,13 @@ impl Observer {
         Ok(folders)
     }
 
-    /// From now on it is a sign if one of them ends.
-    pub fn watch_processes_of(&self, snapshot: &Snapshot) {
-        self.signs.watch_processes_of(snapshot);
-    }
-
     async fn inventory(&self, scope: &Scope, policy: Policy) -> Result<Snapshot> {
         let now = SystemTime::now();
         let root = self.settings.kubelet_root.clone();
-        self.cache.memory().rules.clone_from(&policy.rules);
+        self.states.set_rules(&policy.rules);
         let layout = self.reader.run(move || home::layout(&root)).await?;
         let mut sources =
-            Sources::read(scope, &layout, &self.cache, &self.runtime, &self.reader).await?;
+            Sources::read(scope, &layout, &self.states, &self.runtime, &self.reader).await?;
         if !scope.api_wait.is_zero() {
             let pods = sources
                 .uids
@@ -194,7 +167,7 @@ impl Observer {
             self.cluster().settle(&pods, since, scope.api_wait).await;
         }
         sources
-            .recover_netns_paths(&self.cache, &self.runtime, &self.reader)
+            .recover_netns_paths(&self.states, &self.runtime, &self.reader)
             .await;
         let mut snapshot = Snapshot {
             api_error: self.cluster().error(),
@@ -210,18 +183,20 @@ impl Observer {
             list_overflow: sources.lists.overflow.clone(),
             ..Snapshot::new(now, policy, layout)
         };
-        let cache = self.cache.clone();
+        let states = self.states.clone();
         let settings = self.settings.clone();
+        let netns_seen = self.netns_seen.clone();
         self.reader
             .run(move || {
-                inventory::take(&cache, &settings, &sources, &mut snapshot).map(|()| snapshot)
+                inventory::take(&states, &settings, &sources, &netns_seen, &mut snapshot)
+                    .map(|()| snapshot)
             })
             .await
     }
 
     fn add_calls(&self, snapshot: &mut Snapshot) {
         let calls = match self.caller {
-            Caller::Proxy => Some(self.cache.calls.lasting(snapshot.now)),
+            Caller::Proxy => Some(self.states.calls.lasting(snapshot.now)),
             Caller::Command => {
                 ProxyStatus::current(&self.settings.run_dir()).and_then(|proxy| proxy.calls)
             }
@@ -251,17 +226,16 @@ impl Observer {
             .iter_mut()
             .filter(|pod| pod.finished_since == Some(snapshot.now))
         {
-            pod.finished_since = Some(self.runtime.finished_at(pod, snapshot.now).await);
-            if let Some(known) = self.cache.memory().pods.get_mut(&pod.id.uid) {
-                known.finished_since = pod.finished_since;
-            }
+            let since = self.runtime.finished_at(pod, snapshot.now).await;
+            pod.finished_since = Some(since);
+            self.states.backdate(&pod.id.uid, since);
         }
     }
 
     /// Whether a network volume that the pod had at the last pass does not answer. It makes no call to the runtime.
     pub async fn has_a_hung_network_volume(&self, uid: &str) -> bool {
         self.prober
-            .is_any_hung(uid, &self.cache.network_mounts(uid))
+            .is_any_hung(uid, &self.states.network_mounts(uid))
             .await
     }
 }

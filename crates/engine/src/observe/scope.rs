@@ -1,7 +1,10 @@
 //! Which pods a pass is about, and how closely it looks at them.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
+
+use planner::model::Pod;
 
 #[derive(Clone, Debug, Default)]
 pub struct Scope {
@@ -11,6 +14,14 @@ pub struct Scope {
     pub strays: bool,
     /// How long to wait for the API server's word on pods that it has not mentioned.
     pub api_wait: Duration,
+    /// The UIDs of pods that are in the inventory, since the node's own faults depend on them, but get no plan.
+    pub except: HashSet<String>,
+}
+
+impl Scope {
+    pub fn covers(&self, pod: &Pod) -> bool {
+        !self.except.contains(&pod.id.uid)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

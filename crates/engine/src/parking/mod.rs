@@ -34,9 +34,9 @@ use crate::config::Settings;
 use crate::hooks::{Answer, VolumeHooks};
 use crate::kernel::{Dir, blocking, if_present, mountinfo};
 use crate::observe::Observer;
+use crate::queue::{Key, WorkQueue};
 use crate::report::{Attempt, EventTarget, PodRepairs, Recorder};
 use crate::store::{PodLock, gate, home, markers};
-use crate::timer::SweepTimer;
 pub use delete::at_delete;
 pub use placeholder::remove_old as remove_old_placeholders;
 use planner::faults::{exposed, judge};
@@ -57,7 +57,7 @@ pub struct Parking {
     policy: watch::Receiver<Policy>,
     observer: Arc<Observer>,
     recorder: Arc<Recorder>,
-    timer: Arc<SweepTimer>,
+    queue: Arc<WorkQueue>,
     #[new(value = "Handle::current()")]
     runtime: Handle,
 }
@@ -101,7 +101,7 @@ impl Parking {
                 .as_ref()
                 .is_some_and(|lock| lock.changed_since(snapshot.now))
         {
-            self.timer.sweep_within(LOCK_WAIT);
+            self.queue.add_after(Key::pod(&pod.id.uid), LOCK_WAIT);
             return Vec::new();
         }
         self.move_volumes(
@@ -237,7 +237,8 @@ impl Parking {
 
     /// The lock tells of a start in another process: the proxy's, or during a reload the other proxy's.
     fn is_starting(&self, uid: &str, lock: &Option<PodLock>) -> bool {
-        lock.as_ref().is_some_and(|lock| lock.is_starting) || self.observer.cache().is_starting(uid)
+        lock.as_ref().is_some_and(|lock| lock.is_starting)
+            || self.observer.states().is_starting(uid)
     }
 }
 

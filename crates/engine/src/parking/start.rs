@@ -10,6 +10,7 @@ use anyhow::{Result, ensure};
 use super::{Locked, Parking};
 use crate::hooks::Answer;
 use crate::kernel::{Dir, blocking, mountinfo};
+use crate::queue::Key;
 use crate::store::lock::{self, PodLock};
 use crate::store::{parked, vol_data};
 use planner::model::{ApiPresence, Layout, PodRef, is_plain_name};
@@ -39,7 +40,7 @@ pub async fn before_create_container(parking: &Arc<Parking>, pod: PodRef) -> Res
         if parked.is_empty() {
             return Ok(());
         }
-        let pod = parking.observer.cache().cached_pod(pod);
+        let pod = parking.observer.states().cached_pod(pod);
         let mut lock = parking.lock(&pod.id.uid).await;
         parking
             .put_back(
@@ -74,13 +75,13 @@ impl Start {
         let (true, Some(layout)) = (is_plain_name(&pod.uid), parking.layout().await?) else {
             return Ok(None);
         };
-        parking.observer.cache().start_began(&pod.uid);
+        parking.observer.states().start_began(&pod.uid);
         let mut start = Self {
             parking: parking.clone(),
             uid: pod.uid.clone(),
             lock: None,
         };
-        let pod = parking.observer.cache().cached_pod(pod);
+        let pod = parking.observer.states().cached_pod(pod);
         let was_never_finished =
             matches!(pod.presence, ApiPresence::Listed(_)) && !pod.is_terminating();
         let run_dir = parking.settings.run_dir();
@@ -123,8 +124,8 @@ impl Drop for Start {
             // Not on this thread, which is the relay's.
             parking.runtime.spawn_blocking(move || lock.mark_changed());
         }
-        parking.observer.cache().start_ended(&self.uid);
-        parking.timer.sweep_within(Duration::from_millis(300));
+        parking.observer.states().start_ended(&self.uid);
+        parking.queue.add(Key::pod(&self.uid));
     }
 }
 

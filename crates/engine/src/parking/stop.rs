@@ -38,7 +38,7 @@ pub async fn stop_sandbox<A: Answer>(
         && parking.policy().parks()
     {
         let status = Status::internal(format!("cri-janitor cannot park: {error:#}"));
-        parking.observer.cache().note_stop_error(id, &status);
+        parking.observer.states().note_stop_error(id, &status);
         return Err(error);
     }
     Ok(answer)
@@ -46,7 +46,7 @@ pub async fn stop_sandbox<A: Answer>(
 
 /// Nearly every stop ends here, without a wait for the janitor's thread. False if it cannot be told.
 async fn has_nothing_exposed(parking: &Parking, sandbox: &str) -> bool {
-    let Some(uid) = parking.observer.cache().uid_of(sandbox) else {
+    let Some(uid) = parking.observer.states().uid_of(sandbox) else {
         return false;
     };
     let root = parking.settings.kubelet_root.clone();
@@ -68,7 +68,7 @@ async fn park_its_pod(parking: Arc<Parking>, sandbox: String) -> Result<()> {
     };
     let exposed = exposed_pods(
         &layout,
-        parking.observer.cache().uid_of(&sandbox).as_deref(),
+        parking.observer.states().uid_of(&sandbox).as_deref(),
     )
     .await?;
     if exposed.is_empty() {
@@ -175,7 +175,7 @@ fn as_listed(parking: &Parking, uid: &str, listing: &Listing, just_stopped: Opti
     };
     Pod {
         tasks: sandboxes.map(task).collect(),
-        ..parking.observer.cache().cached_pod(id)
+        ..parking.observer.states().cached_pod(id)
     }
 }
 

@@ -45,15 +45,15 @@ impl Node {
             crate::observe::Caller::Proxy,
         ));
         let reporter = Arc::new(Reporter::new("n", observer.cluster().link()));
-        let timer = Arc::<SweepTimer>::default();
+        let queue = Arc::<WorkQueue>::default();
         let recorder = Arc::new(Recorder::new(
             reporter.clone(),
             Metrics::default(),
             settings.action_log(),
-            timer.clone(),
+            queue.clone(),
         ));
         let policy = watch::channel(Policy::default()).1;
-        let parking = Arc::new(Parking::new(settings, policy, observer, recorder, timer));
+        let parking = Arc::new(Parking::new(settings, policy, observer, recorder, queue));
         Self {
             parking,
             layout,

@@ -1,13 +1,12 @@
-//! The layer that tells the janitor which calls about a pod the runtime has yet to answer, and which show a change on
-//! the node. It changes nothing.
+//! The layer that tells the janitor which calls about a pod the runtime has yet to answer. It changes nothing.
 
 use std::sync::Arc;
 
 use futures_util::FutureExt;
 use prost::Message;
 
-use super::{Next, Request, Response, Unary, grpc};
-use crate::cri::{Code, Method, api};
+use super::{Next, Request, Response, Unary};
+use crate::cri::{Method, api};
 use crate::hooks::TeardownHooks;
 
 /// Each of these requests begins with the ID of its container or sandbox. Nothing else of it is read.
@@ -32,20 +31,6 @@ pub fn layer(hooks: Arc<impl TeardownHooks>) -> impl tower::Layer<Next, Service 
             | CheckpointContainer
             | ExecSync
             | PullImage => handle(hooks.clone(), request, next.clone()).boxed(),
-            // The kubelet asks for it whenever it has seen any container of the pod change.
-            PodSandboxStatus => {
-                hooks.noticed_a_change();
-                next.run(request)
-            }
-            ListPodSandbox | ListContainers | StreamPodSandboxes | StreamContainers => {
-                let hooks = hooks.clone();
-                let note_a_failure = move |response: &Response| {
-                    if grpc::code(&response.head.headers).is_some_and(|code| code != Code::Ok) {
-                        hooks.noticed_a_change();
-                    }
-                };
-                next.run(request).inspect(note_a_failure).boxed()
-            }
             _ => next.run(request),
         },
     )
@@ -56,9 +41,6 @@ async fn handle(hooks: Arc<impl TeardownHooks>, mut request: Request, next: Next
         return next.run(request).await;
     };
     let _pending = subject(&unary).map(|subject| hooks.pending(unary.call.method, subject));
-    // Probes run all the time.
-    let is_a_change = unary.call.method != Method::ExecSync;
-    let _ended = is_a_change.then(|| scopeguard::guard((), |()| hooks.noticed_a_change()));
     next.run(unary.into_request()).await
 }
 

@@ -13,11 +13,12 @@ use tokio::time::Instant;
 use super::metrics::Metrics;
 use super::{EventTarget, Reporter};
 use crate::kernel::blocking;
+use crate::queue::{Key, WorkQueue};
 use crate::store::action_log::Logged;
 use crate::store::{ActionLog, Entry};
-use crate::timer::SweepTimer;
 use planner::model::{Action, Finding, FindingKey, Outcome, Repair, Verdict};
 
+const RETRY_AFTER: Duration = Duration::from_millis(300);
 const REPAIRS_REMEMBERED: Duration = Duration::from_secs(5 * 60);
 /// Longer than the time between two thorough sweeps.
 const SIGHTINGS_REMEMBERED: Duration = Duration::from_secs(15 * 60);
@@ -48,7 +49,7 @@ pub struct Recorder {
     reporter: Arc<Reporter>,
     metrics: Metrics,
     log: ActionLog,
-    pub timer: Arc<SweepTimer>,
+    queue: Arc<WorkQueue>,
     /// By the pod's UID.
     #[new(default)]
     last_repairs: Mutex<HashMap<String, Instant>>,
@@ -127,7 +128,7 @@ impl Recorder {
         self.count(finding, outcome);
         self.warn_if_too_late(target, finding);
         self.reporter.outcome(target, finding, outcome);
-        self.timer.sweep_within(Duration::ZERO);
+        self.requeue(finding, outcome);
     }
 
     fn warn_if_too_late(&self, target: &EventTarget, finding: &Finding) {
@@ -150,7 +151,7 @@ impl Recorder {
         blocking(move || log.append(findings.iter().map(Entry::intent))).await
     }
 
-    /// `outcomes` has one for each finding, in order. It also calls for a sweep, since one repair uncovers the next.
+    /// `outcomes` has one for each finding, in order.
     pub async fn end(&self, repairs: Vec<PodRepairs>, outcomes: Vec<Outcome>) -> Vec<Attempt> {
         self.last_repairs
             .lock()
@@ -181,14 +182,20 @@ impl Recorder {
                 )
             })
             .await;
-            self.timer
-                .sweep_within(Duration::from_millis(if any_done(&attempts) {
-                    0
-                } else {
-                    300
-                }));
+            for Attempt { finding, outcome } in &attempts {
+                self.requeue(finding, outcome);
+            }
         }
         attempts
+    }
+
+    /// One repair uncovers the next.
+    fn requeue(&self, finding: &Finding, outcome: &Outcome) {
+        let key = Key::pod_or_node(finding.pod.as_ref().map(|pod| pod.uid.as_str()));
+        match outcome {
+            Outcome::Done => self.queue.add(key),
+            _ => self.queue.add_after(key, RETRY_AFTER),
+        }
     }
 
     fn count(&self, finding: &Finding, outcome: &Outcome) {

@@ -222,20 +222,11 @@ pub fn first_cause<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> Optio
     findings.into_iter().map(|finding| finding.cause).min()
 }
 
-/// The deleted pods that are still there well past their grace period, each with what blocks it first.
-pub fn stuck_pods<'a>(snapshot: &'a Snapshot, findings: &[Finding]) -> Vec<(&'a Pod, Cause)> {
-    let cause = |pod: &Pod| {
-        first_cause(
-            findings
-                .iter()
-                .filter(|finding| finding.pod.as_ref() == Some(&pod.id)),
-        )
-    };
-    let stuck = snapshot
-        .pods
+/// What blocks the pod first, if it is deleted and still there well past its grace period.
+pub fn stuck_cause(snapshot: &Snapshot, pod: &Pod, findings: &[Finding]) -> Option<Cause> {
+    let own = findings
         .iter()
-        .filter(|pod| pod.is_stuck(snapshot.now));
-    stuck
-        .map(|pod| (pod, cause(pod).unwrap_or(Cause::KubeletPending)))
-        .collect()
+        .filter(|finding| finding.pod.as_ref() == Some(&pod.id));
+    pod.is_stuck(snapshot.now)
+        .then(|| first_cause(own).unwrap_or(Cause::KubeletPending))
 }

@@ -138,7 +138,7 @@ impl<'a> Others<'a> {
                 .filter(|_| mount.is_network())
         };
         for (namespace, table) in seen.tables() {
-            let inside = namespace.and_then(|namespace| namespace.pod.as_deref());
+            let inside = namespace.and_then(|namespace| namespace.pod_uid());
             for other in table
                 .all()
                 .iter()

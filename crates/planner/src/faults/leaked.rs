@@ -67,11 +67,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
             )
         });
         if !plan.unmounts.steps.is_empty() {
-            let owner = namespace
-                .pod
-                .as_ref()
-                .and_then(|uid| snapshot.pod(uid))
-                .map(|pod| format!(" of pod {}", pod.id));
+            let owner = namespace.pod.as_ref().map(|pod| format!(" of pod {pod}"));
             let user = format!("{}{}", namespace.process, owner.unwrap_or_default());
             let detail = format!("The {base} lives on in the mount namespace of {user}");
             let fault =

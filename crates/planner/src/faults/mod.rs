@@ -26,16 +26,17 @@ mod propagated;
 mod propagation;
 mod read_only;
 mod runtime_mounts;
+pub mod schedule;
 mod scratch;
 mod signal;
 mod strays;
 #[cfg(test)]
 mod tests;
-pub mod timing;
 mod tree;
 mod underlying_files;
 mod unreadable;
 mod volume_mounts;
+pub mod warning;
 
 use std::fmt::Display;
 use std::time::SystemTime;
@@ -79,13 +80,16 @@ const NODE_FAULTS: [fn(&Snapshot) -> Vec<Finding>; 4] = [
 ];
 
 pub fn plan(snapshot: &Snapshot) -> Vec<Finding> {
-    let node = NODE_FAULTS.iter().flat_map(|find| find(snapshot));
-    let node = node.map(|finding| judge(&snapshot.policy, snapshot.now, None, finding));
-    snapshot
-        .pods
+    let of_pods = snapshot.pods.iter().flat_map(|pod| plan_pod(snapshot, pod));
+    of_pods.chain(plan_node(snapshot)).collect()
+}
+
+/// What concerns no one pod. The snapshot must have every pod.
+pub fn plan_node(snapshot: &Snapshot) -> Vec<Finding> {
+    NODE_FAULTS
         .iter()
-        .flat_map(|pod| plan_pod(snapshot, pod))
-        .chain(node)
+        .flat_map(|find| find(snapshot))
+        .map(|finding| judge(&snapshot.policy, snapshot.now, None, finding))
         .collect()
 }
 

@@ -42,10 +42,16 @@ pub struct Namespace {
     pub inode: u64,
     /// One of its processes.
     pub process: Process,
-    /// The UID of the pod that this process belongs to.
-    pub pod: Option<String>,
+    /// The pod that this process belongs to.
+    pub pod: Option<PodRef>,
     /// Only those that concern the inspected pods, and their parents.
     pub mounts: MountTable,
+}
+
+impl Namespace {
+    pub fn pod_uid(&self) -> Option<&str> {
+        self.pod.as_ref().map(|pod| pod.uid.as_str())
+    }
 }
 
 /// A process that keeps a mount busy.
@@ -104,7 +110,7 @@ impl<'a> Inspected<'a> {
     /// The mounts in its containers' own namespaces.
     pub fn inside(self) -> impl Iterator<Item = (&'a Namespace, &'a Mount)> {
         (self.inspection.namespaces.iter())
-            .filter(move |namespace| namespace.pod.as_ref() == Some(&self.pod.id.uid))
+            .filter(move |namespace| namespace.pod_uid() == Some(&self.pod.id.uid))
             .flat_map(|namespace| {
                 namespace
                     .mounts

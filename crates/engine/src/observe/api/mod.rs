@@ -24,6 +24,7 @@ use crate::config::Settings;
 use planner::model::ApiPresence;
 pub use pods::Listed;
 use pods::{PodList, Pods};
+pub use watch::Change;
 
 /// The API server's own limit. Nobody waits this long: the link is made, and a list ends, in the background.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
@@ -95,11 +96,11 @@ impl Cluster {
 
     /// The deleted pods, some of which may have left no trace on the node.
     pub fn deleted(&self) -> Vec<String> {
-        self.pods().uids(true)
+        self.pods().deleted_uids()
     }
 
     pub fn listed(&self) -> Vec<String> {
-        self.pods().uids(false)
+        self.pods().uids()
     }
 
     /// Asks about those of `seen` that the watch has not mentioned. They must have been seen before this call.

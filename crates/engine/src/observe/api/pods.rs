@@ -133,7 +133,23 @@ pub struct Listed {
     pub opted_out: bool,
     pub is_mirror: bool,
     grace: Duration,
+    /// The IDs of the containers that its status shows as running.
+    running: Vec<String>,
     state: ApiPod,
+}
+
+impl Listed {
+    /// A tenant can change its pod as often as it likes, so only what a plan depends on counts.
+    fn is_news(&self, before: Option<&Self>) -> bool {
+        let is_ending = self.state.deadline.is_some() || self.state.terminal;
+        let Some(before) = before else {
+            return is_ending;
+        };
+        let has_changed = self.state != before.state
+            || self.opted_out != before.opted_out
+            || self.labels != before.labels;
+        self.running != before.running || (is_ending && has_changed)
+    }
 }
 
 #[derive(Default)]
@@ -175,12 +191,14 @@ impl Pods {
         self.unreadable.contains(uid)
     }
 
-    pub fn uids(&self, only_deleted: bool) -> Vec<String> {
-        let is_wanted =
-            |pod: &&Listed| !only_deleted || (!pod.is_mirror && pod.state.deadline.is_some());
+    pub fn uids(&self) -> Vec<String> {
+        self.listed.values().map(|pod| pod.id.uid.clone()).collect()
+    }
+
+    pub fn deleted_uids(&self) -> Vec<String> {
         self.listed
             .values()
-            .filter(is_wanted)
+            .filter(|pod| !pod.is_mirror && pod.state.deadline.is_some())
             .map(|pod| pod.id.uid.clone())
             .collect()
     }
@@ -195,7 +213,7 @@ impl Pods {
         }
     }
 
-    /// Returns whether the pod's end has come nearer.
+    /// Returns whether that is a reason to reconcile the pod.
     pub fn update(&mut self, pod: SlimPod, now: SystemTime) -> bool {
         let uid = pod.local_uid().to_owned();
         let is_mirror = pod.mirror_of.is_some();
@@ -238,7 +256,6 @@ impl Pods {
             hooks,
             claims,
         };
-        let is_news = (deadline.is_some() || terminal) && before != Some(&state);
         let listed = Listed {
             id: PodRef {
                 uid: uid.clone(),
@@ -254,8 +271,10 @@ impl Pods {
             grace: spec
                 .termination_grace_period_seconds
                 .map_or(DEFAULT_GRACE, grace_period),
+            running: status.running_ids(),
             state,
         };
+        let is_news = listed.is_news(self.listed.get(&pod.uid));
         self.absent.remove(&uid);
         self.unreadable.remove(&uid);
         self.listed.insert(pod.uid, listed);
@@ -372,6 +391,22 @@ mod tests {
             panic!("it is listed")
         };
         assert!(state.deadline >= Some(now + Duration::from_secs(60)));
+    }
+
+    #[test]
+    fn a_running_pod_is_news_only_if_its_containers_change() {
+        let mut pods = Pods::default();
+        let mut update = |container: &str, label: &str| {
+            let status = json!({"containerID": container, "state": {"running": {}}});
+            let pod = json!({
+                "metadata": {"uid": "u", "labels": {"tick": label}},
+                "status": {"containerStatuses": [status]},
+            });
+            pods.update(serde_json::from_value(pod).unwrap(), SystemTime::now())
+        };
+        update("first", "1");
+        assert!(!update("first", "2"));
+        assert!(update("second", "2"));
     }
 
     #[test]

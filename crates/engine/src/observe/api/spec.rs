@@ -113,6 +113,15 @@ impl Handler {
 }
 
 impl Status {
+    pub fn running_ids(&self) -> Vec<String> {
+        self.container_statuses
+            .iter()
+            .chain(&self.init_container_statuses)
+            .filter(|status| status.state.running.is_some())
+            .map(|status| status.id.clone())
+            .collect()
+    }
+
     fn running(&self, name: &str) -> Option<String> {
         let mut all = self
             .container_statuses

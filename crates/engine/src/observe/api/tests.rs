@@ -205,7 +205,7 @@ async fn a_slow_api_server_gives_a_link_and_proves_absence() {
     let mut server = Server::start().await;
     let folder = tempfile::tempdir().unwrap();
     let cluster = server.cluster(&folder);
-    tokio::spawn(cluster.clone().watch(|| ()));
+    tokio::spawn(cluster.clone().watch(drop));
     let list = server.next().await;
     skip(Duration::from_secs(20)).await;
     list.list_one_pod().await;
@@ -260,7 +260,7 @@ async fn a_silent_watch_is_renewed_and_the_link_falls_if_that_is_not_answered() 
     let mut server = Server::start().await;
     let folder = tempfile::tempdir().unwrap();
     let cluster = server.cluster(&folder);
-    tokio::spawn(cluster.clone().watch(|| ()));
+    tokio::spawn(cluster.clone().watch(drop));
     server.next().await.list_one_pod().await;
     let mut silent = server.next().await;
     let added =
@@ -288,7 +288,7 @@ async fn an_odd_pod_does_not_end_the_watch() {
     let mut server = Server::start().await;
     let folder = tempfile::tempdir().unwrap();
     let cluster = server.cluster(&folder);
-    tokio::spawn(cluster.clone().watch(|| ()));
+    tokio::spawn(cluster.clone().watch(drop));
     server.next().await.list_one_pod().await;
     let mut watch = server.next().await;
     let mut answer = String::from("HTTP/1.1 200 -\r\n\r\n");

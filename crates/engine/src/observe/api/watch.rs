@@ -20,9 +20,15 @@ const WATCH_SECONDS: std::ops::Range<u32> = 200..290;
 /// The API server sends a bookmark every minute, so a watch that is silent for longer may have a dead connection.
 const LONGEST_SILENCE: Duration = Duration::from_secs(75);
 
+pub enum Change {
+    /// The pod with this UID has come nearer to its end, or has other containers, labels or annotations that matter.
+    Pod(String),
+    /// After a gap, in which any pod may have changed.
+    Connected,
+}
+
 impl Cluster {
-    /// Calls `news` whenever a pod's end comes nearer, or the API server is back.
-    pub async fn watch(self, news: impl Fn() + Sync) {
+    pub async fn watch(self, news: impl Fn(Change) + Sync) {
         let mut back_off = FIRST_BACK_OFF;
         let mut reported = None;
         loop {
@@ -47,7 +53,10 @@ impl Cluster {
         }
     }
 
-    async fn list_and_follow(&self, news: &(impl Fn() + Sync)) -> Result<std::convert::Infallible> {
+    async fn list_and_follow(
+        &self,
+        news: &(impl Fn(Change) + Sync),
+    ) -> Result<std::convert::Infallible> {
         let mut client = kube_client(&self.0.kubeconfig).await?;
         // From the API server's cache: a stale list can only make a pod look more alive than it is.
         let mut version = self
@@ -60,8 +69,11 @@ impl Cluster {
                 .fields(&self.selector())
                 .timeout(fastrand::u32(WATCH_SECONDS));
             let request = kube::core::Request::new(pods::URL).watch(&params, &version)?;
+            let was_down = self.error().is_some();
             self.set_link(Ok(client.clone()));
-            news();
+            if was_down {
+                news(Change::Connected);
+            }
             let events =
                 in_time(REQUEST_TIMEOUT, client.request_events::<SlimPod>(request)).await?;
             let mut events = Box::pin(events.context("watch pods")?);
@@ -72,14 +84,16 @@ impl Cluster {
                 match event.context("watch pods")? {
                     WatchEvent::Added(pod) | WatchEvent::Modified(pod) => {
                         version = pod.resource_version.clone().unwrap_or(version);
+                        let uid = pod.local_uid().to_owned();
                         if self.pods().update(pod, SystemTime::now()) {
-                            news();
+                            news(Change::Pod(uid));
                         }
                     }
                     WatchEvent::Deleted(pod) => {
                         version = pod.resource_version.clone().unwrap_or(version);
+                        let uid = pod.local_uid().to_owned();
                         self.pods().delete(pod, SystemTime::now());
-                        news();
+                        news(Change::Pod(uid));
                     }
                     WatchEvent::Bookmark(mark) => version = mark.metadata.resource_version,
                     WatchEvent::Error(status) => bail!("watch pods: {}", status.message),

@@ -16,6 +16,7 @@ use crate::kubelet::{self, Kubelet, dra, log, plugins};
 use crate::observe::api::Cluster;
 use crate::observe::node::reader::Reader;
 use crate::observe::state::stop_error_kind;
+use crate::observe::{Caller, Scope};
 use planner::model::{
     DeviceClaim, Doomed, FIRST_TURN, HOUSEKEEPING, Known, MountTable, Pod, PodRef, RuntimeError,
     Snapshot, Task, printable,
@@ -41,19 +42,21 @@ struct Word {
 }
 
 impl KubeletWord {
-    /// `sees_stops` is true for a proxy, which knows the runtime's errors at first hand.
     pub async fn add(
         &self,
         settings: &Settings,
         cluster: &Cluster,
         reader: &Reader,
-        sees_stops: bool,
+        scope: &Scope,
+        caller: Caller,
         snapshot: &mut Snapshot,
     ) {
+        // A proxy knows the runtime's errors at first hand.
+        let sees_stops = caller == Caller::Proxy;
         let late: Vec<_> = snapshot
             .pods
             .iter()
-            .filter(|pod| is_late(snapshot, pod))
+            .filter(|pod| scope.covers(pod) && is_late(snapshot, pod))
             .collect();
         if late.is_empty() {
             return;

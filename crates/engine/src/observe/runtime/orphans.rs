@@ -18,6 +18,9 @@ use planner::model::{MountTable, NodePath, Pod, Stray, StrayKind};
 const NETNS: &str = "/run/netns";
 const LEASES: &str = "/var/lib/cni/networks";
 
+/// When each orphaned netns file was first seen.
+pub type NetnsSeen = parking_lot::Mutex<HashMap<NodePath, SystemTime>>;
+
 pub struct Search<'a> {
     /// Anything newer than this may belong to a sandbox that the runtime's list came too early for.
     pub listed_at: SystemTime,

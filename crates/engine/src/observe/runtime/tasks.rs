@@ -10,7 +10,7 @@ use super::cni;
 use crate::cri::api::{Container, ContainerState, PodSandbox, PodSandboxState};
 use crate::kernel::mountinfo;
 use crate::observe::first_reads::Sources;
-use crate::observe::state::{Cache, KnownTask};
+use crate::observe::state::{KnownTask, PodStates};
 use crate::store::Note;
 use planner::model::{
     ApiPresence, InitProcess, Known, MountTable, Netns, NodePath, Pod, Snapshot, StopErrorKind,
@@ -21,7 +21,7 @@ use planner::model::{
 type CacheFiles = OnceCell<io::Result<Vec<PathBuf>>>;
 
 pub fn add_tasks(
-    cache: &Cache,
+    states: &PodStates,
     socket: &Path,
     snapshot: &Snapshot,
     sources: &Sources,
@@ -73,16 +73,11 @@ pub fn add_tasks(
             continue;
         };
         let is_sandbox = id == sandbox_id;
-        let mut known = cache
-            .memory()
-            .tasks
-            .get(id)
-            .cloned()
-            .unwrap_or_else(|| KnownTask {
-                uid: uid.into(),
-                sandbox: sandbox_id.clone(),
-                ..KnownTask::default()
-            });
+        let mut known = states.task(id).unwrap_or_else(|| KnownTask {
+            uid: uid.into(),
+            sandbox: sandbox_id.clone(),
+            ..KnownTask::default()
+        });
         let Note {
             netns: noted,
             mut stop,
@@ -106,14 +101,14 @@ pub fn add_tasks(
             ..Task::default()
         };
         if let Some(sandbox) = sandbox.filter(|_| is_sandbox) {
-            cache.remember_sandbox(sandbox);
+            states.remember_sandbox(sandbox);
         }
         let handler = sandbox.map_or("", |sandbox| &sandbox.runtime_handler);
         let read = || {
             finder.complete(&mut known.bundle, &task, handler)?;
             if is_sandbox {
                 add_network(
-                    cache,
+                    states,
                     &mut task,
                     &mut known,
                     noted,
@@ -135,13 +130,13 @@ pub fn add_tasks(
         task.shm = known.bundle.shm.clone();
         task.dead_since = known.dead_since;
         task.image_volumes = finder.image_volumes(id);
-        cache.memory().tasks.insert(id.clone(), known);
+        states.remember_task(id, known);
         pod.tasks.push(task);
     }
 }
 
 fn add_network(
-    cache: &Cache,
+    states: &PodStates,
     sandbox: &mut Task,
     known: &mut KnownTask,
     noted: Option<NodePath>,
@@ -150,7 +145,7 @@ fn add_network(
 ) -> io::Result<()> {
     let is_ending = sandbox.state == TaskState::Ended
         || sandbox.stop != Default::default()
-        || is_deleted(cache, &known.uid);
+        || is_deleted(states, &known.uid);
     let files = match is_ending.then(|| cache_files.get_or_init(cni::cache_files)) {
         Some(Ok(files)) => files.as_slice(),
         Some(Err(error)) => return Err(io::Error::other(error.to_string())),
@@ -162,7 +157,7 @@ fn add_network(
             .find_map(|attachment| attachment.netns),
         path => path,
     };
-    cache
+    states
         .notes
         .update(&sandbox.id, |note| note.netns.clone_from(&path));
     known.netns_mount = path
@@ -190,8 +185,8 @@ fn add_network(
     Ok(())
 }
 
-fn is_deleted(cache: &Cache, uid: &str) -> bool {
-    match cache.cluster.presence(uid).0 {
+fn is_deleted(states: &PodStates, uid: &str) -> bool {
+    match states.cluster.presence(uid).0 {
         ApiPresence::Listed(pod) => pod.deadline.is_some(),
         presence => matches!(presence, ApiPresence::Absent { .. }),
     }

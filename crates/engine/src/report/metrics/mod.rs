@@ -58,7 +58,7 @@ pub struct Series {
     causes: Mutex<BTreeMap<&'static str, (i64, Duration)>>,
     needs: Family<Labels<1>, Gauge>,
     observed_repairs: Family<Labels<1>, Counter>,
-    pub sweeps: Counter,
+    sweeps: Counter,
     last_sweep: Gauge<f64, AtomicU64>,
     repairs: Family<Labels<2>, Counter>,
     pub repairs_paused: Gauge,
@@ -171,11 +171,11 @@ impl Default for Metrics {
                 "observed_repairs",
                 "Repairs that were due, and not made for observe mode",
             ),
-            sweeps: add(to, "sweeps", "Passes over the whole node"),
+            sweeps: add(to, "sweeps", "Resyncs of the whole node"),
             last_sweep: add(
                 to,
                 "last_sweep_time_seconds",
-                "When the node was last swept or seen to be unchanged",
+                "When the node was last resynced",
             ),
             repairs: add(to, "repairs", "Repairs tried"),
             repairs_paused: add(
@@ -266,7 +266,7 @@ impl Metrics {
             .inc();
     }
 
-    /// The result of a sweep: each stuck pod's cause, and how long it has been stuck. Replaces the last result.
+    /// Each stuck pod's cause, and how long it has been stuck. Replaces the last result.
     pub fn set_stuck_pods(&self, pods: impl IntoIterator<Item = (&'static str, Duration)>) {
         let mut causes = self.causes.lock();
         for tally in causes.values_mut() {
@@ -285,6 +285,10 @@ impl Metrics {
                 .get_or_create(&[("cause", cause)])
                 .set(oldest.as_secs() as i64);
         }
+    }
+
+    pub fn swept(&self) {
+        self.sweeps.inc();
         self.last_sweep.set(now());
     }
 

@@ -1,7 +1,7 @@
 //! What the kubelet waits for that is no mount: hooks, devices, signals and lists.
 
 use super::*;
-use crate::faults::timing;
+use crate::faults::{schedule, warning};
 
 fn in_a_hook(event: HookEvent) -> Node {
     let mut node = Node::new();
@@ -177,12 +177,12 @@ fn a_kubelet_that_is_late_gets_its_turn_once_it_has_reported_the_end() {
         api(node.pod()).deadline = Some(ago(60));
         api(node.pod()).terminal_since = Some(ago(reported));
         let since_first_seen = Duration::from_secs(seen_for);
-        let progress = timing::Progress {
+        let progress = warning::Progress {
             is_backlogged: false,
             since_last_repair: None,
             since_first_seen,
         };
-        timing::is_worth_a_warning(now(), Some(&node.0.pods[0]), &node.plan()[0], progress)
+        warning::is_worth_a_warning(now(), Some(&node.0.pods[0]), &node.plan()[0], progress)
     };
     assert_eq!(
         [warns(10, 5), warns(0, 5), warns(10, 0)],
@@ -293,28 +293,35 @@ fn only_what_the_kubelet_would_collect_is_removed_and_only_when_it_cannot() {
     assert_eq!(collected(&[("a", Ended)], is_gone), ["0", "sandbox-a"]);
 }
 
+/// In seconds, for a pod that runs until `change`.
+fn next_reconcile(change: impl Fn(&mut Node), unchanged_for: u64) -> Option<f32> {
+    let mut node = Node::new();
+    add_container(node.pod());
+    api(node.pod()).deadline = None;
+    node.pod().tasks[0].dead_since = None;
+    change(&mut node);
+    let unchanged_for = Duration::from_secs(unchanged_for);
+    let at = schedule::next_reconcile(&node.0, &node.0.pods[0], &node.plan(), unchanged_for)?;
+    Some(at.duration_since(now()).unwrap().as_secs_f32())
+}
+
 #[test]
-fn a_node_is_calm_only_if_time_alone_can_bring_nothing_up() {
-    let is_calm = |change: fn(&mut Node)| {
-        let mut node = Node::new();
-        add_container(node.pod());
-        api(node.pod()).deadline = None;
-        node.pod().tasks[0].dead_since = None;
-        change(&mut node);
-        timing::is_calm(&node.0, &node.plan())
+fn a_pod_is_queued_only_while_something_is_expected_of_it() {
+    let ends_in = |seconds| {
+        move |node: &mut Node| api(node.pod()).deadline = Some(now() + Duration::from_secs(seconds))
     };
-    assert!(is_calm(|_| {}));
-    let changes: [fn(&mut Node); 8] = [
-        |node| api(node.pod()).deadline = Some(now() + Duration::from_secs(30)),
-        |node| node.pod().presence = ApiPresence::Unknown,
-        |node| node.pod().starting = true,
-        |node| node.pod().manifest_changed = Some(now()),
-        |node| node.pod().tasks[1].state = TaskState::Created,
-        |node| node.pod().tasks[1].init = Known::Failed("no".into()),
-        |node| node.pod().tasks[1].stop.asked = Some(now()),
-        |node| node.0.api_error = Some("down".into()),
-    ];
-    assert_eq!(changes.map(is_calm), [false; 8]);
+    assert_eq!(next_reconcile(|_| {}, 0), None);
+    assert_eq!(next_reconcile(ends_in(30), 0), Some(30.0));
+    assert_eq!(next_reconcile(ends_in(3600), 0), None);
+    let is_stopped = |node: &mut Node| node.pod().tasks[1].stop.asked = Some(now());
+    assert_eq!(next_reconcile(is_stopped, 0), Some(0.3));
+}
+
+#[test]
+fn a_stuck_pod_backs_off_while_nothing_changes() {
+    let is_stuck = |node: &mut Node| api(node.pod()).deadline = Some(ago(3600));
+    let waits = [0, 59, 60, 90, 3600].map(|unchanged| next_reconcile(is_stuck, unchanged));
+    assert_eq!(waits, [5.0, 5.0, 60.0, 90.0, 120.0].map(Some));
 }
 
 #[test]

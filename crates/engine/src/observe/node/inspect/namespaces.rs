@@ -6,7 +6,9 @@ use std::io;
 use super::Request;
 use crate::kernel::process::{self, Stat};
 use crate::kernel::{cgroup, mountinfo, worker};
-use planner::model::{Inspection, Mount, MountTable, Namespace, Process, with_their_slaves};
+use planner::model::{
+    Inspection, Mount, MountTable, Namespace, PodRef, Process, with_their_slaves,
+};
 
 pub struct Processes<'a> {
     /// Oldest first.
@@ -79,7 +81,7 @@ pub fn survey(
             && !others.contains_key(&inode)
             && let Some(mounts) = mountinfo::of(thread.pid)?
         {
-            let pod = processes.pod_of(process.pid)?;
+            let pod = processes.pod_of(process.pid)?.map(PodRef::unnamed);
             others.insert(
                 inode,
                 Namespace {
@@ -116,7 +118,7 @@ pub fn survey(
         namespace
             .pod
             .as_ref()
-            .is_some_and(|uid| owners.contains_key(uid.as_bytes()))
+            .is_some_and(|uid| owners.contains_key(uid.uid.as_bytes()))
     };
     let on_host = request
         .subjects

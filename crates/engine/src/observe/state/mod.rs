@@ -1,50 +1,51 @@
-//! What one pass leaves for the next, and what the proxy has seen of calls.
-//!
-//! It answers the quick questions on the path of every stop, which spare a healthy pod a whole pass. For those it reads
-//! a few of the runtime's files, and makes no call.
+//! The one owner of what the janitor remembers of each pod: facts whose sources vanish before the fault does, what the
+//! proxy has seen of calls, and what the last reconcile found. Only this module's methods change it.
 
-use std::collections::HashMap;
-use std::io;
+mod quick_checks;
+mod sightings;
+mod verdicts;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 
+use super::Caller;
 use super::api::{Cluster, Listed};
 use super::kubelet::origin::Source;
 use super::kubelet::unseen_start::UnseenStart;
 use super::runtime::bundles::Bundle;
 use super::runtime::calls::Calls;
-use super::runtime::cni;
+use crate::config::Settings;
 use crate::cri::api::PodSandbox;
 use crate::cri::{Failure, Status};
-use crate::kernel::{Dir, if_present};
 use crate::store::Notes;
 use planner::model::{
-    ApiPresence, DriverAnswer, HANDED_BACK, InitProcess, Labels, Mount, MountId, NodePath, OPT_OUT,
-    Origin, Pod, PodRef, PodRules, RuntimeError, StopErrorKind, StopRecord, TaskState, opts_out,
+    ApiPresence, DriverAnswer, HANDED_BACK, Labels, Mount, MountId, NodePath, OPT_OUT, Origin,
+    PendingCall, Pod, PodRef, PodRules, RuntimeError, StopErrorKind, StopRecord, TaskState,
+    opts_out,
 };
+use verdicts::LastReconcile;
 
-#[derive(derive_new::new)]
-pub struct Cache {
+pub struct PodStates {
     pub(super) cluster: Cluster,
     pub(super) notes: Notes,
-    #[new(default)]
     pub calls: Calls,
-    #[new(default)]
     memory: Mutex<Memory>,
 }
 
-/// Facts whose sources vanish before the fault does, and first sightings.
 #[derive(Default)]
-pub(super) struct Memory {
-    pub pods: HashMap<String, KnownPod>,
-    pub tasks: HashMap<String, KnownTask>,
-    pub stray_netns: HashMap<NodePath, SystemTime>,
+struct Memory {
+    /// By their UIDs.
+    pods: HashMap<String, KnownPod>,
+    reconciles: BTreeMap<String, LastReconcile>,
+    /// By their IDs.
+    tasks: HashMap<String, KnownTask>,
     /// The pods with a RunPodSandbox in flight, once for each call.
-    pub starting: Vec<String>,
-    /// Those of the last pass.
-    pub rules: PodRules,
+    starting: Vec<String>,
+    /// Those of the last reconcile.
+    rules: PodRules,
 }
 
 #[derive(Clone, Default)]
@@ -77,13 +78,54 @@ pub(super) struct KnownTask {
     pub netns_mount: Option<MountId>,
 }
 
-impl Cache {
-    pub(super) fn memory(&self) -> MutexGuard<'_, Memory> {
-        self.memory.lock()
+impl PodStates {
+    pub(super) fn new(settings: &Settings, caller: Caller) -> Self {
+        Self {
+            cluster: Cluster::new(settings),
+            notes: Notes::load(&settings.run_dir(), caller != Caller::Command),
+            calls: Calls::default(),
+            memory: Mutex::new(Memory {
+                rules: settings.policy.rules.clone(),
+                ..Memory::default()
+            }),
+        }
+    }
+
+    pub(super) fn set_rules(&self, rules: &PodRules) {
+        self.memory.lock().rules.clone_from(rules);
+    }
+
+    pub(super) fn uids(&self) -> Vec<String> {
+        self.memory.lock().pods.keys().cloned().collect()
+    }
+
+    pub(super) fn task(&self, id: &str) -> Option<KnownTask> {
+        self.memory.lock().tasks.get(id).cloned()
+    }
+
+    pub(super) fn remember_task(&self, id: &str, task: KnownTask) {
+        self.memory.lock().tasks.insert(id.into(), task);
+    }
+
+    /// Forgets the pods and tasks that a read of the whole node has not found.
+    pub(super) fn retain(&self, uids: &BTreeSet<String>, tasks: &BTreeSet<&String>) {
+        self.cluster.prune(uids);
+        let mut memory = self.memory.lock();
+        memory.pods.retain(|uid, _| uids.contains(uid));
+        memory.reconciles.retain(|uid, _| uids.contains(uid));
+        memory.tasks.retain(|id, _| tasks.contains(id));
+    }
+
+    pub(super) fn starting(&self) -> BTreeSet<String> {
+        self.memory.lock().starting.iter().cloned().collect()
+    }
+
+    pub fn lasting_calls(&self) -> Vec<PendingCall> {
+        self.calls.lasting(SystemTime::now())
     }
 
     pub(super) fn remember_sandbox(&self, sandbox: &PodSandbox) {
-        let mut memory = self.memory();
+        let mut memory = self.memory.lock();
         let known = memory.pods.entry(sandbox.uid().into()).or_default();
         let id = sandbox.metadata.clone().map(|it| PodRef {
             uid: it.uid,
@@ -127,7 +169,7 @@ impl Cache {
             ),
             false => self.cluster.presence(uid),
         };
-        let Memory { pods, rules, .. } = &mut *self.memory();
+        let Memory { pods, rules, .. } = &mut *self.memory.lock();
         let known = pods.entry(uid.into()).or_default();
         known.id.uid = uid.into();
         // Any tenant can make a mirror, so it must bear the name that the pod is known by.
@@ -159,54 +201,10 @@ impl Cache {
         )
     }
 
-    /// Whether the sandbox has a stacked netns, a corrupt CNI cache file or a dead container's rootfs, or may have.
-    pub fn needs_repair_before_stop(&self, sandbox: &str) -> bool {
-        let is_amiss = |KnownTask {
-                            bundle,
-                            netns_mount,
-                            ..
-                        }: &KnownTask| {
-            let is_layered =
-                |path| !mount_on(path).is_ok_and(|top| top.is_none() || top == *netns_mount);
-            bundle.netns.as_ref().is_some_and(is_layered)
-                || (bundle.init().is_ok_and(|init| init == InitProcess::Gone)
-                    && bundle.rootfs.as_ref().is_some_and(may_be_mounted))
-        };
-        let tasks = self.tasks_of(sandbox);
-        let corrupt = || cni::cache_files().and_then(|files| cni::corrupt(&files, sandbox, false));
-        tasks.is_empty()
-            || tasks.iter().any(is_amiss)
-            || !corrupt().is_ok_and(|files| files.is_empty())
-    }
-
-    /// Whether the sandbox's netns, its shm or a rootfs of its containers is still there, or may be.
-    pub fn has_leftovers(&self, sandbox: &str) -> bool {
-        let is_left = |KnownTask { bundle, .. }: &KnownTask| {
-            [&bundle.rootfs, &bundle.shm]
-                .into_iter()
-                .flatten()
-                .any(may_be_mounted)
-                || bundle
-                    .netns
-                    .as_ref()
-                    .is_some_and(|path| may_be_mounted(path) || path.symlink_metadata().is_ok())
-        };
-        let tasks = self.tasks_of(sandbox);
-        tasks.is_empty() || tasks.iter().any(is_left)
-    }
-
-    fn tasks_of(&self, sandbox: &str) -> Vec<KnownTask> {
-        self.memory()
-            .tasks
-            .values()
-            .filter(|task| task.sandbox == sandbox)
-            .cloned()
-            .collect()
-    }
-
     /// The UID of the sandbox's pod, as last seen.
     pub fn uid_of(&self, sandbox: &str) -> Option<String> {
-        self.memory()
+        self.memory
+            .lock()
             .tasks
             .get(sandbox)
             .map(|task| task.uid.clone())
@@ -214,7 +212,8 @@ impl Cache {
 
     /// Those that the pod had at the last pass.
     pub fn network_mounts(&self, uid: &str) -> Vec<Mount> {
-        self.memory()
+        self.memory
+            .lock()
             .pods
             .get(uid)
             .map(|known| known.network_mounts.clone())
@@ -239,23 +238,23 @@ impl Cache {
 
     /// Counts a RunPodSandbox as in flight, until [`Self::start_ended`].
     pub fn start_began(&self, uid: &str) {
-        self.memory().starting.push(uid.into());
+        self.memory.lock().starting.push(uid.into());
     }
 
     pub fn start_ended(&self, uid: &str) {
-        let starting = &mut self.memory().starting;
+        let starting = &mut self.memory.lock().starting;
         if let Some(index) = starting.iter().position(|each| each == uid) {
             starting.swap_remove(index);
         }
     }
 
     pub fn is_starting(&self, uid: &str) -> bool {
-        self.memory().starting.iter().any(|each| each == uid)
+        self.memory.lock().starting.iter().any(|each| each == uid)
     }
 
     /// For the next pass. `mount` is relative to the pod's folder.
     pub fn note_drivers_answer(&self, uid: &str, mount: &NodePath, answer: DriverAnswer) {
-        if let Some(known) = self.memory().pods.get_mut(uid) {
+        if let Some(known) = self.memory.lock().pods.get_mut(uid) {
             known
                 .drivers_answers
                 .insert(mount.clone(), (answer, SystemTime::now()));
@@ -314,16 +313,4 @@ pub(super) fn stop_error_kind(failure: Failure) -> Option<StopErrorKind> {
             StopErrorKind::Other
         }
     })
-}
-
-/// For a path of the runtime's. It spares the mount table, which takes milliseconds to read.
-fn mount_on(path: &NodePath) -> io::Result<Option<MountId>> {
-    Ok(
-        if_present(Dir::trusted_parent_of(path).and_then(|(parent, name)| parent.mount_on(name)))?
-            .flatten(),
-    )
-}
-
-fn may_be_mounted(path: &NodePath) -> bool {
-    !matches!(mount_on(path), Ok(None))
 }

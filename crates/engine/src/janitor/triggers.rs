@@ -1,0 +1,37 @@
+//! The events outside the janitor that put a pod in the work queue. The proxy's hooks and each repair add their own.
+//!
+//! They are only hints. If one is missed, the next resync finds the same.
+
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use super::policy::LivePolicy;
+use crate::observe::{Change, Observer};
+use crate::queue::{Key, WorkQueue};
+
+/// A signal 0 costs less than a microsecond, works on every kernel and runtime, and needs no descriptor.
+const EXIT_POLL: Duration = Duration::from_millis(500);
+
+pub async fn run(queue: &WorkQueue, observer: &Observer, policy: &LivePolicy) {
+    let api_server = observer.cluster().clone().watch(|change| match change {
+        Change::Pod(uid) => queue.add(Key::Pod(uid)),
+        Change::Connected => queue.add_all(),
+    });
+    // No call tells of a container that has died on a busy rootfs, or of a holder that has ended.
+    let exits = async {
+        loop {
+            sleep(EXIT_POLL).await;
+            for uid in observer.states().take_exits() {
+                queue.add(Key::Pod(uid));
+            }
+        }
+    };
+    let policies = async {
+        let mut policies = policy.subscribe();
+        while policies.changed().await.is_ok() {
+            queue.add_all();
+        }
+    };
+    tokio::join!(api_server, exits, policies);
+}
