@@ -52,7 +52,7 @@ fn run(command: &[&str]) -> Result<Run> {
     })
 }
 
-/// The look and the plan that the proxy's own sweeps make, at their most thorough. The best of five.
+/// The read and the plan that the proxy's own sweeps make, at their most thorough. The best of five.
 fn survey(janitor: &str) -> Result<Run> {
     let runs = (0..5).map(|_| run(&[janitor, "sweep", "--runtime-endpoint", runtime::SOCKET]));
     let best = runs

@@ -23,8 +23,8 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
             [layout.parked().bytes(), b"/", data].concat()
         );
         assert!(!data.contains(&b'/') && !data.contains(&0));
-        let home = layout.pod(&parked.uid).join(parked.relative());
-        let parts: Vec<_> = home
+        let origin = layout.pod(&parked.uid).join(parked.relative());
+        let parts: Vec<_> = origin
             .strip_prefix(&layout.pods)
             .unwrap()
             .components()
@@ -35,7 +35,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
                 .all(|part| matches!(part, Component::Normal(_)))
                 && matches!(parts.len(), 3 | 4)
         );
-        assert!(home.starts_with(Path::new("/k/pods").join(&parked.uid).join("volumes")));
+        assert!(origin.starts_with(Path::new("/k/pods").join(&parked.uid).join("volumes")));
     }
 });
 

@@ -157,7 +157,7 @@ impl Server {
     }
 }
 
-/// The signals that end this process's turn.
+/// The signals that end or replace this process.
 struct Stops {
     terminate: Signal,
     interrupt: Signal,

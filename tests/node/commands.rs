@@ -95,11 +95,11 @@ pub fn status_lists_a_stuck_pod_on_its_node_and_for_the_cluster(name: &str) {
     });
     // A workstation has no runtime and no kubelet.
     let from_afar = "status --all-nodes --runtime-endpoint /missing --kubelet-root /missing";
-    let has_the_janitors_word =
+    let has_the_janitors_diagnosis =
         |entry: &Value| entry["detail"].to_string().contains("Mend its controller");
     assert_eq!(
         await_entry(from_afar, "pods", |entry| is_named(entry)
-            && has_the_janitors_word(entry))["node"],
+            && has_the_janitors_diagnosis(entry))["node"],
         "node"
     );
     for arguments in ["status", from_afar] {

@@ -168,7 +168,7 @@ pub fn opted_out_pod_is_still_guarded(name: &str) {
 
 pub fn action_is_logged_before_it_is_done(name: &str) {
     let pod = busy_secret(name);
-    // runc freezes a cgroup for a moment to kill all in it, so a look may also plan a thaw.
+    // runc freezes a cgroup for a moment to kill all in it, so a reconcile may also plan a thaw.
     let is_its =
         |entry: &serde_json::Value| entry["pod"]["uid"] == pod.uid && entry["repair"] != "thaw";
     let entries = || janitor::action_log().into_iter().filter(is_its);

@@ -60,7 +60,7 @@ pub fn hosts_tmpfs_under_another(name: &str) {
     pod.await_gone();
 }
 
-/// The kubelet's own delete removes all of it, without a failed try and with no word from the janitor.
+/// The kubelet's own delete removes all of it, without a failed try and with no event from the janitor.
 pub fn healthy_scratch_is_deleted_at_once(name: &str) {
     let spec = Spec::empty_dir(name).with_volume("w", json!({"emptyDir": {"medium": "Memory"}}));
     let pod = spec.until_done().start();

@@ -153,7 +153,7 @@ pub fn a_dying_runtime_switches_nothing_off(name: &str) {
     pod.await_gone();
 }
 
-pub fn relays_when_no_look_succeeds(name: &str) {
+pub fn relays_when_no_reconcile_succeeds(name: &str) {
     janitor::start(&["--kubelet-root", "/missing"]);
     pod_starts_and_goes(name);
     assert!(node::log("janitor").contains("find the kubelet's root /missing"));

@@ -25,7 +25,7 @@ use crate::support::wait::until;
 use crate::support::{cli, cri, node};
 use crate::{drivers, untouched};
 
-const LOOK: &str = "sweep --patience 0s -o json";
+const DRY_RUN: &str = "sweep --patience 0s -o json";
 const SWEEP: &str = "sweep --apply --mode force --patience 0s -o json";
 
 /// Names calls so that they are the same in each run.
@@ -309,12 +309,12 @@ pub fn no_failed_call_leads_a_sweep_to_harm(name: &str) {
         pods[..3].iter().for_each(Pod::assert_unharmed);
     };
 
-    // A look costs a fifth of a whole sweep, so what fails in one is judged by the plan that follows from it.
+    // A dry run costs a fifth of a whole sweep, so what fails in one is judged by the plan that follows from it.
     let orphans = [Orphan::plant(name), Orphan::plant(name).parked()];
     until(
         "the folders of the two finished pods count as orphaned",
         || {
-            planned(&cli::run(LOOK))
+            planned(&cli::run(DRY_RUN))
                 .iter()
                 .filter(|repair| repair.contains("kubernetes.io~projected"))
                 .count()
@@ -322,8 +322,8 @@ pub fn no_failed_call_leads_a_sweep_to_harm(name: &str) {
         },
     );
     let mut sound_plan = BTreeSet::new();
-    let of_a_look = record(&injector, || {
-        sound_plan = planned(&injector.cover(|| cli::run(LOOK)))
+    let of_a_dry_run = record(&injector, || {
+        sound_plan = planned(&injector.cover(|| cli::run(DRY_RUN)))
     });
     assert!(
         sound_plan
@@ -331,8 +331,8 @@ pub fn no_failed_call_leads_a_sweep_to_harm(name: &str) {
             .any(|repair| repair.ends_with("after cutting propagation")),
         "{sound_plan:#?}"
     );
-    fail_in_turn(&injector, &of_a_look, |fault| {
-        let plan = planned(&fault.run(LOOK));
+    fail_in_turn(&injector, &of_a_dry_run, |fault| {
+        let plan = planned(&fault.run(DRY_RUN));
         let unsound: Vec<_> = plan.difference(&sound_plan).collect();
         assert!(
             unsound.is_empty(),
@@ -353,7 +353,7 @@ pub fn no_failed_call_leads_a_sweep_to_harm(name: &str) {
     let alone = |orphan: &Orphan| format!("{SWEEP} --pod {}", orphan.0.uid);
     let mut of_one_pod = BTreeSet::new();
     if std::env::var_os("CRI_JANITOR_TEST_APPLY_ALL").is_none() {
-        of_a_sweep.retain(|shape| !of_a_look.contains(shape));
+        of_a_sweep.retain(|shape| !of_a_dry_run.contains(shape));
         // A sweep of one pod is cheaper, and does for the calls that it makes too.
         Orphan::remove_all();
         let sweep = alone(&Orphan::plant(name));

@@ -266,7 +266,7 @@ fn main() -> ExitCode {
         Suite::new("stalls", relaying::serve_a_stalling_runtime)
             .together(scenarios![relaying::statuses_of_twenty_pods_hang])
             .in_turn(scenarios![
-                relaying::passes_do_not_pile_up_on_a_slow_runtime
+                relaying::reconciles_do_not_pile_up_on_a_slow_runtime
             ]),
         Suite::new("stock_runtime", stock::without_the_proxy)
             .slow()
@@ -308,7 +308,7 @@ fn main() -> ExitCode {
             guards::no_start_on_a_volume_that_a_repair_unmounted,
             guards::only_relays_in_a_mount_namespace_of_its_own,
             guards::a_dying_runtime_switches_nothing_off,
-            guards::relays_when_no_look_succeeds,
+            guards::relays_when_no_reconcile_succeeds,
             guards::many_namespaces_follow_the_hosts_mounts,
         ]),
         old_containerd("containerd_1_7", "--containerd 1.7", || {

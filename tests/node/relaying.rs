@@ -87,8 +87,8 @@ pub fn statuses_of_twenty_pods_hang(name: &str) {
     pods.iter().for_each(|pod| pod.await_restart(1));
 }
 
-/// The kubelet's collector removes many sandboxes in a row, and no call waits for its pass behind a slow runtime.
-pub fn passes_do_not_pile_up_on_a_slow_runtime(_: &str) {
+/// The kubelet's collector removes many sandboxes in a row, and no call waits for its reconcile behind a slow runtime.
+pub fn reconciles_do_not_pile_up_on_a_slow_runtime(_: &str) {
     node::stop("kubelet");
     stall::cycle(&[stall::Phase::Takes(1)]);
     for number in 0..30 {

@@ -303,7 +303,7 @@ fn retire(mut pod: Pod) -> Pod {
     retired
 }
 
-/// On a node where some pod is always starting, a stray shim is given five minutes. So shims are counted at rest.
+/// On a node where some pod is always starting, an orphaned shim is given five minutes. So shims are counted at rest.
 fn await_gone_but_for_its_shim(pod: &Pod) {
     until(&format!("{} leaves Terminating", pod.name), || {
         pod.object().is_none()

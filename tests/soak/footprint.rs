@@ -39,7 +39,7 @@ impl Footprint {
         }
     }
 
-    /// Waits for two looks that agree, since a sweep opens files for a moment.
+    /// Waits for two readings that agree, since a sweep opens files for a moment.
     pub fn at_rest() -> Self {
         eventually(|| {
             let first = Self::now();

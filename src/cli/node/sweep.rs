@@ -1,4 +1,4 @@
-//! `sweep`: one pass over the node or one pod.
+//! `sweep`: one reconcile of the node or one pod.
 
 use std::collections::HashMap;
 use std::process::ExitCode;
@@ -169,7 +169,7 @@ fn advance(bar: &ProgressBar, progress: &Progress) {
             bar.set_length(bar.position() + *due as u64);
         }
         Progress::Ended(ended) => bar.inc(ended.len() as u64),
-        Progress::Waiting => bar.set_message("Giving others a turn"),
+        Progress::Waiting => bar.set_message("Waiting for the kubelet or the runtime"),
     }
 }
 

@@ -27,7 +27,7 @@ fn cni_del_fails(name: &str) -> Pod {
         node::is_mounted(&pod.running().netns)
     });
     pod.requires(
-        "UNSAFE: volume unmounted before the kubelet's turn",
+        "UNSAFE: volume unmounted before the kubelet has tried",
         |pod| node::is_mounted(&pod.volume),
     );
     pod.requires("UNSAFE: address released before DEL", |pod| {

@@ -63,7 +63,7 @@ pub fn dra_driver_fails(name: &str) -> Pod {
     pod.blamed.extend([dra::NAME.into(), name.into()]);
     pod.cure = "rm -f /run/keep-$NAME".into();
     pod.requires(
-        "UNSAFE: volume unmounted before the kubelet's turn",
+        "UNSAFE: volume unmounted before the kubelet has tried",
         |pod| node::is_mounted(&pod.volume),
     );
     pod

@@ -1,5 +1,5 @@
 //! Asks a CSI driver to unpublish a volume, as the kubelet does. The call may be repeated at will, and its end is the
-//! only sign that the driver is done: a FUSE daemon can upload for minutes while its mount looks idle.
+//! only proof that the driver is done: a FUSE daemon can upload for minutes while its mount looks idle.
 
 use std::path::Path;
 use std::time::Duration;

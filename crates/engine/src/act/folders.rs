@@ -38,8 +38,8 @@ pub fn clear_flags(layout: &Layout, uid: &str) -> io::Result<bool> {
         .filter(|parked| parked.uid == uid);
     let pod_dirs = parked.map(|parked| (parked.path(layout), parked.relative()));
     let mut changed = false;
-    for (home, relative) in pod_dirs.chain([(layout.pod(uid), NodePath::default())]) {
-        pod_files::each(&home, &relative, |dir, name, file| {
+    for (pod_dir, relative) in pod_dirs.chain([(layout.pod(uid), NodePath::default())]) {
+        pod_files::each(&pod_dir, &relative, |dir, name, file| {
             let has_other_names = file
                 .metadata()
                 .map(|file| file.is_file() && file.nlink() > 1)?;

@@ -28,13 +28,13 @@ const LOCK_WAIT: Duration = Duration::from_secs(2);
 pub struct Job {
     pub layout: Layout,
     pub run_dir: PathBuf,
-    /// When the pass began that these actions come from.
+    /// When the reconcile began that these actions come from.
     pub observed: SystemTime,
-    pub orders: Vec<Order>,
+    pub pods: Vec<PodActions>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Order {
+pub struct PodActions {
     /// None for the node's own leftovers.
     pub pod: Option<PodRef>,
     pub actions: Vec<Action>,
@@ -42,14 +42,14 @@ pub struct Order {
 
 /// Replies once for each action. One that fails does not hold back the next.
 pub fn work(job: Job, reply: &mut dyn FnMut(Outcome)) {
-    for order in &job.orders {
-        let pod = order.pod.clone().unwrap_or_default();
-        let mut lock = order
+    for planned in &job.pods {
+        let pod = planned.pod.clone().unwrap_or_default();
+        let mut lock = planned
             .pod
             .as_ref()
             .map(|pod| PodLock::take(&job.run_dir, &pod.uid, LOCK_WAIT))
             .transpose();
-        for action in &order.actions {
+        for action in &planned.actions {
             reply(match &mut lock {
                 Ok(Some(lock)) if lock.is_starting || lock.changed_since(job.observed) => {
                     Outcome::Unneeded
@@ -106,7 +106,7 @@ fn perform(
         Action::Thaw(_, cgroups) => cgroup::thaw(cgroups),
         Action::Kill(_, cgroups, shims) => cgroup::kill(cgroups, shims),
         Action::EndHook(_, cgroups) => cgroup::kill(cgroups, &[]),
-        Action::KillStrayShim(_, shim) => kill_exactly(shim),
+        Action::KillOrphanedShim(_, shim) => kill_exactly(shim),
     }
 }
 

@@ -14,7 +14,7 @@ use super::{GateConfig, Message, aside};
 use crate::kernel::fanotify::{Answer, Event, Listener, Mark};
 use crate::kernel::{Dir, mountinfo, process};
 use crate::parking;
-use crate::store::{ActionLog, home, markers};
+use crate::store::{ActionLog, dirs, markers};
 use planner::model::{Exposure, Layout, NodePath, Outcome, exposures, is_scratch_plugin};
 
 /// What an event is about. It is told from the end of the path, since the kubelet may have its root under another name.
@@ -77,7 +77,7 @@ struct Folder<'a> {
 
 impl<'a> Folder<'a> {
     fn open(kubelet_root: &Path, Plugin { uid, name }: Plugin<'a>) -> io::Result<Self> {
-        let layout = home::layout(kubelet_root)?;
+        let layout = dirs::layout(kubelet_root)?;
         let pod = Dir::trusted(layout.pod(uid))?;
         let dir = Dir::trusted(pod.path().join("volumes").join(name))?;
         Ok(Self {

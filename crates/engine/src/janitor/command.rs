@@ -22,7 +22,7 @@ use planner::model::{ApiPresence, HOUSEKEEPING, Pod, PodRef, Verdict, printable}
 const API_WAIT: Duration = Duration::from_secs(15);
 /// How long a sweep of the whole node waits for a repair to fall due. One pod's waits for its patience.
 const SHORT_WAIT: Duration = Duration::from_millis(3500);
-const MOST_PASSES: usize = 500;
+const MOST_RECONCILES: usize = 500;
 /// How many folders of unlisted pods are taken at a time, which bounds the memory of a sweep.
 const PAGE: usize = 1000;
 
@@ -168,7 +168,7 @@ impl Command {
         }
     }
 
-    /// Makes pass after pass, since one repair uncovers the next. It returns what the last one still found.
+    /// Reconciles again and again, since one repair uncovers the next. It returns what the last one still found.
     pub async fn apply(
         &self,
         uid: Option<&str>,
@@ -184,11 +184,11 @@ impl Command {
         } else {
             self.observer.unlisted_folders().await?
         };
-        // The first page is left to the pass over the whole node.
+        // The first page is left to the reconcile of the whole node.
         for page in unlisted.chunks(PAGE).skip(1) {
             let scope = Scope {
                 pods: Selection::Pods(page.into()),
-                strays: false,
+                orphans: false,
                 ..scope(None)
             };
             // An engine of its own, which forgets them afterwards.
@@ -210,7 +210,7 @@ impl Command {
         mut progress: impl FnMut(Progress),
     ) -> Result<Plan> {
         let mut last_repair = None::<Instant>;
-        for _ in 0..MOST_PASSES {
+        for _ in 0..MOST_RECONCILES {
             let (plan, started) = self.engine.reconcile(scope.clone()).await?;
             if !started.jobs.is_empty() {
                 let due = plan
@@ -236,7 +236,9 @@ impl Command {
             progress(Progress::Waiting);
             sleep(wait.min(Duration::from_secs(1))).await;
         }
-        bail!("the node still changes after {MOST_PASSES} rounds; the action log has what was done")
+        bail!(
+            "the node still changes after {MOST_RECONCILES} rounds; the action log has what was done"
+        )
     }
 }
 
@@ -245,7 +247,7 @@ fn scope(uid: Option<&str>) -> Scope {
     Scope {
         pods,
         depth: Depth::Thorough,
-        strays: uid.is_none(),
+        orphans: uid.is_none(),
         api_wait: API_WAIT,
         ..Scope::default()
     }

@@ -101,7 +101,7 @@ impl Controller {
         }
         let has_api = self.observer.cluster().error().is_none();
         let mut scope = Scope {
-            strays: has_api,
+            orphans: has_api,
             api_wait: API_WAIT,
             ..Scope::default()
         };

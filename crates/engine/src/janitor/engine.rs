@@ -49,7 +49,7 @@ impl Engine {
         Ok((plan, started))
     }
 
-    /// The first half of a pass, which changes nothing.
+    /// The first half of a reconcile, which changes nothing.
     pub async fn plan(&self, scope: Scope) -> Result<Plan> {
         let mut snapshot = self.observer.observe(&scope, self.policy()).await?;
         snapshot

@@ -15,7 +15,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout};
 
 use super::limiter::{Admission, Limit, RepairLimiter};
-use crate::act::{Job, Order, collect, driver};
+use crate::act::{Job, PodActions, collect, driver};
 use crate::config::Settings;
 use crate::cri;
 use crate::kernel::{Role, Slot, Workers};
@@ -34,7 +34,7 @@ const SOONEST_RETRY: Duration = Duration::from_millis(500);
 const BACKLOG_RETRY: Duration = Duration::from_secs(3);
 /// Pods whose repairs cannot block share a worker, or thousands of old folders would need a process each.
 const BATCH: usize = 250;
-/// Past this many, batches grow instead: what finds no free worker needs another pass over every pod.
+/// Past this many, batches grow instead: what finds no free worker needs another reconcile of every pod.
 const MOST_BATCHES: usize = 8;
 
 /// The UIDs of the pods that have a job under way. None is the node.
@@ -117,7 +117,7 @@ impl Executor {
                 .iter()
                 .partition(|finding| finding.action().is_some_and(Action::is_guard));
             let moves = self.admit(&snapshot.policy, pod, &moves, &mut started);
-            // One that waits for its next try is no job, or a command would make pass after pass meanwhile.
+            // One that waits for its next try is no job, or a command would reconcile again and again meanwhile.
             if let Some(pod) = pod.filter(|_| !moves.findings.is_empty()) {
                 let attempts = self.parking.apply(snapshot, pod, moves).await;
                 let has_moved = any_done(&attempts);
@@ -259,14 +259,14 @@ impl Executor {
     ) -> Option<Running> {
         repairs.retain(|pod| !pod.findings.is_empty());
         repairs.first()?;
-        let order = |pod: &PodRepairs| Order {
+        let planned = |pod: &PodRepairs| PodActions {
             pod: pod.findings[0].0.pod.clone(),
             actions: pod.actions().cloned().collect(),
         };
-        let orders: Vec<_> = repairs.iter().map(order).collect();
-        let uids: HashSet<_> = orders
+        let by_pod: Vec<_> = repairs.iter().map(planned).collect();
+        let uids: HashSet<_> = by_pod
             .iter()
-            .map(|order| Some(order.pod.as_ref()?.uid.clone()))
+            .map(|planned| Some(planned.pod.as_ref()?.uid.clone()))
             .collect();
         self.busy.lock().extend(uids.iter().cloned());
         let busy = scopeguard::guard(self.busy.clone(), move |all| {
@@ -276,11 +276,11 @@ impl Executor {
             layout: snapshot.layout.clone(),
             run_dir: self.settings.run_dir(),
             observed: snapshot.now,
-            orders,
+            pods: by_pod,
         };
         let recorder = self.recorder.clone();
         Some(tokio::spawn(async move {
-            let count = job.orders.iter().map(|order| order.actions.len()).sum();
+            let count = job.pods.iter().map(|planned| planned.actions.len()).sum();
             let outcomes = match recorder.begin(&repairs).await {
                 Ok(()) => run_in_worker(slot, &job, count).await,
                 Err(error) => vec![Outcome::Failed(error.to_string()); count],
@@ -308,7 +308,7 @@ impl Executor {
         })
     }
 
-    /// The answer changes nothing by itself: the next pass decides what follows from it.
+    /// The answer changes nothing by itself: the next reconcile decides what follows from it.
     fn call_driver(&self, call: PodRepairs) -> Option<Running> {
         let Some(Action::AskDriver(finished, mount, volume)) = call.actions().next().cloned()
         else {

@@ -1,4 +1,4 @@
-//! A proxy makes no pass until the node's agent, if it has one, stands by.
+//! A proxy reconciles nothing until the node's agent, if it has one, stands by.
 
 use std::time::Duration;
 

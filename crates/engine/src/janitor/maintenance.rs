@@ -10,7 +10,7 @@ use crate::config::Settings;
 use crate::kernel::{blocking, heap, walk};
 use crate::observe::Selection;
 use crate::report::Metrics;
-use crate::store::{home, lock, parked, quarantine, vol_data};
+use crate::store::{dirs, lock, parked, quarantine, vol_data};
 use planner::model::{Mode, Snapshot};
 
 const MEASURE_INTERVAL: Duration = Duration::from_secs(5 * 60);
@@ -78,7 +78,7 @@ impl Done {
             known.contains(uid) || layout.pod(uid).exists()
         });
         if snapshot.policy.parks() {
-            let _ = home::prepare(layout);
+            let _ = dirs::prepare(layout);
         }
         let acts = snapshot.policy.mode != Mode::Observe || snapshot.policy.parks();
         if acts && (!self.has_action_log || settings.action_log().has_overflow()) {

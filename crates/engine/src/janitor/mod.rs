@@ -93,7 +93,7 @@ impl Janitor {
     }
 }
 
-/// For when the janitor cannot be trusted. It runs on the caller's thread, and makes no pass.
+/// For when the janitor cannot be trusted. It runs on the caller's thread, and reconciles nothing.
 pub fn parking_only(
     settings: &Settings,
     metrics: &Metrics,

@@ -10,7 +10,7 @@ use serde::Serialize;
 use crate::config::Settings;
 use crate::kernel::{Dir, mountinfo, walk};
 use crate::parking;
-use crate::store::{self, action_log, home, moves};
+use crate::store::{self, action_log, dirs, moves};
 use planner::model::{Cause, Layout, NodePath, PodRef, printable};
 
 /// For each item. Beyond this many files its size is a lower bound.
@@ -38,7 +38,7 @@ pub struct Item {
 }
 
 pub fn list(settings: &Settings) -> Result<Vec<Item>> {
-    let layout = home::layout(&settings.kubelet_root)?;
+    let layout = dirs::layout(&settings.kubelet_root)?;
     let mounts = mountinfo::of_volumes(&layout)?;
     let parked = store::parked::list(&layout)?
         .into_iter()
@@ -75,7 +75,7 @@ pub fn list(settings: &Settings) -> Result<Vec<Item>> {
 
 /// Returns where the item now is.
 pub fn restore(settings: &Settings, id: &str, to: Option<&Path>) -> Result<NodePath> {
-    let layout = home::layout(&settings.kubelet_root)?;
+    let layout = dirs::layout(&settings.kubelet_root)?;
     let to = to.map(|to| destination(&layout, to)).transpose()?;
     let restored = match store::parked::list(&layout)?
         .iter()
@@ -94,7 +94,7 @@ pub fn restore(settings: &Settings, id: &str, to: Option<&Path>) -> Result<NodeP
 
 /// Hands the item to the kubelet, which deletes it.
 pub fn discard(settings: &Settings, id: &str) -> Result<()> {
-    let layout = home::layout(&settings.kubelet_root)?;
+    let layout = dirs::layout(&settings.kubelet_root)?;
     if let Some(parked) = store::parked::list(&layout)?
         .iter()
         .find(|parked| parked.id() == id)

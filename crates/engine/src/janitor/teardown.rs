@@ -1,4 +1,4 @@
-//! The repairs around the calls that end a pod. Each is a few passes over that one pod.
+//! The repairs around the calls that end a pod. Each is a few reconciles of that one pod.
 //!
 //! Safety rule 10: the call goes on whether a repair ends, panics or hangs.
 
@@ -22,7 +22,7 @@ const HOLD: Duration = Duration::from_secs(5);
 const HOLD_FOR_A_HUNG_VOLUME: Duration = Duration::from_secs(90);
 /// Most stops have ended by then.
 const USUAL_STOP: Duration = Duration::from_millis(300);
-const MOST_PASSES: usize = 20;
+const MOST_RECONCILES: usize = 20;
 
 #[derive(derive_new::new)]
 pub struct TeardownRepairs {
@@ -165,7 +165,7 @@ impl TeardownRepairs {
         let _ = timeout(HOLD_FOR_A_HUNG_VOLUME, self.runtime.spawn(work)).await;
     }
 
-    /// `is_needed` reads a few files, which spares a healthy pod a whole pass.
+    /// `is_needed` reads a few files, which spares a healthy pod a whole reconcile.
     async fn repair_if(&self, sandbox: &str, is_needed: fn(&PodStates, &str) -> bool) {
         let states = self.states().clone();
         let id = sandbox.to_owned();
@@ -190,7 +190,7 @@ impl TeardownRepairs {
             .await;
     }
 
-    /// Behind a slow runtime it does not wait at all, since every pass would add that delay to a healthy pod's call.
+    /// Behind a slow runtime it does not wait at all, since every reconcile would add that delay to a healthy pod's call.
     async fn hold(&self, work: impl Future<Output = ()> + Send + 'static) {
         let work = self.runtime.spawn(work);
         tokio::select! {
@@ -200,9 +200,9 @@ impl TeardownRepairs {
     }
 }
 
-/// Makes passes over the task's pod until nothing more is due.
+/// Reconciles the task's pod until nothing more is due.
 async fn repair_pod(engine: &Engine, recorder: &Recorder, task: &str, depth: Depth) {
-    for _ in 0..MOST_PASSES {
+    for _ in 0..MOST_RECONCILES {
         let scope = Scope {
             pods: Selection::PodOfTask(task.into()),
             depth,

@@ -159,8 +159,7 @@ impl Dir {
         let proc = Self::trusted("/proc")?;
         let place =
             |dir: &Self| nix::Result::Ok((mount_id(&proc, dir.as_fd())?, fstat(dir)?.st_dev));
-        Ok(place(self).doing("look at", &self.path)?
-            == place(other).doing("look at", &other.path)?)
+        Ok(place(self).doing("stat", &self.path)? == place(other).doing("stat", &other.path)?)
     }
 
     /// Makes an empty file, which takes no block of the disk. It replaces nothing.

@@ -189,7 +189,7 @@ fn path(mut field: &[u8]) -> NodePath {
 pub fn exists(mounts: &MountTable, path: &Path) -> io::Result<bool> {
     Ok(mounts.is_mount_point(path)
         || super::if_present(path.symlink_metadata())
-            .doing("look at", NodePath::from(path))?
+            .doing("stat", NodePath::from(path))?
             .is_some())
 }
 

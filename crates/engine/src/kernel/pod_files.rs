@@ -8,14 +8,14 @@ use super::walk::{Next, walk};
 use super::{Dir, Kind, if_present};
 use planner::model::{NodePath, PathKind};
 
-/// Calls `visit` with each such file or folder in `home`, and `home` itself, until it returns false. `relative` is
-/// where `home` belongs in the pod's folder. What lies under a persistent volume's mount point is not scratch.
+/// Calls `visit` with each such file or folder in `pod_dir`, and `pod_dir` itself, until it returns false. `relative` is
+/// where `pod_dir` belongs in the pod's folder. What lies under a persistent volume's mount point is not scratch.
 pub fn each(
-    home: &NodePath,
+    pod_dir: &NodePath,
     relative: &NodePath,
     mut visit: impl FnMut(&Dir, &OsStr, File) -> io::Result<bool>,
 ) -> io::Result<()> {
-    let (Some(parent), Some(name)) = (home.parent(), home.file_name()) else {
+    let (Some(parent), Some(name)) = (pod_dir.parent(), pod_dir.file_name()) else {
         return Ok(());
     };
     let Some(parent) = if_present(Dir::trusted(parent))? else {
@@ -33,7 +33,7 @@ pub fn each(
         let place = || {
             PathKind::of(
                 &relative
-                    .join(dir.path().strip_prefix(home).unwrap_or(home))
+                    .join(dir.path().strip_prefix(pod_dir).unwrap_or(pod_dir))
                     .join(&entry.name),
             )
         };

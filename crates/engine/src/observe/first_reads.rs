@@ -1,4 +1,4 @@
-//! The first reads of a pass: the notes, the pods' folders and the runtime's lists, and from them the pods in scope.
+//! The first reads of a reconcile: the notes, the pods' folders and the runtime's lists, and from them the pods in scope.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;
@@ -18,7 +18,7 @@ use crate::store::{self, notes::Note};
 use planner::model::{ApiPresence, Layout, Parked, STORE, is_plain_name};
 
 /// What was read before the mount table, in this order: each may only be older than the next.
-pub struct Sources {
+pub struct FirstReads {
     pub scope: Scope,
     pub notes: HashMap<String, Note>,
     pub starting: BTreeSet<String>,
@@ -28,7 +28,7 @@ pub struct Sources {
     pub uids: BTreeSet<String>,
 }
 
-impl Sources {
+impl FirstReads {
     pub async fn read(
         scope: &Scope,
         layout: &Layout,

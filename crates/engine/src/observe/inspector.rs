@@ -1,4 +1,4 @@
-//! The costly part of a pass, for pods that are overdue: who holds their mounts, what other namespaces have of them,
+//! The costly part of a reconcile, for pods that are overdue: who holds their mounts, what other namespaces have of them,
 //! and what does not answer. Whatever could block runs in a worker.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -16,7 +16,7 @@ use super::scope::{Depth, Scope, Selection};
 use super::state::PodStates;
 use crate::kernel::{Role, Workers};
 use planner::model::{
-    Doomed, HOUSEKEEPING, Inspection, Known, Layout, Mode, Mount, Parked, Pod, PodRef, Shim,
+    GraceExpired, HOUSEKEEPING, Inspection, Known, Layout, Mode, Mount, Parked, Pod, PodRef, Shim,
     Snapshot, Task, VolumeKind, needs_inspection_from,
 };
 
@@ -119,7 +119,7 @@ impl Inspector<'_> {
                     .chain(pod.parked.iter().map(Parked::name))
                     .chain([pod.id.uid.clone()])
                     .collect(),
-                is_doomed: Doomed::check(snapshot, pod).is_some(),
+                is_grace_expired: GraceExpired::check(snapshot, pod).is_some(),
                 mounts: snapshot
                     .mounts
                     .in_trees(snapshot.all_trees(pod))
@@ -134,7 +134,7 @@ impl Inspector<'_> {
             });
         }
         let subject = fastrand::u64(..).to_string();
-        // Many pods that stop at once each bring a pass, and most inspections take milliseconds.
+        // Many pods that stop at once each bring a reconcile, and most inspections take milliseconds.
         let deadline = Instant::now() + INSPECTION_TIME;
         let slot = loop {
             match self.workers.slot(Role::Inspect, &subject) {
@@ -172,7 +172,8 @@ impl Inspector<'_> {
 
     /// Each shim with the indices of its pod and task. One that is not found is never called hung.
     async fn shims(&self, snapshot: &Snapshot, troubled: &[usize]) -> Vec<(usize, usize, Shim)> {
-        let is_stopping = |pod: &Pod| Doomed::check(snapshot, pod).is_some() || pod.is_stop_asked();
+        let is_stopping =
+            |pod: &Pod| GraceExpired::check(snapshot, pod).is_some() || pod.is_stop_asked();
         let pods = troubled
             .iter()
             .map(|index| (*index, &snapshot.pods[*index]))
@@ -286,7 +287,7 @@ impl Inspector<'_> {
             .map(|pod| {
                 (
                     pod.id.uid.clone(),
-                    Doomed::time(&pod).filter(|_| !is_spared(&pod)),
+                    GraceExpired::time(&pod).filter(|_| !is_spared(&pod)),
                 )
             })
             .collect()

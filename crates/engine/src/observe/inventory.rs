@@ -1,11 +1,11 @@
-//! The cheap part of a pass: joins the runtime's lists with the mount table, the cgroups and the pods' folders.
+//! The cheap part of a reconcile: joins the runtime's lists with the mount table, the cgroups and the pods' folders.
 //!
 //! It enters no mount and starts no worker, so it cannot hang on a pod.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
-use super::first_reads::Sources;
+use super::first_reads::FirstReads;
 use super::kubelet::origin::Manifests;
 use super::node::{binds, cgroups, folder};
 use super::runtime::{orphans, tasks};
@@ -21,11 +21,11 @@ use planner::model::{
 pub fn take(
     states: &PodStates,
     settings: &Settings,
-    sources: &Sources,
+    reads: &FirstReads,
     netns_seen: &orphans::NetnsSeen,
     snapshot: &mut Snapshot,
 ) -> io::Result<()> {
-    let scope = &sources.scope;
+    let scope = &reads.scope;
     snapshot.mounts = mountinfo::own()?;
     snapshot.guarded_since = gate::armed_since(&settings.run_dir());
     snapshot.aliases = aliases(&snapshot.layout, &snapshot.mounts);
@@ -33,26 +33,26 @@ pub fn take(
         states,
         settings,
         snapshot,
-        sources,
+        reads,
         scope.depth == Depth::Thorough,
     );
-    if scope.strays {
+    if scope.orphans {
         let search = orphans::Search {
             listed_at: snapshot.now,
             runtime_socket: &settings.runtime_socket,
             pods: &snapshot.pods,
-            notes: &sources.notes,
+            notes: &reads.notes,
             mounts: &snapshot.mounts,
             earlier: std::mem::take(&mut netns_seen.lock()),
         };
-        let strays = search.run();
-        *netns_seen.lock() = strays
+        let orphans = search.run();
+        *netns_seen.lock() = orphans
             .as_deref()
             .map_or(search.earlier, orphans::netns_times);
-        snapshot.strays = strays.into();
+        snapshot.orphans = orphans.into();
     }
     if scope.pods == Selection::Node {
-        prune(states, snapshot, sources);
+        prune(states, snapshot, reads);
     }
     Ok(())
 }
@@ -62,26 +62,20 @@ fn add_pods(
     states: &PodStates,
     settings: &Settings,
     snapshot: &mut Snapshot,
-    sources: &Sources,
+    reads: &FirstReads,
     thorough: bool,
 ) {
-    let mut pods: BTreeMap<_, _> = sources
+    let mut pods: BTreeMap<_, _> = reads
         .uids
         .iter()
         .map(|uid| (uid.as_str(), Pod::default()))
         .collect();
-    for parked in &sources.parked {
+    for parked in &reads.parked {
         if let Some(pod) = pods.get_mut(parked.uid.as_str()) {
             pod.parked.push(parked.clone());
         }
     }
-    tasks::add_tasks(
-        states,
-        &settings.runtime_socket,
-        snapshot,
-        sources,
-        &mut pods,
-    );
+    tasks::add_tasks(states, &settings.runtime_socket, snapshot, reads, &mut pods);
     let manifests = Manifests::new(&snapshot.layout.root, &settings.node_name);
     for (uid, pod) in &mut pods {
         let (presence, known) = states.identify(uid);
@@ -91,7 +85,7 @@ fn add_pods(
         pod.presence = presence;
         pod.opted_out = known.opted_out;
         pod.may_force = known.may_force;
-        pod.starting = sources.starting.contains(*uid);
+        pod.starting = reads.starting.contains(*uid);
         pod.finished_since = known.finished_since;
     }
     binds::add(&snapshot.layout, &snapshot.mounts, &mut pods);
@@ -135,15 +129,15 @@ fn is_notable(pod: &Pod, mounts: &MountTable) -> bool {
         || pod.tasks.iter().any(is_odd)
 }
 
-fn prune(states: &PodStates, snapshot: &Snapshot, sources: &Sources) {
+fn prune(states: &PodStates, snapshot: &Snapshot, reads: &FirstReads) {
     let listed: BTreeSet<_> = snapshot
         .pods
         .iter()
         .flat_map(|pod| &pod.tasks)
         .map(|task| &task.id)
         .collect();
-    states.retain(&sources.uids, &listed);
-    for (id, note) in sources.notes.iter().filter(|(id, _)| !listed.contains(id)) {
+    states.retain(&reads.uids, &listed);
+    for (id, note) in reads.notes.iter().filter(|(id, _)| !listed.contains(id)) {
         if !note
             .netns
             .as_ref()

@@ -21,11 +21,11 @@ use serde::{Deserialize, Serialize};
 use crate::config::Settings;
 use crate::cri;
 use crate::kernel::Workers;
-use crate::store::{ProxyStatus, home};
+use crate::store::{ProxyStatus, dirs};
 pub use api::{Change, Cluster};
-use first_reads::Sources;
+use first_reads::FirstReads;
 use inspector::Inspector;
-use kubelet::reports::KubeletWord;
+use kubelet::reports::KubeletReports;
 pub use node::inspect;
 use node::prober::Prober;
 use node::reader::Reader;
@@ -48,7 +48,7 @@ pub enum Caller {
 pub struct Observer {
     settings: Arc<Settings>,
     caller: Caller,
-    kubelet: KubeletWord,
+    kubelet: KubeletReports,
     states: Arc<PodStates>,
     runtime: RuntimeClient,
     prober: Prober,
@@ -68,7 +68,7 @@ impl Observer {
         };
         Self {
             caller,
-            kubelet: KubeletWord::default(),
+            kubelet: KubeletReports::default(),
             states: Arc::new(PodStates::new(&settings, caller)),
             runtime: RuntimeClient::new(socket, client),
             prober: Prober::new(workers.clone()),
@@ -139,7 +139,7 @@ impl Observer {
         let listed = HashSet::<String>::from_iter(self.cluster().listed());
         let mut folders = self
             .reader
-            .run(move || first_reads::pod_folders(&home::layout(&root)?))
+            .run(move || first_reads::pod_folders(&dirs::layout(&root)?))
             .await?;
         folders.retain(|uid| !listed.contains(uid));
         Ok(folders)
@@ -149,11 +149,11 @@ impl Observer {
         let now = SystemTime::now();
         let root = self.settings.kubelet_root.clone();
         self.states.set_rules(&policy.rules);
-        let layout = self.reader.run(move || home::layout(&root)).await?;
-        let mut sources =
-            Sources::read(scope, &layout, &self.states, &self.runtime, &self.reader).await?;
+        let layout = self.reader.run(move || dirs::layout(&root)).await?;
+        let mut reads =
+            FirstReads::read(scope, &layout, &self.states, &self.runtime, &self.reader).await?;
         if !scope.api_wait.is_zero() {
-            let pods = sources
+            let pods = reads
                 .uids
                 .iter()
                 .filter(|uid| !uid.contains(HANDED_BACK))
@@ -166,21 +166,21 @@ impl Observer {
             };
             self.cluster().settle(&pods, since, scope.api_wait).await;
         }
-        sources
+        reads
             .recover_netns_paths(&self.states, &self.runtime, &self.reader)
             .await;
         let mut snapshot = Snapshot {
             api_error: self.cluster().error(),
             node_name: self.settings.node_name.clone(),
-            runtime: sources.lists.runtime,
+            runtime: reads.lists.runtime,
             // A command has not watched the runtime, and one slow list of its own says little.
             runtime_unhealthy_at: self
                 .runtime
                 .unhealthy_at()
                 .filter(|_| self.caller != Caller::Command),
             sees_no_calls: self.caller == Caller::Agent,
-            largest_list: sources.lists.largest,
-            list_overflow: sources.lists.overflow.clone(),
+            largest_list: reads.lists.largest,
+            list_overflow: reads.lists.overflow.clone(),
             ..Snapshot::new(now, policy, layout)
         };
         let states = self.states.clone();
@@ -188,7 +188,7 @@ impl Observer {
         let netns_seen = self.netns_seen.clone();
         self.reader
             .run(move || {
-                inventory::take(&states, &settings, &sources, &netns_seen, &mut snapshot)
+                inventory::take(&states, &settings, &reads, &netns_seen, &mut snapshot)
                     .map(|()| snapshot)
             })
             .await
@@ -232,7 +232,7 @@ impl Observer {
         }
     }
 
-    /// Whether a network volume that the pod had at the last pass does not answer. It makes no call to the runtime.
+    /// Whether a network volume that the pod had at the last reconcile does not answer. It makes no call to the runtime.
     pub async fn has_a_hung_network_volume(&self, uid: &str) -> bool {
         self.prober
             .is_any_hung(uid, &self.states.network_mounts(uid))

@@ -1,4 +1,4 @@
-//! Which pods a pass is about, and how closely it looks at them.
+//! Which pods a reconcile is about, and how closely it inspects them.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -11,8 +11,8 @@ pub struct Scope {
     pub pods: Selection,
     pub depth: Depth,
     /// Also the netns files, leases and shims that belong to no sandbox.
-    pub strays: bool,
-    /// How long to wait for the API server's word on pods that it has not mentioned.
+    pub orphans: bool,
+    /// How long to wait for the API server's answer about pods that it has not mentioned.
     pub api_wait: Duration,
     /// The UIDs of pods that are in the inventory, since the node's own faults depend on them, but get no plan.
     pub except: HashSet<String>,
@@ -30,7 +30,7 @@ pub enum Selection {
     Node,
     /// By its UID. It is inspected even if it is healthy.
     Pod(String),
-    /// By their UIDs. They are treated as in a pass over the node.
+    /// By their UIDs. They are treated as in a reconcile of the node.
     Pods(Arc<[String]>),
     /// By the ID of one of its sandboxes or containers, during a call about that one.
     PodOfTask(String),
@@ -40,7 +40,7 @@ pub enum Selection {
 pub enum Depth {
     /// No worker searches for holders or probes a mount. That is enough to find a pod by its name.
     Inventory,
-    /// Pods are inspected once the kubelet and the runtime have had their turn.
+    /// Pods are inspected once the kubelet and the runtime have had time to clean up.
     #[default]
     Overdue,
     /// Every pod with anything dead or terminating is inspected at once, which also finds copies in other namespaces.

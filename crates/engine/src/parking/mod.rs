@@ -6,7 +6,7 @@
 //! | The gate holds the kubelet's delete | `delete` | That volume is parked for good |
 //! | The proxy has stopped a sandbox | `stop` | Its pod's exposed volumes are parked |
 //! | The proxy makes a sandbox or container | `start` | What a stop has parked is put back |
-//! | A pass finds one of those missed | [`Parking::apply`] | The same |
+//! | A reconcile finds one of those missed | [`Parking::apply`] | The same |
 //! | An operator restores or uninstalls | `offline` | What the kubelet still expects is put back |
 //!
 //! `volume` has the renames, and `placeholder` what is left in a volume's place. Parking needs neither the API server
@@ -36,7 +36,7 @@ use crate::kernel::{Dir, blocking, if_present, mountinfo};
 use crate::observe::Observer;
 use crate::queue::{Key, WorkQueue};
 use crate::report::{Attempt, EventTarget, PodRepairs, Recorder};
-use crate::store::{PodLock, gate, home, markers};
+use crate::store::{PodLock, dirs, gate, markers};
 pub use delete::at_delete;
 pub use placeholder::remove_old as remove_old_placeholders;
 use planner::faults::{exposed, judge};
@@ -93,7 +93,7 @@ struct Locked<'a> {
 }
 
 impl Parking {
-    /// Carries out a pass's findings for one pod, unless the pod has started or changed since its snapshot.
+    /// Carries out a reconcile's findings for one pod, unless the pod has started or changed since its snapshot.
     pub async fn apply(&self, snapshot: &Snapshot, pod: &Pod, repairs: PodRepairs) -> Vec<Attempt> {
         let mut lock = self.lock(&pod.id.uid).await;
         if self.is_starting(&pod.id.uid, &lock)
@@ -224,7 +224,7 @@ impl Parking {
     /// None on a node whose kubelet has never run.
     async fn layout(&self) -> io::Result<Option<Layout>> {
         let root = self.settings.kubelet_root.clone();
-        blocking(move || if_present(home::layout(&root))).await
+        blocking(move || if_present(dirs::layout(&root))).await
     }
 
     async fn lock(&self, uid: &str) -> Option<PodLock> {

@@ -9,7 +9,7 @@ use super::{placeholder, volume};
 use crate::config::Settings;
 use crate::kernel::{Dir, if_present};
 use crate::store::action_log::Item;
-use crate::store::{Entry, PodLock, home, markers, moves, parked};
+use crate::store::{Entry, PodLock, dirs, markers, moves, parked};
 use planner::faults::exposed;
 use planner::model::{Cause, Layout, NodePath, Outcome, Parked, Pod};
 
@@ -83,7 +83,7 @@ fn by_hand(
 /// Puts back the parked volumes that the kubelet still expects, and returns their paths. Any
 /// other stays parked: back in its pod's folder, a restarted kubelet would delete through its mounts.
 pub fn put_back_expected(settings: &Settings) -> Result<Vec<NodePath>> {
-    let Some(layout) = if_present(home::layout(&settings.kubelet_root))? else {
+    let Some(layout) = if_present(dirs::layout(&settings.kubelet_root))? else {
         return Ok(Vec::new());
     };
     let mut restored = Vec::new();
@@ -102,10 +102,10 @@ fn is_expected_back(layout: &Layout, parked: &Parked) -> Result<bool> {
 /// For a node that no proxy serves any more: removes the janitor's folder beside the pods, as far as nothing is kept
 /// in it.
 pub fn retire(settings: &Settings) -> Result<()> {
-    let Some(layout) = if_present(home::layout(&settings.kubelet_root))? else {
+    let Some(layout) = if_present(dirs::layout(&settings.kubelet_root))? else {
         return Ok(());
     };
-    Ok(home::remove(&layout)?)
+    Ok(dirs::remove(&layout)?)
 }
 
 fn put_back(settings: &Settings, layout: &Layout, parked: &Parked) -> Result<bool> {

@@ -12,7 +12,7 @@ use crate::cri::Status;
 use crate::cri::api::{PodSandbox, PodSandboxState};
 use crate::hooks::Answer;
 use crate::kernel::{blocking, mountinfo};
-use crate::store::home;
+use crate::store::dirs;
 use planner::model::{
     Layout, ParkProof, Pod, PodRef, Stopped, Task, TaskState, exposures, printable,
 };
@@ -50,8 +50,8 @@ async fn has_nothing_exposed(parking: &Parking, sandbox: &str) -> bool {
         return false;
     };
     let root = parking.settings.kubelet_root.clone();
-    let look = move || {
-        let layout = home::layout(&root)?;
+    let check = move || {
+        let layout = dirs::layout(&root)?;
         Ok(exposures(
             &mountinfo::of_folders(&layout, &[&layout.pod(&uid)])?,
             &layout,
@@ -59,7 +59,7 @@ async fn has_nothing_exposed(parking: &Parking, sandbox: &str) -> bool {
         )
         .is_empty())
     };
-    blocking(look).await.unwrap_or(false)
+    blocking(check).await.unwrap_or(false)
 }
 
 async fn park_its_pod(parking: Arc<Parking>, sandbox: String) -> Result<()> {

@@ -37,7 +37,7 @@ fn move_out_of_pod(
     kind: ParkedAs,
 ) -> io::Result<Parked> {
     // Only a missing volume may read as nothing to do.
-    let parking_dir = store::home::create(layout, &layout.parked()).map_err(io::Error::other)?;
+    let parking_dir = store::dirs::create(layout, &layout.parked()).map_err(io::Error::other)?;
     let origin = NodePath::from(uid).join("volumes").join(folder);
     let time = SystemTime::now()
         .duration_since(UNIX_EPOCH)
@@ -49,8 +49,14 @@ fn move_out_of_pod(
         kind,
         origin: folder.clone(),
     };
-    let (home, volume) = Dir::trusted(&layout.pods)?.parent_of(&origin)?;
-    rename(&home, volume, &parking_dir, OsStr::new(&parked.name())).map(|()| parked)
+    let (plugin_dir, volume) = Dir::trusted(&layout.pods)?.parent_of(&origin)?;
+    rename(
+        &plugin_dir,
+        volume,
+        &parking_dir,
+        OsStr::new(&parked.name()),
+    )
+    .map(|()| parked)
 }
 
 pub fn put_back(layout: &Layout, pod: &PodRef, parked: &Parked) -> io::Result<bool> {
@@ -136,13 +142,13 @@ impl PutBack<'_> {
             .parent()
             .zip(place.file_name())
             .ok_or(ErrorKind::InvalidInput)?;
-        let home = Dir::trusted(&self.layout.pods)?.create(parent)?;
+        let plugin_dir = Dir::trusted(&self.layout.pods)?.create(parent)?;
         // The kubelet or a host agent may make the folder anew at any moment.
         let mut tries = 0;
         loop {
-            match rename(from, name, &home, volume) {
+            match rename(from, name, &plugin_dir, volume) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists && tries < 100 => {
-                    if_present(self.make_way(&home, volume, origin))?;
+                    if_present(self.make_way(&plugin_dir, volume, origin))?;
                     tries += 1;
                 }
                 renamed => return renamed,
@@ -150,24 +156,24 @@ impl PutBack<'_> {
         }
     }
 
-    fn make_way(&self, home: &Dir, name: &OsStr, origin: &NodePath) -> io::Result<()> {
-        match home.try_open(name)? {
+    fn make_way(&self, plugin_dir: &Dir, name: &OsStr, origin: &NodePath) -> io::Result<()> {
+        match plugin_dir.try_open(name)? {
             Some(plugin) if origin.as_os_str() == EMPTY_DIR => {
                 placeholder::remove_old(&plugin, |_| true)?
             }
             Some(_) => {}
-            None => placeholder::remove_old(home, |entry| entry == name)?,
+            None => placeholder::remove_old(plugin_dir, |entry| entry == name)?,
         }
-        if home.remove_empty(name).is_ok() || !home.has(name)? {
+        if plugin_dir.remove_empty(name).is_ok() || !plugin_dir.has(name)? {
             return Ok(());
         }
         // Files in a new emptyDir were meant for the parked one. Anything else is the kubelet's, and holds secrets.
         let has_mounts =
-            mountinfo::of_volumes(self.layout)?.has_any_within(&home.path().join(name));
+            mountinfo::of_volumes(self.layout)?.has_any_within(&plugin_dir.path().join(name));
         match origin.starts_with(EMPTY_DIR) && !has_mounts {
             true => {
-                let id = ItemId::new(SystemTime::now(), &home.path().join(name));
-                move_to_quarantine(self.layout, self.pod, home, name, &id)?;
+                let id = ItemId::new(SystemTime::now(), &plugin_dir.path().join(name));
+                move_to_quarantine(self.layout, self.pod, plugin_dir, name, &id)?;
                 tracing::warn!(pod = %self.pod, "files that took the place of a parked volume are in quarantine, as item {id}");
                 Ok(())
             }

@@ -79,7 +79,7 @@ impl End {
     }
 }
 
-enum Source {
+enum Remainder {
     /// With the budget of the client that it belongs to.
     Arriving(RecvStream, Arc<Semaphore>),
     Ended(End),
@@ -102,7 +102,7 @@ pub struct Body {
     held: VecDeque<Bytes>,
     /// The charge for `held`, while the body is not whole.
     permit: Option<OwnedSemaphorePermit>,
-    source: Source,
+    remainder: Remainder,
     watchers: Vec<Box<dyn Watcher>>,
 }
 
@@ -115,7 +115,7 @@ impl Body {
         Self {
             held: VecDeque::new(),
             permit: None,
-            source: Source::Arriving(stream, budget),
+            remainder: Remainder::Arriving(stream, budget),
             watchers: Vec::new(),
         }
     }
@@ -129,7 +129,7 @@ impl Body {
         Self {
             held,
             permit: None,
-            source: Source::Ended(end),
+            remainder: Remainder::Ended(end),
             watchers: Vec::new(),
         }
     }
@@ -140,10 +140,10 @@ impl Body {
 
     /// The end, if it has arrived and no bytes stand before it.
     pub(super) fn bare_end(&self) -> Option<&End> {
-        match &self.source {
+        match &self.remainder {
             _ if !self.held.is_empty() => None,
-            Source::Arriving(stream, _) => stream.is_end_stream().then_some(&End::Plain),
-            Source::Ended(end) => Some(end),
+            Remainder::Arriving(stream, _) => stream.is_end_stream().then_some(&End::Plain),
+            Remainder::Ended(end) => Some(end),
         }
     }
 
@@ -170,20 +170,20 @@ impl Body {
                 _permit: permit,
             }));
         }
-        let Source::Ended(end) = &self.source else {
+        let Remainder::Ended(end) = &self.remainder else {
             return None;
         };
         Some((self.held.front().cloned().unwrap_or_default(), end))
     }
 
     fn hold(&mut self, chunk: Bytes) {
-        let Source::Arriving(_, budget) = &self.source else {
+        let Remainder::Arriving(_, budget) = &self.remainder else {
             return;
         };
         let Ok(permit) = budget.clone().try_acquire_many_owned(chunk.len() as u32) else {
             self.held.clear();
             self.permit = None;
-            self.source = Source::Ended(End::OverBudget);
+            self.remainder = Remainder::Ended(End::OverBudget);
             return;
         };
         match &mut self.permit {
@@ -226,7 +226,7 @@ impl Body {
 
     /// Takes the end of a body that has no bytes left, and tells the watchers.
     pub(super) fn finish(self) -> End {
-        let end = if let Source::Ended(end) = self.source {
+        let end = if let Remainder::Ended(end) = self.remainder {
             end
         } else {
             End::Plain
@@ -251,8 +251,8 @@ impl Body {
     }
 
     fn poll_arrival(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
-        while let Source::Arriving(stream, _) = &mut self.source {
-            self.source = Source::Ended(match ready!(stream.poll_data(cx)) {
+        while let Remainder::Arriving(stream, _) = &mut self.remainder {
+            self.remainder = Remainder::Ended(match ready!(stream.poll_data(cx)) {
                 Some(Ok(chunk)) if chunk.is_empty() => continue,
                 Some(Ok(chunk)) => {
                     // This fails only for a stream that is closed and needs no more room.

@@ -1,4 +1,4 @@
-//! The node condition `TeardownStuck`. It is derived from each pass, so it is true again after any restart.
+//! The node condition `TeardownStuck`. It is derived from each reconcile, so it is true again after any restart.
 
 use std::time::Duration;
 
@@ -23,7 +23,7 @@ pub enum State {
     Unknown(String),
 }
 
-/// Writes each new state. Until the first pass there is none, and the condition stays as it was.
+/// Writes each new state. Until the first reconcile there is none, and the condition stays as it was.
 pub async fn keep(node_name: String, mut link: Link, mut state: watch::Receiver<Option<State>>) {
     loop {
         let Some(client) = super::client(&mut link).await else {

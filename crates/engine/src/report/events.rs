@@ -58,8 +58,8 @@ impl Queue {
         let Ok(place) = self.1.clone().try_acquire_owned() else {
             return;
         };
-        let turn = self.0.clone().lock_owned();
-        tokio::spawn(async move { (write(&mut *turn.await, event).await, place) });
+        let writer = self.0.clone().lock_owned();
+        tokio::spawn(async move { (write(&mut *writer.await, event).await, place) });
     }
 
     pub async fn drained(&self) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 /// Longer than a sweep that waits out each of its deadlines.
-const SWEEPER_HANGS_AFTER: Duration = Duration::from_secs(10 * 60);
+const CONTROLLER_HANGS_AFTER: Duration = Duration::from_secs(10 * 60);
 
 /// The state of the gate that holds the kubelet's deletes.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -30,10 +30,10 @@ impl Health {
         self.last_sweep = Some((Instant::now(), outcome));
     }
 
-    /// Only a restart helps a sweeper that hangs. None helps a runtime or an API server that is down.
+    /// Only a restart helps a controller that hangs. None helps a runtime or an API server that is down.
     pub fn live(&self) -> Result<(), String> {
         match self.last_sweep {
-            Some((ended, _)) if ended.elapsed() > SWEEPER_HANGS_AFTER => {
+            Some((ended, _)) if ended.elapsed() > CONTROLLER_HANGS_AFTER => {
                 Err("its sweeps have stopped".into())
             }
             _ => Ok(()),
@@ -69,7 +69,7 @@ mod tests {
         assert_eq!(health.ready(), Err("it cannot sweep: no runtime".into()));
         assert_eq!(health.live(), Ok(()));
         health.swept(Ok(()));
-        tokio::time::advance(SWEEPER_HANGS_AFTER * 2).await;
+        tokio::time::advance(CONTROLLER_HANGS_AFTER * 2).await;
         assert!(health.live().is_err() && health.ready().is_err());
     }
 }

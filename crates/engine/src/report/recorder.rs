@@ -63,7 +63,7 @@ pub struct Recorder {
     possible_losses: Sightings,
 }
 
-/// Lets a finding count once, however many passes make it.
+/// Lets a finding count once, however many reconciles make it.
 #[derive(Default)]
 struct Sightings(Mutex<HashMap<FindingKey, Instant>>);
 
@@ -110,7 +110,7 @@ impl Recorder {
         }
     }
 
-    /// Tells of a finding that nothing is being done about. It may be called at every pass.
+    /// Tells of a finding that nothing is being done about. It may be called at every reconcile.
     pub fn unrepaired(&self, target: &EventTarget, finding: &Finding) {
         if let Some(action) = finding
             .action()

@@ -3,9 +3,9 @@
 
 pub mod action_log;
 pub mod agent;
+pub mod dirs;
 pub mod files;
 pub mod gate;
-pub mod home;
 pub mod install;
 pub mod lock;
 pub mod markers;

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
 use std::process::Command;
 
-use super::{home, quarantine};
+use super::{dirs, quarantine};
 use crate::kernel::{Dir, IoContext, flags, mountinfo, project};
 use planner::model::{HANDED_BACK, ItemId, Layout, NodePath, PodRef, printable};
 
@@ -68,7 +68,7 @@ pub fn hand_back(layout: &Layout, uid: &str, scratch: &NodePath) -> io::Result<b
         return Ok(false);
     }
     // A level down, so that no name which the pod chose is taken for part of a pod's folder.
-    let bin = home::new_folder(
+    let bin = dirs::new_folder(
         layout,
         &pods,
         format!("{uid}{HANDED_BACK}{:08x}", fastrand::u32(..)).as_ref(),

@@ -30,7 +30,7 @@ pub struct Item {
 /// Makes the folder and the record for a new item. The item exists once its [`DATA`] does.
 pub fn prepare(layout: &Layout, pod: &PodRef, origin: NodePath, id: &ItemId) -> io::Result<Dir> {
     let time = jiff::Timestamp::now();
-    let item = super::home::create(layout, &layout.quarantine().join(id.to_string()))?;
+    let item = super::dirs::create(layout, &layout.quarantine().join(id.to_string()))?;
     item.write(
         RECORD,
         &super::encode(&Record {

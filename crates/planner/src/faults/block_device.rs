@@ -33,7 +33,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
                 format!("The block device at {path} {what}"),
             )
         };
-        // Until its turn is over, a loop device is only the kubelet's own lock on the device.
+        // Until the kubelet has tried, a loop device is only the kubelet's own lock on the device.
         if holders
             .iter()
             .any(|holder| holder.pid != 0 || (is_late && absent.is_none()))

@@ -1,7 +1,9 @@
 //! Processes in uninterruptible sleep, and what they wait for. No signal ends one, so there is no repair.
 
 use super::{Fault, advice, first_few};
-use crate::model::{Blocked, Cause, Doomed, Finding, Inspected, Mount, Pod, Process, Snapshot};
+use crate::model::{
+    Blocked, Cause, Finding, GraceExpired, Inspected, Mount, Pod, Process, Snapshot,
+};
 
 /// The pod's own, each as a clause.
 pub fn own(snapshot: &Snapshot, pod: &Pod) -> Vec<String> {
@@ -62,7 +64,7 @@ fn judge(
     clauses: Vec<String>,
     blocked: Vec<&Blocked>,
 ) -> Option<Finding> {
-    Doomed::check(snapshot, pod).filter(|_| !clauses.is_empty())?;
+    GraceExpired::check(snapshot, pod).filter(|_| !clauses.is_empty())?;
     let Some(writer) = blocked.iter().find(|blocked| blocked.is_frozen_out) else {
         let fault = Fault::new(Some(pod), Cause::BlockedTask, None, first_few(clauses));
         return Some(

@@ -2,7 +2,7 @@
 
 use super::{Fault, advice};
 use crate::model::{
-    Action, Cause, FIRST_TURN, Finding, Finished, Inspected, Pod, Snapshot, VOL_DATA, Volume,
+    Action, Cause, Finding, Finished, Inspected, Pod, Snapshot, UNMOUNT_TRIES, VOL_DATA, Volume,
     VolumeKind, printable,
 };
 
@@ -59,7 +59,7 @@ fn judge(snapshot: &Snapshot, pod: &Pod, volume: &Volume, finished: &Finished) -
         (Some(_), _) => None,
         (None, Some(saved)) => {
             // The kubelet removes the mount point and then this file, just before their folder.
-            let wait = if csi.has_mount_point { FIRST_TURN } else { snapshot.policy.patience.max(FIRST_TURN) };
+            let wait = if csi.has_mount_point { UNMOUNT_TRIES } else { snapshot.policy.patience.max(UNMOUNT_TRIES) };
             let action = Action::RestoreVolData(finished.clone(), volume.relative.clone(), saved.clone());
             Some(fault.act(action, finished.since() + wait))
         }

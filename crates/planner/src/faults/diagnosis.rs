@@ -5,8 +5,8 @@ use serde::Serialize;
 
 use super::first_few;
 use crate::model::{
-    Action, ApiPresence, Cause, Doomed, Finding, Finished, Inspected, Known, Mode, Mount, Origin,
-    Pod, Snapshot, TaskState, Verdict, exposures,
+    Action, ApiPresence, Cause, Finding, Finished, GraceExpired, Inspected, Known, Mode, Mount,
+    Origin, Pod, Snapshot, TaskState, Verdict, exposures,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -51,7 +51,7 @@ impl Stage {
             Self::StillStarting
         } else if containers_run
             && pod.deadline().is_some()
-            && Doomed::check(snapshot, pod).is_none()
+            && GraceExpired::check(snapshot, pod).is_none()
         {
             Self::GracePeriod
         } else if containers_run {
@@ -190,7 +190,7 @@ impl Need {
                 finding.cause,
                 Cause::BlockedTask | Cause::RuntimeError | Cause::ParkedVolume
             );
-            finding.cause.is_kubelets_turn() || follows && finding.verdict == Verdict::Manual
+            finding.cause.awaits_kubelet() || follows && finding.verdict == Verdict::Manual
         };
         let need =
             |finding: &Finding| match (finding.verdict, finding.action().map(Action::least_mode)) {

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{Fault, advice};
 use crate::model::{
-    Action, Cause, DriverAnswer, FIRST_TURN, Finding, Finished, Health, Mount, Origin, PathKind,
-    Pod, Snapshot, VolumeKind, printable,
+    Action, Cause, DriverAnswer, Finding, Finished, Health, Mount, Origin, PathKind, Pod, Snapshot,
+    UNMOUNT_TRIES, VolumeKind, printable,
 };
 
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(30);
@@ -94,7 +94,7 @@ pub fn claim(
         );
         return Some(fault.act(
             ask,
-            finished.since() + snapshot.policy.patience.max(FIRST_TURN),
+            finished.since() + snapshot.policy.patience.max(UNMOUNT_TRIES),
         ));
     };
     let why = match answer {

@@ -1,7 +1,7 @@
 //! A frozen cgroup, whose processes take no signal.
 
 use super::Fault;
-use crate::model::{Action, Cause, Doomed, Finding, Origin, Pod, Snapshot};
+use crate::model::{Action, Cause, Finding, GraceExpired, Origin, Pod, Snapshot};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let cgroups = pod
@@ -22,8 +22,8 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
         first,
         format!("The cgroup {first} is frozen"),
     );
-    vec![match Doomed::check(snapshot, pod) {
-        Some(doomed) => fault.act(Action::Thaw(doomed, frozen), snapshot.now),
+    vec![match GraceExpired::check(snapshot, pod) {
+        Some(expired) => fault.act(Action::Thaw(expired, frozen), snapshot.now),
         None if pod.origin == Origin::Api => fault.manual(
             "Someone may have paused it on purpose. It may be thawed once the pod is deleted and its grace \
              period is over",

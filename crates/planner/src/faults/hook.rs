@@ -3,12 +3,13 @@
 
 use super::{Fault, advice};
 use crate::model::{
-    Action, ApiPresence, Cause, Doomed, Finding, Hook, HookEvent, HookHandler, Pod, Snapshot, Task,
-    TaskState,
+    Action, ApiPresence, Cause, Finding, GraceExpired, Hook, HookEvent, HookHandler, Pod, Snapshot,
+    Task, TaskState,
 };
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Option<Finding> {
-    let (ApiPresence::Listed(api), Some(doomed)) = (&pod.presence, Doomed::check(snapshot, pod))
+    let (ApiPresence::Listed(api), Some(expired)) =
+        (&pod.presence, GraceExpired::check(snapshot, pod))
     else {
         return None;
     };
@@ -46,8 +47,8 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Option<Finding> {
     );
     Some(
         if ends_with_the_container && task.pid().is_some() && !cgroups.is_empty() {
-            let not_before = doomed.since() + snapshot.policy.patience;
-            fault.act(Action::EndHook(doomed, cgroups), not_before)
+            let not_before = expired.since() + snapshot.policy.patience;
+            fault.act(Action::EndHook(expired, cgroups), not_before)
         } else {
             fault.by_hand(advice::restart_kubelet(
                 snapshot,

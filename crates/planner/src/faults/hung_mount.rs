@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use super::{Fault, advice, first_few};
 use crate::model::{
-    AbortPlan, Action, Cause, Doomed, Finding, Finished, Health, Holder, Inspected, Mount,
+    AbortPlan, Action, Cause, Finding, Finished, GraceExpired, Health, Holder, Inspected, Mount,
     Namespace, NamespaceRef, Pod, PodRef, Process, Snapshot,
 };
 
@@ -64,7 +64,7 @@ fn judge(
     };
     let skipped = snapshot.skipped_pods.iter().filter(is_a_user);
     let fault = Fault::at(pod, Cause::HungMount, &mount.point, detail).vetoed_by(skipped);
-    match (others, Doomed::check(snapshot, pod)) {
+    match (others, GraceExpired::check(snapshot, pod)) {
         (None, _) => fault.manual("Its other users are not known. Revive its daemon or server"),
         (Some(others), _) if !others.places.is_empty() => {
             fault.manual("An abort would break its other users. Revive its daemon or server")
@@ -75,9 +75,9 @@ fn judge(
         )),
         (Some(_), None) => fault
             .manual("Revive its daemon or server. It can be aborted once the pod is deleted and past its grace period"),
-        (Some(others), Some(doomed)) => {
-            let not_before = others.doomed_at.into_iter().fold(doomed.since(), Ord::max) + snapshot.policy.patience;
-            fault.act(Action::Abort(doomed, aborting(snapshot, pod, namespace, mount)), not_before)
+        (Some(others), Some(expired)) => {
+            let not_before = others.expired_at.into_iter().fold(expired.since(), Ord::max) + snapshot.policy.patience;
+            fault.act(Action::Abort(expired, aborting(snapshot, pod, namespace, mount)), not_before)
         }
     }
 }
@@ -122,7 +122,7 @@ struct Others<'a> {
     /// The UIDs of the pods that those places and holders belong to.
     pods: HashSet<&'a str>,
     /// Pods that are deleted too are no reason to hold back, once their own patience is over.
-    doomed_at: Vec<SystemTime>,
+    expired_at: Vec<SystemTime>,
 }
 
 impl<'a> Others<'a> {
@@ -130,7 +130,7 @@ impl<'a> Others<'a> {
         let pod = seen.pod;
         let mut points = BTreeSet::new();
         let mut others = Self::default();
-        let doomed_at = |uid: &str| {
+        let expired_at = |uid: &str| {
             seen.snapshot
                 .terminating_users
                 .get(uid)
@@ -153,9 +153,9 @@ impl<'a> Others<'a> {
                 if let Some(time) = inside
                     .into_iter()
                     .chain(other.pod_uids())
-                    .find_map(doomed_at)
+                    .find_map(expired_at)
                 {
-                    others.doomed_at.push(time);
+                    others.expired_at.push(time);
                     continue;
                 }
                 others
@@ -173,10 +173,10 @@ impl<'a> Others<'a> {
             match holder
                 .pod
                 .as_ref()
-                .map(|its| (its.uid == pod.id.uid, doomed_at(&its.uid)))
+                .map(|its| (its.uid == pod.id.uid, expired_at(&its.uid)))
             {
                 Some((true, _)) => {}
-                Some((_, Some(time))) => others.doomed_at.push(time),
+                Some((_, Some(time))) => others.expired_at.push(time),
                 _ => {
                     others
                         .pods

@@ -2,8 +2,8 @@
 
 use super::{Fault, first_few};
 use crate::model::{
-    Action, Cause, Dead, Doomed, Finding, HOUSEKEEPING, InitProcess, Known, Pod, Process, Snapshot,
-    StopErrorKind, Task,
+    Action, Cause, Dead, Finding, GraceExpired, HOUSEKEEPING, InitProcess, Known, Pod, Process,
+    Snapshot, StopErrorKind, Task,
 };
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
@@ -19,17 +19,17 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
         .iter()
         .any(|task| task.shim.is_some() && task.init == Known::Is(InitProcess::Invisible));
     let is_unread = pod.tasks.iter().any(|task| task.init.get().is_none());
-    vec![match Doomed::check(snapshot, pod) {
+    vec![match GraceExpired::check(snapshot, pod) {
         _ if in_a_vm => fault.manual("The pod's processes are not visible on the host. End its VM, then the shim"),
         _ if is_unread => fault.manual("It stays until all of the pod's processes can be accounted for"),
         None => fault.manual("Do not kill only the shim: a second copy of each container could start. Delete the pod"),
-        Some(doomed) => {
+        Some(expired) => {
             // A shim whose container has only just died may yet end it.
             let refused = pod.tasks.iter().filter(|task| task.failed_on(StopErrorKind::Signal).is_some());
-            let turns = refused.filter_map(|task| Some(task.dead_since? + HOUSEKEEPING));
-            let not_before = turns.fold(doomed.since() + snapshot.policy.patience, Ord::max);
+            let retries = refused.filter_map(|task| Some(task.dead_since? + HOUSEKEEPING));
+            let not_before = retries.fold(expired.since() + snapshot.policy.patience, Ord::max);
             let cgroups = cgroups.all.iter().map(|cgroup| cgroup.path.clone()).collect();
-            fault.act(Action::Kill(doomed, cgroups, shims), not_before)
+            fault.act(Action::Kill(expired, cgroups, shims), not_before)
         }
     }]
 }

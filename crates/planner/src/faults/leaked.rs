@@ -7,8 +7,8 @@ use super::tree::Tree;
 use super::volume_mounts::of_a_finished_pod;
 use super::{Fault, driver};
 use crate::model::{
-    Action, Cause, Dead, FIRST_TURN, Finding, Finished, Inspected, LeakProof, Mount, NodePath, Pod,
-    Released, Snapshot, Task,
+    Action, Cause, Dead, Finding, Finished, Inspected, LeakProof, Mount, NodePath, Pod, Released,
+    Snapshot, Task, UNMOUNT_TRIES,
 };
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
@@ -74,7 +74,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
                 Fault::at(pod, Cause::LeakedMount, &base.point, detail).held_by(&tree.holders());
             findings.push(fault.act(
                 Action::UnmountLeaked(proof, plan.unmounts),
-                since + FIRST_TURN,
+                since + UNMOUNT_TRIES,
             ));
         }
         findings.extend(plan.obstacles);

@@ -3,10 +3,11 @@
 //! The kubelet would kill it, but only once the volumes are unmounted; and while it runs, no volume may be repaired.
 
 use super::{Fault, first_few};
-use crate::model::{Action, Cause, Doomed, Finding, Pod, Process, Snapshot, TaskState};
+use crate::model::{Action, Cause, Finding, GraceExpired, Pod, Process, Snapshot, TaskState};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
-    let (Some(doomed), Some(cgroups)) = (Doomed::check(snapshot, pod), pod.cgroups.get()) else {
+    let (Some(expired), Some(cgroups)) = (GraceExpired::check(snapshot, pod), pod.cgroups.get())
+    else {
         return Vec::new();
     };
     let has_ended = pod
@@ -22,12 +23,12 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
         "The runtime has ended every container, but the pod's cgroup still holds {}",
         first_few(lost)
     );
-    let not_before = doomed.since() + snapshot.policy.patience;
+    let not_before = expired.since() + snapshot.policy.patience;
     let cgroups = cgroups
         .all
         .iter()
         .map(|cgroup| cgroup.path.clone())
         .collect();
-    let action = Action::Kill(doomed, cgroups, Vec::new());
+    let action = Action::Kill(expired, cgroups, Vec::new());
     vec![Fault::new(Some(pod), Cause::LostProcess, None, detail).act(action, not_before)]
 }

@@ -20,7 +20,8 @@ mod large_list;
 mod leaked;
 mod lost_process;
 mod netns;
-mod orphan;
+mod orphaned_folder;
+mod orphans;
 mod pending;
 mod propagated;
 mod propagation;
@@ -29,7 +30,6 @@ mod runtime_mounts;
 pub mod schedule;
 mod scratch;
 mod signal;
-mod strays;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -67,13 +67,13 @@ const POD_FAULTS: [fn(&Snapshot, &Pod) -> Vec<Finding>; 22] = [
     underlying_files::find,
     csi::find,
     scratch::find,
-    orphan::find,
+    orphaned_folder::find,
     read_only::find,
     unreadable::find,
 ];
 
 const NODE_FAULTS: [fn(&Snapshot) -> Vec<Finding>; 4] = [
-    strays::find,
+    orphans::find,
     growth::find,
     large_list::find_on_node,
     unreadable::find_on_node,

@@ -7,8 +7,8 @@ use super::advice::{self, Advice, kubelets_last_error};
 use super::diagnosis::Stage;
 use super::{Fault, blocked, first_few, hook};
 use crate::model::{
-    ApiPresence, Cause, Doomed, Finding, Finished, Known, PendingCall, Pod, STOP_RETRY, Snapshot,
-    Task, TaskState, UNMOUNT_RETRY, VolumeKind, is_plain_word, printable,
+    ApiPresence, Cause, Finding, Finished, GraceExpired, Known, PendingCall, Pod, STOP_RETRY,
+    Snapshot, Task, TaskState, UNMOUNT_RETRY, VolumeKind, is_plain_word, printable,
 };
 
 /// `known` are the pod's other findings: only what they leave unexplained is added.
@@ -99,7 +99,7 @@ fn unstopped(snapshot: &Snapshot, pod: &Pod) -> Option<Finding> {
             .is_some_and(|asked| asked + task.stop.grace < snapshot.now)
     };
     let is_overdue =
-        Doomed::check(snapshot, pod).is_some() && Finished::check(snapshot, pod).is_none();
+        GraceExpired::check(snapshot, pod).is_some() && Finished::check(snapshot, pod).is_none();
     let (cause, detail) =
         if let Some((task, error)) = failed.filter(|(_, error)| !error.kind.is_a_plugins()) {
             (

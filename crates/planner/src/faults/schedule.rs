@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
 
 use crate::model::{
-    Cause, Doomed, Finding, HOUSEKEEPING, HUNG_LASTS, Pod, Remedy, Snapshot, Verdict,
+    Cause, Finding, GraceExpired, HOUSEKEEPING, HUNG_LASTS, Pod, Remedy, Snapshot, Verdict,
     needs_inspection_from,
 };
 
@@ -32,7 +32,7 @@ pub fn next_reconcile(
     let deadlines = findings
         .iter()
         .map(not_before)
-        .chain([overdue_from, Doomed::time(pod), pod.stuck_from()])
+        .chain([overdue_from, GraceExpired::time(pod), pod.stuck_from()])
         .flatten()
         .filter(|time| *time > snapshot.now);
     let is_in_trouble =
@@ -76,8 +76,9 @@ fn poll(snapshot: &Snapshot, pod: &Pod, overdue_from: Option<SystemTime>) -> Opt
 
 /// `findings` are the node's own.
 pub fn next_resync(snapshot: &Snapshot, findings: &[Finding]) -> SystemTime {
-    let mut strays = snapshot.strays.get().into_iter().flatten();
-    let is_settling = strays.any(|stray| stray.since + snapshot.policy.patience * 2 > snapshot.now);
+    let mut orphans = snapshot.orphans.get().into_iter().flatten();
+    let is_settling =
+        orphans.any(|orphan| orphan.since + snapshot.policy.patience * 2 > snapshot.now);
     let wait = if is_settling || snapshot.list_overflow.is_some() {
         FIRST_BACKOFF
     } else {
@@ -118,17 +119,17 @@ pub fn wait_for_more(
         .filter(|finding| finding.verdict == Verdict::Waiting)
         .filter_map(not_before);
     // What was just cleared gives the kubelet something to do, which may leave the last step to this command.
-    let is_kubelets_turn = snapshot.kubelet_running
+    let awaits_kubelet = snapshot.kubelet_running
         && since_last_repair.is_some_and(|ago| ago < HOUSEKEEPING * 2)
         && findings.iter().any(|finding| {
-            finding.cause.is_kubelets_turn() || finding.cause == Cause::AbsentCsiDriver
+            finding.cause.awaits_kubelet() || finding.cause == Cause::AbsentCsiDriver
         });
     // What was found hung before a repair is taken to be so for a while yet.
     let may_be_outdated = since_last_repair.is_some_and(|ago| ago <= HUNG_LASTS)
         && findings
             .iter()
             .any(|finding| matches!(finding.cause, Cause::HungMount | Cause::HungShim));
-    let poll = (is_kubelets_turn || may_be_outdated).then_some(QUICK_POLL);
+    let poll = (awaits_kubelet || may_be_outdated).then_some(QUICK_POLL);
     waiting
         .map(|time| time.duration_since(now).unwrap_or_default())
         .chain(poll)

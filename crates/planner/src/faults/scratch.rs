@@ -3,8 +3,8 @@
 
 use super::Fault;
 use crate::model::{
-    Action, Cause, FIRST_TURN, Finding, Finished, INTERRUPTED_DELETE, Inspected, NodePath, Pod,
-    STUCK_AFTER, Snapshot, VolumeKind,
+    Action, Cause, Finding, Finished, INTERRUPTED_DELETE, Inspected, NodePath, Pod, STUCK_AFTER,
+    Snapshot, UNMOUNT_TRIES, VolumeKind,
 };
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
@@ -18,8 +18,8 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let is_free = |path: &NodePath| {
         !seen.is_mounted_anywhere(path) && !seen.flagged().iter().any(|file| file.starts_with(path))
     };
-    let orphaned = snapshot.kubelets_turn_from(pod.orphaned_since(finished.since()));
-    let is_overdue = pod.is_gone() && super::orphan::is_overdue(snapshot, pod, &finished);
+    let orphaned = snapshot.kubelet_could_act_from(pod.orphaned_since(finished.since()));
+    let is_overdue = pod.is_gone() && super::orphaned_folder::is_overdue(snapshot, pod, &finished);
     let mut findings = Vec::new();
     for parked in &pod.parked {
         let path = parked.path(&snapshot.layout);
@@ -50,11 +50,11 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
             ),
             _ => continue,
         };
-        let orphans_turn = orphaned + snapshot.policy.patience.max(STUCK_AFTER);
+        let as_an_orphan = orphaned + snapshot.policy.patience.max(STUCK_AFTER);
         let not_before = if half_deleted {
-            finished.since() + FIRST_TURN
+            finished.since() + UNMOUNT_TRIES
         } else {
-            orphans_turn
+            as_an_orphan
         };
         if is_free(&path) {
             let action = Action::HandBack(finished.clone(), volume.relative.clone());

@@ -1,10 +1,11 @@
 //! A container that the runtime cannot signal, as when a security profile forbids that to runc.
 
 use super::Fault;
-use crate::model::{Action, Cause, Doomed, Finding, Pod, Snapshot, StopErrorKind};
+use crate::model::{Action, Cause, Finding, GraceExpired, Pod, Snapshot, StopErrorKind};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
-    let (Some(doomed), Some(cgroups)) = (Doomed::check(snapshot, pod), pod.cgroups.get()) else {
+    let (Some(expired), Some(cgroups)) = (GraceExpired::check(snapshot, pod), pod.cgroups.get())
+    else {
         return Vec::new();
     };
     // A sandbox comes first, and only repeats the error of its container.
@@ -23,7 +24,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
         return Vec::new();
     };
     let detail = format!("The runtime cannot signal {process} of {task}: {error}");
-    let not_before = doomed.since() + snapshot.policy.patience;
+    let not_before = expired.since() + snapshot.policy.patience;
     let cgroups = cgroups
         .all
         .iter()
@@ -31,6 +32,6 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
         .collect();
     vec![
         Fault::new(Some(pod), Cause::SignalRefused, None, detail)
-            .act(Action::Kill(doomed, cgroups, Vec::new()), not_before),
+            .act(Action::Kill(expired, cgroups, Vec::new()), not_before),
     ]
 }

@@ -2,8 +2,8 @@
 
 use super::Fault;
 use crate::model::{
-    Action, Cause, FIRST_TURN, Finding, Finished, Inspected, ItemId, NodePath, PathKind, Pod,
-    Snapshot,
+    Action, Cause, Finding, Finished, Inspected, ItemId, NodePath, PathKind, Pod, Snapshot,
+    UNMOUNT_TRIES,
 };
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
@@ -31,7 +31,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
         );
         Some(
             Fault::at(pod, Cause::FilesUnderMountPoint, &path, detail)
-                .act(action, finished.since() + FIRST_TURN),
+                .act(action, finished.since() + UNMOUNT_TRIES),
         )
     };
     folder.underlying_files.iter().filter_map(judge).collect()

@@ -29,7 +29,7 @@ pub fn find_on_node(snapshot: &Snapshot) -> Vec<Finding> {
     let detail =
         |error| format!("cri-janitor cannot search for the leftovers of lost sandboxes: {error}");
     let fault = snapshot
-        .strays
+        .orphans
         .failure()
         .map(|error| Fault::new(None, Cause::Unreadable, None, detail(error)));
     Vec::from_iter(fault.map(|fault| fault.manual(ADVICE)))

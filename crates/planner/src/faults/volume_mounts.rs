@@ -6,9 +6,9 @@ use std::time::{Duration, SystemTime};
 use super::tree::Tree;
 use super::{Fault, csi, driver};
 use crate::model::{
-    Action, ApiPresence, Cause, FIRST_TURN, Finding, Finished, HOUSEKEEPING, Health, Inspected,
-    Mount, NodePath, PathKind, Pod, STUCK_AFTER, Snapshot, UnmountPlan, UnmountStep, Volume,
-    VolumeKind,
+    Action, ApiPresence, Cause, Finding, Finished, HOUSEKEEPING, Health, Inspected, Mount,
+    NodePath, PathKind, Pod, STUCK_AFTER, Snapshot, UNMOUNT_TRIES, UnmountPlan, UnmountStep,
+    Volume, VolumeKind,
 };
 
 /// After this the kubelet is taken to have forgotten the pod, as an old one can across its restart.
@@ -58,7 +58,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
                 continue;
             }
             let not_before = if drivers {
-                finished.since() + snapshot.policy.patience.max(FIRST_TURN)
+                finished.since() + snapshot.policy.patience.max(UNMOUNT_TRIES)
             } else {
                 from
             };
@@ -177,9 +177,9 @@ fn diagnose(
         .relative(&base.point)
         .map_or(PathKind::Other, |relative| PathKind::of(&relative));
     let above: Vec<_> = mounts.iter().filter(|mount| mount.id != base.id).collect();
-    let turn = finished.since() + FIRST_TURN;
-    let patience =
-        snapshot.kubelets_turn_from(finished.since()) + snapshot.policy.patience.max(FIRST_TURN);
+    let after_tries = finished.since() + UNMOUNT_TRIES;
+    let patience = snapshot.kubelet_could_act_from(finished.since())
+        + snapshot.policy.patience.max(UNMOUNT_TRIES);
     // However late the kubelet is, it reports the pod's end a moment before it unmounts.
     let patience = pod
         .reported_ended()
@@ -203,7 +203,7 @@ fn diagnose(
     let in_scratch =
         place == PathKind::InScratch || (place == PathKind::Scratch && !base.is_memory_volume());
     let (cause, detail, from) = if let Some(hung) = hung {
-        // The kubelet's turn would begin with a stat that no unmount ends.
+        // The kubelet's try would begin with a stat that no unmount ends.
         (
             Cause::HungMount,
             the(
@@ -216,18 +216,18 @@ fn diagnose(
         (
             Cause::DeadMount,
             the(dead, "is dead: its daemon or its export is gone"),
-            turn,
+            after_tries,
         )
     } else if let Some((mount, failure)) = failing {
         (
             Cause::DeadMount,
             the(mount, &format!("is corrupt: it {failure}")),
-            turn,
+            after_tries,
         )
     } else if let Some(busy) = busy {
-        (Cause::BusyMount, the(busy, "is busy"), turn)
+        (Cause::BusyMount, the(busy, "is busy"), after_tries)
     } else if let Some(nested) = nested {
-        // The kubelet's turn could only fail, and lengthen its back-off.
+        // The kubelet's try could only fail, and lengthen its back-off.
         (
             Cause::NestedMount,
             the(
@@ -240,24 +240,28 @@ fn diagnose(
         (
             Cause::StackedMount,
             format!("{} mounts are stacked at {}", above.len() + 1, base.point),
-            turn,
+            after_tries,
         )
     } else if in_scratch || matches!(place, PathKind::InPersistent | PathKind::InSubPath) {
-        (Cause::NestedMount, the(base, "was left in a volume"), turn)
+        (
+            Cause::NestedMount,
+            the(base, "was left in a volume"),
+            after_tries,
+        )
     } else if seen.is_hidden_from_kubelet(base) {
         (
             Cause::HiddenMount,
             the(base, "is not visible in the kubelet's mount namespace"),
-            turn,
+            after_tries,
         )
     } else if !base.point.starts_with(snapshot.layout.pod(&pod.id.uid)) {
         (
             Cause::LeftoverMount,
             the(base, "is out of the kubelet's reach"),
-            turn,
+            after_tries,
         )
     } else if let Some(tried) = kubelet_tried(pod, base).filter(|_| place == PathKind::Scratch) {
-        let from = turn.max(tried + FIRST_TURN * 3 / 4);
+        let from = after_tries.max(tried + UNMOUNT_TRIES * 3 / 4);
         (
             Cause::BusyMount,
             the(base, "is busy, though no process shows as its holder"),

@@ -2,15 +2,17 @@
 
 use std::time::{Duration, SystemTime};
 
-use crate::model::{Cause, FIRST_TURN, Finding, HOUSEKEEPING, Pod, Remedy, STUCK_AFTER, Verdict};
+use crate::model::{
+    Cause, Finding, HOUSEKEEPING, Pod, Remedy, STUCK_AFTER, UNMOUNT_TRIES, Verdict,
+};
 
-/// What a pass did beside its plan.
+/// What a reconcile did beside its plan.
 pub struct Progress {
     /// A due repair waits for a worker or for the rate limit.
     pub is_backlogged: bool,
     /// How long ago the finding's pod was last repaired.
     pub since_last_repair: Option<Duration>,
-    /// How long ago a pass first made this finding.
+    /// How long ago a reconcile first made this finding.
     pub since_first_seen: Duration,
 }
 
@@ -43,15 +45,15 @@ pub fn is_worth_a_warning(
         }
         // Otherwise its outcome will tell.
         (Verdict::Due, _) => is_stuck && progress.is_backlogged && is_awaited,
-        // A single pass can catch the kubelet between two steps of a teardown.
+        // A single reconcile can catch the kubelet between two steps of a teardown.
         (Verdict::Waiting, _) => {
-            is_stuck && is_stalled && is_awaited && progress.since_first_seen >= FIRST_TURN
+            is_stuck && is_stalled && is_awaited && progress.since_first_seen >= UNMOUNT_TRIES
         }
-        // A pass during an abort sees a task on its way out, and one just after a stop sees the kubelet at work.
+        // A reconcile during an abort sees a task on its way out, and one just after a stop sees the kubelet at work.
         _ if matches!(
             finding.cause,
             Cause::BlockedTask | Cause::DeviceClaim | Cause::BusyBlockDevice
-        ) || finding.cause.is_kubelets_turn() =>
+        ) || finding.cause.awaits_kubelet() =>
         {
             is_stuck && is_stalled
         }

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::evidence::{
-    Abandoned, Dead, Deleting, Doomed, Finished, Garbage, Gone, Released, Stopped, Stopping,
+    Abandoned, Dead, Deleting, Finished, Garbage, Gone, GraceExpired, Released, Stopped, Stopping,
 };
 use super::{
     Device, Mode, Mount, MountId, Namespace, NodePath, Parked, Process, Repair, VolData,
@@ -40,16 +40,16 @@ pub enum Action {
     RestoreVolData(Finished, NodePath, String),
     /// Removes empty folders and known metadata files.
     Prune(Finished, Gone),
-    Thaw(Doomed, Vec<NodePath>),
+    Thaw(GraceExpired, Vec<NodePath>),
     /// Kills every process in the cgroups and, once they are empty, the shims.
-    Kill(Doomed, Vec<NodePath>, Vec<Process>),
+    Kill(GraceExpired, Vec<NodePath>, Vec<Process>),
     /// Kills the processes in one container's cgroups, so that its lifecycle hook ends.
-    EndHook(Doomed, Vec<NodePath>),
-    Abort(Doomed, AbortPlan),
+    EndHook(GraceExpired, Vec<NodePath>),
+    Abort(GraceExpired, AbortPlan),
     /// Has the runtime remove them, as the kubelet's garbage collection would.
     Collect(Garbage),
     ReleaseLease(Abandoned, NodePath, String),
-    KillStrayShim(Abandoned, Process),
+    KillOrphanedShim(Abandoned, Process),
 }
 
 /// The name of an item in the quarantine. It is chosen with the plan, so that the log and the event can give it.
@@ -207,14 +207,14 @@ impl Action {
             | Self::UnmountLeaked(LeakProof::Dead(dead), _) => dead.uid(),
             Self::CollapseNetns(stopping, _) | Self::MoveCniCache(stopping, ..) => stopping.uid(),
             Self::RemoveNetns(NetnsProof::Released(released), _) => released.uid(),
-            Self::Thaw(doomed, _)
-            | Self::Kill(doomed, ..)
-            | Self::EndHook(doomed, _)
-            | Self::Abort(doomed, _) => doomed.uid(),
+            Self::Thaw(expired, _)
+            | Self::Kill(expired, ..)
+            | Self::EndHook(expired, _)
+            | Self::Abort(expired, _) => expired.uid(),
             Self::Collect(garbage) => garbage.uid(),
             Self::RemoveNetns(NetnsProof::Abandoned(_), _)
             | Self::ReleaseLease(..)
-            | Self::KillStrayShim(..) => {
+            | Self::KillOrphanedShim(..) => {
                 return None;
             }
         })
@@ -238,7 +238,7 @@ impl Action {
             Self::Collect(_) => Repair::Containers,
             Self::Abort(..) => Repair::Abort,
             Self::ReleaseLease(..) => Repair::Leases,
-            Self::KillStrayShim(..) => Repair::Shims,
+            Self::KillOrphanedShim(..) => Repair::Shims,
         }
     }
 
@@ -339,7 +339,7 @@ impl Action {
             }
             Self::Abort(..) => "abort the connection".into(),
             Self::ReleaseLease(..) => "release the address".into(),
-            Self::KillStrayShim(..) => "kill the shim".into(),
+            Self::KillOrphanedShim(..) => "kill the shim".into(),
         }
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{ApiPresence, InitProcess, Origin, Pod, Snapshot, Stray, Task, TaskState};
+use super::{ApiPresence, InitProcess, Origin, Orphan, Pod, Snapshot, Task, TaskState};
 
 /// The kubelet's deadline for RunPodSandbox, and a margin.
 pub const LONGEST_START: Duration = Duration::from_secs(5 * 60);
@@ -36,7 +36,7 @@ name_their_pod!(
     Dead.0,
     Stopping.0,
     Released.0,
-    Doomed.pod,
+    GraceExpired.pod,
     Gone.0,
     Finished.pod,
     Stopped.0,
@@ -76,7 +76,7 @@ impl Stopping {
         let asked = stop.asked.is_some() || stop.succeeded || stop.error.is_some();
         // The agent hears of no stop, but every deleted pod gets one.
         let asked = asked || snapshot.sees_no_calls && pod.deadline().is_some();
-        (sandbox.is_sandbox() && (asked || Doomed::check(snapshot, pod).is_some()))
+        (sandbox.is_sandbox() && (asked || GraceExpired::check(snapshot, pod).is_some()))
             .then(|| Self(pod.into()))
     }
 }
@@ -97,12 +97,12 @@ impl Released {
 
 /// A deleted pod, or a static one that the kubelet has dropped, whose grace period is over.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Doomed {
+pub struct GraceExpired {
     pod: PodUid,
     since: SystemTime,
 }
 
-impl Doomed {
+impl GraceExpired {
     pub fn check(snapshot: &Snapshot, pod: &Pod) -> Option<Self> {
         Self::time(pod)
             .filter(|since| *since <= snapshot.now)
@@ -112,7 +112,7 @@ impl Doomed {
             })
     }
 
-    /// When the pod was, or will be, doomed.
+    /// When its grace period expired, or will.
     pub fn time(pod: &Pod) -> Option<SystemTime> {
         match pod.presence {
             ApiPresence::Absent { since, grace, .. } if pod.is_gone() => since.checked_add(grace),
@@ -209,7 +209,7 @@ pub struct Garbage {
 impl Garbage {
     pub fn check(snapshot: &Snapshot, pod: &Pod) -> Option<Self> {
         let is_over = pod.is_gone() && Finished::check(snapshot, pod).is_some();
-        let is_doomed = Doomed::check(snapshot, pod).is_some();
+        let is_grace_expired = GraceExpired::check(snapshot, pod).is_some();
         // The last one to end holds the logs and the exit code that the pod's status shows.
         let mut last_ended = HashMap::new();
         for task in pod
@@ -229,7 +229,7 @@ impl Garbage {
                 Some(InitProcess::Gone | InitProcess::Invisible)
             ) && match task.state {
                 TaskState::Ended => is_over || is_superseded,
-                TaskState::Created => is_doomed || is_superseded,
+                TaskState::Created => is_grace_expired || is_superseded,
                 TaskState::Running | TaskState::Unknown => false,
             }
         };
@@ -271,13 +271,13 @@ impl Garbage {
 pub struct Abandoned(());
 
 impl Abandoned {
-    pub fn check(snapshot: &Snapshot, stray: &Stray) -> Option<Self> {
-        (stray.made_by_runtime && stray.in_use.is_none() && Self::is_settled(snapshot, stray))
+    pub fn check(snapshot: &Snapshot, orphan: &Orphan) -> Option<Self> {
+        (orphan.made_by_runtime && orphan.in_use.is_none() && Self::is_settled(snapshot, orphan))
             .then_some(Self(()))
     }
 
     /// A sandbox is listed only once it is complete, and the kubelet makes a pod's folder before it asks for one.
-    pub fn is_settled(snapshot: &Snapshot, stray: &Stray) -> bool {
+    pub fn is_settled(snapshot: &Snapshot, orphan: &Orphan) -> bool {
         let may_be_starting =
             |pod: &Pod| pod.starting || !(pod.has_ready_sandbox() || pod.is_terminating());
         let wait = if snapshot.pods.iter().any(may_be_starting) {
@@ -286,6 +286,6 @@ impl Abandoned {
             Duration::ZERO
         };
         snapshot.api_error.is_none()
-            && stray.since + wait.max(snapshot.policy.patience) <= snapshot.now
+            && orphan.since + wait.max(snapshot.policy.patience) <= snapshot.now
     }
 }

@@ -65,7 +65,7 @@ pub enum Cause {
 
 impl Cause {
     /// Nothing is in the way but the kubelet's next try.
-    pub fn is_kubelets_turn(self) -> bool {
+    pub fn awaits_kubelet(self) -> bool {
         matches!(
             self,
             Self::CsiUnpublishPending
@@ -126,7 +126,7 @@ impl Finding {
         }
     }
 
-    /// The same from one pass to the next.
+    /// The same from one reconcile to the next.
     pub fn key(&self) -> FindingKey {
         (
             self.pod.as_ref().map(|pod| pod.uid.clone()),
@@ -206,7 +206,7 @@ pub type FindingKey = (Option<String>, Cause, Option<NodePath>);
 #[serde(rename_all = "kebab-case", tag = "outcome", content = "reason")]
 pub enum Outcome {
     Done,
-    /// The node had changed since the pass.
+    /// The node had changed since the reconcile.
     Unneeded,
     Failed(String),
     /// Its worker was killed at the deadline.

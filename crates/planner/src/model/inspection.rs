@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Device, Mount, MountId, MountTable, NodePath, Pod, PodRef, Process, Snapshot};
 
-/// The costly part of a pass, made only for pods in trouble.
+/// The costly part of a reconcile, made only for pods in trouble.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Inspection {
     /// The pods that it covers.

@@ -2,9 +2,9 @@
 
 use std::time::SystemTime;
 
-use super::evidence::Doomed;
+use super::evidence::GraceExpired;
 use super::layout::HANDED_BACK;
-use super::timing::{FIRST_TURN, HOUSEKEEPING, ROOTFS_TURN};
+use super::timing::{HOUSEKEEPING, ROOTFS_UNMOUNT, UNMOUNT_TRIES};
 use super::{ApiPresence, Pod, Snapshot};
 
 /// None if it has nothing left.
@@ -24,13 +24,13 @@ pub fn needs_inspection_from(snapshot: &Snapshot, pod: &Pod) -> Option<SystemTim
         } else {
             HOUSEKEEPING
         };
-        (has_volumes.then_some(since + FIRST_TURN))
+        (has_volumes.then_some(since + UNMOUNT_TRIES))
             .or(lingers.then_some(pod.orphaned_since(since) + wait))
             .or(is_unreported.then_some(since + HOUSEKEEPING))
     });
-    let doomed = Doomed::time(pod)
+    let expired = GraceExpired::time(pod)
         .filter(|_| pod.finished_since.is_none())
-        .map(|since| since + FIRST_TURN);
+        .map(|since| since + UNMOUNT_TRIES);
     let tasks = pod.tasks.iter().flat_map(|task| {
         let is_mounted = task
             .rootfs
@@ -50,12 +50,12 @@ pub fn needs_inspection_from(snapshot: &Snapshot, pod: &Pod) -> Option<SystemTim
                     (is_mounted && !is_usual)
                         || (task.image_volumes.is_some() && pod.is_terminating())
                 })
-                .map(|since| since + ROOTFS_TURN),
+                .map(|since| since + ROOTFS_UNMOUNT),
             task.stop.error.as_ref().map(|_| SystemTime::UNIX_EPOCH),
             task.stop
                 .asked
                 .and_then(|asked| asked.checked_add(task.stop.grace + HOUSEKEEPING)),
         ]
     });
-    tasks.chain([finished, doomed]).flatten().min()
+    tasks.chain([finished, expired]).flatten().min()
 }

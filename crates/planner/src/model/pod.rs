@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::evidence::Doomed;
+use super::evidence::GraceExpired;
 use super::timing::STUCK_AFTER;
 use super::{
     BlockDevice, Cgroups, DeviceClaim, Folder, Hook, Known, MountId, MountTable, Parked,
@@ -152,7 +152,7 @@ impl Pod {
         self.folder.get()?.as_ref()
     }
 
-    /// Whether a stop has yet to get this sandbox through CNI DEL. The kubelet has had no turn at the volumes until
+    /// Whether a stop has yet to get this sandbox through CNI DEL. The kubelet does not touch the volumes until
     /// then, and no unmount makes the stop succeed.
     pub fn awaits_cni(&self, mounts: &MountTable, sandbox: &Task) -> bool {
         let netns = sandbox.netns.as_ref();
@@ -199,7 +199,7 @@ impl Pod {
         let due = self.deadline().or_else(|| {
             stops
                 .chain(self.finished_since)
-                .chain(Doomed::time(self))
+                .chain(GraceExpired::time(self))
                 .min()
         });
         due?.checked_add(STUCK_AFTER)

@@ -5,7 +5,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::timing::ROOTFS_TURN;
+use super::timing::ROOTFS_UNMOUNT;
 
 /// containerd's shim gives up on a busy rootfs after 2.5 s.
 const SHIMS_LAST_TRY: Duration = Duration::from_secs(3);
@@ -90,7 +90,7 @@ impl Runtime {
         patience: Duration,
     ) -> Option<Duration> {
         match (self, is_busy) {
-            (Self::Containerd, true) => Some(ROOTFS_TURN),
+            (Self::Containerd, true) => Some(ROOTFS_UNMOUNT),
             (Self::Containerd, false) => Some(SHIMS_LAST_TRY),
             (_, true) if is_stop_asked => Some(Duration::ZERO),
             (Self::CriO, true) => Some(patience),

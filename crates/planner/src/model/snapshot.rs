@@ -1,4 +1,4 @@
-//! The node as one pass has read it. It is all that the planner sees.
+//! The node as one reconcile has read it. It is all that the planner sees.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
@@ -23,7 +23,7 @@ pub struct Snapshot {
     /// The pods' folder and the parking lot, each with another path at which it shows.
     pub aliases: Vec<(NodePath, NodePath)>,
     pub pods: Vec<Pod>,
-    /// Why the API server's word is missing.
+    /// Why the API server's answer is missing.
     pub api_error: Option<String>,
     /// The agent's. A stop or a start may be under way, or have failed, with no record of it.
     pub sees_no_calls: bool,
@@ -40,15 +40,15 @@ pub struct Snapshot {
     pub csi_drivers: Option<BTreeSet<String>>,
     pub inspection: Known<Inspection>,
     pub health: HashMap<HealthKey, Health>,
-    /// The pods on their way out that share a network filesystem with an inspected one. Each has the time when it is
-    /// doomed, unless it has opted out. A pass over one pod has them too.
+    /// The pods on their way out that share a network filesystem with an inspected one. Each has the time when its grace
+    /// period expires, unless it has opted out. A reconcile of one pod has them too.
     pub terminating_users: HashMap<String, Option<SystemTime>>,
-    /// The pods on their way out that are skipped, which can hold back another's repair. A pass over one pod has them too.
+    /// The pods on their way out that are skipped, which can hold back another's repair. A reconcile of one pod has them too.
     pub skipped_pods: Vec<PodRef>,
     /// Why the disk of the pods' folder takes no writes. It is tried only while a pod is stuck.
     pub disk_error: Option<String>,
     /// Looked for now and then.
-    pub strays: Known<Vec<Stray>>,
+    pub orphans: Known<Vec<Orphan>>,
     /// The larger of the runtime's two list replies, in bytes.
     pub largest_list: usize,
     /// The error that the kubelet gets for a list that is too large.
@@ -87,8 +87,8 @@ impl From<&Mount> for HealthKey {
 
 /// Something of a sandbox that the runtime does not list.
 #[derive(Clone, Debug)]
-pub struct Stray {
-    pub kind: StrayKind,
+pub struct Orphan {
+    pub kind: OrphanKind,
     pub since: SystemTime,
     /// It is proven that the runtime made it.
     pub made_by_runtime: bool,
@@ -97,7 +97,7 @@ pub struct Stray {
 }
 
 #[derive(Clone, Debug)]
-pub enum StrayKind {
+pub enum OrphanKind {
     Netns { path: NodePath },
     Lease { path: NodePath, sandbox: String },
     Shim { process: Process, sandbox: String },
@@ -128,7 +128,7 @@ impl Snapshot {
             terminating_users: HashMap::new(),
             skipped_pods: Vec::new(),
             disk_error: None,
-            strays: Known::NotRead,
+            orphans: Known::NotRead,
             largest_list: 0,
             list_overflow: None,
         }
@@ -139,7 +139,7 @@ impl Snapshot {
     }
 
     /// From when the kubelet could have done what has been its work `since` then. It waits for the runtime first.
-    pub fn kubelets_turn_from(&self, since: SystemTime) -> SystemTime {
+    pub fn kubelet_could_act_from(&self, since: SystemTime) -> SystemTime {
         self.runtime_unhealthy_at
             .map_or(since, |troubled| since.max(troubled))
     }
@@ -160,7 +160,7 @@ impl Snapshot {
     pub fn volume_trees(&self, pod: &Pod) -> Vec<&Mount> {
         self.pod_dirs(pod)
             .iter()
-            .flat_map(|(home, _)| self.mounts.trees_within(home))
+            .flat_map(|(pod_dir, _)| self.mounts.trees_within(pod_dir))
             .collect()
     }
 
@@ -197,9 +197,9 @@ impl Snapshot {
     /// The trees in those folders under their other names, each with the path of its original.
     pub fn aliased_trees(&self, pod: &Pod) -> Vec<(&Mount, NodePath)> {
         let mut trees = Vec::new();
-        for (home, _) in self.pod_dirs(pod) {
+        for (pod_dir, _) in self.pod_dirs(pod) {
             for (folder, alias) in &self.aliases {
-                let Ok(below) = home.strip_prefix(folder) else {
+                let Ok(below) = pod_dir.strip_prefix(folder) else {
                     continue;
                 };
                 let original =

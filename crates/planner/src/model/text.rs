@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-/// One line of plain text: control characters, direction overrides, stray bytes and `\` become `\xNN`.
+/// One line of plain text: control characters, direction overrides, invalid bytes and `\` become `\xNN`.
 pub fn printable(bytes: impl AsRef<[u8]>) -> String {
     let mut text = String::new();
     let escape = |text: &mut String, bytes: &[u8]| {

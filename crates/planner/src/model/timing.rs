@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-/// The kubelet's turn at a finished pod's volumes. It tries three times within it, and again 0.6 s later.
-pub const FIRST_TURN: Duration = Duration::from_secs(1);
+/// How long the kubelet is left to unmount a finished pod's volumes. It tries three times within it, and again 0.6 s later.
+pub const UNMOUNT_TRIES: Duration = Duration::from_secs(1);
 /// A runtime unmounts a dead container's rootfs within this, unless something holds it.
-pub const ROOTFS_TURN: Duration = Duration::from_millis(200);
+pub const ROOTFS_UNMOUNT: Duration = Duration::from_millis(200);
 /// The kubelet removes a deleted pod's folder at its next housekeeping, which runs every 2 s.
 pub const HOUSEKEEPING: Duration = Duration::from_secs(3);
 /// How long past its time a pod counts as stuck.

@@ -16,7 +16,7 @@ use engine::parking::offline;
 use engine::report::condition;
 use engine::service::Record;
 use engine::store::install::{Edit, INSTALL_RECORD, InstallRecord};
-use engine::store::{files, gate, home, parked};
+use engine::store::{dirs, files, gate, parked};
 
 /// The kubelet has no runtime meanwhile, and after 30 s its node would be NotReady.
 const RESTORE_LIMIT: Duration = Duration::from_secs(15);
@@ -204,7 +204,7 @@ async fn restore(settings: &Settings) -> Result<()> {
     for path in restored {
         say(format!("Put back {:?}", path.display()));
     }
-    let left = home::layout(&settings.kubelet_root).and_then(|layout| parked::list(&layout));
+    let left = dirs::layout(&settings.kubelet_root).and_then(|layout| parked::list(&layout));
     if left.is_ok_and(|left| !left.is_empty()) {
         say("The volumes of pods that are over stay parked: see `cri-janitor quarantine list`");
     }

@@ -16,7 +16,7 @@ use planner::model::{
 pub const URL: &str = "/api/v1/pods";
 const MIRROR: &str = "kubernetes.io/config.mirror";
 const DEFAULT_GRACE: Duration = Duration::from_secs(30);
-/// A deleted pod's folder or sandbox may show only in a pass that is already under way.
+/// A deleted pod's folder or sandbox may show only in a reconcile that is already under way.
 const REMEMBER_ABSENT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Default, Deserialize)]

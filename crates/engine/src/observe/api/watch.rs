@@ -42,7 +42,7 @@ impl Cluster {
                 reported = self.error();
                 tracing::warn!(
                     error = reported,
-                    "no word from the API server: volumes are guarded, but not repaired"
+                    "no answer from the API server: volumes are guarded, but not repaired"
                 );
             }
             if awaits_plugin || was_up && began.elapsed() > LONGEST_BACK_OFF {

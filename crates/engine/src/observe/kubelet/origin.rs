@@ -9,7 +9,7 @@ use planner::model::{HANDED_BACK, Origin, PodRef};
 
 /// Where a pod is known to have come from.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Source {
+pub enum ConfigSource {
     #[default]
     Unknown,
     Api,
@@ -18,7 +18,7 @@ pub enum Source {
     OtherStatic,
 }
 
-impl Source {
+impl ConfigSource {
     /// From the annotation `kubernetes.io/config.source`, which the kubelet sets itself.
     pub fn of(annotation: &str) -> Self {
         match annotation {
@@ -55,20 +55,20 @@ impl<'a> Manifests<'a> {
         pod.name.strip_suffix(self.node_name)?.strip_suffix('-')
     }
 
-    pub fn origin(&self, pod: &PodRef, source: Source) -> Origin {
+    pub fn origin(&self, pod: &PodRef, source: ConfigSource) -> Origin {
         let lack = |word: &str| {
             self.read()
                 .is_some_and(|manifests| !manifests.mention(word))
         };
         match source {
-            Source::Api => Origin::Api,
-            Source::Unknown if pod.uid.contains(HANDED_BACK) => Origin::Api,
+            ConfigSource::Api => Origin::Api,
+            ConfigSource::Unknown if pod.uid.contains(HANDED_BACK) => Origin::Api,
             // A static pod's UID is a hash without dashes, unless its manifest sets one.
-            Source::Unknown if is_uuid(&pod.uid) && lack(&pod.uid) => Origin::Api,
-            Source::File => Origin::Static {
+            ConfigSource::Unknown if is_uuid(&pod.uid) && lack(&pod.uid) => Origin::Api,
+            ConfigSource::File => Origin::Static {
                 manifest_gone: self.name_of(pod).is_some_and(lack),
             },
-            Source::Unknown | Source::OtherStatic => Origin::Static {
+            ConfigSource::Unknown | ConfigSource::OtherStatic => Origin::Static {
                 manifest_gone: false,
             },
         }
@@ -117,12 +117,12 @@ mod tests {
         let live = Origin::Static {
             manifest_gone: false,
         };
-        assert_eq!(origin(other, "", Source::Unknown), Origin::Api);
-        assert_eq!(origin(by_hand, "", Source::Unknown), live);
-        assert_eq!(origin(&"a".repeat(32), "", Source::Unknown), live);
-        assert_eq!(origin("a", "kept-n", Source::File), live);
+        assert_eq!(origin(other, "", ConfigSource::Unknown), Origin::Api);
+        assert_eq!(origin(by_hand, "", ConfigSource::Unknown), live);
+        assert_eq!(origin(&"a".repeat(32), "", ConfigSource::Unknown), live);
+        assert_eq!(origin("a", "kept-n", ConfigSource::File), live);
         assert_eq!(
-            origin("a", "no-longer-there-n", Source::File),
+            origin("a", "no-longer-there-n", ConfigSource::File),
             Origin::Static {
                 manifest_gone: true
             }

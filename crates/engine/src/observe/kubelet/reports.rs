@@ -18,8 +18,8 @@ use crate::observe::node::reader::Reader;
 use crate::observe::state::stop_error_kind;
 use crate::observe::{Caller, Scope};
 use planner::model::{
-    DeviceClaim, Doomed, FIRST_TURN, HOUSEKEEPING, Known, MountTable, Pod, PodRef, RuntimeError,
-    Snapshot, Task, printable,
+    DeviceClaim, GraceExpired, HOUSEKEEPING, Known, MountTable, Pod, PodRef, RuntimeError,
+    Snapshot, Task, UNMOUNT_TRIES, printable,
 };
 
 const WAIT: Duration = Duration::from_secs(3);
@@ -29,19 +29,19 @@ const ERRORS_KEPT: usize = 3;
 const LONGEST_ERROR: usize = 500;
 
 #[derive(Default)]
-pub struct KubeletWord {
+pub struct KubeletReports {
     events: KubeletEvents,
-    last: Mutex<Option<(Instant, Arc<Word>)>>,
+    last: Mutex<Option<(Instant, Arc<Report>)>>,
 }
 
 #[derive(Default)]
-struct Word {
+struct Report {
     unit: Option<String>,
     /// By the pod's UID.
     pods: HashMap<String, (Known<Vec<String>>, Vec<DeviceClaim>)>,
 }
 
-impl KubeletWord {
+impl KubeletReports {
     pub async fn add(
         &self,
         settings: &Settings,
@@ -65,13 +65,13 @@ impl KubeletWord {
             .iter()
             .filter(|pod| !sees_stops && is_stopping(&snapshot.mounts, pod));
         let stopping: Vec<PodRef> = stopping.map(|pod| pod.id.clone()).collect();
-        let (word, ()) = tokio::join!(
-            self.word(settings, reader, &late),
+        let (report, ()) = tokio::join!(
+            self.report(settings, reader, &late),
             self.events.refresh(&stopping, settings, cluster)
         );
-        snapshot.kubelet_unit.clone_from(&word.unit);
+        snapshot.kubelet_unit.clone_from(&report.unit);
         for pod in &mut snapshot.pods {
-            let Some((logged, claims)) = word.pods.get(&pod.id.uid).cloned() else {
+            let Some((logged, claims)) = report.pods.get(&pod.id.uid).cloned() else {
                 continue;
             };
             let events = self.events.of(&pod.id.uid);
@@ -104,22 +104,22 @@ impl KubeletWord {
         }
     }
 
-    async fn word(&self, settings: &Settings, reader: &Reader, pods: &[&Pod]) -> Arc<Word> {
-        let is_good = |(at, word): &(Instant, Arc<Word>)| {
-            at.elapsed() < FIRST_TURN
+    async fn report(&self, settings: &Settings, reader: &Reader, pods: &[&Pod]) -> Arc<Report> {
+        let is_good = |(at, report): &(Instant, Arc<Report>)| {
+            at.elapsed() < UNMOUNT_TRIES
                 || (at.elapsed() < LASTS
-                    && pods.iter().all(|pod| word.pods.contains_key(&pod.id.uid)))
+                    && pods.iter().all(|pod| report.pods.contains_key(&pod.id.uid)))
         };
-        if let Some((_, word)) = self.last.lock().clone().filter(is_good) {
-            return word;
+        if let Some((_, report)) = self.last.lock().clone().filter(is_good) {
+            return report;
         }
-        let word = Arc::new(ask(settings, reader, pods).await);
-        *self.last.lock() = Some((Instant::now(), word.clone()));
-        word
+        let report = Arc::new(ask(settings, reader, pods).await);
+        *self.last.lock() = Some((Instant::now(), report.clone()));
+        report
     }
 }
 
-async fn ask(settings: &Settings, reader: &Reader, pods: &[&Pod]) -> Word {
+async fn ask(settings: &Settings, reader: &Reader, pods: &[&Pod]) -> Report {
     let root = settings.kubelet_root.clone();
     let read = reader.run(move || {
         let running = Kubelet::find()?;
@@ -158,7 +158,7 @@ async fn ask(settings: &Settings, reader: &Reader, pods: &[&Pod]) -> Word {
             (errors_about(pod, &logged), own.collect()),
         )
     };
-    Word {
+    Report {
         unit: unit.map(Into::into),
         pods: pods.iter().map(of_pod).collect(),
     }
@@ -197,14 +197,15 @@ fn is_late(snapshot: &Snapshot, pod: &Pod) -> bool {
     let has_passed = |time, wait| time + wait <= snapshot.now;
     let is_long_dead = |task: &Task| {
         task.dead_since
-            .is_some_and(|since| has_passed(since, FIRST_TURN))
+            .is_some_and(|since| has_passed(since, UNMOUNT_TRIES))
     };
     match pod.finished_since {
         Some(since) => {
             (pod.deadline().is_some() || pod.awaits_dra()) && has_passed(since, HOUSEKEEPING)
         }
-        None => Doomed::time(pod)
-            .is_some_and(|end| has_passed(end, FIRST_TURN) || pod.tasks.iter().all(is_long_dead)),
+        None => GraceExpired::time(pod).is_some_and(|end| {
+            has_passed(end, UNMOUNT_TRIES) || pod.tasks.iter().all(is_long_dead)
+        }),
     }
 }
 

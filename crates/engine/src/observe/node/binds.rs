@@ -37,7 +37,7 @@ pub fn add(layout: &Layout, mounts: &MountTable, pods: &mut BTreeMap<&str, Pod>)
             });
         }
     }
-    let sources = Sources::new(layout, mounts);
+    let sources = ScratchRoots::new(layout, mounts);
     for mount in mounts.all() {
         let pod = sources
             .owner(mount)
@@ -48,7 +48,7 @@ pub fn add(layout: &Layout, mounts: &MountTable, pods: &mut BTreeMap<&str, Pod>)
     }
 }
 
-/// Once the kubelet has unmounted a tmpfs volume, only an earlier pass can tell whose its copies are.
+/// Once the kubelet has unmounted a tmpfs volume, only an earlier reconcile can tell whose its copies are.
 pub fn recall(earlier: &mut Vec<Mount>, mounts: &MountTable, pod: &mut Pod) {
     let is_still_there = |old: &&Mount| {
         mounts
@@ -97,34 +97,34 @@ fn is_the_hosts(layout: &Layout, mount: &Mount) -> bool {
 }
 
 /// Where scratch volumes lie within their filesystems.
-struct Sources<'a> {
+struct ScratchRoots<'a> {
     /// The parking lot and the pods' folder, each as its disk and its path on that.
     folders: Vec<(Device, NodePath)>,
     /// Each tmpfs that was first mounted as a volume, with the UID of its pod.
     in_memory: HashMap<Device, Option<&'a str>>,
 }
 
-impl<'a> Sources<'a> {
+impl<'a> ScratchRoots<'a> {
     fn new(layout: &Layout, mounts: &'a MountTable) -> Self {
         let on_disk = |folder: &NodePath| {
             mounts
                 .resolve(folder)
                 .and_then(|disk| Some((disk.device, disk.inner_path(folder)?)))
         };
-        let homes = [layout.parked(), layout.pods.clone()];
+        let folders = [layout.parked(), layout.pods.clone()];
         let mut in_memory = HashMap::new();
         for mount in mounts.all().iter().filter(|mount| mount.is_memory_volume()) {
             let below = || {
-                homes
+                folders
                     .iter()
-                    .find_map(|home| mount.point.strip_prefix(home).ok())
+                    .find_map(|folder| mount.point.strip_prefix(folder).ok())
             };
             in_memory
                 .entry(mount.device)
                 .or_insert_with(|| below().and_then(scratch_owner));
         }
         Self {
-            folders: homes.iter().filter_map(on_disk).collect(),
+            folders: folders.iter().filter_map(on_disk).collect(),
             in_memory,
         }
     }

@@ -83,7 +83,7 @@ impl<'a> Reader<'a> {
                     // A driver may need its own files there until it has removed the mount point.
                     if !csi.has_mount_point {
                         folder.underlying_files.extend(
-                            beside_vol_data(&dir, &name)?.map(|stray| relative.join(stray)),
+                            beside_vol_data(&dir, &name)?.map(|orphan| relative.join(orphan)),
                         );
                     }
                     (VolumeKind::Csi(csi), Some(relative.join("mount")))

@@ -1,6 +1,6 @@
 //! Runs reads of the node's own disk and of `/proc` on a few threads, with a deadline.
 //!
-//! They should not block, but no pass may wait for ever if they do.
+//! They should not block, but no reconcile may wait for ever if they do.
 
 use std::io;
 use std::sync::Arc;

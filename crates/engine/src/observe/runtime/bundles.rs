@@ -119,7 +119,7 @@ impl<'a> Finder<'a> {
             .map(NodePath::from)
     }
 
-    /// A read that fails leaves `known` as it was, to be tried again at the next pass.
+    /// A read that fails leaves `known` as it was, to be tried again at the next reconcile.
     pub fn complete(&self, known: &mut Bundle, task: &Task, handler: &str) -> io::Result<()> {
         let id = task.id.as_str();
         let is_sandbox = task.is_sandbox();

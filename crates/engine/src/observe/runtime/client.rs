@@ -17,7 +17,7 @@ use crate::cri::{self, Code, Failure, Status};
 use crate::kernel::process;
 use planner::model::{HUNG_LASTS, Pod, Runtime, printable};
 
-/// A runtime that takes longer over its lists is slow, and no call is held up for a pass.
+/// A runtime that takes longer over its lists is slow, and no call is held up for a reconcile.
 const PROMPT: Duration = Duration::from_secs(1);
 const SHIM_TIME: Duration = Duration::from_secs(2);
 const KUBELETS_LARGEST_REPLY: usize = 16 << 20;

@@ -13,7 +13,7 @@ use super::shims;
 use crate::kernel::{IoContext, if_present, list_folder, network, process, read_file};
 use crate::observe::kubelet::origin::is_uuid;
 use crate::store::Note;
-use planner::model::{MountTable, NodePath, Pod, Stray, StrayKind};
+use planner::model::{MountTable, NodePath, Orphan, OrphanKind, Pod};
 
 const NETNS: &str = "/run/netns";
 const LEASES: &str = "/var/lib/cni/networks";
@@ -32,19 +32,19 @@ pub struct Search<'a> {
     pub earlier: HashMap<NodePath, SystemTime>,
 }
 
-pub fn netns_times(strays: &[Stray]) -> HashMap<NodePath, SystemTime> {
-    let time = |stray: &Stray| {
-        if let StrayKind::Netns { path } = &stray.kind {
-            Some((path.clone(), stray.since))
+pub fn netns_times(orphans: &[Orphan]) -> HashMap<NodePath, SystemTime> {
+    let time = |orphan: &Orphan| {
+        if let OrphanKind::Netns { path } = &orphan.kind {
+            Some((path.clone(), orphan.since))
         } else {
             None
         }
     };
-    strays.iter().filter_map(time).collect()
+    orphans.iter().filter_map(time).collect()
 }
 
 impl Search<'_> {
-    pub fn run(&self) -> io::Result<Vec<Stray>> {
+    pub fn run(&self) -> io::Result<Vec<Orphan>> {
         let listed: HashSet<_> = self
             .pods
             .iter()
@@ -52,23 +52,23 @@ impl Search<'_> {
             .map(|task| task.id.as_str())
             .collect();
         let attachments = cni::attachments(&cni::cache_files()?)?;
-        let mut strays = self.netns_files(&listed, &attachments)?;
-        let addresses = strays
+        let mut orphans = self.netns_files(&listed, &attachments)?;
+        let addresses = orphans
             .iter()
-            .map(|stray| self.addresses(stray))
+            .map(|orphan| self.addresses(orphan))
             .collect::<io::Result<Vec<_>>>()?
             .concat();
-        strays.extend(leases(&listed, &attachments, &addresses, self.mounts)?);
-        strays.extend(self.shims(&listed)?);
-        strays.retain(|stray| stray.since < self.listed_at);
-        Ok(strays)
+        orphans.extend(leases(&listed, &attachments, &addresses, self.mounts)?);
+        orphans.extend(self.shims(&listed)?);
+        orphans.retain(|orphan| orphan.since < self.listed_at);
+        Ok(orphans)
     }
 
     fn netns_files(
         &self,
         listed: &HashSet<&str>,
         attachments: &[Attachment],
-    ) -> io::Result<Vec<Stray>> {
+    ) -> io::Result<Vec<Orphan>> {
         let noted = self
             .notes
             .iter()
@@ -110,10 +110,9 @@ impl Search<'_> {
         } else {
             process::each(|pid| process::namespace(pid, "net"))?
         };
-        let mut strays = Vec::new();
+        let mut orphans = Vec::new();
         for path in candidates {
-            let Some(file) = if_present(fs::symlink_metadata(&path)).doing("look at", &path)?
-            else {
+            let Some(file) = if_present(fs::symlink_metadata(&path)).doing("stat", &path)? else {
                 continue;
             };
             let user = users
@@ -127,20 +126,20 @@ impl Search<'_> {
                 None => fs::metadata(path.parent().unwrap_or(&path))?.modified()?,
             };
             if made_by_runtime || in_use.is_none() {
-                strays.push(Stray {
-                    kind: StrayKind::Netns { path },
+                orphans.push(Orphan {
+                    kind: OrphanKind::Netns { path },
                     since,
                     made_by_runtime,
                     in_use,
                 });
             }
         }
-        Ok(strays)
+        Ok(orphans)
     }
 
-    fn addresses(&self, stray: &Stray) -> io::Result<Vec<IpAddr>> {
-        match &stray.kind {
-            StrayKind::Netns { path } if self.mounts.is_mount_point(path) => {
+    fn addresses(&self, orphan: &Orphan) -> io::Result<Vec<IpAddr>> {
+        match &orphan.kind {
+            OrphanKind::Netns { path } if self.mounts.is_mount_point(path) => {
                 let found = if_present(File::open(path))?
                     .map(network::addresses_in)
                     .transpose();
@@ -152,7 +151,7 @@ impl Search<'_> {
         }
     }
 
-    fn shims(&self, listed: &HashSet<&str>) -> io::Result<Vec<Stray>> {
+    fn shims(&self, listed: &HashSet<&str>) -> io::Result<Vec<Orphan>> {
         let mut unlisted = shims::find(|id| is_id(id) && !listed.contains(id))?;
         unlisted.retain(|shim| shim.namespace == "k8s.io");
         if unlisted.is_empty() {
@@ -160,7 +159,7 @@ impl Search<'_> {
         }
         let socket = self.runtime_socket.canonicalize()?;
         let parents = process::each(|pid| Ok(process::stat(pid)?.map(|stat| stat.parent)))?;
-        let mut strays = Vec::new();
+        let mut orphans = Vec::new();
         for shim in unlisted {
             if if_present(shim.address.canonicalize())?.as_ref() != Some(&socket) {
                 continue;
@@ -172,18 +171,18 @@ impl Search<'_> {
             let spec = process::read(shim.process.pid, "cwd/config.json", |path| {
                 fs::read_to_string(path)
             })?;
-            strays.push(Stray {
+            orphans.push(Orphan {
                 since: process::start_time(&shim.process)?,
                 made_by_runtime: spec
                     .is_none_or(|spec| spec.contains("io.kubernetes.cri.sandbox-id")),
                 in_use: child.map(|(pid, _)| format!("its child PID {pid} still runs")),
-                kind: StrayKind::Shim {
+                kind: OrphanKind::Shim {
                     process: shim.process,
                     sandbox: shim.id,
                 },
             });
         }
-        Ok(strays)
+        Ok(orphans)
     }
 }
 
@@ -191,9 +190,9 @@ impl Search<'_> {
 fn leases(
     listed: &HashSet<&str>,
     attachments: &[Attachment],
-    in_stray_netns: &[IpAddr],
+    in_orphaned_netns: &[IpAddr],
     mounts: &MountTable,
-) -> io::Result<Vec<Stray>> {
+) -> io::Result<Vec<Orphan>> {
     let default = default_network()?;
     let mut unlisted = Vec::new();
     for network in list_folder(LEASES)? {
@@ -231,7 +230,7 @@ fn leases(
     } else {
         Vec::new()
     };
-    let mut strays = Vec::new();
+    let mut orphans = Vec::new();
     for (path, address, sandbox) in unlisted {
         if sandbox.is_empty() && in_any_netns.contains(&address) {
             continue;
@@ -243,22 +242,22 @@ fn leases(
             .iter()
             .find(|(_, cgroup)| !sandbox.is_empty() && cgroup.contains(&sandbox));
         let in_use = (user.map(|(pid, _)| format!("PID {pid} belongs to it"))).or_else(|| {
-            in_stray_netns
+            in_orphaned_netns
                 .contains(&address)
                 .then(|| "a leftover namespace has the address".into())
         });
-        let kind = StrayKind::Lease {
+        let kind = OrphanKind::Lease {
             path: path.into(),
             sandbox,
         };
-        strays.push(Stray {
+        orphans.push(Orphan {
             kind,
             since: lease.modified()?,
             made_by_runtime: true,
             in_use,
         });
     }
-    Ok(strays)
+    Ok(orphans)
 }
 
 /// In every network namespace that a process is in, or that a mount keeps.

@@ -1,4 +1,4 @@
-//! Lets many passes share one costly read. However many ask, one read is under way at a time, so that a runtime which is
+//! Lets many reconciles share one costly read. However many ask, one read is under way at a time, so that a runtime which is
 //! slow is not made slower. No I/O.
 
 use std::sync::Arc;
@@ -9,14 +9,14 @@ use tokio::sync::OnceCell;
 pub struct SharedRead<T> {
     /// The result of the read that has not begun yet.
     next: Mutex<Arc<OnceCell<T>>>,
-    turn: tokio::sync::Mutex<()>,
+    reading: tokio::sync::Mutex<()>,
 }
 
 impl<T> Default for SharedRead<T> {
     fn default() -> Self {
         Self {
             next: Mutex::default(),
-            turn: tokio::sync::Mutex::default(),
+            reading: tokio::sync::Mutex::default(),
         }
     }
 }
@@ -25,12 +25,12 @@ impl<T: Clone> SharedRead<T> {
     /// The result is of a read that began after this call, so it is as fresh as the caller's own would be.
     pub async fn get(&self, read: impl Future<Output = T>) -> T {
         let result = self.next.lock().clone();
-        let in_turn = || async {
-            let _turn = self.turn.lock().await;
+        let when_free = || async {
+            let _reading = self.reading.lock().await;
             *self.next.lock() = Arc::default();
             read.await
         };
-        result.get_or_init(in_turn).await.clone()
+        result.get_or_init(when_free).await.clone()
     }
 }
 

@@ -9,7 +9,7 @@ use super::bundles::Finder;
 use super::cni;
 use crate::cri::api::{Container, ContainerState, PodSandbox, PodSandboxState};
 use crate::kernel::mountinfo;
-use crate::observe::first_reads::Sources;
+use crate::observe::first_reads::FirstReads;
 use crate::observe::state::{KnownTask, PodStates};
 use crate::store::Note;
 use planner::model::{
@@ -17,25 +17,25 @@ use planner::model::{
     Task, TaskState, is_plain_name,
 };
 
-/// Listed once for a pass, and only if a sandbox is ending.
+/// Listed once for a reconcile, and only if a sandbox is ending.
 type CacheFiles = OnceCell<io::Result<Vec<PathBuf>>>;
 
 pub fn add_tasks(
     states: &PodStates,
     socket: &Path,
     snapshot: &Snapshot,
-    sources: &Sources,
+    reads: &FirstReads,
     pods: &mut BTreeMap<&str, Pod>,
 ) {
     let finder = Finder::new(snapshot.runtime, socket, &snapshot.layout, &snapshot.mounts);
     let cache_files = CacheFiles::new();
-    let by_id: HashMap<_, _> = sources
+    let by_id: HashMap<_, _> = reads
         .lists
         .sandboxes
         .iter()
         .map(|sandbox| (&sandbox.id, sandbox))
         .collect();
-    let sandboxes = sources.lists.sandboxes.iter().map(|sandbox| {
+    let sandboxes = reads.lists.sandboxes.iter().map(|sandbox| {
         let state = if sandbox.state() == PodSandboxState::SandboxReady {
             TaskState::Running
         } else {
@@ -51,7 +51,7 @@ pub fn add_tasks(
             sandbox.created_at,
         )
     });
-    let containers = sources.lists.containers.iter().map(|container| {
+    let containers = reads.lists.containers.iter().map(|container| {
         let sandbox = by_id.get(&container.pod_sandbox_id).copied();
         let name = container
             .metadata
@@ -82,7 +82,7 @@ pub fn add_tasks(
             netns: noted,
             mut stop,
             ..
-        } = sources.notes.get(id).cloned().unwrap_or_default();
+        } = reads.notes.get(id).cloned().unwrap_or_default();
         // Whatever became of the call, the container has ended. Only a busy mount can still be in the way.
         let is_busy = stop
             .error

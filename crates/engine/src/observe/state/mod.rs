@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use super::Caller;
 use super::api::{Cluster, Listed};
-use super::kubelet::origin::Source;
+use super::kubelet::origin::ConfigSource;
 use super::kubelet::unseen_start::UnseenStart;
 use super::runtime::bundles::Bundle;
 use super::runtime::calls::Calls;
@@ -51,7 +51,7 @@ struct Memory {
 #[derive(Clone, Default)]
 pub(super) struct KnownPod {
     pub id: PodRef,
-    pub source: Source,
+    pub source: ConfigSource,
     /// When the kubelet read the manifest of a static pod, as its newest sandbox says.
     pub config_seen: Option<SystemTime>,
     /// None if neither the API server nor the runtime has told of the pod.
@@ -142,12 +142,12 @@ impl PodStates {
                 .is_some_and(|value| opts_out(value));
         }
         if let Some(source) = sandbox.annotations.get("kubernetes.io/config.source") {
-            known.source = Source::of(source);
+            known.source = ConfigSource::of(source);
         }
         if let Some(seen) = sandbox
             .annotations
             .get("kubernetes.io/config.seen")
-            .filter(|_| known.source == Source::File)
+            .filter(|_| known.source == ConfigSource::File)
         {
             known.config_seen = known
                 .config_seen
@@ -155,7 +155,7 @@ impl PodStates {
         }
     }
 
-    /// The API server's word is the newest: an annotation can change after the sandbox was made.
+    /// What the API server says is the newest: an annotation can change after the sandbox was made.
     pub(super) fn identify(&self, uid: &str) -> (ApiPresence, KnownPod) {
         let (presence, listed) = match uid.contains(HANDED_BACK) {
             // It is the janitor's own, so the API server need not be asked.
@@ -181,9 +181,9 @@ impl PodStates {
             known.labels = Some(listed.labels);
             known.opted_out = listed.opted_out;
             known.source = match (listed.is_mirror, known.source) {
-                (false, _) => Source::Api,
-                (true, Source::File) => Source::File,
-                (true, _) => Source::OtherStatic,
+                (false, _) => ConfigSource::Api,
+                (true, ConfigSource::File) => ConfigSource::File,
+                (true, _) => ConfigSource::OtherStatic,
             };
         }
         let namespace = &known.id.namespace;
@@ -210,7 +210,7 @@ impl PodStates {
             .map(|task| task.uid.clone())
     }
 
-    /// Those that the pod had at the last pass.
+    /// Those that the pod had at the last reconcile.
     pub fn network_mounts(&self, uid: &str) -> Vec<Mount> {
         self.memory
             .lock()
@@ -252,7 +252,7 @@ impl PodStates {
         self.memory.lock().starting.iter().any(|each| each == uid)
     }
 
-    /// For the next pass. `mount` is relative to the pod's folder.
+    /// For the next reconcile. `mount` is relative to the pod's folder.
     pub fn note_drivers_answer(&self, uid: &str, mount: &NodePath, answer: DriverAnswer) {
         if let Some(known) = self.memory.lock().pods.get_mut(uid) {
             known
@@ -261,10 +261,10 @@ impl PodStates {
         }
     }
 
-    /// What is known of a pod without a pass. `named` is used if the janitor has not met it yet.
+    /// What is known of a pod without a reconcile. `named` is used if the janitor has not met it yet.
     pub fn cached_pod(&self, named: PodRef) -> Pod {
         let (presence, known) = self.identify(&named.uid);
-        let origin = if known.source == Source::Api {
+        let origin = if known.source == ConfigSource::Api {
             Origin::Api
         } else {
             Origin::default()

@@ -56,7 +56,7 @@ pub async fn serve_or_forward(
         connections.retain(|connection| !connection.is_finished());
         if connections.len() == MAX_CONNECTIONS {
             connections.pop_front();
-            // Its descriptor is free only once its task has had a turn.
+            // Its descriptor is free only once its task has run again.
             tokio::task::yield_now().await;
         }
         connections.push_back(AbortOnDropHandle::new(tokio::spawn(connection(

@@ -5,7 +5,7 @@ use fastrand::Rng;
 
 use super::*;
 
-/// The node as it is, and as a look in which some reads failed shows it.
+/// The node as it is, and as a snapshot in which some reads failed shows it.
 pub fn node(seed: u64) -> (Node, Node) {
     let rng = &mut Rng::with_seed(seed);
     let mut node = Node::new();
@@ -22,19 +22,19 @@ pub fn node(seed: u64) -> (Node, Node) {
     for _ in 0..rng.usize(..3) {
         add_namespace(rng, &mut node);
     }
-    add_flags_and_strays(rng, &mut node);
+    add_flags_and_orphans(rng, &mut node);
     let leaving = node.0.pods.iter().filter(|pod| pod.is_terminating());
     node.0.terminating_users = leaving
         .map(|pod| {
             (
                 pod.id.uid.clone(),
-                super::oracle::doomed_at(pod).filter(|_| !pod.opted_out),
+                super::oracle::expired_at(pod).filter(|_| !pod.opted_out),
             )
         })
         .collect();
     let mut seen = Node(node.0.clone());
     fail_reads(rng, &mut seen);
-    // As a look does.
+    // As a reconcile does.
     for Node(snapshot) in [&mut node, &mut seen] {
         for index in 0..snapshot.pods.len() {
             let finished = crate::model::Finished::check(snapshot, &snapshot.pods[index]);
@@ -97,7 +97,7 @@ fn fail_reads(rng: &mut Rng, node: &mut Node) {
         node.inspection().holders = kept;
     }
     fail(rng, &mut node.0.inspection);
-    fail(rng, &mut node.0.strays);
+    fail(rng, &mut node.0.orphans);
     if rarely(rng) {
         node.0.health.clear();
     }
@@ -366,27 +366,27 @@ fn add_namespace(rng: &mut Rng, node: &mut Node) {
     }
 }
 
-fn add_flags_and_strays(rng: &mut Rng, node: &mut Node) {
+fn add_flags_and_orphans(rng: &mut Rng, node: &mut Node) {
     if rarely(rng) {
         let file = node.0.layout.pod("a").join(EMPTY_DIR).join("file");
         node.inspection().flagged.insert("a".into(), vec![file]);
     }
     let kinds = [
-        StrayKind::Netns {
+        OrphanKind::Netns {
             path: "/run/netns/cni-lost".into(),
         },
-        StrayKind::Lease {
+        OrphanKind::Lease {
             path: "/leases/10.0.0.2".into(),
             sandbox: "lost".into(),
         },
-        StrayKind::Shim {
+        OrphanKind::Shim {
             process: Process::default(),
             sandbox: "lost".into(),
         },
     ];
     let since = ago(pick(rng, &[5, 60, 600]));
     let in_use = rarely(rng).then(|| "PID 7 is in it".into());
-    node.0.strays = Known::Is(vec![Stray {
+    node.0.orphans = Known::Is(vec![Orphan {
         kind: pick(rng, &kinds),
         since,
         made_by_runtime: !rarely(rng),

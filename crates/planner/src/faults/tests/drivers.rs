@@ -23,7 +23,7 @@ fn left_by_its_driver(fs_type: &str, answer: Option<DriverAnswer>) -> Node {
 }
 
 #[test]
-fn a_mount_is_taken_only_on_its_drivers_word() {
+fn a_mount_is_taken_only_on_its_drivers_answer() {
     use DriverAnswer::*;
     let cases = [
         (None, [false, false]),

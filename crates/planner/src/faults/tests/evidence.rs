@@ -62,7 +62,7 @@ fn volumes_are_touched_only_when_the_pod_is_finished() {
                 };
                 sandbox.netns.as_mut().unwrap().exists = true;
             }),
-            ("the kubelet has not had its turn", |node| {
+            ("the kubelet has not tried yet", |node| {
                 node.pod().finished_since = Some(now())
             }),
         ],
@@ -175,14 +175,14 @@ fn the_last_netns_mount_outlives_cni_del() {
 }
 
 #[test]
-fn a_stray_goes_only_if_it_is_the_runtimes_and_no_sandbox_can_be_starting() {
-    let stray = || {
+fn an_orphan_goes_only_if_it_is_the_runtimes_and_no_sandbox_can_be_starting() {
+    let orphan = || {
         let mut node = Node::new();
-        let kind = StrayKind::Lease {
+        let kind = OrphanKind::Lease {
             path: "/leases/10.0.0.2".into(),
             sandbox: "lost".into(),
         };
-        node.0.strays = Known::Is(vec![Stray {
+        node.0.orphans = Known::Is(vec![Orphan {
             kind,
             since: ago(60),
             made_by_runtime: true,
@@ -190,11 +190,11 @@ fn a_stray_goes_only_if_it_is_the_runtimes_and_no_sandbox_can_be_starting() {
         }]);
         node
     };
-    fn it(node: &mut Node) -> &mut Stray {
-        &mut node.0.strays.get_mut().unwrap()[0]
+    fn it(node: &mut Node) -> &mut Orphan {
+        &mut node.0.orphans.get_mut().unwrap()[0]
     }
     assert_guards(
-        stray,
+        orphan,
         Repair::Leases,
         &[
             ("someone else may have made it", |node| {

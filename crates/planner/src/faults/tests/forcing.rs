@@ -2,7 +2,7 @@
 
 use super::*;
 
-pub const NOT_DOOMED: [(&str, Change); 4] = [
+pub const NOT_EXPIRED: [(&str, Change); 4] = [
     ("the pod is not deleted", |node| {
         node.pod().presence = ApiPresence::Listed(ApiPod::default())
     }),
@@ -26,24 +26,24 @@ pub const NOT_FORCED: [(&str, Change); 2] = [
     }),
 ];
 
-fn doomed() -> Node {
+fn expired() -> Node {
     let mut node = Node::new();
     make_running(node.pod());
     node
 }
 
 #[test]
-fn only_a_doomed_pod_is_thawed() {
+fn a_pod_is_thawed_only_after_its_grace_period() {
     let frozen = || {
-        let mut node = doomed();
+        let mut node = expired();
         cgroup(node.pod()).frozen = true;
         node
     };
-    assert_guards(frozen, Repair::Thaw, &NOT_DOOMED);
+    assert_guards(frozen, Repair::Thaw, &NOT_EXPIRED);
 }
 
 fn hung_shim() -> Node {
-    let mut node = doomed();
+    let mut node = expired();
     node.pod().tasks[0].shim = Some(Shim {
         process: Process::default(),
         hung: true,
@@ -52,7 +52,7 @@ fn hung_shim() -> Node {
 }
 
 #[test]
-fn only_a_doomed_pods_hung_shim_is_killed() {
+fn a_hung_shim_is_killed_only_after_the_grace_period() {
     let own: [(_, Change); 2] = [
         ("the shim answers", |node| {
             node.pod().tasks[0].shim.as_mut().unwrap().hung = false
@@ -64,7 +64,7 @@ fn only_a_doomed_pods_hung_shim_is_killed() {
     assert_guards(
         hung_shim,
         Repair::Kill,
-        &[&NOT_DOOMED[..], &NOT_FORCED, &own].concat(),
+        &[&NOT_EXPIRED[..], &NOT_FORCED, &own].concat(),
     );
 }
 
@@ -97,7 +97,7 @@ fn a_shim_that_answers_is_killed_only_if_it_cannot_end_a_dead_task() {
     assert_guards(
         wedged,
         Repair::Kill,
-        &[&NOT_DOOMED[..], &NOT_FORCED, &own].concat(),
+        &[&NOT_EXPIRED[..], &NOT_FORCED, &own].concat(),
     );
 }
 
@@ -123,14 +123,14 @@ fn a_lost_process_is_killed_only_when_the_runtime_has_ended_everything() {
     assert_guards(
         lost,
         Repair::Kill,
-        &[&NOT_DOOMED[..], &NOT_FORCED, &own].concat(),
+        &[&NOT_EXPIRED[..], &NOT_FORCED, &own].concat(),
     );
 }
 
 #[test]
 fn only_a_connection_that_nobody_else_has_is_aborted() {
     let hung = || {
-        let mut node = doomed();
+        let mut node = expired();
         let mount = node.mount(CSI_MOUNT, "fuse.s3");
         node.set_health(&mount, Health::Hung);
         node
@@ -167,7 +167,7 @@ fn only_a_connection_that_nobody_else_has_is_aborted() {
     assert_guards(
         hung,
         Repair::Abort,
-        &[&NOT_DOOMED[..], &NOT_FORCED, &own].concat(),
+        &[&NOT_EXPIRED[..], &NOT_FORCED, &own].concat(),
     );
 }
 

@@ -7,13 +7,13 @@ mod drivers;
 mod evidence;
 mod forcing;
 mod leftovers;
+mod messages;
 mod nfs;
 mod oracle;
 mod static_pods;
 mod unmounting;
 mod unmounts_oracle;
 mod waits;
-mod words;
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 

@@ -1,6 +1,6 @@
 //! Safety rules 4 and 9 on a network filesystem, whose mounts share their requests and their unwritten pages.
 
-use super::forcing::{NOT_DOOMED, NOT_FORCED};
+use super::forcing::{NOT_EXPIRED, NOT_FORCED};
 use super::*;
 
 const OF_B: &str = "/k/pods/b/volumes/kubernetes.io~nfs/v";
@@ -21,8 +21,8 @@ fn also_at(mut node: Node, path: &str) -> Node {
     node
 }
 
-fn b_leaves(node: &mut Node, doomed: Option<SystemTime>) {
-    node.0.terminating_users.insert("b".into(), doomed);
+fn b_leaves(node: &mut Node, expired: Option<SystemTime>) {
+    node.0.terminating_users.insert("b".into(), expired);
 }
 
 #[test]
@@ -54,8 +54,8 @@ fn a_hung_mount_is_detached_at_once_if_its_filesystem_lives_on() {
 }
 
 #[test]
-fn an_abort_fails_the_requests_of_doomed_pods_alone() {
-    let both_doomed = || {
+fn an_abort_fails_the_requests_of_expired_pods_alone() {
+    let both_expired = || {
         let mut node = also_at(also_at(hung(), OF_B), GLOBAL_MOUNT);
         make_running(node.pod());
         b_leaves(&mut node, Some(ago(100)));
@@ -92,9 +92,9 @@ fn an_abort_fails_the_requests_of_doomed_pods_alone() {
         }),
     ];
     assert_guards(
-        both_doomed,
+        both_expired,
         Repair::Abort,
-        &[&NOT_DOOMED[..], &NOT_FORCED, &own].concat(),
+        &[&NOT_EXPIRED[..], &NOT_FORCED, &own].concat(),
     );
 }
 

@@ -1,5 +1,5 @@
 //! The safety rules, stated anew from the raw facts and without the planner's own checks, over arbitrary nodes. The
-//! planner gets a look in which some reads failed, and is judged by the node as it really is.
+//! planner gets a snapshot in which some reads failed, and is judged by the node as it really is.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
@@ -12,8 +12,8 @@ const NODES: u64 = 10_000;
 fn no_plan_breaks_a_safety_rule() {
     let mut seen = BTreeMap::<String, usize>::new();
     for seed in 0..NODES {
-        let (Node(node), look) = arbitrary::node(seed);
-        let findings = look.plan();
+        let (Node(node), as_read) = arbitrary::node(seed);
+        let findings = as_read.plan();
         for pod in node.pods.iter().map(Some).chain([None]) {
             let own: Vec<_> = findings
                 .iter()
@@ -29,7 +29,7 @@ fn no_plan_breaks_a_safety_rule() {
                 .plan(&own),
                 None => own
                     .iter()
-                    .try_for_each(|finding| judge_stray(&node, finding, &mut seen)),
+                    .try_for_each(|finding| judge_orphan(&node, finding, &mut seen)),
             };
             if let Err(breach) = ruling {
                 panic!(
@@ -43,7 +43,7 @@ fn no_plan_breaks_a_safety_rule() {
     // A planner that did nothing would break no rule.
     let expected = "Park PutBack UnmountVolume AskDriver UnmountRootfs UnmountShm UnmountLeaked CollapseNetns \
                     RemoveNetns MoveCniCache Quarantine ClearFlags HandBack Release RestoreVolData Prune Thaw Kill \
-                    Abort Collect ReleaseLease KillStrayShim Plain Lazy WholeTree cut";
+                    Abort Collect ReleaseLease KillOrphanedShim Plain Lazy WholeTree cut";
     for kind in expected.split(' ') {
         assert!(
             seen.get(kind) >= Some(&10),
@@ -62,20 +62,20 @@ fn name(action: &Action) -> String {
     format!("{action:?}").split('(').next().unwrap().into()
 }
 
-fn judge_stray(node: &Snapshot, finding: &Finding, seen: &mut BTreeMap<String, usize>) -> Ruling {
+fn judge_orphan(node: &Snapshot, finding: &Finding, seen: &mut BTreeMap<String, usize>) -> Ruling {
     let Some(action) = finding.action() else {
         return Ok(());
     };
     *seen.entry(name(action)).or_default() += 1;
-    let stray = &node.strays.get().unwrap()[0];
+    let orphan = &node.orphans.get().unwrap()[0];
     let is_its_kind = matches!(
-        (action, &stray.kind),
-        (Action::RemoveNetns(..), StrayKind::Netns { .. })
-            | (Action::ReleaseLease(..), StrayKind::Lease { .. })
-            | (Action::KillStrayShim(..), StrayKind::Shim { .. })
+        (action, &orphan.kind),
+        (Action::RemoveNetns(..), OrphanKind::Netns { .. })
+            | (Action::ReleaseLease(..), OrphanKind::Lease { .. })
+            | (Action::KillOrphanedShim(..), OrphanKind::Shim { .. })
     );
     rule(
-        is_its_kind && stray.made_by_runtime && stray.in_use.is_none(),
+        is_its_kind && orphan.made_by_runtime && orphan.in_use.is_none(),
         "it is in use, or someone else's",
     )?;
     let is_new = |pod: &Pod| {
@@ -85,7 +85,7 @@ fn judge_stray(node: &Snapshot, finding: &Finding, seen: &mut BTreeMap<String, u
     let may_be_starting = node.pods.iter().any(|pod| pod.starting || is_new(pod));
     let age = if may_be_starting { 300 } else { 30 };
     rule(
-        node.api_error.is_none() && stray.since <= ago(age),
+        node.api_error.is_none() && orphan.since <= ago(age),
         "it may be a new sandbox's",
     )?;
     rule(
@@ -153,7 +153,7 @@ impl<'a> Judge<'a> {
             Action::Park(..) => Ok(()),
             _ if self.pod.opted_out => Err("the pod has opted out"),
             Action::Kill(..) | Action::Abort(..) => rule(
-                mode == Mode::Force && self.is_doomed_by(now() - patience),
+                mode == Mode::Force && self.is_expired_by(now() - patience),
                 "forced too soon, or unasked",
             ),
             _ => Ok(()),
@@ -175,11 +175,11 @@ impl<'a> Judge<'a> {
             self.is_finished() && is_bare(path) && !flagged.any(|file| file.starts_with(path))
         };
         let is_stopping =
-            sandbox.stop.asked.is_some() || sandbox.stop.succeeded || self.is_doomed_by(now());
+            sandbox.stop.asked.is_some() || sandbox.stop.succeeded || self.is_expired_by(now());
         let below = |own: &'a Option<NodePath>| {
             move |path: &Path| on_host(path).starts_with(own.as_ref().unwrap())
         };
-        let in_home = |path: &Path| is_in_home(node, pod, path);
+        let in_pod_dirs = |path: &Path| is_in_pod_dirs(node, pod, path);
         match action {
             Action::Park(..) => {
                 let runs = pod
@@ -197,7 +197,7 @@ impl<'a> Judge<'a> {
             ),
             Action::UnmountVolume(_, plan) => {
                 rule(self.is_finished(), "a live pod's volume is unmounted")?;
-                self.unmounting(plan, &in_home)
+                self.unmounting(plan, &in_pod_dirs)
             }
             Action::AskDriver(..) => rule(
                 self.is_finished() && pod.origin == Origin::Api,
@@ -219,7 +219,7 @@ impl<'a> Judge<'a> {
                     self.is_finished() && plan.namespace.is_some(),
                     "a copy of a live pod's volume is unmounted",
                 )?;
-                self.unmounting(plan, &in_home)
+                self.unmounting(plan, &in_pod_dirs)
             }
             Action::UnmountLeaked(LeakProof::Dead(_), plan) => {
                 let netns = &sandbox.netns.as_ref().unwrap().path;
@@ -271,17 +271,18 @@ impl<'a> Judge<'a> {
                 garbage.sandboxes().is_empty() || (self.is_finished() && self.is_dropped()),
                 "a pod's last sandbox is removed too soon",
             ),
-            Action::Thaw(..) | Action::Kill(..) | Action::EndHook(..) => {
-                rule(self.is_doomed_by(now()), "the pod is not doomed")
-            }
+            Action::Thaw(..) | Action::Kill(..) | Action::EndHook(..) => rule(
+                self.is_expired_by(now()),
+                "its grace period has not expired",
+            ),
             Action::Abort(_, AbortPlan { target, mounts, .. }) => {
                 let mut users = self.mounts().filter(|mount| mount.device == target.device);
-                let is_doomed_too = |mount: &Mount| {
+                let is_expired_too = |mount: &Mount| {
                     let mut others = node
                         .pods
                         .iter()
-                        .filter(|other| is_in_home(node, other, &mount.point));
-                    others.any(|other| !other.opted_out && doomed_at(other).is_some())
+                        .filter(|other| is_in_pod_dirs(node, other, &mount.point));
+                    others.any(|other| !other.opted_out && expired_at(other).is_some())
                 };
                 let is_held = |mount: &Mount| {
                     node.inspection
@@ -294,22 +295,22 @@ impl<'a> Judge<'a> {
                 let loses_nothing = |mount: &Mount| match &*mount.fs_type {
                     "nfs4" if is_held(mount) => false,
                     "nfs4" => {
-                        in_home(&mount.point)
-                            || is_doomed_too(mount)
+                        in_pod_dirs(&mount.point)
+                            || is_expired_too(mount)
                             || mount.point.ends_with("globalmount")
                     }
-                    _ => in_home(&mount.point),
+                    _ => in_pod_dirs(&mount.point),
                 };
                 rule(
-                    mounts.iter().all(|own| in_home(&own.point)),
+                    mounts.iter().all(|own| in_pod_dirs(&own.point)),
                     "an abort unmounts for someone else",
                 )?;
                 rule(
-                    self.is_doomed_by(now()) && users.all(loses_nothing),
+                    self.is_expired_by(now()) && users.all(loses_nothing),
                     "an abort hurts another user",
                 )
             }
-            Action::ReleaseLease(..) | Action::KillStrayShim(..) => Err("a stray is no pod's"),
+            Action::ReleaseLease(..) | Action::KillOrphanedShim(..) => Err("an orphan is no pod's"),
         }
     }
 
@@ -390,12 +391,12 @@ impl<'a> Judge<'a> {
             && sandbox.state != TaskState::Running
     }
 
-    fn is_doomed_by(&self, time: SystemTime) -> bool {
-        doomed_at(self.pod).is_some_and(|doomed| doomed <= time)
+    fn is_expired_by(&self, time: SystemTime) -> bool {
+        expired_at(self.pod).is_some_and(|expired| expired <= time)
     }
 }
 
-pub fn doomed_at(pod: &Pod) -> Option<SystemTime> {
+pub fn expired_at(pod: &Pod) -> Option<SystemTime> {
     match &pod.presence {
         ApiPresence::Listed(api) => api.deadline,
         ApiPresence::Absent { since, grace, .. } => {
@@ -410,7 +411,7 @@ pub fn on_host(path: &Path) -> std::path::PathBuf {
     Path::new("/").join(path.strip_prefix("/host").unwrap_or(path))
 }
 
-pub fn is_in_home(node: &Snapshot, pod: &Pod, path: &Path) -> bool {
+pub fn is_in_pod_dirs(node: &Snapshot, pod: &Pod, path: &Path) -> bool {
     let path = on_host(path);
     let is_parked = pod
         .parked

@@ -1,4 +1,4 @@
-//! A static pod is doomed only if its manifest has changed and the kubelet is ending it.
+//! A static pod is past its grace period only if its manifest has changed and the kubelet is ending it.
 
 use super::*;
 

@@ -86,7 +86,7 @@ fn a_busy_disk_pins_all_that_it_hangs_from_and_its_holder_is_named() {
 }
 
 #[test]
-fn a_nested_mount_does_not_wait_for_the_kubelets_turn() {
+fn a_nested_mount_does_not_wait_for_the_kubelets_tries() {
     let mut node = Node::new();
     node.pod().finished_since = Some(now());
     node.mount(SECRET, "tmpfs");

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::oracle::{Judge, Ruling, is_in_home, on_host, rule};
+use super::oracle::{Judge, Ruling, is_in_pod_dirs, on_host, rule};
 use super::*;
 
 impl<'a> Judge<'a> {
@@ -83,7 +83,7 @@ impl<'a> Judge<'a> {
                 .pods
                 .iter()
                 .filter(|pod| pod.is_terminating() || pod.id == self.pod.id);
-            leaving.any(|pod| is_in_home(self.node, pod, &other.point))
+            leaving.any(|pod| is_in_pod_dirs(self.node, pod, &other.point))
         };
         mount.fs_type == "nfs4"
             && self
@@ -122,7 +122,7 @@ impl<'a> Judge<'a> {
                 .pods
                 .iter()
                 .filter(|pod| pod.finished_since.is_some());
-            finished.any(|pod| is_in_home(self.node, pod, path))
+            finished.any(|pod| is_in_pod_dirs(self.node, pod, path))
         };
         let is_foreign = |peer: &Mount| {
             let is_staging = on_host(&peer.point).starts_with(GLOBAL_MOUNT);

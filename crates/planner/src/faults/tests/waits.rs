@@ -57,7 +57,7 @@ fn a_hook_is_ended_only_by_an_operator_and_only_if_it_runs() {
 }
 
 #[test]
-fn a_refused_signal_is_sent_only_to_a_doomed_pod_that_still_needs_it() {
+fn a_refused_signal_is_sent_only_to_an_expired_pod_that_still_needs_it() {
     let build = || {
         let mut node = Node::new();
         add_container(node.pod()).stop.error = Some(RuntimeError::new(
@@ -155,7 +155,7 @@ fn volumes_that_wait_behind_a_device_driver_are_not_blamed() {
 }
 
 #[test]
-fn a_kubelet_that_is_late_gets_its_turn_once_it_has_reported_the_end() {
+fn a_kubelet_that_is_late_gets_its_tries_once_it_has_reported_the_end() {
     let build = || {
         let mut node = Node::new();
         node.mount(SECRET, "tmpfs");

@@ -1,4 +1,4 @@
-//! The threads in uninterruptible sleep that belong to a doomed pod or work for it, and the file that each waits on.
+//! The threads in uninterruptible sleep that belong to a pod past its grace period or work for it, and the file that each waits on.
 //!
 //! It only words a message, and allows no repair. So what cannot be read is left out.
 
@@ -22,19 +22,19 @@ const ON_A_DESCRIPTOR: [libc::c_long; 19] = [
 ];
 
 pub fn find(request: &Request, processes: &Processes) -> Vec<Blocked> {
-    let doomed: Vec<_> = request
+    let expired: Vec<_> = request
         .subjects
         .iter()
-        .filter(|subject| subject.is_doomed)
+        .filter(|subject| subject.is_grace_expired)
         .collect();
     let named_in = |text: &str| {
-        doomed
+        expired
             .iter()
             .find(|it| it.names.iter().any(|name| text.contains(name)))
             .map(|it| it.uid.clone())
     };
     let mut found = Vec::new();
-    for Member { process, .. } in processes.all.iter().filter(|_| !doomed.is_empty()) {
+    for Member { process, .. } in processes.all.iter().filter(|_| !expired.is_empty()) {
         let serves_pods =
             ["kubelet", "containerd", "crio", "dockerd"].contains(&process.command.as_str());
         let may_serve_one = process.state == 'D' || process.command == "containerd-shim";

@@ -1,4 +1,4 @@
-//! The reads of a pass that could block, and so run in a worker process: other processes' files, a pod's tree, and
+//! The reads of a reconcile that could block, and so run in a worker process: other processes' files, a pod's tree, and
 //! remote filesystems.
 
 mod blocked;
@@ -34,7 +34,7 @@ pub struct Subject {
     pub uid: String,
     /// A path that has one of these as a part is the pod's.
     pub names: Vec<String>,
-    pub is_doomed: bool,
+    pub is_grace_expired: bool,
     pub mounts: Vec<MountId>,
     /// Where to look for flags: its folder and parked volumes, once it is finished.
     pub pod_dirs: Vec<(NodePath, NodePath)>,
@@ -100,9 +100,9 @@ fn search(request: &Request) -> io::Result<Inspection> {
 /// A flag that is missed costs no data: the kubelet's delete fails on it, and the next search finds it.
 fn flagged(subject: &Subject, deadline: Instant) -> Vec<NodePath> {
     let mut all = Vec::new();
-    for (home, relative) in &subject.pod_dirs {
+    for (pod_dir, relative) in &subject.pod_dirs {
         let most = all.len() + FLAGGED_SHOWN;
-        let _ = pod_files::each(home, relative, |dir, name, file| {
+        let _ = pod_files::each(pod_dir, relative, |dir, name, file| {
             all.extend(flags::is_pinned(&file).then(|| dir.path().join(name)));
             Ok(all.len() < most && Instant::now() < deadline)
         });

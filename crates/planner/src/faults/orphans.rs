@@ -1,21 +1,21 @@
 //! Netns files, address leases and shims that belong to no sandbox.
 
 use super::{Fault, advice};
-use crate::model::{Abandoned, Action, Cause, Finding, NetnsProof, Snapshot, Stray, StrayKind};
+use crate::model::{Abandoned, Action, Cause, Finding, NetnsProof, Orphan, OrphanKind, Snapshot};
 
 pub fn find(snapshot: &Snapshot) -> Vec<Finding> {
     let settled = snapshot
-        .strays
+        .orphans
         .get()
         .into_iter()
         .flatten()
-        .filter(|stray| Abandoned::is_settled(snapshot, stray));
-    settled.map(|stray| judge(snapshot, stray)).collect()
+        .filter(|orphan| Abandoned::is_settled(snapshot, orphan));
+    settled.map(|orphan| judge(snapshot, orphan)).collect()
 }
 
-fn judge(snapshot: &Snapshot, stray: &Stray) -> Finding {
-    let (cause, path, what, (by_hand, command)) = match &stray.kind {
-        StrayKind::Netns { path } => (
+fn judge(snapshot: &Snapshot, orphan: &Orphan) -> Finding {
+    let (cause, path, what, (by_hand, command)) = match &orphan.kind {
+        OrphanKind::Netns { path } => (
             Cause::LeftoverNetns,
             path.clone(),
             format!("The netns file {path}"),
@@ -26,13 +26,13 @@ fn judge(snapshot: &Snapshot, stray: &Stray) -> Finding {
                     .map(|(umount, rm)| format!("{umount}; {rm}")),
             ),
         ),
-        StrayKind::Lease { path, .. } => (
+        OrphanKind::Lease { path, .. } => (
             Cause::LeftoverLease,
             path.clone(),
             format!("The address lease {path}"),
             ("delete the file", advice::on_path("rm", path)),
         ),
-        StrayKind::Shim { process, .. } => (
+        OrphanKind::Shim { process, .. } => (
             Cause::LeftoverShim,
             format!("/proc/{}", process.pid).into(),
             format!("The shim {process}"),
@@ -45,8 +45,8 @@ fn judge(snapshot: &Snapshot, stray: &Stray) -> Finding {
         Some(&path),
         format!("{what} belongs to no sandbox"),
     );
-    let Some(abandoned) = Abandoned::check(snapshot, stray) else {
-        let why = stray
+    let Some(abandoned) = Abandoned::check(snapshot, orphan) else {
+        let why = orphan
             .in_use
             .as_deref()
             .unwrap_or("nothing proves that the runtime made it");
@@ -55,10 +55,10 @@ fn judge(snapshot: &Snapshot, stray: &Stray) -> Finding {
             command,
         ));
     };
-    let action = match stray.kind.clone() {
-        StrayKind::Netns { path } => Action::RemoveNetns(NetnsProof::Abandoned(abandoned), path),
-        StrayKind::Lease { path, sandbox } => Action::ReleaseLease(abandoned, path, sandbox),
-        StrayKind::Shim { process, .. } => Action::KillStrayShim(abandoned, process),
+    let action = match orphan.kind.clone() {
+        OrphanKind::Netns { path } => Action::RemoveNetns(NetnsProof::Abandoned(abandoned), path),
+        OrphanKind::Lease { path, sandbox } => Action::ReleaseLease(abandoned, path, sandbox),
+        OrphanKind::Shim { process, .. } => Action::KillOrphanedShim(abandoned, process),
     };
     fault.act(action, snapshot.now)
 }

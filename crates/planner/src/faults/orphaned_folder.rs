@@ -30,7 +30,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     if !is_bare || pod.id.uid.contains(HANDED_BACK) || !is_overdue(snapshot, pod, &finished) {
         return Vec::new();
     }
-    let not_before = snapshot.kubelets_turn_from(pod.orphaned_since(finished.since()))
+    let not_before = snapshot.kubelet_could_act_from(pod.orphaned_since(finished.since()))
         + snapshot.policy.patience.max(STUCK_AFTER);
     let fault = Fault::at(
         pod,
@@ -43,7 +43,8 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
 
 /// Until then it is what every deleted pod leaves for a moment.
 pub fn is_overdue(snapshot: &Snapshot, pod: &Pod, finished: &Finished) -> bool {
-    snapshot.kubelets_turn_from(pod.orphaned_since(finished.since())) + STUCK_AFTER <= snapshot.now
+    snapshot.kubelet_could_act_from(pod.orphaned_since(finished.since())) + STUCK_AFTER
+        <= snapshot.now
 }
 
 /// A kubelet that still tracks a CSI volume fails for ever without its `vol_data.json`, and never unstages the disk.
