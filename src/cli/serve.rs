@@ -97,7 +97,7 @@ impl Server {
                 tracing::error!(
                     "{status}. Remove the cause, then run `systemctl reload cri-janitor`"
                 );
-                metrics.relay_only.set(i64::from(true));
+                metrics.relay_only.set(1);
                 status
             }
         };

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use engine::cri::Client;
+use engine::cri::Verbosity;
 use k8s_cri::v1alpha2::{Container, ListContainersResponse};
 use tonic::Code;
 
@@ -53,8 +54,12 @@ async fn a_hung_call_ends_as_deadline_exceeded() {
     let folder = tempfile::tempdir().unwrap();
     let socket = folder.path().join("runtime.sock");
     let _runtime = Runtime::start(&socket, async |call| _ = call.hang().await);
-    let status = soon(Client::new(&socket).sandbox_status("a", true, Duration::from_millis(50)))
-        .await
-        .unwrap_err();
+    let status = soon(Client::new(&socket).sandbox_status(
+        "a",
+        Verbosity::Verbose,
+        Duration::from_millis(50),
+    ))
+    .await
+    .unwrap_err();
     assert_eq!(status.code(), Code::DeadlineExceeded);
 }

@@ -151,10 +151,8 @@ fn failing<T: Send>(
             0,
         );
         // SAFETY: a call with no valid argument changes nothing.
-        assert_eq!(
-            Errno::result(unsafe { libc::syscall(number.into(), -1, 0, 0, 0) }),
-            Err(errno)
-        );
+        let result = unsafe { libc::syscall(number.into(), -1, 0, 0, 0) };
+        assert_eq!(Errno::result(result), Err(errno));
         start()
     };
     thread::scope(|scope| scope.spawn(covered).join()).unwrap()

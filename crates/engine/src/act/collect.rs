@@ -2,6 +2,9 @@
 
 use std::time::Duration;
 
+use futures_util::FutureExt;
+
+use crate::cri::Verbosity;
 use crate::cri::api::{
     ContainerState, PodSandboxState, RemoveContainerRequest, RemovePodSandboxRequest,
 };
@@ -12,13 +15,16 @@ const CALL_TIME: Duration = Duration::from_secs(30);
 
 pub async fn run(runtime: &Client, garbage: &Garbage) -> Outcome {
     let mut outcome = Outcome::Unneeded;
-    let containers = garbage.containers().iter().map(|id| (id, false));
-    for (id, is_sandbox) in containers.chain(garbage.sandboxes().iter().map(|id| (id, true))) {
-        match if is_sandbox {
-            remove_sandbox(runtime, id).await
-        } else {
-            remove_container(runtime, id).await
-        } {
+    let containers = garbage
+        .containers()
+        .iter()
+        .map(|id| remove_container(runtime, id).left_future());
+    let sandboxes = garbage
+        .sandboxes()
+        .iter()
+        .map(|id| remove_sandbox(runtime, id).right_future());
+    for removal in Vec::from_iter(containers.chain(sandboxes)) {
+        match removal.await {
             Ok(()) => outcome = Outcome::Done,
             Err(status) if status.code() == Code::NotFound => {}
             Err(status) => return Outcome::Failed(printable(status.message())),
@@ -30,7 +36,7 @@ pub async fn run(runtime: &Client, garbage: &Garbage) -> Outcome {
 /// A removal kills what runs, so the runtime is asked once more.
 async fn remove_container(runtime: &Client, id: &str) -> Result<(), Status> {
     let state = runtime
-        .container_status(id, false, CALL_TIME)
+        .container_status(id, Verbosity::Plain, CALL_TIME)
         .await?
         .status
         .map(|status| status.state);
@@ -58,7 +64,7 @@ async fn remove_container(runtime: &Client, id: &str) -> Result<(), Status> {
 
 async fn remove_sandbox(runtime: &Client, id: &str) -> Result<(), Status> {
     let state = runtime
-        .sandbox_status(id, false, CALL_TIME)
+        .sandbox_status(id, Verbosity::Plain, CALL_TIME)
         .await?
         .status
         .map(|status| status.state);

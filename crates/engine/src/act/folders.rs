@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use crate::kernel::Durability;
 use crate::kernel::{Dir, IoContext, flags, pod_files};
 use crate::store::{self, moves::move_to_quarantine};
 use planner::model::{ItemId, Layout, NodePath, PathKind, PodRef, VOL_DATA};
@@ -70,6 +71,6 @@ pub fn restore_vol_data(
         return Ok(false);
     }
     folder
-        .write(VOL_DATA, content.as_bytes(), true)
+        .write(VOL_DATA, content.as_bytes(), Durability::Synced)
         .map(|()| true)
 }

@@ -89,8 +89,8 @@ fn perform(
         | Action::UnmountLeaked(_, plan)
         | Action::UnmountPropagated(_, plan) => unmount::run(layout, uid, plan),
         Action::Abort(_, plan) => abort::run(layout, plan),
-        Action::CollapseNetns(_, path) => network::clear_netns(path, true),
-        Action::RemoveNetns(_, path) => network::clear_netns(path, false),
+        Action::CollapseNetns(_, path) => network::clear_netns(path, network::Keep::Namespace),
+        Action::RemoveNetns(_, path) => network::clear_netns(path, network::Keep::Nothing),
         Action::MoveCniCache(_, path, id) => network::move_cache(layout, pod, path, id),
         Action::ReleaseLease(_, path, sandbox) => network::release_lease(path, sandbox),
         Action::Quarantine(_, relative, id) => folders::quarantine(layout, pod, relative, id),

@@ -5,14 +5,21 @@ use std::io::{self, ErrorKind};
 
 use nix::mount::MntFlags;
 
+use crate::kernel::Durability;
 use crate::kernel::network::lease_owner;
 use crate::kernel::{Dir, IoContext, MountNamespace, flags, if_present};
 use crate::store;
 use crate::store::moves::move_to_quarantine;
 use planner::model::{ItemId, Layout, NodePath, PodRef};
 
-/// With `keep_namespace`, the lowest mount of a namespace stays, and so does the file under it.
-pub fn clear_netns(path: &NodePath, keep_namespace: bool) -> io::Result<bool> {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Keep {
+    /// The lowest mount of a namespace stays, and so does the file under it.
+    Namespace,
+    Nothing,
+}
+
+pub fn clear_netns(path: &NodePath, keep: Keep) -> io::Result<bool> {
     let (mut changed, kept) = MountNamespace::enter(None, |namespace| {
         let mut changed = false;
         // Propagation within a stack takes several mounts at a time, so what to keep is decided anew each round.
@@ -21,7 +28,7 @@ pub fn clear_netns(path: &NodePath, keep_namespace: bool) -> io::Result<bool> {
             let mut layers = table.in_trees(table.trees_within(path));
             let kept = layers
                 .iter()
-                .rposition(|layer| keep_namespace && layer.fs_type == "nsfs");
+                .rposition(|layer| keep == Keep::Namespace && layer.fs_type == "nsfs");
             layers.truncate(kept.unwrap_or(layers.len()));
             let Some(top) = layers.first() else {
                 return Ok((changed, kept.is_some()));
@@ -48,7 +55,7 @@ pub fn move_cache(layout: &Layout, pod: &PodRef, path: &NodePath, id: &ItemId) -
             store::quarantine::prepare(layout, pod, path.clone(), id)?.write(
                 store::quarantine::DATA,
                 &content,
-                true,
+                Durability::Synced,
             )?;
             dir.remove_file(name)?;
         }

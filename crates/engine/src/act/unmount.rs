@@ -123,7 +123,7 @@ fn take(
 ) -> io::Result<()> {
     let mount = find(layout, table, &step.target)?;
     if let Some(parent) = &step.cut {
-        namespace.make_private(find(layout, table, parent)?, false)?;
+        namespace.make_private(find(layout, table, parent)?)?;
     }
     // A lazy unmount takes all that is below, so that must be what the plan saw: nothing, or for a whole tree no more.
     let holds_only_the_known =
@@ -131,7 +131,7 @@ fn take(
     if step.mode == UnmountMode::WholeTree
         && holds_only_the_known(table.unmount_order(mount).len())?
     {
-        namespace.make_private(mount, true)?;
+        namespace.make_tree_private(mount)?;
         return namespace.unmount(mount, MntFlags::MNT_DETACH);
     }
     let is_lazy = step.mode == UnmountMode::Lazy;

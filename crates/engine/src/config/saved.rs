@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::{Config, DEFAULT_CONFIG, DEFAULT_STATE_DIR, run_dir};
+use crate::kernel::Durability;
 use crate::kernel::if_present;
 use crate::store;
 use planner::model::fingerprint;
@@ -82,7 +83,7 @@ impl SavedConfig {
             return Ok(());
         }
         let record = store::encode(&Record { text: text.into() })?;
-        store::private_dir(&self.state_dir)?.write(self.name(), &record, true)
+        store::private_dir(&self.state_dir)?.write(self.name(), &record, Durability::Synced)
     }
 
     fn name(&self) -> String {

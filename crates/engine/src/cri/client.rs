@@ -27,6 +27,13 @@ type Result<T> = std::result::Result<T, Status>;
 const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
 const KUBELETS_TIMEOUT: Duration = Duration::from_secs(120);
 
+/// Only a verbose status has the runtime's own details, for which containerd asks the shim.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Verbosity {
+    Plain,
+    Verbose,
+}
+
 /// A client that connects at its first call, reconnects by itself, and speaks v1 or v1alpha2. Clones share it.
 #[derive(Clone, Debug)]
 pub struct Client(Arc<Shared>);
@@ -121,12 +128,12 @@ impl Client {
     pub async fn sandbox_status(
         &self,
         id: &str,
-        verbose: bool,
+        verbosity: Verbosity,
         timeout: Duration,
     ) -> Result<PodSandboxStatusResponse> {
         let request = PodSandboxStatusRequest {
             pod_sandbox_id: id.into(),
-            verbose,
+            verbose: verbosity == Verbosity::Verbose,
         };
         self.call(Method::PodSandboxStatus, request, timeout).await
     }
@@ -134,14 +141,14 @@ impl Client {
     pub async fn container_status(
         &self,
         id: &str,
-        verbose: bool,
+        verbosity: Verbosity,
         timeout: Duration,
     ) -> Result<ContainerStatusResponse> {
         self.call(
             Method::ContainerStatus,
             ContainerStatusRequest {
                 container_id: id.into(),
-                verbose,
+                verbose: verbosity == Verbosity::Verbose,
             },
             timeout,
         )

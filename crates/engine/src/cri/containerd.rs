@@ -9,6 +9,7 @@ use tonic::metadata::MetadataValue;
 use tonic::{Code, Request, Status};
 
 use super::Client;
+use super::Verbosity;
 use super::api::{Container, ContainerState, PodSandbox, PodSandboxState};
 
 const LIST_STREAM: &str = "/containerd.services.containers.v1.Containers/ListStream";
@@ -73,7 +74,9 @@ pub async fn one_by_one(client: &Client) -> Result<(Vec<PodSandbox>, Vec<Contain
         if id != sandbox {
             let reply = unless(
                 Code::NotFound,
-                client.container_status(&id, false, STATUS_TIME).await,
+                client
+                    .container_status(&id, Verbosity::Plain, STATUS_TIME)
+                    .await,
             )?;
             let Some(it) = reply.and_then(|reply| reply.status) else {
                 continue;
@@ -95,7 +98,9 @@ pub async fn one_by_one(client: &Client) -> Result<(Vec<PodSandbox>, Vec<Contain
         } else {
             let reply = unless(
                 Code::NotFound,
-                client.sandbox_status(&id, false, STATUS_TIME).await,
+                client
+                    .sandbox_status(&id, Verbosity::Plain, STATUS_TIME)
+                    .await,
             )?;
             let Some(it) = reply.and_then(|reply| reply.status) else {
                 continue;

@@ -6,7 +6,7 @@ pub mod containerd;
 mod failure;
 mod method;
 
-pub use client::Client;
+pub use client::{Client, Verbosity};
 pub use failure::Failure;
 pub use method::Method;
 pub use tonic::{Code, Status};

@@ -20,6 +20,14 @@ use planner::model::{MountId, NodePath};
 /// No metadata file that the janitor reads comes near this.
 const LARGEST_FILE: u64 = 4 << 20;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Durability {
+    /// It is on disk when the write returns.
+    Synced,
+    /// A power cut may lose it.
+    Cached,
+}
+
 #[derive(Debug)]
 pub struct Dir {
     fd: OwnedFd,
@@ -230,8 +238,13 @@ impl Dir {
         Ok(bytes)
     }
 
-    /// Replaces the file in one step. With `durable`, its content is on disk first.
-    pub fn write(&self, name: impl AsRef<OsStr>, bytes: &[u8], durable: bool) -> io::Result<()> {
+    /// Replaces the file in one step.
+    pub fn write(
+        &self,
+        name: impl AsRef<OsStr>,
+        bytes: &[u8],
+        durability: Durability,
+    ) -> io::Result<()> {
         let name = name.as_ref();
         let draft = OsString::from(format!(
             ".draft-{}-{}",
@@ -241,7 +254,7 @@ impl Dir {
         let write = || -> io::Result<()> {
             let mut file = self.make_file(&draft)?;
             io::Write::write_all(&mut file, bytes)?;
-            if durable {
+            if durability == Durability::Synced {
                 file.sync_all()?;
             }
             Ok(nix::fcntl::renameat(&self.fd, &*draft, &self.fd, name)?)
@@ -464,7 +477,7 @@ mod tests {
         nix::unistd::mkfifo(&top.path().join("pipe"), Mode::S_IRWXU).unwrap();
         let dir = Dir::trusted(top.path()).unwrap();
         assert!(dir.read("pipe").is_err());
-        dir.write("file", b"kept", false).unwrap();
+        dir.write("file", b"kept", Durability::Cached).unwrap();
         assert_eq!(
             dir.rename("pipe".as_ref(), &dir, "file".as_ref())
                 .unwrap_err()

@@ -17,6 +17,7 @@ pub mod walk;
 pub mod watchdog;
 pub mod worker;
 
+pub use dir::Durability;
 pub use dir::{Dir, Entry, Kind, mount_behind};
 pub use namespace::MountNamespace;
 pub use worker::{Role, Slot, Workers};

@@ -89,13 +89,16 @@ impl MountNamespace {
         }
     }
 
-    pub fn make_private(&self, target: &Mount, whole_tree: bool) -> io::Result<()> {
+    pub fn make_private(&self, target: &Mount) -> io::Result<()> {
+        self.set_propagation(target, MsFlags::MS_PRIVATE)
+    }
+
+    pub fn make_tree_private(&self, target: &Mount) -> io::Result<()> {
+        self.set_propagation(target, MsFlags::MS_PRIVATE | MsFlags::MS_REC)
+    }
+
+    fn set_propagation(&self, target: &Mount, flags: MsFlags) -> io::Result<()> {
         let handle = self.pin(target)?;
-        let flags = if whole_tree {
-            MsFlags::MS_PRIVATE | MsFlags::MS_REC
-        } else {
-            MsFlags::MS_PRIVATE
-        };
         mount(
             None::<&str>,
             link(&handle).as_str(),

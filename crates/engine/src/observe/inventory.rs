@@ -29,13 +29,7 @@ pub fn take(
     snapshot.mounts = mountinfo::own()?;
     snapshot.guarded_since = gate::armed_since(&settings.run_dir());
     snapshot.aliases = aliases(&snapshot.layout, &snapshot.mounts);
-    add_pods(
-        states,
-        settings,
-        snapshot,
-        reads,
-        scope.depth == Depth::Thorough,
-    );
+    add_pods(states, settings, snapshot, reads);
     if scope.orphans {
         let search = orphans::Search {
             listed_at: snapshot.now,
@@ -57,14 +51,8 @@ pub fn take(
     Ok(())
 }
 
-/// With `thorough`, a healthy pod's folder and cgroups are read too.
-fn add_pods(
-    states: &PodStates,
-    settings: &Settings,
-    snapshot: &mut Snapshot,
-    reads: &FirstReads,
-    thorough: bool,
-) {
+/// In a thorough reconcile a healthy pod's folder and cgroups are read too.
+fn add_pods(states: &PodStates, settings: &Settings, snapshot: &mut Snapshot, reads: &FirstReads) {
     let mut pods: BTreeMap<_, _> = reads
         .uids
         .iter()
@@ -93,7 +81,7 @@ fn add_pods(
 
     let mut notable: Vec<_> = pods
         .iter_mut()
-        .filter(|pod| thorough || is_notable(pod, &snapshot.mounts))
+        .filter(|pod| reads.scope.depth == Depth::Thorough || is_notable(pod, &snapshot.mounts))
         .collect();
     cgroups::read(&snapshot.mounts, &mut notable);
     if !notable.is_empty() {

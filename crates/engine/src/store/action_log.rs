@@ -9,6 +9,7 @@ use std::time::Duration;
 use nix::fcntl::{FallocateFlags, fallocate};
 use serde::{Deserialize, Serialize};
 
+use crate::kernel::Durability;
 use crate::kernel::{IoContext, read_file};
 use planner::model::{Action, Cause, Finding, NodePath, Outcome, PodRef, Repair};
 
@@ -184,27 +185,29 @@ impl ActionLog {
 
     /// Makes the log and takes its room, which is best done before the disk is full.
     pub fn create(&self) -> io::Result<()> {
-        self.write(&[], false)
+        self.write(&[], Durability::Cached)
     }
 
     /// Returns once the intents among `entries` are on disk.
     pub fn append<'a>(&self, entries: impl IntoIterator<Item = Entry<'a>>) -> io::Result<()> {
         let mut lines = Vec::new();
-        let mut durable = false;
+        let mut durability = Durability::Cached;
         for entry in entries {
-            durable |= matches!(entry.phase, Phase::Intent { .. });
+            if matches!(entry.phase, Phase::Intent { .. }) {
+                durability = Durability::Synced;
+            }
             lines.extend(super::encode(&Entry {
                 by: self.by,
                 ..entry
             })?);
             lines.push(b'\n');
         }
-        match self.write(&lines, durable) {
+        match self.write(&lines, durability) {
             Err(full) if super::is_full(&full) => {
                 let overflow = std::fs::create_dir_all(&self.overflow_dir)
                     .and_then(|()| Writer::of(&self.overflow_dir));
                 overflow
-                    .and_then(|overflow| overflow.append(OVERFLOW, &lines, false))
+                    .and_then(|overflow| overflow.append(OVERFLOW, &lines, Durability::Cached))
                     .map_err(|_| full)
             }
             written => written,
@@ -246,14 +249,14 @@ impl ActionLog {
         self.overflow_dir.join(OVERFLOW).exists()
     }
 
-    fn write(&self, lines: &[u8], durable: bool) -> io::Result<()> {
+    fn write(&self, lines: &[u8], durability: Durability) -> io::Result<()> {
         let write = || {
             super::private_dir(&self.state_dir)?;
             let writer = Writer::of(&self.state_dir)?;
             if writer.is_alone() && self.has_overflow() {
                 self.take_overflow(&writer)?;
             }
-            writer.append(LOG, lines, durable)
+            writer.append(LOG, lines, durability)
         };
         write().doing("write the action log", self.state_dir.join(LOG).display())
     }
@@ -272,7 +275,7 @@ impl ActionLog {
             [format!("{OVERFLOW}.1"), OVERFLOW.into()].map(|name| self.overflow_dir.join(name))
         {
             if let Some(lines) = read_file(&file)? {
-                writer.append(LOG, &lines, true)?;
+                writer.append(LOG, &lines, Durability::Synced)?;
                 std::fs::remove_file(file)?;
             }
         }
@@ -298,7 +301,7 @@ impl<'a> Writer<'a> {
         self.lock.is_some()
     }
 
-    fn append(&self, name: &str, lines: &[u8], durable: bool) -> io::Result<()> {
+    fn append(&self, name: &str, lines: &[u8], durability: Durability) -> io::Result<()> {
         let path = self.folder.join(name);
         if self.is_alone() && path.metadata().is_ok_and(|log| log.len() >= ROTATE_AT) {
             std::fs::rename(&path, self.folder.join(format!("{name}.1")))?;
@@ -328,7 +331,10 @@ impl<'a> Writer<'a> {
         if length == 0 {
             File::open(self.folder)?.sync_all()?;
         }
-        if durable { log.sync_data() } else { Ok(()) }
+        match durability {
+            Durability::Synced => log.sync_data(),
+            Durability::Cached => Ok(()),
+        }
     }
 }
 

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::kernel::Durability;
 use crate::kernel::IoContext;
 use planner::model::Mode;
 
@@ -55,7 +56,7 @@ pub struct AgentStatus {
 
 impl AgentStatus {
     pub fn save(&self, run_dir: &Path) -> io::Result<()> {
-        super::private_dir(run_dir)?.write(STATUS, &super::encode(self)?, false)
+        super::private_dir(run_dir)?.write(STATUS, &super::encode(self)?, Durability::Cached)
     }
 
     pub fn clear(run_dir: &Path) {

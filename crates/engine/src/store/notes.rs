@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::kernel::Dir;
+use crate::kernel::Durability;
 use planner::model::{NodePath, StopRecord, is_plain_name};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -24,7 +25,15 @@ pub struct Notes {
 }
 
 impl Notes {
-    pub fn load(run_dir: &Path, writable: bool) -> Self {
+    /// For a command, whose changes stay in its memory.
+    pub fn load_read_only(run_dir: &Path) -> Self {
+        Self {
+            dir: None,
+            ..Self::load(run_dir)
+        }
+    }
+
+    pub fn load(run_dir: &Path) -> Self {
         let path = run_dir.join("tasks");
         let read = |dir: &Dir, name: std::ffi::OsString| {
             let note = super::decode(&dir.read(&name).ok()?).ok()?;
@@ -38,7 +47,7 @@ impl Notes {
                 .collect())
         });
         Self {
-            dir: writable.then_some(path),
+            dir: Some(path),
             notes: Mutex::new(notes.unwrap_or_default()),
         }
     }
@@ -59,7 +68,7 @@ impl Notes {
         if let Some(path) = self.dir.as_ref().filter(|_| note != before) {
             let saved = super::private_dir(path).and_then(|dir| match is_blank {
                 true => dir.remove_file(id),
-                false => dir.write(id, &super::encode(&note)?, false),
+                false => dir.write(id, &super::encode(&note)?, Durability::Cached),
             });
             if let Err(error) = saved {
                 tracing::debug!(%error, "a note is kept in memory only");
@@ -82,13 +91,13 @@ mod tests {
     #[test]
     fn a_successor_reads_them_and_a_bad_id_writes_nothing() {
         let run = tempfile::tempdir().unwrap();
-        let notes = Notes::load(run.path(), true);
+        let notes = Notes::load(run.path());
         for id in ["kept", "forgotten", "../escape"] {
             notes.update(id, |note| note.stop.succeeded = true);
         }
         notes.forget("forgotten");
         assert_eq!(
-            Notes::load(run.path(), false)
+            Notes::load_read_only(run.path())
                 .all()
                 .keys()
                 .collect::<Vec<_>>(),

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::kernel::Durability;
 use planner::model::{Mode, PendingCall};
 
 const FILE: &str = "serving.json";
@@ -25,7 +26,7 @@ pub struct ProxyStatus {
 impl ProxyStatus {
     pub fn save(&self, run_dir: &Path) -> io::Result<()> {
         std::fs::create_dir_all(run_dir)?;
-        crate::kernel::Dir::trusted(run_dir)?.write(FILE, &super::encode(self)?, false)
+        crate::kernel::Dir::trusted(run_dir)?.write(FILE, &super::encode(self)?, Durability::Cached)
     }
 
     /// None if no proxy runs.

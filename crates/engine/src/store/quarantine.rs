@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind};
 
 use serde::{Deserialize, Serialize};
 
+use crate::kernel::Durability;
 use crate::kernel::{Dir, if_present};
 use planner::model::{ItemId, Layout, NodePath, PodRef};
 
@@ -38,7 +39,7 @@ pub fn prepare(layout: &Layout, pod: &PodRef, origin: NodePath, id: &ItemId) -> 
             pod: pod.clone(),
             origin,
         })?,
-        false,
+        Durability::Cached,
     )?;
     Ok(item)
 }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::kernel::Durability;
 use crate::kernel::{Dir, if_present, read_file};
 use planner::model::{CSI, Layout, VOL_DATA, VolData};
 
@@ -48,7 +49,11 @@ pub fn save(state_dir: &Path, layout: &Layout, uid: &str) -> io::Result<()> {
         return Ok(());
     }
     super::private_dir(state_dir)?;
-    super::private_dir(&folder(state_dir))?.write(uid, &super::encode(&Saved { volumes })?, true)
+    super::private_dir(&folder(state_dir))?.write(
+        uid,
+        &super::encode(&Saved { volumes })?,
+        Durability::Synced,
+    )
 }
 
 pub fn load(state_dir: &Path, uid: &str) -> io::Result<BTreeMap<String, String>> {

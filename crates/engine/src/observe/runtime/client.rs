@@ -12,6 +12,7 @@ use prost::Message;
 use tokio::sync::watch;
 
 use super::shared_read::SharedRead;
+use crate::cri::Verbosity;
 use crate::cri::api::{Container, PodSandbox};
 use crate::cri::{self, Code, Failure, Status};
 use crate::kernel::process;
@@ -174,7 +175,7 @@ impl RuntimeClient {
         for container in pod.tasks.iter().filter(|task| !task.is_sandbox()) {
             let status = self
                 .client
-                .container_status(&container.id, false, Duration::from_secs(2))
+                .container_status(&container.id, Verbosity::Plain, Duration::from_secs(2))
                 .await;
             let ended = status
                 .ok()
@@ -190,7 +191,7 @@ impl RuntimeClient {
     pub(in crate::observe) async fn netns_of(&self, sandbox: &str) -> Option<PathBuf> {
         let reply = self
             .client
-            .sandbox_status(sandbox, true, SHIM_TIME)
+            .sandbox_status(sandbox, Verbosity::Verbose, SHIM_TIME)
             .await
             .ok()?;
         let info: serde_json::Value = serde_json::from_str(reply.info.get("info")?).ok()?;
@@ -245,12 +246,15 @@ impl RuntimeClient {
         }
         let is_prompt = || async {
             self.client
-                .sandbox_status(sandbox, false, SHIM_TIME / 4)
+                .sandbox_status(sandbox, Verbosity::Plain, SHIM_TIME / 4)
                 .await
                 .is_ok()
         };
         let times_out = async {
-            let status = self.client.sandbox_status(sandbox, true, SHIM_TIME).await;
+            let status = self
+                .client
+                .sandbox_status(sandbox, Verbosity::Verbose, SHIM_TIME)
+                .await;
             status.is_err_and(|status| status.code() == Code::DeadlineExceeded)
         };
         let meanwhile = async {

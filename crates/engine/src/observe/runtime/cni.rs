@@ -29,8 +29,7 @@ pub fn of<'a>(files: &'a [PathBuf], sandbox: &str) -> impl Iterator<Item = &'a P
     })
 }
 
-/// `refused`: the runtime has failed on one of the sandbox's files, without saying on which.
-pub fn corrupt(files: &[PathBuf], sandbox: &str, refused: bool) -> io::Result<Vec<NodePath>> {
+pub fn corrupt(files: &[PathBuf], sandbox: &str) -> io::Result<Vec<NodePath>> {
     let mut corrupt = Vec::new();
     for file in of(files, sandbox) {
         corrupt.extend(
@@ -39,11 +38,7 @@ pub fn corrupt(files: &[PathBuf], sandbox: &str, refused: bool) -> io::Result<Ve
                 .map(|_| NodePath::from(file)),
         );
     }
-    Ok(if corrupt.is_empty() && refused {
-        of(files, sandbox).map(NodePath::from).collect()
-    } else {
-        corrupt
-    })
+    Ok(corrupt)
 }
 
 fn is_whole(bytes: &[u8]) -> bool {

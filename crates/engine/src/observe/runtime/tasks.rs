@@ -173,11 +173,12 @@ fn add_network(
         });
     }
     sandbox.has_cni_cache = cni::of(files, &sandbox.id).next().is_some();
-    sandbox.corrupt_cni_cache = cni::corrupt(
-        files,
-        &sandbox.id,
-        sandbox.failed_on(StopErrorKind::CniCache).is_some(),
-    )?;
+    sandbox.corrupt_cni_cache = cni::corrupt(files, &sandbox.id)?;
+    // The runtime has failed on one of the sandbox's files, without saying on which.
+    if sandbox.corrupt_cni_cache.is_empty() && sandbox.failed_on(StopErrorKind::CniCache).is_some()
+    {
+        sandbox.corrupt_cni_cache = cni::of(files, &sandbox.id).map(NodePath::from).collect();
+    }
     if sandbox.has_cni_cache && (sandbox.state == TaskState::Ended || sandbox.stop.error.is_some())
     {
         sandbox.damaged_plugin_files = cni::damaged_plugin_files(&sandbox.id)?;

@@ -82,7 +82,10 @@ impl PodStates {
     pub(super) fn new(settings: &Settings, caller: Caller) -> Self {
         Self {
             cluster: Cluster::new(settings),
-            notes: Notes::load(&settings.run_dir(), caller != Caller::Command),
+            notes: match caller {
+                Caller::Command => Notes::load_read_only(&settings.run_dir()),
+                Caller::Agent | Caller::Proxy => Notes::load(&settings.run_dir()),
+            },
             calls: Calls::default(),
             memory: Mutex::new(Memory {
                 rules: settings.policy.rules.clone(),

@@ -20,7 +20,7 @@ impl PodStates {
                     && bundle.rootfs.as_ref().is_some_and(may_be_mounted))
         };
         let tasks = self.tasks_of(sandbox);
-        let corrupt = || cni::cache_files().and_then(|files| cni::corrupt(&files, sandbox, false));
+        let corrupt = || cni::cache_files().and_then(|files| cni::corrupt(&files, sandbox));
         tasks.is_empty()
             || tasks.iter().any(is_amiss)
             || !corrupt().is_ok_and(|files| files.is_empty())
