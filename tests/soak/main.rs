@@ -1,4 +1,4 @@
-//! The janitor under sustained and combined faults, on a real node. docs/contributing/soak.md says what each shows.
+//! The janitor under sustained and combined faults, on a real node. docs/contributing/testing.md says what each shows.
 
 mod agent;
 mod churn;
