@@ -1,19 +1,21 @@
-//! What the proxy costs a node with a real kubelet: at rest, for a healthy pod's stop, and to free pods.
+//! What the agent or the proxy costs a node with a real kubelet: while it is idle, for a healthy pod's end, and to free
+//! pods.
 
 use std::fs::{self, File};
-use std::io::Write;
-use std::net::TcpStream;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::mount::{MsFlags, mount};
-use nix::time::ClockId;
-use nix::unistd::{Pid, SysconfVar, sysconf};
+use engine::kernel::process;
+use nix::mount::{MsFlags, mount, umount};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use serde_json::json;
 use tokio::time::sleep;
 
+use super::janitor::Janitor;
 use super::pods::Pods;
 
 pub const PODS: usize = 110;
@@ -21,166 +23,162 @@ const STOPPED: Range<usize> = 0..10;
 const NESTED: Range<usize> = 10..20;
 const MANY_MOUNTS: usize = 20_000;
 const MINUTE: Duration = Duration::from_secs(60);
+/// It holds one thorough resync.
+const IDLE_TIME: Duration = Duration::from_secs(5 * 60);
 /// On the pods' own disk, which makes each of these mounts as costly to tell from a pod's as can be.
 const FILLER: &str = "/var/lib/filler";
 
-pub async fn measure(pid: &str) -> Result<()> {
+pub async fn measure(janitor: Janitor) -> Result<()> {
     let mut pods = Pods::connect().await?;
-    pods.start(STOPPED).await?;
     let nested = pods.start_with(NESTED, json!({}), Some(json!({}))).await?;
     pods.start(NESTED.end..PODS).await?;
-    at_rest(pid, &format!("{PODS} pods"), MINUTE).await?;
-
     let mut fillers = Vec::new();
-    for mounts in [0, 3_000] {
+    for mounts in [0, MANY_MOUNTS] {
+        let volumes = pods.start_with(STOPPED, json!({}), Some(json!({}))).await?;
         fill(&mut fillers, mounts)?;
-        stops(&mut pods, pid).await?;
-        pods.start(STOPPED).await?;
+        stops(&mut pods, &janitor, &volumes).await?;
     }
-    fill(&mut fillers, MANY_MOUNTS)?;
-    sleep(MINUTE).await;
-    stops(&mut pods, pid).await?;
-    free(&mut pods, pid, &nested).await
+    free(&mut pods, &janitor, &nested).await
 }
 
-/// A whole cycle of the proxy's longest rest, so that its sweep counts.
-pub async fn idle(case: &str, pid: &str) -> Result<()> {
+pub async fn idle(janitor: Janitor) -> Result<()> {
     let mut pods = Pods::connect().await?;
     let skip = json!({"cri-janitor/skip": "true"});
-    let volumes = pods
-        .start_with(0..1, skip, Some(json!({"medium": "Memory"})))
-        .await?;
-    let _holder = File::open(&volumes[0])?;
+    let in_memory = Some(json!({"medium": "Memory"}));
+    let volumes = pods.start_with(0..1, skip, in_memory).await?;
+    let holder = File::open(&volumes[0])?;
     pods.start(1..PODS).await?;
-    match case {
-        "mounts" => fill(&mut Vec::new(), MANY_MOUNTS)?,
-        "stuck" => pods.delete(0).await?,
-        _ => {}
+    sleep(MINUTE / 2).await;
+    report_idle(&janitor, &format!("{PODS} pods")).await?;
+
+    pods.delete(0).await?;
+    // Until its backoff has reached its limit.
+    sleep(MINUTE * 3).await;
+    report_idle(&janitor, "a stuck pod").await?;
+    let stuck = janitor.metric("stuck_pods{cause=\"busy-mount\"}")?;
+    ensure!(stuck == 1.0, "{stuck} pods are stuck");
+    drop(holder);
+
+    fill(&mut Vec::new(), MANY_MOUNTS)?;
+    pods.await_gone(0).await?;
+    sleep(MINUTE / 2).await;
+    tokio::select! {
+        reported = report_idle(&janitor, "a mount change each second") => reported,
+        failed = change_mounts() => failed,
     }
-    at_rest(pid, &format!("{PODS} pods ({case})"), 5 * MINUTE).await?;
-    let stuck = value(&metrics()?, "cri_janitor_stuck_pods{cause=\"busy-mount\"}");
-    ensure!(
-        stuck == f64::from(case == "stuck"),
-        "{stuck} pods are stuck"
-    );
-    Ok(())
 }
 
-pub async fn dense(pid: &str) -> Result<()> {
+pub async fn dense(janitor: Janitor) -> Result<()> {
     Pods::connect().await?.start(0..500).await?;
-    at_rest(pid, "500 pods", MINUTE).await
+    sleep(MINUTE).await;
+    report_idle(&janitor, "500 pods").await
 }
 
-/// The sum of some fields of `/proc/PID/stat`, counted from 1.
-fn stat(pid: &str, fields: Range<usize>) -> Result<f64> {
-    let line = fs::read_to_string(format!("/proc/{pid}/stat"))?;
-    Ok(line
-        .split(' ')
-        .skip(fields.start - 1)
-        .take(fields.len())
-        .map(str::parse::<f64>)
-        .sum::<Result<_, _>>()?)
-}
-
-/// With that of the workers that have ended.
-fn cpu_seconds(pid: &str) -> Result<f64> {
-    let own = Duration::from(ClockId::pid_cpu_clock_id(Pid::from_raw(pid.parse()?))?.now()?);
-    Ok(own.as_secs_f64()
-        + stat(pid, 16..18)? / sysconf(SysconfVar::CLK_TCK)?.context("no clock ticks")? as f64)
-}
-
-/// The number after `name` in the line that begins with it, or 0.
-fn value(text: &str, name: &str) -> f64 {
-    text.lines()
-        .find_map(|line| {
-            line.strip_prefix(name)?
-                .split_whitespace()
-                .next()?
-                .parse()
-                .ok()
-        })
-        .unwrap_or(0.0)
-}
-
-fn metrics() -> Result<String> {
-    let mut stream = TcpStream::connect("127.0.0.1:9464")?;
-    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
-    Ok(std::io::read_to_string(stream)?)
+async fn change_mounts() -> Result<()> {
+    let point = Path::new("/run/unrelated");
+    loop {
+        bind(Path::new("/run/filler"), point)?;
+        sleep(Duration::from_secs(1)).await;
+        umount(point)?;
+        sleep(Duration::from_secs(1)).await;
+    }
 }
 
 fn mounts() -> Result<usize> {
     Ok(fs::read_to_string("/proc/self/mountinfo")?.lines().count())
 }
 
-/// The node first settles for as long as it is then measured.
-async fn at_rest(pid: &str, what: &str, time: Duration) -> Result<()> {
-    sleep(time).await;
-    let counts = || {
-        let text = metrics()?;
-        let calls = text.lines().filter_map(|line| {
-            line.strip_prefix("cri_janitor_calls_total")?
-                .rsplit(' ')
-                .next()
-        });
-        anyhow::Ok([
-            value(&text, "cri_janitor_sweeps_total"),
-            calls.map(str::parse::<f64>).sum::<Result<_, _>>()?,
-        ])
-    };
-    let [swept, called] = counts()?;
-    let before = cpu_seconds(pid)?;
+async fn report_idle(janitor: &Janitor, what: &str) -> Result<()> {
+    let before = janitor.cpu_seconds()?;
     let began = Instant::now();
-    sleep(time).await;
-    let share = 100.0 * (cpu_seconds(pid)? - before) / began.elapsed().as_secs_f64();
-    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let [resident, own, peak] =
-        ["VmRSS:", "RssAnon:", "VmHWM:"].map(|name| value(&status, name) / 1024.0);
-    let [sweeps, calls] = counts()?;
+    sleep(IDLE_TIME).await;
+    let share = 100.0 * (janitor.cpu_seconds()? - before) / began.elapsed().as_secs_f64();
     println!(
-        "Idle for {time:?} with {what}, among {} mounts: {share:.2}% of a core, {} calls, {} sweeps, \
-         {resident:.1} MiB resident ({own:.1} not file-backed; peak {peak:.1})",
+        "{}: idle with {what}, among {} mounts: {share:.2}% of a core, {:.1} MiB",
+        janitor.role,
         mounts()?,
-        calls - called,
-        sweeps - swept
+        janitor.resident_mib()?,
     );
     Ok(())
 }
 
-async fn stops(pods: &mut Pods, pid: &str) -> Result<()> {
-    // Any child adds its page faults to its parent's count when it ends.
-    const CHILD_FAULTS: Range<usize> = 11..12;
-    let totals = || {
-        let series =
-            |part| format!("cri_janitor_added_latency_seconds_{part}{{method=\"StopPodSandbox\"}}");
-        metrics().map(|text| ["count", "sum"].map(|part| value(&text, &series(part))))
+/// Deletes healthy pods, one at a time.
+async fn stops(pods: &mut Pods, janitor: &Janitor, volumes: &[PathBuf]) -> Result<()> {
+    const TRACE: &str = "/run/opens";
+    let added_to_stops = |part| {
+        janitor.metric(&format!(
+            "added_latency_seconds_{part}{{method=\"StopPodSandbox\"}}"
+        ))
     };
     let among = mounts()?;
-    let faults = stat(pid, CHILD_FAULTS)?;
+    let kubelet = *process::named("kubelet")?.first().context("no kubelet")?;
+    let mut strace = Command::new("strace")
+        .args([
+            "-fqyT",
+            "--trace=openat",
+            "--status=successful",
+            "-o",
+            TRACE,
+        ])
+        .arg(format!("--attach={kubelet}"))
+        .spawn()?;
     let mut added = Vec::new();
     for number in STOPPED {
-        let [calls, seconds] = totals()?;
+        let calls = added_to_stops("count")?;
+        let seconds = added_to_stops("sum")?;
         pods.delete(number).await?;
         pods.await_gone(number).await?;
-        let [calls_now, seconds_now] = totals()?;
-        added.push(1000.0 * (seconds_now - seconds) / (calls_now - calls));
-    }
-    added.sort_by(f64::total_cmp);
-    println!(
-        "A healthy pod's stop among {among} mounts: {:.1} ms added ({:.1} to {:.1}), {} process started",
-        added[added.len() / 2],
-        added[0],
-        added[added.len() - 1],
-        if stat(pid, CHILD_FAULTS)? == faults {
-            "no"
-        } else {
-            "a"
+        let calls = added_to_stops("count")? - calls;
+        if calls > 0.0 {
+            added.push((added_to_stops("sum")? - seconds) / calls);
         }
+    }
+    kill(Pid::from_raw(strace.id().cast_signed()), Signal::SIGINT)?;
+    strace.wait()?;
+    let trace = fs::read_to_string(TRACE)?;
+    let held = volumes.iter().map(|volume| time_in_opens(&trace, volume));
+    println!(
+        "{}: a healthy pod's end among {among} mounts: the kubelet's opens of its two volumes take {}, and {} is \
+         added to its stop",
+        janitor.role,
+        median(held.collect::<Result<_>>()?),
+        median(added),
     );
     Ok(())
+}
+
+/// The seconds that the traced opens took, of all volumes of the pod that has this one.
+fn time_in_opens(trace: &str, volume: &Path) -> Result<f64> {
+    let volumes = volume
+        .ancestors()
+        .nth(2)
+        .and_then(Path::to_str)
+        .context("no volume")?;
+    let seconds = |line: &str| {
+        line.rsplit_once(" <")?
+            .1
+            .strip_suffix('>')?
+            .parse::<f64>()
+            .ok()
+    };
+    let opens = trace.lines().filter(|line| line.contains(volumes));
+    let total: f64 = opens.filter_map(seconds).sum();
+    ensure!(total > 0.0, "no open of {volumes} was traced");
+    Ok(total)
+}
+
+fn median(mut seconds: Vec<f64>) -> String {
+    seconds.sort_by(f64::total_cmp);
+    let [lowest, .., highest] = seconds[..] else {
+        return "nothing".into();
+    };
+    let [median, lowest, highest] =
+        [seconds[seconds.len() / 2], lowest, highest].map(|it| it * 1e3);
+    format!("{median:.1} ms ({lowest:.1} to {highest:.1})")
 }
 
 /// From the deletion of all at once until their mounts are gone, and a little longer.
-async fn free(pods: &mut Pods, pid: &str, volumes: &[PathBuf]) -> Result<()> {
+async fn free(pods: &mut Pods, janitor: &Janitor, volumes: &[PathBuf]) -> Result<()> {
     let disk = Path::new("/var/lib/disks/nested");
     fs::create_dir_all(disk)?;
     fs::write(disk.join("file"), "kept")?;
@@ -188,7 +186,7 @@ async fn free(pods: &mut Pods, pid: &str, volumes: &[PathBuf]) -> Result<()> {
         .iter()
         .try_for_each(|volume| bind(disk, &volume.join("nested")))?;
     let among = mounts()?;
-    let before = cpu_seconds(pid)?;
+    let before = janitor.cpu_seconds()?;
     let began = Instant::now();
     for number in NESTED {
         pods.delete(number).await?;
@@ -206,8 +204,10 @@ async fn free(pods: &mut Pods, pid: &str, volumes: &[PathBuf]) -> Result<()> {
     sleep(Duration::from_secs(3)).await;
     ensure!(disk.join("file").exists(), "a file is lost");
     println!(
-        "Freeing ten pods with nested mounts, among {among}: {:.2} s of CPU time",
-        cpu_seconds(pid)? - before
+        "{}: freeing ten pods with nested mounts, among {among}: {:.2} s of CPU time, over {:.0} s",
+        janitor.role,
+        janitor.cpu_seconds()? - before,
+        began.elapsed().as_secs_f64(),
     );
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! Times the same calls to one runtime through several proxies, interleaved. `benches/run` sets them up.
 
 mod footprint;
+mod janitor;
 mod plot;
 mod pods;
 mod target;
@@ -12,6 +13,7 @@ use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use engine::proxy::grpc;
 use futures_util::future::try_join_all;
+use janitor::Janitor;
 use k8s_cri::v1::*;
 use prost::Message;
 use target::{Target, Usage};
@@ -239,9 +241,9 @@ fn print_comparisons(rows: &[Row], proxies: Range<usize>) {
 async fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     match &Vec::from_iter(arguments.iter().map(String::as_str))[..] {
-        ["footprint", pid] => return footprint::measure(pid).await,
-        ["idle", case, pid] => return footprint::idle(case, pid).await,
-        ["dense", pid] => return footprint::dense(pid).await,
+        ["footprint", role, pid] => return footprint::measure(Janitor::new(role, pid)?).await,
+        ["idle", role, pid] => return footprint::idle(Janitor::new(role, pid)?).await,
+        ["dense", role, pid] => return footprint::dense(Janitor::new(role, pid)?).await,
         ["start"] => return pods::Pods::connect().await?.start(0..footprint::PODS).await,
         _ => {}
     }

@@ -258,7 +258,10 @@ fn main() -> ExitCode {
         Suite::new("observe", || serve_kubelet("observe"))
             .slow()
             .together(observing::every_drill_that_sticks()),
-        repair("delays")
+        Suite::new("agent_delays", run_agent)
+            .slow()
+            .in_turn(delays::every_drill_that_goes()),
+        repair("proxied_delays")
             .slow()
             .in_turn(delays::every_drill_that_goes()),
         triggered(repair("proxied_triggers")),
