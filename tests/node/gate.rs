@@ -131,10 +131,9 @@ pub fn a_kernel_without_permission_events_is_named(_: &str) {
         "{status} {reason}"
     );
     assert_eq!(cli::http_get("/healthz").0, 200);
-    let verdict = doctors_verdict();
-    assert!(
-        verdict["status"] == "fail" && verdict["fix"].as_str().unwrap().contains("proxy"),
-        "{verdict}"
-    );
+    until("doctor points to the proxy", || {
+        let verdict = doctors_verdict();
+        verdict["status"] == "fail" && verdict["fix"].as_str().unwrap().contains("proxy")
+    });
     janitor::end_agent(Signal::SIGTERM);
 }

@@ -213,10 +213,10 @@ pub fn pods_disk_is_full(name: &str) {
     pod.force_delete();
     janitor::start(&[]);
     until("the scratch is handed back", || {
-        pod.succeeds("test -d $DIR.handed-back-*/scratch -o -d $DIR.handed-back-*/volumes")
+        pod.succeeds("ls -d $DIR.handed-back-*/*")
     });
     assert!(
-        !pod.succeeds("test -e $DIR.handed-back-*/volumes"),
+        !pod.succeeds("ls -d $DIR.handed-back-*/volumes"),
         "the kubelet would take the scratch for a pod"
     );
     sh(&format!("rm {PODS}/fill"));

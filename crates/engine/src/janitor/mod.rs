@@ -205,7 +205,6 @@ impl Parts {
 
     /// What the agent and the proxy both do for as long as they look after the node.
     async fn run(self, starts: KubeletStarts) {
-        self.metrics.set_mode(self.settings.policy.mode);
         let status = NodeStatus::new(
             self.observer.clone(),
             self.reporter.clone(),

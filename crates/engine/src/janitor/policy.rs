@@ -33,6 +33,7 @@ pub struct LivePolicy {
 
 impl LivePolicy {
     pub fn new(policy: Policy, reporter: Arc<Reporter>, metrics: Metrics) -> Self {
+        metrics.set_mode(policy.mode);
         let configured = watch::Sender::new(policy.clone());
         Self {
             configured,
