@@ -152,11 +152,11 @@ fn keeps_its_file(name: &str, ending: Ending) -> bool {
         until("the kubelet has deleted the volume", || {
             !pod.volume.join("data").exists()
         });
-        let status = pod.object().unwrap()["status"].clone();
-        assert!(
-            ending != Ending::Evicted || status["phase"] != "Succeeded",
-            "{status}"
-        );
+        if ending == Ending::Evicted {
+            until("the pod's status says that it was evicted", || {
+                pod.object().unwrap()["status"]["reason"] == "Evicted"
+            });
+        }
         api::delete(&pod.path());
     }
     until("the pod is freed", || {
