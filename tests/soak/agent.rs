@@ -59,7 +59,11 @@ pub fn run_the_charts_pod() {
         &format!("{NAMESPACE}/serviceaccounts"),
         object("ServiceAccount"),
     );
-    api::create(&format!("{NAMESPACE}/configmaps"), object("ConfigMap"));
+    let root_ca = api::get("/api/v1/namespaces/default/configmaps/kube-root-ca.crt").unwrap();
+    let root_ca = json!({"metadata": {"name": "kube-root-ca.crt"}, "data": root_ca["data"]});
+    for config_map in [&root_ca, object("ConfigMap")] {
+        api::create(&format!("{NAMESPACE}/configmaps"), config_map);
+    }
     api::create(
         "/apis/rbac.authorization.k8s.io/v1/clusterroles",
         object("ClusterRole"),
