@@ -112,10 +112,25 @@ pub fn mount_made_just_before_the_delete(name: &str) {
 }
 
 pub fn mount_made_during_the_delete(name: &str) {
-    let mut pod = Spec::empty_dir(name).start();
+    let pod = Spec::empty_dir(name).start();
     fill(&pod);
+    let volume = pod.volume.clone();
+    survives_a_mount_during_the_delete(pod, &volume);
+}
+
+/// The flag refuses a plain rename, and protects only the volume's own entries.
+pub fn so_is_one_in_an_immutable_volume(name: &str) {
+    let pod = Spec::empty_dir(name).start();
+    pod.sh(&format!(
+        "cd $VOLUME; mkdir sub; seq -f sub/%g {MANY_FILES} | xargs touch; chattr +i ."
+    ));
+    let sub = pod.volume.join("sub");
+    survives_a_mount_during_the_delete(pod, &sub);
+}
+
+fn survives_a_mount_during_the_delete(mut pod: Pod, folder: &std::path::Path) {
     pod.make_disk();
-    let volume = fs::File::open(&pod.volume).unwrap();
+    let volume = fs::File::open(folder).unwrap();
     let entries = || fs::read_dir(format!("/proc/self/fd/{}", volume.as_raw_fd())).unwrap();
     let first = entries().next().unwrap().unwrap().path();
     let kubelet = Process::from_file("/run/kubelet.pid");
@@ -123,7 +138,10 @@ pub fn mount_made_during_the_delete(name: &str) {
     await_without_a_pause(|| !first.exists());
     kubelet.suspend();
     let left = entries().count();
-    pod.sh("mount --mkdir --bind $DISK $VOLUME/data");
+    pod.sh(&format!(
+        "mount --mkdir --bind $DISK {}/data",
+        folder.display()
+    ));
     kubelet.signal(Signal::SIGCONT);
     assert!(left > 0, "the delete was over before the mount was made");
     pod.await_gone();

@@ -8,7 +8,8 @@ use std::io::{self, ErrorKind};
 
 use crate::kernel::Dir;
 use crate::kernel::fanotify::{Listener, Mark};
-use planner::model::INTERRUPTED_DELETE;
+use crate::store::{dirs, moves};
+use planner::model::{INTERRUPTED_DELETE, Layout};
 
 const DELETING: &str = ".deleting-";
 /// Go's RemoveAll opens a folder by its name again after this many entries.
@@ -17,6 +18,7 @@ const BATCH: usize = 1024;
 /// Renames the volume within its plugin's folder, and calls `is_safe` with the new name. Returns that answer.
 pub fn move_aside(
     listener: &Listener,
+    layout: &Layout,
     plugin: &Dir,
     volume: &OsStr,
     is_safe: impl FnOnce(&OsStr) -> io::Result<bool>,
@@ -31,11 +33,11 @@ pub fn move_aside(
     aside.push(format!("{DELETING}{:08x}", fastrand::u32(..)));
     let is_crowded = plugin.open(volume)?.has_more_than(BATCH - 1)?;
     let moved = if is_crowded {
-        wrap(listener, plugin, volume, &aside)
+        wrap(listener, layout, plugin, volume, &aside)
     } else {
-        plugin.rename(volume, plugin, &aside)
+        moves::rename(plugin, volume, plugin, &aside)
     };
-    // A volume that is immutable, or crowded on a full disk, is deleted where it is.
+    // A full disk can refuse even that, and only this delete may make room on it.
     if moved.is_err() {
         return Ok(true);
     }
@@ -48,11 +50,17 @@ pub fn move_aside(
 }
 
 /// Moves the volume into a new folder.
-fn wrap(listener: &Listener, plugin: &Dir, volume: &OsStr, wrapper: &OsStr) -> io::Result<()> {
+fn wrap(
+    listener: &Listener,
+    layout: &Layout,
+    plugin: &Dir,
+    volume: &OsStr,
+    wrapper: &OsStr,
+) -> io::Result<()> {
     let wrap = || {
-        plugin.make(wrapper, 0o700)?;
+        let folder = dirs::new_folder(layout, plugin, wrapper)?;
         listener.mark(&plugin.path().join(wrapper), Mark::OpensAndCloses)?;
-        plugin.rename(volume, &plugin.open(wrapper)?, wrapper)
+        moves::rename(plugin, volume, &folder, wrapper)
     };
     wrap().inspect_err(|_| _ = plugin.remove_empty(wrapper))
 }
@@ -66,11 +74,20 @@ pub fn clear_up(plugin: &Dir, volume: &OsStr) -> io::Result<()> {
         return Ok(());
     };
     match plugin.remove_empty(volume) {
-        Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => plugin.rename(
-            volume,
-            plugin,
-            format!("{name}{INTERRUPTED_DELETE}{suffix}").as_ref(),
-        ),
+        // An immutable folder refuses before it tells whether it is empty.
+        Err(error)
+            if matches!(
+                error.kind(),
+                ErrorKind::DirectoryNotEmpty | ErrorKind::PermissionDenied
+            ) =>
+        {
+            moves::rename(
+                plugin,
+                volume,
+                plugin,
+                format!("{name}{INTERRUPTED_DELETE}{suffix}").as_ref(),
+            )
+        }
         removed => removed,
     }
 }

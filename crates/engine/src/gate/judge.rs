@@ -149,9 +149,13 @@ impl Judge {
         if self.park_if_exposed(folder, volume)? || is_covered(&folder.dir, volume)? {
             return Ok(false);
         }
-        aside::move_aside(&self.listener, &folder.dir, volume, |aside| {
-            Ok(!self.park_if_exposed(folder, aside)?)
-        })
+        aside::move_aside(
+            &self.listener,
+            &folder.layout,
+            &folder.dir,
+            volume,
+            |aside| Ok(!self.park_if_exposed(folder, aside)?),
+        )
     }
 
     /// True if the volume was exposed, whether or not it could be parked.
