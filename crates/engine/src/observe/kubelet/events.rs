@@ -7,10 +7,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use k8s_openapi::api::core::v1::Event;
+use kube::Resource;
 use kube::api::ListParams;
 use parking_lot::Mutex;
+use serde_json::Value;
 
 use crate::apiserver::client::with_token;
+use crate::apiserver::lenient::LenientJson;
 use crate::config::Settings;
 use crate::kubelet::log::without_secrets;
 use crate::observe::api::Cluster;
@@ -96,20 +99,20 @@ async fn messages(settings: &Settings, cluster: &Cluster, pod: &PodRef) -> Resul
         None => kubelets,
     };
     let fields = format!("type=Warning,source=kubelet,involvedObject.uid={}", pod.uid);
-    let events = kube::Api::<Event>::namespaced(client, &pod.namespace);
-    let mut events = events
-        .list(&ListParams::default().fields(&fields))
-        .await?
-        .items;
-    events.retain(|event| {
-        event
-            .reason
-            .as_deref()
-            .is_some_and(|reason| OF_A_TEARDOWN.contains(&reason))
-    });
-    events.sort_by_key(|event| event.last_timestamp.clone());
+    let url = Event::url_path(&(), Some(&pod.namespace));
+    let request = kube::core::Request::new(url).list(&ListParams::default().fields(&fields))?;
+    // Typed decoding would let one odd event fail the list.
+    let LenientJson(list) = client.request(request).await?;
+    let is_of_a_teardown = |event: &&Value| {
+        OF_A_TEARDOWN
+            .iter()
+            .any(|reason| event["reason"] == *reason)
+    };
+    let all = list["items"].as_array().into_iter().flatten();
+    let mut events: Vec<_> = all.filter(is_of_a_teardown).collect();
+    events.sort_by_key(|event| event["lastTimestamp"].as_str());
     Ok(events
         .iter()
-        .filter_map(|event| without_secrets(event.message.as_ref()?))
+        .filter_map(|event| without_secrets(event["message"].as_str()?))
         .collect())
 }
