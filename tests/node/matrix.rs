@@ -3,11 +3,14 @@
 
 use crate::drills::{self, Fate, in_force_mode, judged, named};
 use crate::support::csi::Backing;
-use crate::support::janitor::{serve_kubelet, stay_out};
+use crate::support::janitor::{run_agent, serve_kubelet, stay_out};
 use crate::support::runner::Suite;
 use crate::support::spec::Spec;
 use crate::support::wait::until;
-use crate::{control, drivers, guards, layouts, leftovers, matrix, nfs, scenarios, untouched};
+use crate::{
+    control, deletes, drivers, gate, guards, helpers, layouts, leftovers, matrix, nfs, scenarios,
+    untouched,
+};
 
 const DRILLS: &[&str] = &[
     "healthy",
@@ -63,6 +66,21 @@ pub fn suite() -> Suite {
             leftovers::absent_csi_driver,
             leftovers::mount_leaked_into_an_agent,
         ])
+}
+
+/// The gate rests on details of fanotify that differ between kernels.
+pub fn gate_suite() -> Suite {
+    Suite::new("gate_matrix", run_agent)
+        .slow()
+        .together(scenarios![
+            deletes::mount_in_a_config_map,
+            deletes::mount_on_a_secret,
+            deletes::mounts_on_two_empty_dirs,
+            deletes::healthy_scratch_is_deleted_at_once,
+            helpers::pre_stop_hook_has_a_last_file_saved,
+            gate::its_queue_has_no_limit,
+        ])
+        .in_turn(scenarios![deletes::mount_made_during_the_delete])
 }
 
 /// A write to it sleeps uninterruptibly, and neither a kill nor an abort ends that.
