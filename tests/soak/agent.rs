@@ -144,6 +144,8 @@ fn keeps_its_file(name: &str, ending: Ending) -> bool {
         Spec::empty_dir(name)
             .until_done()
             .limited_to_a_mebibyte()
+            // With no request, it would wait a minute for the processor at each start.
+            .container(json!({"resources": {"requests": {"cpu": "75m"}}}))
             .start(),
     );
     match ending {
