@@ -137,3 +137,20 @@ pub fn a_kernel_without_permission_events_is_named(_: &str) {
     });
     janitor::end_agent(Signal::SIGTERM);
 }
+
+/// That is what the agent's warning advises, so it must end the alert and keep the files.
+pub fn there_the_proxy_parks_at_the_stop(name: &str) {
+    janitor::end_agent(Signal::SIGTERM);
+    janitor::kill_gates();
+    with_failing_call(libc::SYS_fanotify_mark, Errno::EINVAL, || {
+        janitor::start(&[])
+    });
+    node::start_kubelet(janitor::SOCKET);
+    until("the metric says so", || {
+        cli::metric(r#"guard_off{reason="stops-only"}"#) == 1.0
+    });
+    assert_eq!(cli::metric(r#"guard_off{reason="failed"}"#), 0.0);
+    let pod = bind_in_emptydir(name);
+    pod.delete();
+    pod.await_gone();
+}

@@ -69,6 +69,7 @@ fn guarded(suite: Suite) -> Suite {
         helpers::so_does_one_that_left_its_disk_mounted,
         deletes::mount_made_just_before_the_delete,
         deletes::mount_made_during_the_delete,
+        deletes::so_is_one_in_an_immutable_volume,
         deletes::only_a_delete_moves_a_volume,
     ])
 }
@@ -194,6 +195,7 @@ fn main() -> ExitCode {
             gate::a_delete_that_it_missed_is_a_warning,
             gate::an_agent_that_only_observes_ends_it,
             gate::a_kernel_without_permission_events_is_named,
+            gate::there_the_proxy_parks_at_the_stop,
         ]),
         guarded(repair("proxied_gate")).slow(),
         guarded(Suite::new("kubelet_1_29", run_agent))
@@ -366,6 +368,7 @@ fn main() -> ExitCode {
         old_kubelet("kubelet_1_18", "--kubelet 1.18.8 --containerd 1.6")
             .with_cgroup_v1()
             .slow(),
+        matrix::gate_suite(),
         matrix::suite(),
     ])
 }

@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{GateConfig, Message};
 use crate::config::Settings;
+use crate::kernel::fanotify;
 use crate::observe::{Caller, PodStates};
 use crate::report::{Attempt, EventTarget, Guard, Metrics, Recorder, Reporter};
 use crate::store::gate::Ownership;
@@ -145,9 +146,16 @@ impl Owner {
 
     async fn publish(&self, mut guard: watch::Receiver<Guard>) -> Infallible {
         loop {
-            let now = guard.borrow_and_update().clone();
+            let now = match guard.borrow_and_update().clone() {
+                Guard::Failed(why)
+                    if self.caller == Caller::Proxy && why.contains(fanotify::UNSUPPORTED) =>
+                {
+                    Guard::AtStopsOnly
+                }
+                now => now,
+            };
             self.metrics.set_guard(&now);
-            self.reporter.guard(&now, self.caller == Caller::Proxy);
+            self.reporter.guard(&now, self.caller);
             // The operator's own choice is told once, and a failure for as long as it lasts.
             let wait = if matches!(now, Guard::Failed(_)) {
                 REMINDER

@@ -120,9 +120,11 @@ impl Listener {
     }
 }
 
+pub const UNSUPPORTED: &str = "this kernel has no fanotify permission events";
+
 fn explained(errno: Errno) -> io::Error {
     io::Error::other(match errno {
-        Errno::EINVAL | Errno::ENOSYS => "this kernel has no fanotify permission events".into(),
+        Errno::EINVAL | Errno::ENOSYS => UNSUPPORTED.into(),
         errno => format!("fanotify refuses a listener: {errno}"),
     })
 }

@@ -15,6 +15,8 @@ pub enum Guard {
     On,
     /// By the mode or by `repairs.park`.
     SwitchedOff,
+    /// The kernel has no permission events, and the proxy parks at each stop, as is advised there.
+    AtStopsOnly,
     Failed(String),
 }
 
@@ -44,7 +46,7 @@ impl Health {
         match &self.guard {
             Guard::Starting => return Err("its guard is starting".into()),
             Guard::Failed(why) => return Err(format!("its guard is off: {why}")),
-            Guard::On | Guard::SwitchedOff => {}
+            Guard::On | Guard::SwitchedOff | Guard::AtStopsOnly => {}
         }
         self.live()?;
         let (_, outcome) = self.last_sweep.as_ref().ok_or("it has not swept yet")?;

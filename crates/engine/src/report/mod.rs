@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use crate::observe::Caller;
 pub use events::{CAUSE_ANNOTATION, COMPONENT};
 use events::{Event, Reason};
 pub use health::{Guard, Health};
@@ -126,15 +127,19 @@ impl Reporter {
         self.warn(Reason::FilesMayBeLost, target, finding, text);
     }
 
-    pub fn guard(&self, guard: &Guard, is_the_proxys: bool) {
+    pub fn guard(&self, guard: &Guard, caller: Caller) {
         const RISK: &str = "the kubelet deletes through a mount that is left in an emptyDir";
         let text = match guard {
             Guard::Starting => return,
             Guard::On => return tracing::info!("the gate holds the kubelet's deletes"),
+            Guard::AtStopsOnly => format!(
+                "Volumes are parked only when their pod stops, since {}.",
+                crate::kernel::fanotify::UNSUPPORTED
+            ),
             Guard::SwitchedOff => {
                 format!("The guard is switched off by the mode or by repairs.park, so {RISK}.")
             }
-            Guard::Failed(why) if is_the_proxys => format!(
+            Guard::Failed(why) if caller == Caller::Proxy => format!(
                 "The guard cannot hold the kubelet's deletes: {why}. The proxy still parks a pod's volumes when it stops."
             ),
             Guard::Failed(why) => format!(

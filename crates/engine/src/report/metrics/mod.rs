@@ -231,6 +231,9 @@ impl Metrics {
         self.guard_off
             .get_or_create(&[("reason", "switched-off")])
             .set((*guard == Guard::SwitchedOff).into());
+        self.guard_off
+            .get_or_create(&[("reason", "stops-only")])
+            .set((*guard == Guard::AtStopsOnly).into());
         self.health.lock().guard = guard.clone();
     }
 
