@@ -53,7 +53,7 @@ pub async fn idle(janitor: Janitor) -> Result<()> {
 
     pods.delete(0).await?;
     // Until its backoff has reached its limit.
-    sleep(MINUTE * 3).await;
+    sleep(MINUTE * 4).await;
     report_idle(&janitor, "a stuck pod").await?;
     let stuck = janitor.metric("stuck_pods{cause=\"busy-mount\"}")?;
     ensure!(stuck == 1.0, "{stuck} pods are stuck");

@@ -28,11 +28,9 @@ const THOROUGH_INTERVAL: Duration = Duration::from_secs(5 * 60);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 const API_WAIT: Duration = Duration::from_secs(3);
 /// A batch that takes longer waits for something that hangs, so the next one starts beside it.
-const SLOW_BATCH: Duration = Duration::from_millis(500);
+const SLOW_BATCH: Duration = Duration::from_secs(1);
 const MOST_BATCHES: usize = 4;
-/// Between two batches the node gets as much time as the first one took, within these limits.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
-const LONGEST_PAUSE: Duration = Duration::from_millis(300);
 
 pub struct Controller {
     pub settings: Arc<Settings>,
@@ -59,8 +57,10 @@ impl Controller {
                 controller.process(batch).await;
                 drop(slot);
             });
-            let _ = timeout(SLOW_BATCH, work).await;
-            sleep(began.elapsed().clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
+            // However much is going on, the node gets at least as much time as a batch takes.
+            if timeout(SLOW_BATCH, work).await.is_ok() {
+                sleep(began.elapsed().max(SHORTEST_PAUSE)).await;
+            }
         }
     }
 

@@ -12,10 +12,7 @@ const RESYNC_INTERVAL: Duration = Duration::from_secs(20);
 /// Longer than that, so that a resync queues the pod in time.
 const FAR_OFF: Duration = RESYNC_INTERVAL.saturating_mul(2);
 const QUICK_POLL: Duration = Duration::from_millis(300);
-const SLOW_POLL: Duration = Duration::from_secs(1);
-const FIRST_BACKOFF: Duration = Duration::from_secs(5);
-/// Most of a pod's deadlines pass within this, so its backoff grows only afterwards.
-const BACKOFF_GROWS_AFTER: Duration = Duration::from_secs(60);
+const URGENT_RESYNC: Duration = Duration::from_secs(5);
 /// The kubelet's own retries back off as far.
 const LONGEST_BACKOFF: Duration = Duration::from_secs(120);
 
@@ -37,41 +34,35 @@ pub fn next_reconcile(
         .filter(|time| *time > snapshot.now);
     let is_in_trouble =
         !findings.is_empty() || overdue_from.is_some_and(|from| from <= snapshot.now);
-    let backoff = is_in_trouble.then(|| backoff(unchanged_for));
-    let waits = poll(snapshot, pod, overdue_from).into_iter().chain(backoff);
+    let quiet_for = since_last_step(snapshot, pod, overdue_from)
+        .into_iter()
+        .chain(is_in_trouble.then_some(unchanged_for))
+        .min();
+    let backoff = quiet_for.map(|quiet_for| (quiet_for / 2).clamp(QUICK_POLL, LONGEST_BACKOFF));
     let next = deadlines
-        .chain(waits.map(|wait| snapshot.now + wait))
+        .chain(backoff.map(|wait| snapshot.now + wait))
         .min()?;
-    // The resync passes over a queued pod, so none may wait in the queue for a deadline that is far off.
+    // The resync skips a queued pod, so only one in trouble may wait in the queue for long.
     (is_in_trouble || next <= snapshot.now + FAR_OFF).then_some(next)
 }
 
-fn backoff(unchanged_for: Duration) -> Duration {
-    if unchanged_for < BACKOFF_GROWS_AFTER {
-        FIRST_BACKOFF
-    } else {
-        unchanged_for.min(LONGEST_BACKOFF)
-    }
-}
-
 /// Nothing announces that a cgroup has emptied or that the kubelet has tried, so a pod is polled after each step.
-fn poll(snapshot: &Snapshot, pod: &Pod, overdue_from: Option<SystemTime>) -> Option<Duration> {
+fn since_last_step(
+    snapshot: &Snapshot,
+    pod: &Pod,
+    overdue_from: Option<SystemTime>,
+) -> Option<Duration> {
+    let is_stopping = pod.is_terminating() && pod.finished_since.is_none();
     let steps = pod.tasks.iter().flat_map(|task| {
         let asked = task.stop.asked;
         let killed = asked.and_then(|asked| asked.checked_add(task.stop.grace));
-        let is_stopping = pod.is_terminating() && pod.finished_since.is_none();
         [asked, killed, task.dead_since.filter(|_| is_stopping)]
     });
-    let since_last_step = steps
+    steps
         .chain([overdue_from])
         .flatten()
         .filter_map(|time| snapshot.now.duration_since(time).ok())
-        .min()?;
-    match since_last_step.as_secs() {
-        0..4 => Some(QUICK_POLL),
-        4..30 => Some(SLOW_POLL),
-        _ => None,
-    }
+        .min()
 }
 
 /// `findings` are the node's own.
@@ -80,7 +71,7 @@ pub fn next_resync(snapshot: &Snapshot, findings: &[Finding]) -> SystemTime {
     let is_settling =
         orphans.any(|orphan| orphan.since + snapshot.policy.patience * 2 > snapshot.now);
     let wait = if is_settling || snapshot.list_overflow.is_some() {
-        FIRST_BACKOFF
+        URGENT_RESYNC
     } else {
         RESYNC_INTERVAL
     };

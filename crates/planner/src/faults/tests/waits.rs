@@ -320,8 +320,8 @@ fn a_pod_is_queued_only_while_something_is_expected_of_it() {
 #[test]
 fn a_stuck_pod_backs_off_while_nothing_changes() {
     let is_stuck = |node: &mut Node| api(node.pod()).deadline = Some(ago(3600));
-    let waits = [0, 59, 60, 90, 3600].map(|unchanged| next_reconcile(is_stuck, unchanged));
-    assert_eq!(waits, [5.0, 5.0, 60.0, 90.0, 120.0].map(Some));
+    let waits = [0, 4, 60, 3600].map(|unchanged| next_reconcile(is_stuck, unchanged));
+    assert_eq!(waits, [0.3, 2.0, 30.0, 120.0].map(Some));
 }
 
 #[test]
