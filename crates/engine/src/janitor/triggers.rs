@@ -9,9 +9,12 @@ use tokio::time::sleep;
 use super::policy::LivePolicy;
 use crate::observe::{Change, Observer};
 use crate::queue::{Key, WorkQueue};
+use planner::faults::diagnosis::Stage;
 
-/// A signal 0 costs less than a microsecond, works on every kernel and runtime, and needs no descriptor.
-const EXIT_POLL: Duration = Duration::from_millis(500);
+/// A signal 0 works on every kernel and runtime, and needs no descriptor.
+const EXIT_POLL: Duration = Duration::from_millis(250);
+/// Pods that simply run are many, and are polled only this much less often.
+const POLLS_PER_FULL_POLL: u64 = 12;
 
 pub async fn run(queue: &WorkQueue, observer: &Observer, policy: &LivePolicy) {
     let api_server = observer.cluster().clone().watch(|change| match change {
@@ -20,9 +23,11 @@ pub async fn run(queue: &WorkQueue, observer: &Observer, policy: &LivePolicy) {
     });
     // No call tells of a container that has died on a busy rootfs, or of a holder that has ended.
     let exits = async {
-        loop {
+        for poll in 0_u64.. {
             sleep(EXIT_POLL).await;
-            for uid in observer.states().take_exits() {
+            let is_full = poll.is_multiple_of(POLLS_PER_FULL_POLL);
+            let is_polled = |stage| is_full || stage != Stage::NotTerminating;
+            for uid in observer.states().take_exits(is_polled) {
                 queue.add(Key::Pod(uid));
             }
         }

@@ -9,7 +9,7 @@ use super::{Kubelet, Source, same_socket};
 use crate::kernel::{blocking, process};
 use planner::model::Process;
 
-const POLL: Duration = Duration::from_millis(500);
+const POLL: Duration = Duration::from_secs(1);
 
 /// One start of the kubelet.
 #[derive(Clone, Debug)]

@@ -8,7 +8,7 @@ use crate::model::{
     needs_inspection_from,
 };
 
-const RESYNC_INTERVAL: Duration = Duration::from_secs(20);
+const RESYNC_INTERVAL: Duration = Duration::from_secs(30);
 /// Longer than that, so that a resync queues the pod in time.
 const FAR_OFF: Duration = RESYNC_INTERVAL.saturating_mul(2);
 const QUICK_POLL: Duration = Duration::from_millis(300);

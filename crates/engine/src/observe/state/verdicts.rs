@@ -95,9 +95,13 @@ impl PodStates {
     }
 
     /// The UIDs of the pods that have lost a process since the last call, or one that they waited for.
-    pub fn take_exits(&self) -> Vec<String> {
+    pub fn take_exits(&self, is_polled: impl Fn(Stage) -> bool) -> Vec<String> {
         let mut uids = Vec::new();
-        for (uid, last) in &mut self.memory.lock().reconciles {
+        let reconciles = &mut self.memory.lock().reconciles;
+        for (uid, last) in reconciles
+            .iter_mut()
+            .filter(|(_, last)| is_polled(last.stage))
+        {
             let before = last.processes.len();
             last.processes.retain(|pid| test_kill_process(*pid).is_ok());
             if last.processes.len() < before {
@@ -184,10 +188,10 @@ mod tests {
         let mut pod = running();
         pod.tasks[0].init = Known::Is(InitProcess::Present(child.id().cast_signed()));
         states.record(&at(0), &pod, &[]);
-        let while_it_runs = states.take_exits();
+        let while_it_runs = states.take_exits(|_| true);
         child.kill().and_then(|()| child.wait()).unwrap();
         assert_eq!(while_it_runs, [""; 0]);
-        assert_eq!(states.take_exits(), ["u"]);
-        assert_eq!(states.take_exits(), [""; 0]);
+        assert_eq!(states.take_exits(|_| true), ["u"]);
+        assert_eq!(states.take_exits(|_| true), [""; 0]);
     }
 }
