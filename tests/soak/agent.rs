@@ -15,7 +15,7 @@ use crate::support::{api, janitor, node};
 
 const REPO: &str = env!("CARGO_MANIFEST_DIR");
 const NAMESPACE: &str = "/api/v1/namespaces/cri-janitor";
-const AT_ONCE: usize = 12;
+const AT_ONCE: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Ending {
@@ -92,21 +92,36 @@ pub fn no_pod_loses_a_file_under_load(_: &str) {
             .take_while(|number| *number < size::lifecycles())
             .map(|number| {
                 let ending = ENDINGS[number as usize % ENDINGS.len()];
-                (ending, keeps_its_file(&format!("pod-{number}"), ending))
+                (ending, end_a_pod(&format!("pod-{number}"), ending))
             });
         ended.collect::<Vec<_>>()
     };
-    let results: Vec<_> = thread::scope(|scope| {
+    let ended: Vec<_> = thread::scope(|scope| {
         let threads: Vec<_> = (0..AT_ONCE).map(|_| scope.spawn(end_pods)).collect();
         threads
             .into_iter()
-            .flat_map(|thread| thread.join().unwrap())
+            .flat_map(|thread| {
+                thread
+                    .join()
+                    .unwrap_or_else(|panic| panic!("{:?}", panic.downcast_ref::<String>()))
+            })
             .collect()
     });
     for pod in &load {
         assert_eq!(pod.restarts(), 0, "the load did not last");
         pod.delete();
     }
+    // Until now the agent has had almost no processor, so it has a backlog of parked volumes.
+    let mut parked = usize::MAX;
+    while parked > 0 {
+        let left = || node::mounts_with("cri-janitor/parked").len();
+        until("more parked volumes are freed", || left() < parked);
+        parked = left();
+    }
+    let results: Vec<_> = ended
+        .iter()
+        .map(|(ending, file)| (*ending, file.exists()))
+        .collect();
     for ending in ENDINGS {
         let all = results.iter().filter(|(way, _)| *way == ending);
         let kept = all.clone().filter(|(_, is_kept)| *is_kept).count();
@@ -138,14 +153,15 @@ fn use_all_cpu() -> Vec<Pod> {
         .collect()
 }
 
-/// The pod's container exits at once, which leaves the least time before the kubelet's delete.
-fn keeps_its_file(name: &str, ending: Ending) -> bool {
+/// The pod's container exits at once, which leaves the least time before the kubelet's delete. Returns the file that
+/// was mounted in its emptyDir.
+fn end_a_pod(name: &str, ending: Ending) -> std::path::PathBuf {
     let pod = nest_bind(
         Spec::empty_dir(name)
             .until_done()
             .limited_to_a_mebibyte()
             // With no request, it would wait a minute for the processor at each start.
-            .container(json!({"resources": {"requests": {"cpu": "75m"}}}))
+            .container(json!({"resources": {"requests": {"cpu": "25m"}}}))
             .start(),
     );
     match ending {
@@ -165,8 +181,8 @@ fn keeps_its_file(name: &str, ending: Ending) -> bool {
         }
         api::delete(&pod.path());
     }
-    until("the pod is freed", || {
-        pod.object().is_none() && node::mounts_with(&pod.uid).is_empty()
+    until("the kubelet is done with the pod", || {
+        pod.object().is_none() && !pod.volume.exists()
     });
-    pod.disk.join("sub/precious").exists()
+    pod.disk.join("sub/precious")
 }
