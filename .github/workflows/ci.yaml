@@ -24,21 +24,36 @@ jobs:
       matrix:
         script: [.ci/run, scripts/slow]
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    # The tests take programs from Debian's archive. A node's containerd cannot keep its state on an overlay.
+    container:
+      image: rust:1-bookworm
+      options: --privileged
+      volumes: [/var/tmp]
+    timeout-minutes: 90
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
           fetch-depth: 0 # the upgrade test builds an earlier commit
-      - run: sudo -E env "PATH=$PATH" ${{ matrix.script }}
-      - name: Make the nodes' logs readable
-        if: failure()
-        run: sudo chown -R "$USER" target/tmp
-      - uses: actions/upload-artifact@v4
+      - run: apt-get -qq update && git config --global --add safe.directory "$PWD"
+      - run: rustup component add clippy rustfmt
+      - run: ${{ matrix.script }}
+      - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         if: failure()
         with:
           name: logs-${{ strategy.job-index }}
           path: target/tmp/*-logs
+
+  advisories:
+    runs-on: ubuntu-24.04
+    container: rust:1-bookworm
+    timeout-minutes: 10
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - run: |
+          "$(scripts/fetch cargo-deny)/cargo-deny" --locked check advisories
 
   kernels:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
@@ -53,11 +68,11 @@ jobs:
       options: --privileged
     timeout-minutes: 90
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
       - run: apt-get -qq update && scripts/matrix ${{ matrix.kernel }}
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         if: failure()
         with:
           name: logs-${{ matrix.kernel }}
@@ -66,18 +81,23 @@ jobs:
   package:
     if: github.ref_type == 'tag'
     runs-on: ubuntu-24.04
+    container:
+      image: rust:1-bookworm
+      options: --privileged
+      volumes: [/var/tmp]
     timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
           fetch-depth: 0
-      - run: sudo -E env "PATH=$PATH" scripts/package
+      - run: apt-get -qq update && git config --global --add safe.directory "$PWD"
+      - run: scripts/package
       - name: Check that the tag is the version
         run: ls "target/dist/cri-janitor-${GITHUB_REF_NAME#v}-linux-"*
       - name: Install the .deb and roll the image out
-        run: sudo -E env "PATH=$PATH" CRI_JANITOR_TEST_PACKAGES="$PWD/target/dist" scripts/test --test deploy -- --include-ignored
-      - uses: actions/upload-artifact@v4
+        run: CRI_JANITOR_TEST_PACKAGES="$PWD/target/dist" scripts/test --test deploy -- --include-ignored
+      - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         with:
           name: packages
           path: target/dist
@@ -93,27 +113,27 @@ jobs:
     runs-on: ${{ matrix.os }}
     timeout-minutes: 10
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
       - run: rustup target add ${{ matrix.target }}
       - run: cargo build --locked --release --package kubectl-janitor --target ${{ matrix.target }}
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         with:
           name: ${{ matrix.platform }}
           path: target/${{ matrix.target }}/release/kubectl-janitor
 
   release:
-    needs: [test, package, plugin]
+    needs: [test, advisories, package, plugin]
     runs-on: ubuntu-24.04
     timeout-minutes: 10
     permissions:
       contents: write
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
       - run: |
           home=$GITHUB_SERVER_URL/$GITHUB_REPOSITORY builds=()
           for platform in {linux,darwin}-{amd64,arm64}; do builds+=("$platform=$platform/kubectl-janitor"); done
