@@ -8,6 +8,7 @@ mod control;
 mod credentials;
 mod delays;
 mod deletes;
+mod distributions;
 mod docker;
 mod drills;
 mod drivers;
@@ -266,6 +267,14 @@ fn main() -> ExitCode {
         repair("proxied_delays")
             .slow()
             .in_turn(delays::every_drill_that_goes()),
+        Suite::new("distributions", stay_out)
+            .slow()
+            .in_turn(scenarios![
+                distributions::microk8s,
+                distributions::k0s,
+                distributions::it_is_not_ready_beside_an_unknown_kubelet,
+                distributions::kubelet_and_runtime_share_a_mount_namespace,
+            ]),
         triggered(repair("proxied_triggers")),
         triggered(Suite::new("agent_triggers", run_agent)),
         Suite::new("stalls", relaying::serve_a_stalling_runtime)

@@ -60,14 +60,20 @@ pub fn run_agent() {
 }
 
 pub fn start_agent(flags: &[&str]) {
-    let agent = Process::spawn(
+    spawn_agent(Command::new("cri-janitor").arg("agent").args(flags));
+}
+
+/// It then finds its way to the host by itself.
+pub fn start_agent_as_in_a_pod() {
+    spawn_agent(
         Command::new("cri-janitor")
             .arg("agent")
-            .args(flags)
-            .stdin(Stdio::null()),
-        "janitor",
+            .env("CRI_JANITOR_POD_ON_NODE", "node"),
     );
-    *AGENT.lock().unwrap() = Some(agent);
+}
+
+fn spawn_agent(command: &mut Command) {
+    *AGENT.lock().unwrap() = Some(Process::spawn(command.stdin(Stdio::null()), "janitor"));
 }
 
 #[track_caller]

@@ -50,6 +50,7 @@ impl Bypass {
     pub async fn report_for_ever(self) -> Infallible {
         let mut since = None;
         loop {
+            self.metrics.health.lock().lacks_a_kubelet = self.starts.borrow().is_none();
             let endpoint = self.other_endpoint().await;
             self.metrics.proxy_bypassed.set(endpoint.is_some().into());
             match endpoint {

@@ -5,6 +5,7 @@ pub mod follow;
 pub mod k3s;
 pub mod log;
 pub mod manifests;
+mod microk8s;
 pub mod plugins;
 
 use std::path::{Path, PathBuf};
@@ -60,13 +61,15 @@ impl Kubelet {
         let mut found = Vec::new();
         for (pid, command) in process::each(process::command)? {
             let is_k3s = k3s::PROCESSES.contains(&command.as_str());
-            if !(is_k3s || command == "kubelet")
+            if !(is_k3s || ["kubelet", microk8s::PROCESS].contains(&command.as_str()))
                 || process::read(pid, "", is_roots_on_the_host)? != Some(true)
             {
                 continue;
             }
             let kubelet = if is_k3s {
                 Some(k3s::kubelet("/".as_ref())?)
+            } else if command == microk8s::PROCESS {
+                microk8s::kubelet(pid)?
             } else {
                 process::arguments(pid)?.map(Self::with_args)
             };

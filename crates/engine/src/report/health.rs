@@ -23,6 +23,8 @@ pub enum Guard {
 #[derive(Debug, Default)]
 pub struct Health {
     pub guard: Guard,
+    /// The gate knows the kubelet by its name, so it holds none that was not found.
+    pub lacks_a_kubelet: bool,
     /// When the last sweep ended, and why it could not repair.
     last_sweep: Option<(Instant, Result<(), String>)>,
 }
@@ -47,6 +49,11 @@ impl Health {
             Guard::Starting => return Err("its guard is starting".into()),
             Guard::Failed(why) => return Err(format!("its guard is off: {why}")),
             Guard::On | Guard::SwitchedOff | Guard::AtStopsOnly => {}
+        }
+        if self.lacks_a_kubelet {
+            return Err(
+                "no kubelet was found: none of root's processes is kubelet, kubelite or k3s".into(),
+            );
         }
         self.live()?;
         let (_, outcome) = self.last_sweep.as_ref().ok_or("it has not swept yet")?;

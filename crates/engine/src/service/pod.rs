@@ -3,16 +3,19 @@
 
 use std::fs::File;
 use std::os::fd::IntoRawFd;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns};
 use nix::sys::signal::{Signal, kill};
+use nix::sys::socket::getsockopt;
+use nix::sys::socket::sockopt::PeerCredentials;
 use nix::unistd::Pid;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::config::{Config, PodConfig};
+use crate::config::{Config, PodConfig, Settings};
 use crate::kernel::{if_present, process};
 use crate::kubelet::Kubelet;
 
@@ -92,12 +95,32 @@ pub fn enter_host_with(args: Config) -> Result<Config> {
     };
     let token_file =
         if_present(keep_in_reach(ACCOUNT.as_ref()))?.map(|account| account.join("token"));
-    enter_host()?;
-    Ok(Config {
+    let args = Config {
         pod: Some(pod),
         token_file,
         ..args
-    })
+    };
+    enter_host()?;
+    enter_kubelets_namespace(&args)?;
+    Ok(args)
+}
+
+/// CRI-O's `kubens` keeps the kubelet and the runtime in a mount namespace of their own. Only there do the pods' mounts
+/// show. If the two differ, the janitor stays where it is, and says that it cannot repair.
+fn enter_kubelets_namespace(args: &Config) -> Result<()> {
+    let shared = || {
+        let kubelet = Kubelet::find().ok()??.pid.cast_signed();
+        let socket = UnixStream::connect(Settings::despite_errors(args).runtime_socket).ok()?;
+        let runtime = getsockopt(&socket, PeerCredentials).ok()?.pid();
+        let theirs = process::namespace(kubelet, "mnt").ok()??;
+        (process::namespace(runtime, "mnt").ok()?? == theirs).then_some(kubelet)
+    };
+    let Some(kubelet) = shared() else {
+        return Ok(());
+    };
+    let namespace = File::open(format!("/proc/{kubelet}/ns/mnt"));
+    let entered = namespace.and_then(|it| Ok(setns(it, CloneFlags::CLONE_NEWNS)?));
+    entered.context("cannot enter the kubelet's mount namespace")
 }
 
 /// A path that leads to this file or folder of the pod from the host too, for as long as the process lives.

@@ -36,9 +36,19 @@ impl Runtime {
                     format!("/run/containers/storage/overlay-containers/{id}/userdata").into(),
                 ];
             }
-            Self::Containerd => ([socket_dir, Path::new("/run/containerd")], "k8s.io"),
+            // MicroK8s and k0s keep the state in a folder beside the socket.
+            Self::Containerd => (
+                vec![
+                    socket_dir.into(),
+                    socket_dir.join("containerd"),
+                    "/run/containerd".into(),
+                ],
+                "k8s.io",
+            ),
             Self::Docker => (
-                ["/run/containerd", "/run/docker/containerd/daemon"].map(Path::new),
+                ["/run/containerd", "/run/docker/containerd/daemon"]
+                    .map(PathBuf::from)
+                    .into(),
                 "moby",
             ),
         };
