@@ -34,7 +34,9 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
                     Cause::BusyRootfs => {
                         (rootfs_wait(snapshot, task, &tree), Action::UnmountRootfs)
                     }
-                    Cause::LeftoverShm => (shm_wait(snapshot, task, &tree), Action::UnmountShm),
+                    Cause::LeftoverShm => {
+                        (shm_wait(snapshot, pod, task, &tree), Action::UnmountShm)
+                    }
                     _ => (
                         image_volume_wait(snapshot, pod, task, &tree),
                         Action::UnmountRootfs,
@@ -74,8 +76,10 @@ fn rootfs_wait(snapshot: &Snapshot, task: &Task, tree: &Tree) -> Option<Duration
 }
 
 /// The pod's other containers may use it until the sandbox is stopped.
-fn shm_wait(snapshot: &Snapshot, sandbox: &Task, tree: &Tree) -> Option<Duration> {
-    let left = sandbox.stop.succeeded
+fn shm_wait(snapshot: &Snapshot, pod: &Pod, sandbox: &Task, tree: &Tree) -> Option<Duration> {
+    let left = snapshot
+        .shm_is_left_from(pod, sandbox)
+        .is_some_and(|from| from <= snapshot.now)
         && (!snapshot.runtime.keeps_mounts_until_removal() || is_busy_or_nested(tree));
     (left || sandbox.failed_on(StopErrorKind::BusyMount).is_some()).then_some(Duration::ZERO)
 }

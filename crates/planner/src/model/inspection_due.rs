@@ -44,7 +44,7 @@ pub fn needs_inspection_from(snapshot: &Snapshot, pod: &Pod) -> Option<SystemTim
             .as_ref()
             .is_some_and(|shm| snapshot.mounts.is_mount_point(shm));
         [
-            task.dead_since.filter(|_| has_shm && task.stop.succeeded),
+            snapshot.shm_is_left_from(pod, task).filter(|_| has_shm),
             task.dead_since
                 .filter(|_| {
                     (is_mounted && !is_usual)

@@ -7,8 +7,8 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Device, Inspected, Inspection, Known, Layout, Mount, MountId, MountTable, Namespace, NodePath,
-    Pod, PodRef, Policy, Process, Runtime,
+    Device, HOUSEKEEPING, Inspected, Inspection, Known, Layout, Mount, MountId, MountTable,
+    Namespace, NodePath, Pod, PodRef, Policy, Process, Runtime, Task,
 };
 
 #[derive(Clone, Debug)]
@@ -142,6 +142,18 @@ impl Snapshot {
     pub fn kubelet_could_act_from(&self, since: SystemTime) -> SystemTime {
         self.runtime_unhealthy_at
             .map_or(since, |troubled| since.max(troubled))
+    }
+
+    /// From when the runtime should have unmounted a dead sandbox's shm. The agent sees no stop, but the pod's end
+    /// shows that one has run.
+    pub fn shm_is_left_from(&self, pod: &Pod, sandbox: &Task) -> Option<SystemTime> {
+        let dead_since = sandbox.dead_since?;
+        if sandbox.stop.succeeded {
+            return Some(dead_since);
+        }
+        let is_inferred = self.sees_no_calls && !self.runtime.keeps_mounts_until_removal();
+        let finished_since = pod.finished_since.filter(|_| is_inferred)?;
+        Some(finished_since.max(dead_since) + HOUSEKEEPING)
     }
 
     /// The pod's folder and its parked volumes, each with where it belongs within the folder.

@@ -33,6 +33,34 @@ fn the_agent_collapses_a_stacked_netns_before_the_stop_of_a_deleted_pod_alone() 
     );
 }
 
+/// containerd leaves it when the shim has died before the stop.
+#[test]
+fn the_agent_unmounts_the_shm_of_a_finished_pod() {
+    let build = || {
+        let mut node = Node::new();
+        node.0.sees_no_calls = true;
+        node.pod().tasks[0].stop.succeeded = false;
+        node.pod().tasks[0].shm = Some("/run/sandboxes/a/shm".into());
+        node.mount("/run/sandboxes/a/shm", "tmpfs");
+        node
+    };
+    assert_guards(
+        build,
+        Repair::Shm,
+        &[
+            ("the pod may not have been stopped", |node| {
+                node.pod().finished_since = None
+            }),
+            ("the stop may still be under way", |node| {
+                node.pod().finished_since = Some(now())
+            }),
+            ("a proxy would have seen the stop", |node| {
+                node.0.sees_no_calls = false
+            }),
+        ],
+    );
+}
+
 fn with_a_hung_shim_in_repair_mode() -> Node {
     let mut node = Node::new();
     make_running(node.pod());

@@ -209,7 +209,7 @@ impl<'a> Judge<'a> {
             }
             Action::UnmountShm(_, plan) => {
                 rule(
-                    self.is_dead() && sandbox.stop.succeeded,
+                    self.is_dead() && (sandbox.stop.succeeded || self.is_finished()),
                     "shm is unmounted before the stop",
                 )?;
                 self.unmounting(plan, &below(&sandbox.shm))
