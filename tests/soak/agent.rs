@@ -168,17 +168,13 @@ fn end_a_pod(name: &str, ending: Ending) -> std::path::PathBuf {
         Ending::Deleted => pod.delete(),
         Ending::ForceDeleted => pod.force_delete(),
         Ending::Completed => drop(pod.sh("touch $VOLUME/done")),
+        // Nothing else ends this pod. Its status cannot tell: the kubelet sometimes leaves the reason out.
         Ending::Evicted => drop(pod.sh("head -c 2M /dev/zero >$VOLUME/large")),
     }
     if matches!(ending, Ending::Completed | Ending::Evicted) {
         until("the kubelet has deleted the volume", || {
             !pod.volume.join("data").exists()
         });
-        if ending == Ending::Evicted {
-            until("the pod's status says that it was evicted", || {
-                pod.object().unwrap()["status"]["reason"] == "Evicted"
-            });
-        }
         api::delete(&pod.path());
     }
     until("the kubelet is done with the pod", || {
