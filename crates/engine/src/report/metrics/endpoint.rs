@@ -46,6 +46,22 @@ pub async fn serve_or_forward(
     probe: Client,
     proxy: Forward,
 ) -> Infallible {
+    let page = move |path| answer(path, metrics.clone(), probe.clone(), *proxy.borrow());
+    serve_pages(address, page).await
+}
+
+pub enum Page {
+    Metrics(String),
+    /// Of a probe, or why there are no metrics.
+    Verdict(Result<(), String>),
+    Missing,
+}
+
+/// Serves what `page` gives for each path.
+pub async fn serve_pages<F: Future<Output = Page> + Send + 'static>(
+    address: SocketAddr,
+    page: impl Fn(String) -> F + Clone + Send + Sync + 'static,
+) -> Infallible {
     let listener = listen(address).await;
     let mut connections: VecDeque<AbortOnDropHandle<()>> = VecDeque::new();
     loop {
@@ -61,9 +77,7 @@ pub async fn serve_or_forward(
         }
         connections.push_back(AbortOnDropHandle::new(tokio::spawn(connection(
             stream,
-            metrics.clone(),
-            probe.clone(),
-            *proxy.borrow(),
+            page.clone(),
         ))));
     }
 }
@@ -89,14 +103,23 @@ async fn listen(address: SocketAddr) -> TcpListener {
     }
 }
 
-async fn connection(stream: TcpStream, metrics: Metrics, probe: Client, proxy: Option<SocketAddr>) {
+async fn connection<F: Future<Output = Page>>(stream: TcpStream, page: impl Fn(String) -> F) {
     let service = hyper::service::service_fn(|request: http::Request<_>| {
         let head = request.into_parts().0;
-        let metrics = &metrics;
-        let probe = &probe;
+        let page = page(head.uri.path().into());
         async move {
-            let (status, kind, text) =
-                answer(&head.method, head.uri.path(), metrics, probe, proxy).await;
+            let plain = |status, text: &str| (status, PLAIN, format!("{text}\n"));
+            let (status, kind, text) = match head.method {
+                Method::GET | Method::HEAD => match page.await {
+                    Page::Metrics(text) => (StatusCode::OK, OPEN_METRICS, text),
+                    Page::Verdict(Ok(())) => plain(StatusCode::OK, "ok"),
+                    Page::Verdict(Err(why)) => plain(StatusCode::SERVICE_UNAVAILABLE, &why),
+                    Page::Missing => {
+                        plain(StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz")
+                    }
+                },
+                _ => plain(StatusCode::METHOD_NOT_ALLOWED, "use GET"),
+            };
             let mut response = Response::new(text);
             *response.status_mut() = status;
             response
@@ -115,46 +138,26 @@ async fn connection(stream: TcpStream, metrics: Metrics, probe: Client, proxy: O
     .await;
 }
 
-async fn answer(
-    method: &Method,
-    path: &str,
-    metrics: &Metrics,
-    probe: &Client,
-    proxy: Option<SocketAddr>,
-) -> (StatusCode, &'static str, String) {
-    let plain = |status, text: &str| (status, PLAIN, format!("{text}\n"));
-    let verdict = |outcome: Result<(), String>| match outcome {
-        Ok(()) => plain(StatusCode::OK, "ok"),
-        Err(why) => plain(StatusCode::SERVICE_UNAVAILABLE, &why),
-    };
+async fn answer(path: String, metrics: Metrics, probe: Client, proxy: Option<SocketAddr>) -> Page {
     let is_an_acting_agent = metrics.agent.get() == 1 && proxy.is_none();
-    match path {
-        _ if method != Method::GET && method != Method::HEAD => {
-            plain(StatusCode::METHOD_NOT_ALLOWED, "use GET")
-        }
+    match path.as_str() {
         "/metrics" => match OptionFuture::from(proxy.map(fetch))
             .await
             .unwrap_or_else(|| Ok(metrics.render()))
         {
-            Ok(text) => (StatusCode::OK, OPEN_METRICS, text),
-            Err(error) => plain(
-                StatusCode::SERVICE_UNAVAILABLE,
-                &format!("the proxy gives no metrics: {error:#}"),
-            ),
+            Ok(text) => Page::Metrics(text),
+            Err(error) => Page::Verdict(Err(format!("the proxy gives no metrics: {error:#}"))),
         },
-        "/healthz" if is_an_acting_agent => verdict(metrics.health.lock().live()),
-        "/readyz" if is_an_acting_agent => verdict(metrics.health.lock().ready()),
+        "/healthz" if is_an_acting_agent => Page::Verdict(metrics.health.lock().live()),
+        "/readyz" if is_an_acting_agent => Page::Verdict(metrics.health.lock().ready()),
         // This runs on the relay's thread, so an answer shows that its loop turns.
-        "/healthz" => plain(StatusCode::OK, "ok"),
-        "/readyz" => match timeout(READY_WITHIN, probe.status(false)).await {
-            Ok(Ok(_)) => plain(StatusCode::OK, "ok"),
-            Ok(Err(status)) => plain(StatusCode::SERVICE_UNAVAILABLE, status.message()),
-            Err(_) => plain(
-                StatusCode::SERVICE_UNAVAILABLE,
-                "the runtime does not answer Status",
-            ),
-        },
-        _ => plain(StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz"),
+        "/healthz" => Page::Verdict(Ok(())),
+        "/readyz" => Page::Verdict(match timeout(READY_WITHIN, probe.status(false)).await {
+            Ok(Ok(_)) => Ok(()),
+            Ok(Err(status)) => Err(status.message().into()),
+            Err(_) => Err("the runtime does not answer Status".into()),
+        }),
+        _ => Page::Missing,
     }
 }
 

@@ -20,7 +20,7 @@ use crate::cri::{Code, Method};
 use planner::faults::diagnosis::Need;
 use planner::model::{Mode, Outcome, Repair};
 
-pub use endpoint::{serve, serve_or_forward};
+pub use endpoint::{Page, serve, serve_or_forward, serve_pages};
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
 
