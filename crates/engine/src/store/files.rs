@@ -38,7 +38,8 @@ pub fn write(path: impl AsRef<Path>, content: &[u8], mode: u32) -> Result<()> {
 /// As [`write`], with the owner and mode of `model`.
 pub fn write_like(path: &Path, content: &[u8], mode: u32, model: &Path) -> Result<()> {
     let folder = path.parent().context("a file's path is needed")?;
-    let draft = folder.join(format!(".cri-janitor-{}.draft", std::process::id()));
+    // By thread, so that two threads can write to one folder.
+    let draft = folder.join(format!(".cri-janitor-{}.draft", nix::unistd::gettid()));
     let replace = || {
         fs::DirBuilder::new()
             .recursive(true)
