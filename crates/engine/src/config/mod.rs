@@ -20,7 +20,7 @@ pub use discover::Discovery;
 pub use file::ConfigFile;
 pub use installed::SERVICE_RECORD;
 use planner::model::Policy;
-pub use values::{Config, PodConfig};
+pub use values::{Config, PodConfig, socket_address};
 
 pub const DEFAULT_CONFIG: &str = "/etc/cri-janitor/config.toml";
 pub const DEFAULT_METRICS_ADDRESS: SocketAddr =

@@ -220,7 +220,7 @@ fn socket_path(endpoint: &str) -> Result<PathBuf, String> {
     })
 }
 
-fn socket_address(address: &str) -> Result<SocketAddr, String> {
+pub fn socket_address(address: &str) -> Result<SocketAddr, String> {
     let numeric = match address.to_lowercase().rsplit_once(':') {
         Some(("" | "localhost", port)) => format!("127.0.0.1:{port}"),
         // A manifest puts brackets around the node's address, in case that is IPv6.
