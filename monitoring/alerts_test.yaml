@@ -219,3 +219,55 @@ tests:
       - expr: count by (instance) (ALERTS{alertname="CriJanitorQuarantineNotEmpty",alertstate="firing"})
         eval_time: 10m
         exp_samples: [{labels: '{instance="bad"}', value: 1}]
+
+  - name: CriJanitorRolloutFailed
+    interval: 1m
+    input_series:
+      - {series: 'cri_janitor_rollout_phase{phase="Running"}', values: 1x9 0x20}
+      - {series: 'cri_janitor_rollout_phase{phase="RollingBack"}', values: 0x9 1 0x19}
+      - {series: 'cri_janitor_rollout_phase{phase="RolledBack"}', values: 0x10 1x19}
+    promql_expr_test:
+      - expr: count(ALERTS{alertname="CriJanitorRolloutFailed",alertstate="firing"})
+        eval_time: 9m
+        exp_samples: []
+      - expr: count(ALERTS{alertname="CriJanitorRolloutFailed",alertstate="firing"})
+        eval_time: 11m
+        exp_samples: [{labels: '{}', value: 1}]
+
+  # It is well, then stands still, is well, does not answer, is well, and has no pod.
+  - name: CriJanitorRolloutStalled
+    interval: 1m
+    input_series:
+      - {series: 'cri_janitor_rollout_stalled', values: 0x19 1x19 0x19 stale}
+      - {series: 'up{job="cri-janitor-rollout"}', values: 1x59 0x19 1x19 stale}
+      - {series: 'kube_deployment_spec_replicas{deployment="cri-janitor-controller"}', values: 1x120}
+    promql_expr_test:
+      - expr: count(ALERTS{alertname="CriJanitorRolloutStalled",alertstate="firing"})
+        eval_time: 15m
+        exp_samples: []
+      - expr: count(ALERTS{alertname="CriJanitorRolloutStalled",alertstate="firing"})
+        eval_time: 35m
+        exp_samples: [{labels: '{}', value: 1}]
+      - expr: count(ALERTS{alertname="CriJanitorRolloutStalled",alertstate="firing"})
+        eval_time: 55m
+        exp_samples: []
+      - expr: count(ALERTS{alertname="CriJanitorRolloutStalled",alertstate="firing"})
+        eval_time: 75m
+        exp_samples: [{labels: '{}', value: 1}]
+      - expr: count(ALERTS{alertname="CriJanitorRolloutStalled",alertstate="firing"})
+        eval_time: 95m
+        exp_samples: []
+      - expr: count(ALERTS{alertname="CriJanitorRolloutStalled",alertstate="firing"})
+        eval_time: 115m
+        exp_samples: [{labels: '{}', value: 1}]
+
+  - name: CriJanitorNodesNotConverged
+    interval: 1m
+    input_series:
+      - {series: 'cri_janitor_rollout_nodes{progress="drifted"}', values: 2x60}
+      - {series: 'cri_janitor_rollout_nodes{progress="unreachable"}', values: 0x20 1x20 0x20}
+      - {series: 'cri_janitor_rollout_nodes{progress="done"}', values: 9x60}
+    promql_expr_test:
+      - expr: count by (progress) (ALERTS{alertname="CriJanitorNodesNotConverged",alertstate="firing"})
+        eval_time: 40m
+        exp_samples: [{labels: '{progress="drifted"}', value: 1}]

@@ -3,7 +3,7 @@
 image: localhost/cri-janitor:0.1.0
 imagePullSecrets: []
 
-# observe, repair or force, for the agent and for the proxy.
+# observe, repair or force, for the agent and for the proxy. A lower mode reaches every proxy at once.
 mode: repair
 
 # Any other key of the config file, which docs/commands.md lists. With the proxy, it replaces each node's own file.
@@ -35,13 +35,15 @@ proxy:
   # The pool, as node labels. With none it is every Linux node. A node that leaves it loses the proxy.
   pool: {}
   steps: [1, 10%, 50%, 100%]
-  # Each goes through all the steps. With none, it is `mode` alone.
+  # Each goes through all the steps. With none, it is `mode` alone. None goes above `mode`.
   modes: []
   soak: 10m
   batch: 10
   tolerance: 1
   revertAfter: 90s
   nodeTimeout: 5m
+  # Also compare the kubelets' CRI errors. This grants nodes/proxy, with which the controller could exec into any pod.
+  kubeletMetrics: false
   controller:
     nodeSelector: {}
     tolerations: []

@@ -38,7 +38,7 @@ impl<'a> Pool<'a> {
             booted,
         };
         pool.control.sh(&format!(
-            "{BINARY} rollout manifests | kubectl apply -f -; kubectl label nodes n1 n2 n3 pool=a
+            "{BINARY} rollout manifests --node-policy | kubectl apply -f -; kubectl label nodes n1 n2 n3 pool=a
              token=$(kubectl -n cri-janitor create token rollout); cp $KUBECONFIG $KUBECONFIG.rollout
              export KUBECONFIG=$KUBECONFIG.rollout
              kubectl config set-credentials rollout --token $token; kubectl config set-context --current --user rollout"
@@ -124,6 +124,9 @@ pub fn a_good_version_reaches_all_three_in_steps_and_leaves_again(pool: &Pool) {
         good_image()
     );
 
+    // With this right, which the shipped role leaves out, the kubelets' CRI errors are compared too.
+    pool.control.sh("kubectl create clusterrole metrics --verb get --resource nodes/proxy
+        kubectl create clusterrolebinding metrics --clusterrole metrics --serviceaccount cri-janitor:rollout");
     let mut driver = pool.rollout(&start);
     driver.wait_for("n1: installed");
     pool.rollout("pause").finish().success();
@@ -158,6 +161,8 @@ pub fn a_good_version_reaches_all_three_in_steps_and_leaves_again(pool: &Pool) {
             .unwrap()
             > 0
     );
+    pool.control
+        .sh("kubectl delete clusterrole,clusterrolebinding metrics");
     for node in pool.nodes {
         node.assert_kubelet_uses_proxy();
         assert!(!node.holds("systemctl is-active cri-janitor-revert.timer"));
@@ -172,6 +177,14 @@ pub fn a_good_version_reaches_all_three_in_steps_and_leaves_again(pool: &Pool) {
     pool.control.sh("kubectl -n cri-janitor delete pods --all");
     pool.control
         .wait_for("[ $(kubectl -n cri-janitor get pods | grep -c ' 1/1 *Running') = 3 ]");
+    assert_eq!(pids(), before);
+
+    let log = pool
+        .rollout(&format!("{start} --modes observe"))
+        .finish()
+        .success();
+    assert!(!log.contains("Step "), "{log}");
+    eventually("every proxy observes", || pool.modes() == ["observe"; 3]);
     assert_eq!(pids(), before);
 
     assert_has(
@@ -244,7 +257,7 @@ pub fn a_broken_version_stops_at_the_first_node_which_recovers_by_itself(pool: &
     );
     driver
         .finish()
-        .assert_fails(3, "CRI calls failed on the canary nodes");
+        .assert_fails(3, "n1: the host reverted the installation");
     assert_has(
         &first.journal("-t cri-janitor-revert"),
         "Reverting the installation: cri-janitor: the node was not healthy",

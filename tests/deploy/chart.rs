@@ -1,14 +1,20 @@
 //! What the Helm chart renders, with no cluster.
 
+use k8s_openapi::api::core::v1::ConfigMap;
 use serde_json::Value;
 
 use crate::harness::{BINARY, REPO, VERSION, assert_has, here};
+use deploy::rollout::controller::Declaration;
 
 pub fn helm() -> String {
     here(&format!("{REPO}/scripts/fetch helm")) + "/helm"
 }
 
-fn template(options: &str) -> String {
+pub fn helm_4() -> String {
+    here(&format!("{REPO}/scripts/fetch helm=4")) + "/helm"
+}
+
+pub fn template(options: &str) -> String {
     format!(
         "{} template cri-janitor {REPO}/charts/cri-janitor --namespace cri-janitor {options}",
         helm()
@@ -42,31 +48,20 @@ pub fn the_plain_manifests_agree_with_it() {
         &format!("appVersion: {VERSION}"),
     );
 
-    // The command may make its namespace, and the chart's uninstaller stops the controller.
-    let rights = |objects: Vec<Value>| -> Vec<Value> {
-        let is_the_rollouts = |object: &Value| {
-            object["metadata"]["name"]
-                .as_str()
-                .unwrap()
-                .ends_with("rollout")
+    // A hook is skipped by a rollback, and `helm template | kubectl apply` would run it at once.
+    let with_the_proxy = here(&template("--set proxy.enabled=true"));
+    assert!(!with_the_proxy.contains("helm.sh/hook") && !with_the_proxy.contains("nodes/proxy"));
+    let of_the_chart = objects(&with_the_proxy);
+    let printed = objects(&here(&format!("{BINARY} rollout manifests --node-policy")));
+    for object in printed.iter().filter(|it| it["kind"] != "Namespace") {
+        let is_same = |other: &&Value| {
+            other["kind"] == object["kind"]
+                && other["metadata"]["name"] == object["metadata"]["name"]
         };
-        let rules = objects
-            .into_iter()
-            .filter(is_the_rollouts)
-            .flat_map(|it| it["rules"].as_array().cloned())
-            .flatten();
-        rules
-            .filter(|rule| {
-                rule["resources"][0] != "namespaces" && rule["resources"][0] != "deployments"
-            })
-            .collect()
-    };
-    let of_the_chart = rights(objects(&here(&template("--set proxy.enabled=true"))));
-    assert!(!of_the_chart.is_empty());
-    assert_eq!(
-        of_the_chart,
-        rights(objects(&here(&format!("{BINARY} rollout manifests"))))
-    );
+        let own = of_the_chart.iter().find(is_same).unwrap();
+        let rules = |object: &Value| object["rules"].as_array().cloned().unwrap_or_default();
+        assert!(rules(own).starts_with(&rules(object)), "{own}");
+    }
 }
 
 pub fn a_wrong_value_is_refused_by_name() {
@@ -80,6 +75,11 @@ pub fn a_wrong_value_is_refused_by_name() {
         ("config.repairs.thow=false", "thow"),
         ("config.skip[0].namespaces=a", "namespaces"),
         ("proxy.steps={0}", "steps"),
+        ("proxy.enabled=true,proxy.steps={50%,10%}", "steps"),
+        ("proxy.enabled=true,proxy.steps={2,2}", "steps"),
+        ("proxy.modes={repair,observe}", "modes"),
+        ("proxy.soak=0s", "soak"),
+        ("proxy.nodeTimeout=500ms", "nodeTimeout"),
         ("proxy.enable=true", "enable"),
     ] {
         assert_has(
@@ -110,4 +110,25 @@ pub fn the_binary_reads_every_setting_that_the_values_can_hold() {
         (5, 1, 1)
     );
     assert_eq!(policy.mode.to_string(), "observe");
+
+    let declared = |more: &str| {
+        let maps = rendered(
+            &format!("{values} --set proxy.enabled=true,{more}"),
+            "ConfigMap",
+        );
+        let map = maps
+            .into_iter()
+            .find(|it| it["metadata"]["name"] == "cri-janitor-proxy");
+        Declaration::from(serde_json::from_value::<ConfigMap>(map.unwrap()).unwrap())
+    };
+    let observing = declared("proxy.pool.a=b,proxy.steps='{2,10%,500}',proxy.soak=1h30m")
+        .spec
+        .unwrap();
+    assert_eq!((observing.soak_seconds, observing.steps.len()), (5400, 3));
+    let forcing = declared("mode=force").spec.unwrap();
+    assert_eq!(
+        forcing.installer(),
+        observing.installer(),
+        "a mode is no new version"
+    );
 }

@@ -111,8 +111,13 @@ pub fn assert_has(text: &str, words: &str) {
 }
 
 #[track_caller]
-pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+pub fn eventually(what: &str, holds: impl FnMut() -> bool) {
+    eventually_within(PATIENCE, what, holds);
+}
+
+#[track_caller]
+pub fn eventually_within(limit: Duration, what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + limit;
     while !holds() {
         assert!(Instant::now() < deadline, "timed out waiting until {what}");
         std::thread::sleep(Duration::from_millis(400));
@@ -128,6 +133,15 @@ pub struct Cluster {
 impl Cluster {
     /// Boots a control plane with no nodes.
     pub fn boot() -> Self {
+        Self::boot_with(&[])
+    }
+
+    /// With no controller manager and no scheduler.
+    pub fn boot_api_server() -> Self {
+        Self::boot_with(&["bare"])
+    }
+
+    fn boot_with(options: &[&str]) -> Self {
         let dir = tempfile::Builder::new()
             .prefix("cri-janitor-cluster-")
             .tempdir_in("/var/tmp")
@@ -137,6 +151,7 @@ impl Cluster {
         script
             .arg("run")
             .arg(&dir)
+            .args(options)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped());
         let mut keeper = script.spawn().unwrap();
@@ -160,6 +175,11 @@ impl Cluster {
             self.keeper.lock().unwrap().wait().unwrap().success(),
             "the cluster left something behind"
         );
+    }
+
+    /// The path of the control plane's network namespace.
+    pub fn network(&self) -> String {
+        Outcome::of(cluster_script().arg("network").arg(&self.dir)).success()
     }
 
     pub fn control(&self) -> Host<'_> {

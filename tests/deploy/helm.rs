@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use crate::chart::{self, rendered};
 use crate::harness::{
-    BINARY, Cluster, Host, Node, POOL, REPO, VERSION, assert_has, eventually, here, package,
+    BINARY, Cluster, Host, Node, POOL, REPO, VERSION, assert_has, eventually, eventually_within,
+    here, package,
 };
 use crate::install::stick_a_pod;
 
@@ -26,12 +27,14 @@ static PLUGIN: LazyLock<String> = LazyLock::new(|| {
 const BROKEN: &str = "localhost/broken:1";
 const PROXY: &str = "--set proxy.enabled=true,proxy.pool.pool=a,proxy.soak=1s,proxy.revertAfter=60s,config.patience=7s";
 
-struct Release<'a> {
-    control: Host<'a>,
-    nodes: [Host<'a>; 3],
+pub struct Release<'a> {
+    pub control: Host<'a>,
+    pub nodes: [Host<'a>; 3],
+    helm: String,
 }
 
-pub fn a_release_from_install_to_uninstall() {
+/// Each node has a pod that the test must leave undisturbed.
+pub fn with_three_nodes(helm: String, test: fn(&Release)) {
     let cluster = scopeguard::guard(Cluster::boot(), |cluster| cluster.take_down());
     let boot = |name| -> (Node, _) {
         let node = cluster.add(name);
@@ -46,7 +49,19 @@ pub fn a_release_from_install_to_uninstall() {
     let release = Release {
         control: cluster.control(),
         nodes: booted.each_ref().map(|(node, _)| node.0),
+        helm,
     };
+    test(&release);
+    booted
+        .iter()
+        .for_each(|(_, assert_undisturbed)| assert_undisturbed());
+}
+
+pub fn a_release_from_install_to_uninstall() {
+    with_three_nodes(chart::helm(), from_install_to_uninstall);
+}
+
+fn from_install_to_uninstall(release: &Release) {
     let as_it_is = |node: Host| {
         (
             node.kubelet_files(),
@@ -69,7 +84,7 @@ pub fn a_release_from_install_to_uninstall() {
     release.a_broken_version_stops_at_the_first_node(broken);
 
     // It gets the version that the pool has settled on, though the values still name the broken one.
-    let late = cluster.add_node();
+    let late = release.control.cluster.add_node();
     let late_before = as_it_is(late.0);
     [&package(".oci.tar"), broken]
         .into_iter()
@@ -83,17 +98,14 @@ pub fn a_release_from_install_to_uninstall() {
     ));
     late.0.assert_kubelet_uses_proxy();
 
-    // One that leaves the pool gets its runtime back, and switching the proxy off empties the pool.
+    // One that leaves the pool gets its runtime back.
     release.control.sh("kubectl label node n2 pool-");
     eventually("n2 is as it was", || {
         as_it_is(release.nodes[1]).1.is_empty()
     });
-    assert_has(
-        &release.upgrade("--dry-run=server --set proxy.enabled=false"),
-        "--selector=cri-janitor/no-node",
-    );
 
-    release.helm("uninstall cri-janitor --timeout 6m");
+    release.helm("uninstall cri-janitor");
+    release.await_no_controller();
     release
         .control
         .wait_for("[ -z \"$(kubectl -n cri-janitor get daemonsets,deployments,pods -o name)\" ]");
@@ -106,37 +118,48 @@ pub fn a_release_from_install_to_uninstall() {
         !nodes.contains("cri-janitor/") && !nodes.contains("TeardownStuck"),
         "{nodes}"
     );
-    booted
-        .iter()
-        .for_each(|(_, assert_undisturbed)| assert_undisturbed());
 }
 
 impl Release<'_> {
-    fn helm(&self, words: &str) -> String {
-        self.control.sh(&format!(
-            "{} --namespace cri-janitor {words}",
-            chart::helm()
-        ))
+    pub fn helm(&self, words: &str) -> String {
+        self.control
+            .sh(&format!("{} --namespace cri-janitor {words}", self.helm))
     }
 
-    fn upgrade(&self, values: &str) -> String {
+    pub fn upgrade(&self, values: &str) -> String {
         self.helm(&format!(
             "upgrade --install --create-namespace cri-janitor {REPO}/charts/cri-janitor {values}"
         ))
     }
 
-    fn await_agents(&self) {
+    pub fn await_agents(&self) {
         self.control
             .sh("kubectl -n cri-janitor rollout status daemonset/cri-janitor-agent --timeout=200s");
     }
 
+    /// It removes itself, and all that a rollout has made, once no node has the proxy.
+    pub fn await_no_controller(&self) {
+        let kinds = "serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings,configmaps,replicasets,daemonsets,pods";
+        let left = format!("kubectl -n cri-janitor get {kinds} -o name");
+        eventually_within(
+            std::time::Duration::from_secs(300),
+            "the controller is gone",
+            || {
+                let names = self.control.sh(&left);
+                !["rollout", "cri-janitor-controller", "installer"]
+                    .iter()
+                    .any(|name| names.contains(name))
+            },
+        );
+    }
+
     /// Returns the controller's log.
-    fn await_controller(&self, words: &str) -> String {
+    pub fn await_controller(&self, words: &str) -> String {
         let mut log = String::new();
         for _ in 0..300 {
             log = self
                 .control
-                .attempt("kubectl -n cri-janitor logs deployment/cri-janitor-controller")
+                .attempt("kubectl -n cri-janitor logs --tail -1 -l app.kubernetes.io/component=controller")
                 .stdout;
             if log.contains(words) {
                 return log;
@@ -234,12 +257,13 @@ impl Release<'_> {
         self.upgrade(&format!(
             "{PROXY} --set image={BROKEN},proxy.revertAfter=10s"
         ));
-        let log = self.await_controller("was rolled back");
-        assert_has(&log, "Rolling back: n1: ");
-        assert_eq!(
-            (log.matches("Step ").count(), others()),
-            (1, before),
-            "{log}"
+        assert_has(
+            &self.await_controller("was rolled back"),
+            "was rolled back: n1: ",
+        );
+        assert_eq!(others(), before);
+        self.control.wait_for(
+            "kubectl -n cri-janitor get deployment cri-janitor-controller | grep ' 0/1 '",
         );
         self.nodes[0].sh(&format!(
             "cmp /usr/local/bin/cri-janitor {}",
@@ -253,6 +277,7 @@ impl Release<'_> {
                 .stdout,
         )
         .unwrap();
+        assert_eq!(status["rollout"]["stage"], 0);
         assert_eq!(
             status["rollout"]["previous"]["image"],
             format!("localhost/cri-janitor:{VERSION}")

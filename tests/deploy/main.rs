@@ -1,11 +1,13 @@
 //! Packages, the service, installation and rollouts, on nodes that run systemd as PID 1. Needs root.
 //!
-//! All but the Helm release share one control plane. The rollouts take turns on a pool of three nodes, and each other test has its own.
+//! Each test of the chart has a cluster of its own. The others share a control plane: the rollouts run one after the
+//! other on a pool of three nodes, and each other test has its own node.
 
 mod advice;
 mod canary;
 mod chart;
 mod doctor;
+mod fleet;
 mod harness;
 mod helm;
 mod install;
@@ -15,8 +17,10 @@ mod packages;
 mod platforms;
 mod revert;
 mod service;
+mod simulated;
 mod upgrade;
 mod volumes;
+mod way_back;
 
 use std::process::ExitCode;
 use std::sync::{Mutex, OnceLock};
@@ -28,25 +32,39 @@ use libtest_mimic::{Arguments, Trial};
 /// The tests mostly wait, so there are more at once than a small machine has cores.
 const AT_ONCE: usize = 4;
 /// These run only with `--ignored`, or if a filter names them.
-const SLOW: [&str; 4] = ["advice::", "canary::", "helm::", "platforms::"];
+const SLOW: [&str; 6] = [
+    "advice::",
+    "canary::",
+    "fleet::",
+    "helm::",
+    "platforms::",
+    "way_back::",
+];
 
 static CLUSTER: OnceLock<Cluster> = OnceLock::new();
 static POOL: Mutex<Option<Pool>> = Mutex::new(None);
 
 fn on_the_pool(test: fn(&Pool)) {
-    let mut turn = POOL
+    let mut shared = POOL
         .lock()
         .unwrap_or_else(|_| panic!("an earlier rollout failed, and left the pool unfit"));
     // A failure drops the nodes, which then show their logs.
-    let pool = turn
+    let pool = shared
         .take()
         .unwrap_or_else(|| Pool::boot(CLUSTER.get_or_init(Cluster::boot)));
     test(&pool);
-    *turn = Some(pool);
+    *shared = Some(pool);
 }
 
 fn on_a_node(test: fn(Host)) {
     test(CLUSTER.get_or_init(Cluster::boot).add_node().0);
+}
+
+/// A small machine has room for only one such cluster.
+fn on_its_own_cluster(test: fn()) {
+    static ROOM: Mutex<()> = Mutex::new(());
+    let _room = ROOM.lock();
+    test();
 }
 
 fn on_this_machine(test: fn()) {
@@ -67,7 +85,13 @@ fn main() -> ExitCode {
     arguments.test_threads.get_or_insert(AT_ONCE);
     // The longest come first.
     let trials = trials![
-        on_this_machine(helm::a_release_from_install_to_uninstall),
+        on_its_own_cluster(helm::a_release_from_install_to_uninstall),
+        on_its_own_cluster(way_back::helm_3_switches_off_beside_a_hung_shim_and_rolls_back),
+        on_its_own_cluster(way_back::helm_4_rolls_back_and_uninstalls_past_a_dead_node),
+        on_its_own_cluster(way_back::a_prune_takes_the_proxy_off),
+        on_its_own_cluster(fleet::a_thousand_nodes),
+        on_its_own_cluster(fleet::a_bad_version_on_a_thousand_nodes),
+        on_its_own_cluster(fleet::a_hundred_nodes),
         on_the_pool(canary::a_broken_version_stops_at_the_first_node_which_recovers_by_itself),
         on_the_pool(canary::a_good_version_reaches_all_three_in_steps_and_leaves_again),
         on_a_node(service::the_node_stays_ready_through_crashes_a_hang_and_a_broken_config),

@@ -174,8 +174,8 @@ fn alerts_dashboard_and_manual_name_only_metrics_that_exist_and_the_manual_names
     metrics.set_needs(&[]);
     metrics.repair_observed(Repair::Thaw);
     metrics.repair_tried(Repair::Thaw, &Outcome::Failed(String::new()));
-    let samples: String = metrics
-        .render()
+    let samples: String = (metrics.render()
+        + &deploy::rollout::controller::Status::default().render())
         .split_inclusive('\n')
         .filter(|line| !line.starts_with('#'))
         .collect();

@@ -185,3 +185,33 @@ groups:
         annotations:
           summary: "Files that may be the only copy are in quarantine on {{ $labels.instance }}"
           runbook: docs/operations.md#crijanitorquarantinenotempty
+
+      - alert: CriJanitorRolloutFailed
+        expr: max(cri_janitor_rollout_phase{phase=~"RollingBack|RolledBack"}) == 1
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The rollout of cri-janitor's proxy was rolled back"
+          runbook: docs/operations.md#crijanitorrolloutfailed
+
+      - alert: CriJanitorRolloutStalled
+        expr: |
+          max(cri_janitor_rollout_stalled) == 1
+            or max(up{job="cri-janitor-rollout"}) == 0
+            or max(kube_deployment_spec_replicas{deployment="cri-janitor-controller"}) unless max(up{job="cri-janitor-rollout"})
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The rollout of cri-janitor's proxy stands still, or its controller is down"
+          runbook: docs/operations.md#crijanitorrolloutstalled
+
+      - alert: CriJanitorNodesNotConverged
+        expr: max by (progress) (cri_janitor_rollout_nodes{progress=~"unreachable|drifted|failed|stranded"}) > 0
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value }} nodes lack the declared proxy: they are {{ $labels.progress }}"
+          runbook: docs/operations.md#crijanitornodesnotconverged

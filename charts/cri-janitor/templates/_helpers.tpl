@@ -26,26 +26,15 @@ enableServiceLinks: false
 {{- end }}
 {{- end }}
 
-{{/* After the proxy is switched off, the controller stays until it has taken the proxy off every node. */}}
-{{- define "cri-janitor.hasController" -}}
-{{- if .Values.proxy.enabled }}yes
-{{- else if lookup "apps/v1" "Deployment" .Release.Namespace "cri-janitor-controller" }}
-{{- if lookup "v1" "ConfigMap" .Release.Namespace "rollout" }}yes{{ end }}
+{{/* What the schema cannot say, and the controller would refuse. The argument is the value `proxy`. */}}
+{{- define "cri-janitor.checkProxy" -}}
+{{- $last := "" }}
+{{- range .steps }}
+{{- $step := toString . }}
+{{- $isSameKind := eq (hasSuffix "%" $step) (hasSuffix "%" $last) }}
+{{- if and $isSameKind (le (trimSuffix "%" $step | atoi) (trimSuffix "%" $last | atoi)) }}
+{{- fail "proxy.steps must rise: each counts the nodes of the steps before it" }}
 {{- end }}
+{{- $last = $step }}
 {{- end }}
-
-{{/* The controller's pod and the uninstaller's. They talk only to the API server. */}}
-{{- define "cri-janitor.rolloutPod" -}}
-{{ include "cri-janitor.podSpecFields" . }}
-serviceAccountName: rollout
-automountServiceAccountToken: true
-nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") .Values.proxy.controller.nodeSelector | toJson }}
-tolerations: {{ toJson .Values.proxy.controller.tolerations }}
-securityContext: {runAsNonRoot: true, runAsUser: 65534}
-{{- end }}
-
-{{- define "cri-janitor.rolloutContainer" -}}
-image: {{ quote .Values.image }}
-resources: {{ toJson .Values.proxy.controller.resources }}
-securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
 {{- end }}

@@ -1,71 +1,39 @@
-{{- if include "cri-janitor.hasController" . }}
-# Whoever may create pods in this namespace is root on every node, so guard it as you guard kube-system.
-apiVersion: v1
-kind: ServiceAccount
-metadata:
-  name: rollout
-  namespace: {{ .Release.Namespace }}
-automountServiceAccountToken: false
+{{- /* The rights of files/rbac.yaml, which `cri-janitor rollout manifests` prints too, and the controller's own. */}}
+{{- define "cri-janitor.controllerRules" -}}
+ClusterRole:
+  # Its ClusterRole becomes the owner of all that outlives the release, and is deleted last.
+  - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterroles], resourceNames: [cri-janitor-rollout], verbs: [get, delete]}
+  - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterrolebindings], resourceNames: [cri-janitor-rollout], verbs: [patch]}
+  {{- if .Values.proxy.kubeletMetrics }}
+  - {apiGroups: [""], resources: [nodes/proxy], verbs: [get]}
+  {{- end }}
+Role:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [cri-janitor-proxy], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [deployments], resourceNames: [cri-janitor-controller], verbs: [get]}
+  - {apiGroups: [apps], resources: [replicasets], verbs: [patch]}
+  - {apiGroups: [""], resources: [serviceaccounts], resourceNames: [rollout], verbs: [patch]}
+  - {apiGroups: [rbac.authorization.k8s.io], resources: [roles, rolebindings], resourceNames: [rollout], verbs: [patch]}
+{{- end }}
+
+{{- /* The controller needs its rights after the release is gone, and deletes them when no node has the proxy. */}}
+{{- define "cri-janitor.keep" -}}
+helm.sh/resource-policy: keep
+argocd.argoproj.io/sync-options: Prune=false,Delete=false
+kustomize.toolkit.fluxcd.io/prune: disabled
+{{- end }}
+
+{{- if .Values.proxy.enabled }}
+{{- $rules := include "cri-janitor.controllerRules" . | fromYaml }}
+{{- $text := .Files.Get "files/rbac.yaml" | replace "namespace: cri-janitor" (printf "namespace: %q" .Release.Namespace) }}
+{{- range splitList "\n---\n" $text }}
+{{- $object := fromYaml . }}
+{{- $_ := set $object.metadata "annotations" (include "cri-janitor.keep" $ | fromYaml) }}
+{{- with get $rules $object.kind }}{{ $_ := set $object "rules" (concat $object.rules .) }}{{ end }}
 ---
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: cri-janitor-rollout
-rules:
-  # Labels carry the orders.
-  - apiGroups: [""]
-    resources: [nodes]
-    verbs: [list, patch]
-  # The kubelet's count of CRI errors.
-  - apiGroups: [""]
-    resources: [nodes/proxy]
-    verbs: [get]
-  # Container restarts and stuck pods.
-  - apiGroups: [""]
-    resources: [pods]
-    verbs: [list]
+{{ toYaml $object }}
+{{- end }}
+{{- if semverCompare ">=1.30-0" .Capabilities.KubeVersion.Version }}
 ---
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: cri-janitor-rollout
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: cri-janitor-rollout}
-subjects:
-  - {kind: ServiceAccount, name: rollout, namespace: {{ .Release.Namespace }}}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: rollout
-  namespace: {{ .Release.Namespace }}
-rules:
-  - apiGroups: [apps]
-    resources: [daemonsets]
-    verbs: [create, list, delete]
-  # The test pods.
-  - apiGroups: [""]
-    resources: [pods]
-    verbs: [create, get, delete]
-  # The rollout's state. RBAC cannot limit `create` to a name.
-  - apiGroups: [""]
-    resources: [configmaps]
-    verbs: [create]
-  - apiGroups: [""]
-    resources: [configmaps]
-    resourceNames: [rollout]
-    verbs: [get, update, delete]
-  # The uninstaller stops the controller first.
-  - apiGroups: [apps]
-    resources: [deployments]
-    resourceNames: [cri-janitor-controller]
-    verbs: [get, delete]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: rollout
-  namespace: {{ .Release.Namespace }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: rollout}
-subjects:
-  - {kind: ServiceAccount, name: rollout, namespace: {{ .Release.Namespace }}}
+{{ .Files.Get "files/node-policy.yaml" | replace ":cri-janitor:" (printf ":%s:" .Release.Namespace) }}
+{{- end }}
 {{- end }}

@@ -1,6 +1,33 @@
-{{- if include "cri-janitor.hasController" . }}
+{{- if .Values.proxy.enabled }}
+{{- $proxy := .Values.proxy }}
+{{- include "cri-janitor.checkProxy" $proxy }}
 {{- $pool := list }}
-{{- range $key, $value := .Values.proxy.pool }}{{ $pool = append $pool (printf "%s=%s" $key $value) }}{{ end }}
+{{- range $key, $value := $proxy.pool }}{{ $pool = append $pool (printf "%s=%s" $key $value) }}{{ end }}
+# What the pool should have. The controller watches it, and takes the proxy off every node when it is gone.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: cri-janitor-proxy
+  namespace: {{ .Release.Namespace }}
+data:
+  mode: {{ .Values.mode }}
+  rollout.json: |
+    {{- dict
+      "selector" (join "," $pool)
+      "image" .Values.image
+      "steps" (toStrings $proxy.steps)
+      "modes" ($proxy.modes | default (list .Values.mode))
+      "soak" $proxy.soak
+      "batch" (int $proxy.batch)
+      "tolerance" (int $proxy.tolerance)
+      "revertAfter" $proxy.revertAfter
+      "nodeTimeout" $proxy.nodeTimeout
+      "podSpec" (include "cri-janitor.podSpec" . | fromJson)
+      | toPrettyJson | nindent 4 }}
+  # Each node's label decides its mode. With the real one here, a change of mode would be a new version.
+  config.toml: |
+    {{- include "cri-janitor.config" (dict "Values" (dict "mode" "observe" "config" .Values.config)) | trim | nindent 4 }}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -9,9 +36,11 @@ metadata:
   labels:
     {{- include "cri-janitor.labels" "controller" | nindent 4 }}
 spec:
-  # Two would take the rollout from each other.
   replicas: 1
-  strategy: {type: Recreate}
+  # The old pod stays until the new one works, so that a bad image cannot take the off switch away.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
     matchLabels:
       {{- include "cri-janitor.labels" "controller" | nindent 6 }}
@@ -20,58 +49,47 @@ spec:
       labels:
         {{- include "cri-janitor.labels" "controller" | nindent 8 }}
       annotations:
-        cri-janitor/config: {{ include "cri-janitor.config" . | sha256sum }}
+        # A new pod is Ready at first, so `helm upgrade --wait` takes a new mode even after a rollback.
+        cri-janitor/mode: {{ .Values.mode }}
     spec:
-      {{- include "cri-janitor.rolloutPod" . | nindent 6 }}
+      {{- include "cri-janitor.podSpecFields" . | nindent 6 }}
+      serviceAccountName: rollout
+      automountServiceAccountToken: true
+      nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") $proxy.controller.nodeSelector | toJson }}
+      tolerations:
+        - {key: cri-janitor/not-ready, operator: Exists}
+        # The off switch needs this pod, so it leaves a dead node soon.
+        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 15}
+        - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 15}
+        {{- range $proxy.controller.tolerations }}
+        - {{ toJson . }}
+        {{- end }}
+      securityContext: {runAsNonRoot: true, runAsUser: 65534}
       containers:
         - name: controller
-          {{- include "cri-janitor.rolloutContainer" . | nindent 10 }}
+          image: {{ quote .Values.image }}
           args:
             - rollout
-            - control
+            - follow
             - --namespace={{ .Release.Namespace }}
-            - --image={{ .Values.image }}
-            - --selector={{ ternary (join "," $pool) "cri-janitor/no-node" .Values.proxy.enabled }}
-            - --steps={{ join "," .Values.proxy.steps }}
-            - --modes={{ join "," .Values.proxy.modes | default .Values.mode }}
-            - --soak={{ .Values.proxy.soak }}
-            - --batch={{ .Values.proxy.batch }}
-            - --tolerance={{ .Values.proxy.tolerance }}
-            - --revert-after={{ .Values.proxy.revertAfter }}
-            - --node-timeout={{ .Values.proxy.nodeTimeout }}
-            - --proxy-config=/etc/cri-janitor/config.toml
-            - {{ printf "--pod-spec=%s" (include "cri-janitor.podSpec" .) | quote }}
-          volumeMounts:
-            - {name: config, mountPath: /etc/cri-janitor}
-      volumes:
-        - {name: config, configMap: {name: cri-janitor}}
----
-# Gives each kubelet its runtime back before anything else is deleted. If this fails, the release stays.
-apiVersion: batch/v1
-kind: Job
-metadata:
-  name: cri-janitor-uninstall
-  namespace: {{ .Release.Namespace }}
-  annotations:
-    helm.sh/hook: pre-delete
-    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
-spec:
-  backoffLimit: 2
-  template:
-    metadata:
-      labels:
-        {{- include "cri-janitor.labels" "uninstall" | nindent 8 }}
-    spec:
-      {{- include "cri-janitor.rolloutPod" . | nindent 6 }}
-      restartPolicy: Never
-      containers:
-        - name: uninstall
-          {{- include "cri-janitor.rolloutContainer" . | nindent 10 }}
-          args:
-            - rollout
-            - uninstall
-            - --namespace={{ .Release.Namespace }}
-            - --controller=cri-janitor-controller
-            - --batch={{ .Values.proxy.batch }}
-            - --node-timeout={{ .Values.proxy.nodeTimeout }}
+            - --replica-set=cri-janitor-controller-$(TEMPLATE_HASH)
+            - --metrics-address=[$(POD_IP)]:9466
+          env:
+            - name: TEMPLATE_HASH
+              valueFrom: {fieldRef: {fieldPath: "metadata.labels['pod-template-hash']"}}
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+          ports:
+            - {name: metrics, containerPort: 9466}
+          # It fails while the rollout is rolled back or stands still, which is how Helm and Argo CD learn of that.
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 30
+            timeoutSeconds: 10
+          resources: {{ toJson $proxy.controller.resources }}
+          securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
 {{- end }}

@@ -15,6 +15,24 @@ spec:
       relabelings:
         - {targetLabel: job, replacement: cri-janitor}
         - {targetLabel: instance, sourceLabels: [__meta_kubernetes_pod_node_name]}
+{{- if .Values.proxy.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: cri-janitor-controller
+  namespace: {{ .Release.Namespace }}
+  labels: {{ toJson .Values.monitoring.labels }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "cri-janitor.labels" "controller" | nindent 6 }}
+  podMetricsEndpoints:
+    - port: metrics
+      interval: {{ .Values.monitoring.interval }}
+      relabelings:
+        - {targetLabel: job, replacement: cri-janitor-rollout}
+{{- end }}
 ---
 {{- $rules := .Files.Get "files/alerts.yaml" | fromYaml }}
 {{- range $rules.groups }}

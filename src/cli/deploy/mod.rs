@@ -14,8 +14,9 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::block_on;
 use super::output::Output;
-use deploy::host::install::{self, Options};
+use deploy::host::install::{self, Effect, Options};
 use deploy::host::installer::{self, Installer};
+use deploy::rollout::seconds;
 use engine::config::Config;
 use engine::service::{handover, pod};
 
@@ -92,7 +93,7 @@ pub struct InstallArgs {
 }
 
 impl InstallArgs {
-    fn options(self, service_only: bool, dry_run: bool) -> Result<Options> {
+    fn options(self) -> Result<Options> {
         let binary = self
             .binary
             .map_or_else(std::env::current_exe, std::path::absolute)?;
@@ -100,8 +101,8 @@ impl InstallArgs {
             binary,
             bin_dir: self.bin_dir,
             timeout: self.timeout,
-            service_only,
-            dry_run,
+            service_only: false,
+            effect: Effect::Apply,
             trial: false,
         })
     }
@@ -109,7 +110,7 @@ impl InstallArgs {
 
 #[derive(clap::Subcommand)]
 pub enum InstallerCommand {
-    /// Carry out the orders in this node's labels
+    /// Bring the host to the desired state in this node's labels
     Run {
         /// The value of the node's cri-janitor/installer label that this pod obeys
         #[arg(long)]
@@ -125,15 +126,11 @@ pub enum InstallerCommand {
     Idle,
 }
 
-/// A duration that can be stored as whole seconds, and added to any time.
-fn seconds(text: &str) -> Result<Duration, String> {
-    let duration = humantime::parse_duration(text)
-        .map_err(|error| format!("{error}; write it like 90s or 10m"))?;
-    let allowed = Duration::from_secs(1)..=Duration::from_secs(365 * 24 * 3600);
-    if allowed.contains(&duration) {
-        Ok(duration)
+fn effect(dry_run: bool) -> Effect {
+    if dry_run {
+        Effect::DryRun
     } else {
-        Err("it must be between a second and a year".into())
+        Effect::Apply
     }
 }
 
@@ -149,12 +146,16 @@ pub fn run(command: Command) -> Result<ExitCode> {
             dry_run,
             node,
         } => {
-            block_on(install::install(
-                &node,
-                &install.options(service_only, dry_run)?,
-            ))?;
+            let options = Options {
+                service_only,
+                effect: effect(dry_run),
+                ..install.options()?
+            };
+            block_on(install::install(&node, &options))?;
         }
-        Command::Uninstall { dry_run, node } => block_on(install::uninstall(&node, dry_run))?,
+        Command::Uninstall { dry_run, node } => {
+            block_on(install::uninstall(&node, effect(dry_run)))?
+        }
         Command::Reload { binary } => {
             println!("Process {} has taken over", handover::request(&binary)?)
         }
@@ -168,7 +169,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
             node_name,
             install,
         }) => {
-            let installer = Installer::enter(name, node_name, install.options(false, false)?)?;
+            let installer = Installer::enter(name, node_name, install.options()?)?;
             block_on(installer.run())?;
         }
         Command::Installer(InstallerCommand::Ready) => block_on(installer::readiness()?)?,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::cli::output::{BOLD, one_line, print, styled, table};
-use deploy::rollout::{Comparison, NodeStatus, Side, State, Update};
+use deploy::rollout::{Comparison, NodeStatus, Side, State, StepStatus, Update};
 
 #[derive(Default)]
 pub struct Progress(RefCell<Option<ProgressBar>>);
@@ -24,13 +24,13 @@ impl Progress {
                 bar.set_position(elapsed.as_secs());
                 return bar.set_message(comparison_table(comparison));
             }
-            Update::Stage {
+            Update::Stage(StepStatus {
                 number,
                 of,
                 mode,
                 nodes,
                 pool,
-            } => styled(
+            }) => styled(
                 BOLD,
                 format!("Step {number} of {of}: {mode} on {nodes} of {pool} nodes"),
             ),
@@ -54,7 +54,11 @@ fn soak_bar(soak: Duration) -> ProgressBar {
 fn comparison_table(comparison: &Comparison) -> String {
     let row = |name: &str, side: &Side| {
         let ready = format!("{}/{}", side.nodes - side.not_ready, side.nodes);
-        let errors = format!("{}/{}", side.errors, side.calls);
+        // Without the right to read kubelets' metrics, no call is counted.
+        let errors = match side.calls {
+            0 => "-".into(),
+            calls => format!("{}/{calls}", side.errors),
+        };
         vec![
             name.into(),
             ready,
@@ -70,14 +74,7 @@ fn comparison_table(comparison: &Comparison) -> String {
     ];
     table(
         "  ",
-        &[
-            "",
-            "READY",
-            "SAMPLED",
-            "CRI ERRORS",
-            "RESTARTS",
-            "STUCK PODS",
-        ],
+        &["", "READY", "SAMPLED", "CRI ERRORS", "RESTARTING", "STUCK"],
         &rows,
     )
 }

@@ -1,20 +1,22 @@
 //! The `rollout` commands.
 
+use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::builder::NonEmptyStringValueParser;
 use serde_json::{Map, Value, json};
 
 use super::progress::{self, Progress};
-use super::{seconds, until_terminated};
+use super::until_terminated;
 use crate::cli::output::{Output, exit_code, one_line, print};
 use crate::cli::{block_on, cluster_client};
-use deploy::rollout::{Phase, Rollout, Spec, State, Step, manifests};
-use engine::config::Config;
+use deploy::rollout::controller::Wanted;
+use deploy::rollout::manifests::{self, Extras};
+use deploy::rollout::{Ending, Pace, Pool, Rollout, Spec, State, Step, seconds};
 use engine::store::files;
 use planner::model::Mode;
 
@@ -37,18 +39,32 @@ pub struct Args {
 enum Command {
     /// Begin a rollout, and drive it to its end
     ///
-    /// Exits with 3 if it was rolled back. If this command is interrupted, `resume` carries on from any machine.
+    /// Exits with 3 if it was rolled back, or left a node out. If this command is interrupted, `resume` carries on from
+    /// any machine. A lower mode than the pool has is applied to every node at once.
     Start(Start),
-    /// Keep the pool at this rollout, and cover the nodes that join it. The Helm chart runs this in the cluster
-    Control(Start),
+    /// Keep the pool at this rollout, and cover the nodes that join it
+    Control {
+        #[command(flatten)]
+        start: Start,
+        #[command(flatten)]
+        serving: Serving,
+    },
+    /// What the Helm chart's controller runs
+    #[command(hide = true)]
+    Follow {
+        #[arg(long)]
+        replica_set: String,
+        #[command(flatten)]
+        serving: Serving,
+    },
     /// Show the rollout and each node
     ///
-    /// Exits with 3 if the rollout was rolled back or a node has failed its order.
+    /// Exits with 3 if the rollout was rolled back or stands still, or a node is not as desired.
     Status {
         #[arg(short, long, default_value = "text")]
         output: Output,
     },
-    /// Give no further node an order until `resume`
+    /// Change no further node until `resume`
     Pause,
     /// Drive a paused or interrupted rollout to its end
     Resume,
@@ -64,10 +80,7 @@ enum Command {
             default_value = "",
             hide_default_value = true
         )]
-        selector: String,
-        /// First delete this Deployment of `rollout control`, and end its rollout
-        #[arg(long, value_name = "NAME")]
-        controller: Option<String>,
+        selector: Pool,
         #[command(flatten)]
         batching: BatchArgs,
     },
@@ -76,14 +89,24 @@ enum Command {
         /// Add a DaemonSet with this image, for labelling nodes by hand or through GitOps
         #[arg(long, value_parser = NonEmptyStringValueParser::new())]
         image: Option<String>,
+        /// Add an admission policy that limits what the account may change on a node (Kubernetes 1.30 or later)
+        #[arg(long)]
+        node_policy: bool,
     },
+}
+
+#[derive(clap::Args)]
+struct Serving {
+    /// Where to serve /metrics, /healthz and /readyz
+    #[arg(long, value_name = "ADDRESS", value_parser = engine::config::socket_address)]
+    metrics_address: Option<SocketAddr>,
 }
 
 #[derive(clap::Args)]
 struct Start {
     /// The pool, as a label selector; '' is every Linux node
     #[arg(short = 'l', long, value_name = "LABELS")]
-    selector: String,
+    selector: Pool,
     /// The image of the version to install, by a tag that never moves or by digest
     #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     image: String,
@@ -96,7 +119,7 @@ struct Start {
     /// How long each step is watched
     #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = seconds)]
     soak: Duration,
-    /// How many more container restarts, or stuck pods, the canaries may have than the other nodes account for
+    /// How many more workloads may restart, or have stuck pods, on the canaries than chance accounts for
     #[arg(long, value_name = "COUNT", default_value_t = 1)]
     tolerance: u64,
     /// How long a node may be unhealthy before its host reverts by itself
@@ -117,28 +140,14 @@ struct BatchArgs {
     /// How many nodes are changed at once
     #[arg(long, value_name = "COUNT", default_value = "10")]
     batch: NonZeroUsize,
-    /// How long to wait for a node to carry out an order, and for its test pod
+    /// How long to wait for a node's installer, and for its test pod
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = seconds)]
     node_timeout: Duration,
 }
 
 impl Start {
     fn spec(self) -> Result<Spec> {
-        ensure!(
-            self.modes.is_sorted_by(|one, next| one < next),
-            "--modes must rise: observe, repair, force"
-        );
-        let rises = |one: &Step, next: &Step| match (one, next) {
-            (Step::Nodes(one), Step::Nodes(next)) | (Step::Percent(one), Step::Percent(next)) => {
-                one < next
-            }
-            _ => true,
-        };
-        ensure!(
-            self.steps.is_sorted_by(rises),
-            "--steps must rise: each counts the nodes of the steps before it"
-        );
-        Ok(Spec {
+        let spec = Spec {
             selector: self.selector,
             image: self.image,
             steps: self.steps,
@@ -148,13 +157,11 @@ impl Start {
             node_timeout_seconds: self.batching.node_timeout.as_secs(),
             batch: self.batching.batch.get(),
             tolerance: self.tolerance,
-            config: self
-                .proxy_config
-                .as_deref()
-                .map(checked_config)
-                .transpose()?,
+            config: self.proxy_config.as_deref().map(read_config).transpose()?,
             pod_spec: self.pod_spec,
-        })
+        };
+        spec.validate()?;
+        Ok(spec)
     }
 }
 
@@ -163,17 +170,8 @@ fn object(text: &str) -> serde_json::Result<Map<String, Value>> {
     serde_json::from_str(text)
 }
 
-fn checked_config(path: &Path) -> Result<String> {
-    let text =
-        files::read_text(path)?.with_context(|| format!("{} does not exist", path.display()))?;
-    let config = Config::parse(text.as_bytes())
-        .with_context(|| format!("config file {}", path.display()))?;
-    ensure!(
-        config != Config::default(),
-        "config file {} holds no settings",
-        path.display()
-    );
-    Ok(text)
+fn read_config(path: &Path) -> Result<String> {
+    files::read_text(path)?.with_context(|| format!("{} does not exist", path.display()))
 }
 
 pub fn run(
@@ -199,39 +197,35 @@ pub fn run(
                 let spec = start.spec()?;
                 conclude(&connect.await?.start(spec).await?)
             }
-            Command::Control(start) => {
-                let spec = start.spec()?;
-                let rollout = connect.await?;
-                until_terminated(async { match rollout.control(&spec).await {} }).await?;
+            Command::Control { start, serving } => {
+                let wanted = Wanted::Fixed(start.spec()?.into());
+                control(&connect.await?, wanted, serving).await?
+            }
+            Command::Follow {
+                replica_set,
+                serving,
+            } => control(&connect.await?, Wanted::ByTheChart { replica_set }, serving).await?,
+            Command::Resume => conclude(&connect.await?.resume().await?),
+            Command::Pause => {
+                print(&one_line(&connect.await?.pause().await?.summary()));
                 false
             }
-            Command::Resume => conclude(&connect.await?.resume().await?),
-            Command::Pause => conclude(&connect.await?.pause().await?),
             Command::Abort => {
                 conclude(&connect.await?.abort().await?);
                 false
             }
             Command::Status { output } => status(&connect.await?, output).await?,
-            Command::Uninstall {
-                selector,
-                controller,
-                batching,
-            } => {
-                let rollout = connect.await?;
-                if let Some(controller) = controller {
-                    rollout
-                        .stop_controller(&controller, batching.node_timeout)
-                        .await?;
-                    rollout.end().await?;
-                }
-                let nodes = rollout
-                    .uninstall(&selector, batching.batch.get(), batching.node_timeout)
-                    .await?;
+            Command::Uninstall { selector, batching } => {
+                let pace = Pace {
+                    batch: batching.batch.get(),
+                    node_timeout: batching.node_timeout,
+                };
+                let nodes = connect.await?.uninstall(selector, pace).await?;
                 print(&format!("Nodes uninstalled: {nodes}"));
                 false
             }
-            Command::Manifests { image } => {
-                print(manifests::yaml(&namespace, image.as_deref()).trim_end());
+            Command::Manifests { image, node_policy } => {
+                print(manifests::yaml(&namespace, &Extras { image, node_policy }).trim_end());
                 false
             }
         })
@@ -239,14 +233,23 @@ pub fn run(
     Ok(exit_code(problems))
 }
 
+/// Runs until SIGTERM, which is no problem.
+async fn control(rollout: &Rollout<'_>, wanted: Wanted, serving: Serving) -> Result<bool> {
+    let work = async { match rollout.control(wanted, serving.metrics_address).await {} };
+    until_terminated(work).await.map(|()| false)
+}
+
 /// Prints the outcome, and returns whether it is a bad one.
-fn conclude(state: &State) -> bool {
+fn conclude(Ending { state, unfinished }: &Ending) -> bool {
+    for node in unfinished {
+        print(&one_line(&format!("Not as desired: {}", node.line())));
+    }
     print(&one_line(&state.summary()));
-    went_wrong(state)
+    went_wrong(state) || !unfinished.is_empty()
 }
 
 fn went_wrong(state: &State) -> bool {
-    matches!(state.phase, Phase::RollingBack | Phase::RolledBack)
+    state.phase.has_failed() || state.stalled.is_some()
 }
 
 async fn status(rollout: &Rollout<'_>, output: Output) -> Result<bool> {
@@ -258,8 +261,6 @@ async fn status(rollout: &Rollout<'_>, output: Output) -> Result<bool> {
             json!({"format": 1, "rollout": state, "nodes": nodes})
         ),
     });
-    let failed = nodes
-        .iter()
-        .any(|node| matches!(node.progress, Some("failed" | "stranded")));
+    let failed = nodes.iter().any(|node| node.needs_attention());
     Ok(failed || state.as_ref().is_some_and(went_wrong))
 }

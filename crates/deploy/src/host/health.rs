@@ -1,7 +1,7 @@
 //! Checks that the proxy relays and that the node stays healthy with it, so that `install` knows when to revert. It
 //! only reads.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -21,6 +21,14 @@ const STEADY: Duration = Duration::from_secs(3);
 /// After this a kubelet has reported any trouble, even one that sends no status while nothing changes.
 const REPORTED_BY: Duration = Duration::from_secs(45);
 const PROBE_LIMIT: Duration = Duration::from_secs(10);
+const PROXY_RELAYS: &str = "the proxy relays, but the kubelet is not well";
+const RUNTIME_IS_DOWN: &str = "the runtime itself does not answer";
+
+/// Whether the reason for a revert leaves it open that the proxy was at fault. It is text, since it passes through
+/// `revert.sh`.
+pub fn is_unclear(reason: &str) -> bool {
+    reason.contains(PROXY_RELAYS) || reason.contains(RUNTIME_IS_DOWN)
+}
 
 /// Makes the calls that keep a node Ready, and returns the runtime's name and version.
 pub async fn probe(socket: &Path) -> Result<String> {
@@ -90,7 +98,12 @@ pub async fn await_healthy(
 
 /// Returns the PIDs of the proxy and the kubelet.
 async fn check(settings: &Settings, with_kubelet: bool) -> Result<(u32, Option<u32>)> {
-    probe(&settings.listen).await?;
+    if let Err(error) = probe(&settings.listen).await {
+        probe(&settings.runtime_socket)
+            .await
+            .context(RUNTIME_IS_DOWN)?;
+        return Err(error);
+    }
     let service = Record::current().context("cri-janitor.service is not running")?;
     if let Some(reason) = service.relay_only {
         bail!("the service relays only, because {reason}");
@@ -98,13 +111,33 @@ async fn check(settings: &Settings, with_kubelet: bool) -> Result<(u32, Option<u
     if !with_kubelet {
         return Ok((service.pid, None));
     }
+    let kubelet = async {
+        if let Some(socket) = bypass(settings)? {
+            bail!("the kubelet uses {}", socket.display());
+        }
+        check_kubelet(settings).await
+    };
+    Ok((service.pid, Some(kubelet.await.context(PROXY_RELAYS)?)))
+}
+
+/// The socket that the kubelet's flags and files name, if it is not the proxy's.
+pub fn bypass(settings: &Settings) -> Result<Option<PathBuf>> {
     let kubelet = Kubelet::find()?.context("the kubelet is not running")?;
     let (socket, _) = kubelet.endpoint()?;
-    ensure!(
-        same_socket(&socket, &settings.listen),
-        "the kubelet uses {}",
-        socket.display()
-    );
+    Ok(Some(socket).filter(|socket| !same_socket(socket, &settings.listen)))
+}
+
+/// Waits for a kubelet that may have restarted to report its node Ready. Until then the Node shows the old one's state.
+pub async fn await_kubelet(settings: &Settings, limit: Duration) {
+    let deadline = Instant::now() + limit;
+    while check_kubelet(settings).await.is_err() && Instant::now() < deadline {
+        sleep(Duration::from_secs(1)).await;
+    }
+}
+
+/// Returns its PID.
+async fn check_kubelet(settings: &Settings) -> Result<u32> {
+    let kubelet = Kubelet::find()?.context("the kubelet is not running")?;
     let age = kubelet.age().context("the kubelet has exited")?;
     // An API server that cannot be reached says nothing against the proxy.
     if let Ok(Ok(node)) = timeout(Duration::from_secs(5), own_node(settings)).await {
@@ -124,7 +157,7 @@ async fn check(settings: &Settings, with_kubelet: bool) -> Result<(u32, Option<u
             "the kubelet has not reported since it started"
         );
     }
-    Ok((service.pid, Some(kubelet.pid)))
+    Ok(kubelet.pid)
 }
 
 async fn own_node(settings: &Settings) -> Result<Node> {

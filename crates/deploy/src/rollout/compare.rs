@@ -1,120 +1,21 @@
-//! Canary nodes against the pool's other nodes. No I/O.
+//! Judges canaries against their own past and against the pool's other nodes. No I/O.
+//!
+//! A real fleet always has some trouble. So a count is a regression only if that usual trouble would hardly ever
+//! reach it by chance.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
-use kube::ResourceExt;
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+
+use super::reading::{Calls, Readings, Troubles};
 
 /// Deleting one pod can cost the kubelet a few NotFound errors.
 const NOISE_ERRORS: u64 = 10;
-const STUCK_AFTER: SignedDuration = SignedDuration::from_secs(10);
-/// Twice the kubelet's longest back-off.
-const FLAPPING_WITHIN: SignedDuration = SignedDuration::from_mins(10);
-
-/// The kubelet's own count of its calls, which means the same with the proxy and without.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Calls {
-    pub total: u64,
-    pub failed: u64,
-    kubelet_started: f64,
-}
-
-impl Calls {
-    pub fn from_metrics(metrics: &str) -> Self {
-        // A failed pull is the registry's doing.
-        let sum = |name: &str| -> f64 {
-            let lines = metrics.lines().filter_map(|line| line.strip_prefix(name));
-            let lines = lines
-                .filter(|rest| rest.starts_with(['{', ' ']) && !rest.contains("\"pull_image\""));
-            lines
-                .filter_map(|rest| rest.rsplit(' ').next()?.parse::<f64>().ok())
-                .sum()
-        };
-        Self {
-            total: sum("kubelet_runtime_operations_total") as u64,
-            failed: sum("kubelet_runtime_operations_errors_total") as u64,
-            kubelet_started: sum("process_start_time_seconds"),
-        }
-    }
-
-    /// A kubelet that restarted counts from zero.
-    pub fn since(self, earlier: Self) -> Self {
-        if (self.kubelet_started - earlier.kubelet_started).abs() > 1.0
-            || self.total < earlier.total
-        {
-            return self;
-        }
-        Self {
-            total: self.total - earlier.total,
-            failed: self.failed.saturating_sub(earlier.failed),
-            ..self
-        }
-    }
-}
-
-/// What a node's pods look like at one moment.
-#[derive(Clone, Debug, Default)]
-pub struct Pods {
-    /// The restarts of each container, by pod UID and name, and whether it has restarted lately.
-    containers: BTreeMap<(String, String), (u64, bool)>,
-    deleted: BTreeSet<String>,
-    stuck: BTreeSet<String>,
-}
-
-impl Pods {
-    pub fn new(pods: &[Pod], now: Timestamp) -> Self {
-        let mut seen = Self::default();
-        for pod in pods {
-            let uid = pod.uid().unwrap_or_default();
-            // The timestamp is the end of the grace period. A finalizer is no fault of the node.
-            if let Some(deadline) = pod
-                .metadata
-                .deletion_timestamp
-                .as_ref()
-                .filter(|_| pod.finalizers().is_empty())
-            {
-                seen.deleted.insert(uid.clone());
-                seen.stuck
-                    .extend((now.duration_since(deadline.0) > STUCK_AFTER).then(|| uid.clone()));
-            }
-            for container in pod
-                .status
-                .iter()
-                .flat_map(|status| status.container_statuses.iter().flatten())
-            {
-                let restarts = container.restart_count.unsigned_abs().into();
-                seen.containers.insert(
-                    (uid.clone(), container.name.clone()),
-                    (restarts, is_flapping(container, now)),
-                );
-            }
-        }
-        seen
-    }
-
-    /// Leaves out containers that were already crashing.
-    pub fn restarts_since(&self, earlier: &Self) -> u64 {
-        let added = |(key, (restarts, _)): (_, &(u64, bool))| match earlier.containers.get(key) {
-            Some((_, true)) => 0,
-            before => restarts.saturating_sub(before.map_or(0, |(restarts, _)| *restarts)),
-        };
-        self.containers.iter().map(added).sum()
-    }
-
-    pub fn stuck_since(&self, earlier: &Self) -> u64 {
-        self.stuck.difference(&earlier.deleted).count() as u64
-    }
-}
-
-fn is_flapping(container: &ContainerStatus, now: Timestamp) -> bool {
-    let ended = container
-        .last_state
-        .as_ref()
-        .and_then(|state| state.terminated.as_ref()?.finished_at.as_ref());
-    ended.is_some_and(|ended| now.duration_since(ended.0) < FLAPPING_WITHIN)
-}
+const CHANCE: f64 = 1e-4;
+/// The least that is taken for usual: the share of nodes that are down, and the workloads in trouble on a node.
+const USUALLY_DOWN: f64 = 0.01;
+const USUALLY_TROUBLED: f64 = 0.02;
 
 /// One side of the comparison, since the step began.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -126,7 +27,9 @@ pub struct Side {
     pub sampled: u64,
     pub calls: u64,
     pub errors: u64,
+    /// Workloads that have begun to restart.
     pub restarts: u64,
+    /// Workloads that have a newly stuck pod.
     pub stuck: u64,
 }
 
@@ -139,6 +42,30 @@ pub struct Comparison {
     pub usual_error_share: f64,
 }
 
+/// A sampled node before the step.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Past {
+    pub error_share: f64,
+    /// From the start of the soak, which leaves out the calls of the kubelet's restart and of the test pod.
+    pub calls: Option<Calls>,
+}
+
+/// What the current step is judged against. It is stored, since the past cannot be measured again.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Baseline {
+    pub canaries: BTreeMap<String, Past>,
+    pub others: BTreeMap<String, Past>,
+    /// Of all those nodes.
+    pub troubles: Troubles,
+    pub not_ready_share: f64,
+    pub measured_at: Timestamp,
+    pub soak_began: Option<Timestamp>,
+    /// Why the last round could not judge the canaries.
+    pub blind: Option<String>,
+}
+
 pub fn share(part: u64, whole: u64) -> f64 {
     if whole == 0 {
         0.0
@@ -147,188 +74,164 @@ pub fn share(part: u64, whole: u64) -> f64 {
     }
 }
 
-impl Comparison {
-    /// In what the canaries are worse. Twice the others' rate passes, and `tolerance` restarts or stuck pods more.
-    pub fn regression(&self, tolerance: u64) -> Option<String> {
-        let canaries = &self.canaries;
-        let others = &self.others;
-        let allowed = |theirs| {
-            2.0 * share(theirs, others.sampled) * canaries.sampled as f64 + tolerance as f64
-        };
-        let usual = share(others.errors, others.calls).max(self.usual_error_share);
-        if share(canaries.not_ready, canaries.nodes) > share(others.not_ready, others.nodes) {
-            Some(format!(
+/// Whether independent events would hardly ever number `observed`, if twice the `usual` number were expected.
+fn is_beyond_chance(observed: u64, usual: f64) -> bool {
+    let expected = 2.0 * usual;
+    // Poisson's terms, as logarithms because the first one underflows in a large pool.
+    let mut term = -expected;
+    let mut fewer = 0.0;
+    for count in 1..=observed {
+        fewer += term.exp();
+        term += (expected / count as f64).ln();
+    }
+    1.0 - fewer < CHANCE
+}
+
+impl Baseline {
+    /// Adds the nodes that could be read, up to `limit`.
+    pub fn sample<'a>(
+        &mut self,
+        nodes: impl Iterator<Item = &'a str>,
+        limit: usize,
+        readings: &Readings,
+    ) -> BTreeMap<String, Past> {
+        let read = nodes.filter_map(|node| Some((node, readings.of(node)?)));
+        let mut sample = BTreeMap::new();
+        for (node, reading) in read.take(limit) {
+            let Troubles { restarting, stuck } = reading.troubles.clone();
+            self.troubles.restarting.extend(restarting);
+            self.troubles.stuck.extend(stuck);
+            let calls = reading.calls.unwrap_or_default();
+            let past = Past {
+                error_share: share(calls.failed, calls.total),
+                calls: reading.calls,
+            };
+            sample.insert(node.into(), past);
+        }
+        sample
+    }
+
+    pub fn begin_soak(&mut self, readings: &Readings) {
+        self.soak_began = Some(readings.began);
+        for (node, past) in self.canaries.iter_mut().chain(&mut self.others) {
+            past.calls = readings.of(node).map_or(past.calls, |now| now.calls);
+        }
+    }
+
+    pub fn too_many_are_down(&self, canaries: &Side, others: &Side) -> Option<String> {
+        // A few other nodes say little about a share.
+        let theirs = share(others.not_ready, others.nodes.max(canaries.nodes.min(20)));
+        let usual = theirs.max(self.not_ready_share).max(USUALLY_DOWN);
+        is_beyond_chance(canaries.not_ready, usual * canaries.nodes as f64).then(|| {
+            format!(
                 "{} of {} canary nodes are not Ready",
                 canaries.not_ready, canaries.nodes
-            ))
-        } else if canaries.errors >= NOISE_ERRORS
-            && share(canaries.errors, canaries.calls) > 2.0 * usual + 0.01
-        {
+            )
+        })
+    }
+
+    /// Fills in the sampled figures, and says in what the canaries are worse. `readings` has a canary only once it
+    /// has the version, and another node only while it has not.
+    pub fn compare(
+        &self,
+        comparison: &mut Comparison,
+        readings: &Readings,
+        tolerance: u64,
+    ) -> Option<String> {
+        let Comparison {
+            canaries,
+            others,
+            usual_error_share,
+        } = comparison;
+        let (theirs, _) = self.measure(&self.others, readings, others);
+        let (ours, calls) = self.measure(&self.canaries, readings, canaries);
+        // What is in trouble on other nodes too is the application's doing.
+        canaries.restarts = ours.restarting.difference(&theirs.restarting).count() as u64;
+        canaries.stuck = ours.stuck.difference(&theirs.stuck).count() as u64;
+        let past_shares = self.canaries.values().map(|past| past.error_share);
+        *usual_error_share = past_shares.sum::<f64>() / self.canaries.len().max(1) as f64;
+
+        let fails_more = |(calls, past): &&(Calls, &Past)| {
+            let usual = past.error_share.max(share(others.errors, others.calls));
+            calls.failed >= NOISE_ERRORS && share(calls.failed, calls.total) > 2.0 * usual + 0.01
+        };
+        let failing = calls.iter().filter(fails_more).count() as u64;
+        let sampled = canaries.sampled as f64;
+        let is_unusual = |ours: u64, theirs: u64, before: &BTreeSet<String>| {
+            let nodes = (self.canaries.len() + self.others.len()) as u64;
+            let usual = share(before.len() as u64, nodes)
+                .max(share(theirs, others.sampled))
+                .max(USUALLY_TROUBLED);
+            is_beyond_chance(ours.saturating_sub(tolerance), usual * sampled)
+        };
+        // One sick node among many is that node's trouble.
+        if 2 * failing > canaries.sampled || is_beyond_chance(failing, USUALLY_DOWN * sampled) {
             Some(format!(
                 "{} of {} CRI calls failed on the canary nodes",
                 canaries.errors, canaries.calls
             ))
-        } else if canaries.restarts as f64 > allowed(others.restarts) {
+        } else if is_unusual(
+            canaries.restarts,
+            others.restarts,
+            &self.troubles.restarting,
+        ) {
             Some(format!(
-                "the canary nodes had {} container restarts",
+                "{} workloads began to restart on the canary nodes",
                 canaries.restarts
             ))
-        } else if canaries.stuck as f64 > allowed(others.stuck) {
+        } else if is_unusual(canaries.stuck, others.stuck, &self.troubles.stuck) {
             Some(format!(
-                "the canary nodes have {} newly stuck pods",
+                "{} workloads have newly stuck pods on the canary nodes",
                 canaries.stuck
             ))
         } else {
             None
         }
     }
+
+    /// Returns the troubles that are new, and each node's calls during the soak.
+    fn measure<'a>(
+        &self,
+        sample: &'a BTreeMap<String, Past>,
+        readings: &Readings,
+        side: &mut Side,
+    ) -> (Troubles, Vec<(Calls, &'a Past)>) {
+        let mut new = Troubles::default();
+        let mut calls = Vec::new();
+        for (node, past) in sample {
+            let Some(reading) = readings.of(node) else {
+                continue;
+            };
+            side.sampled += 1;
+            let Troubles { restarting, stuck } = &reading.troubles;
+            new.restarting
+                .extend(restarting.difference(&self.troubles.restarting).cloned());
+            new.stuck
+                .extend(stuck.difference(&self.troubles.stuck).cloned());
+            if let (Some(now), Some(before), Some(_)) = (reading.calls, past.calls, self.soak_began)
+            {
+                calls.push((now.since(before), past));
+            }
+        }
+        side.calls = calls.iter().map(|(calls, _)| calls.total).sum();
+        side.errors = calls.iter().map(|(calls, _)| calls.failed).sum();
+        side.restarts = new.restarting.len() as u64;
+        side.stuck = new.stuck.len() as u64;
+        (new, calls)
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
-    fn judge(canaries: Side, others: Side) -> Option<String> {
-        Comparison {
-            canaries,
-            others,
-            usual_error_share: 0.0,
-        }
-        .regression(1)
-    }
-
-    fn side(nodes: u64) -> Side {
-        Side {
-            nodes,
-            sampled: nodes,
-            calls: 1000 * nodes,
-            ..Side::default()
-        }
-    }
-
     #[test]
-    fn each_signal_counts_against_the_canaries_unless_the_others_share_it() {
-        type Troubled = fn(u64) -> Side;
-        let troubles: [(Troubled, &str); 4] = [
-            (
-                |nodes| Side {
-                    not_ready: nodes,
-                    ..side(nodes)
-                },
-                "not Ready",
-            ),
-            (
-                |nodes| Side {
-                    errors: 50 * nodes,
-                    ..side(nodes)
-                },
-                "CRI calls failed",
-            ),
-            (
-                |nodes| Side {
-                    restarts: 2 * nodes,
-                    ..side(nodes)
-                },
-                "restarts",
-            ),
-            (
-                |nodes| Side {
-                    stuck: 2 * nodes,
-                    ..side(nodes)
-                },
-                "stuck",
-            ),
-        ];
-        for (troubled, words) in troubles {
-            assert!(judge(troubled(1), side(9)).unwrap().contains(words));
-            assert!(
-                judge(troubled(1), Side::default()).unwrap().contains(words),
-                "with no other node left"
-            );
-            assert_eq!(judge(troubled(1), troubled(9)), None);
-        }
-    }
-
-    #[test]
-    fn noise_and_old_errors_are_no_regression() {
-        assert_eq!(
-            judge(
-                Side {
-                    calls: 20,
-                    errors: 4,
-                    restarts: 1,
-                    stuck: 1,
-                    ..side(1)
-                },
-                side(9)
-            ),
-            None
-        );
-        let canaries = Side {
-            errors: 50,
-            ..side(1)
-        };
-        assert_eq!(
-            Comparison {
-                canaries,
-                others: side(9),
-                usual_error_share: 0.04
-            }
-            .regression(1),
-            None
-        );
-    }
-
-    #[test]
-    fn calls_are_counted_across_a_kubelet_restart() {
-        let calls = |started, total| {
-            Calls::from_metrics(&format!(
-                "# HELP kubelet_runtime_operations_total 7\nprocess_start_time_seconds {started}\n\
-                 kubelet_runtime_operations_total{{operation_type=\"status\"}} {total}\n\
-                 kubelet_runtime_operations_errors_total{{operation_type=\"status\"}} 2\n\
-                 kubelet_runtime_operations_errors_total{{operation_type=\"pull_image\"}} 9\n"
-            ))
-        };
-        let counts = |calls: Calls| (calls.total, calls.failed);
-        assert_eq!(
-            counts(calls("1.7e+09", "1e+06").since(calls("1.7e+09", "10"))),
-            (999_990, 0)
-        );
-        assert_eq!(
-            counts(calls("1.8e+09", "30").since(calls("1.7e+09", "10"))),
-            (30, 2)
-        );
-    }
-
-    #[test]
-    fn pods_that_were_already_in_trouble_do_not_count() {
-        let now: Timestamp = "2030-01-01T12:00:00Z".parse().unwrap();
-        let pod = |uid: &str, restarts: u32, crashed: &str, deleted: Option<&str>| -> Pod {
-            let last = json!({"terminated": {"exitCode": 1, "finishedAt": format!("2030-01-01T{crashed}:00Z")}});
-            let container = json!({"name": "c", "restartCount": restarts, "lastState": last});
-            let deleted = deleted.map(|time| format!("2030-01-01T{time}:00Z"));
-            let metadata = json!({"uid": uid, "deletionTimestamp": deleted});
-            serde_json::from_value(
-                json!({"metadata": metadata, "status": {"containerStatuses": [container]}}),
-            )
-            .unwrap()
-        };
-        let before = [
-            pod("calm", 1, "01:00", None),
-            pod("flapping", 9, "11:58", Some("11:00")),
-        ];
-        let after = [
-            pod("calm", 3, "11:59", Some("11:59")),
-            pod("flapping", 12, "11:59", Some("11:00")),
-            pod("in-grace", 0, "01:00", Some("12:01")),
-        ];
-        let before = Pods::new(&before, now);
-        let after = Pods::new(&after, now);
-        assert_eq!(
-            (after.restarts_since(&before), after.stuck_since(&before)),
-            (2, 1)
-        );
+    fn the_thresholds_are_those_of_the_manual() {
+        let least = |usual: f64| (0..).find(|count| is_beyond_chance(*count, usual)).unwrap();
+        let down = [10.0, 100.0, 1000.0].map(|nodes| least(USUALLY_DOWN * nodes));
+        assert_eq!(down, [4, 10, 40]);
+        let troubled = [1.0, 20.0].map(|nodes| least(USUALLY_TROUBLED * nodes));
+        assert_eq!(troubled, [3, 7]);
+        assert!(!is_beyond_chance(1000, 500.0) && is_beyond_chance(1200, 500.0));
     }
 }

@@ -5,7 +5,7 @@ use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{Namespace, Pod};
 use serde_json::{Value, json};
 
-use super::order::INSTALLER;
+use super::marks::INSTALLER;
 use super::spec::Spec;
 
 pub const NAMESPACE: &str = "cri-janitor";
@@ -16,16 +16,25 @@ pub const MANAGED_BY: (&str, &str) = ("app.kubernetes.io/managed-by", "cri-janit
 
 const NAMESPACE_YAML: &str = include_str!("../../../../deploy/namespace.yaml");
 const RBAC_YAML: &str = include_str!("../../../../deploy/rbac.yaml");
+const POLICY_YAML: &str = include_str!("../../../../deploy/node-policy.yaml");
 const INSTALLER_YAML: &str = include_str!("../../../../deploy/installer.yaml");
 const SHIPPED_IMAGE: &str = concat!("image: localhost/cri-janitor:", env!("CARGO_PKG_VERSION"));
 
-/// The namespace and the rollout's rights, and with an image the DaemonSet too.
-pub fn yaml(namespace: &str, image: Option<&str>) -> String {
-    let installer = image
+/// What to print beside the namespace and the rollout's rights.
+#[derive(Default)]
+pub struct Extras {
+    /// A DaemonSet with this image.
+    pub image: Option<String>,
+    pub node_policy: bool,
+}
+
+pub fn yaml(namespace: &str, extras: &Extras) -> String {
+    let installer = (extras.image.as_ref())
         .map(|image| INSTALLER_YAML.replace(SHIPPED_IMAGE, &format!("image: {}", json!(image))));
     let own = NAMESPACE_YAML.replace(NAMESPACE, namespace);
     let all = [&own, RBAC_YAML]
         .into_iter()
+        .chain(extras.node_policy.then_some(POLICY_YAML))
         .chain(installer.as_deref())
         .collect::<Vec<_>>()
         .join("---\n");
@@ -33,7 +42,7 @@ pub fn yaml(namespace: &str, image: Option<&str>) -> String {
         &format!("namespace: {NAMESPACE}"),
         &format!("namespace: {namespace}"),
     ))
-    .replace(&format!("[{NAMESPACE}]"), &format!("[{namespace}]"))
+    .replace(&format!(":{NAMESPACE}:"), &format!(":{namespace}:"))
 }
 
 pub fn namespace(name: &str) -> Result<Namespace> {
@@ -78,10 +87,10 @@ fn add_fields(pod_spec: &mut Value, spec: &Spec) {
 }
 
 /// An ordinary pod, with a network and a mounted volume to tear down. Its image is already on the node.
-pub fn test_pod(spec: &Spec, node: &str) -> Result<Pod> {
+pub fn test_pod(spec: &Spec, name: &str, node: &str) -> Result<Pod> {
     let mut pod = json!({
         "metadata": {
-            "name": format!("test-{}", planner::model::fingerprint(node.as_bytes())),
+            "name": name,
             "labels": {MANAGED_BY.0: MANAGED_BY.1},
         },
         "spec": {
@@ -115,10 +124,14 @@ mod tests {
 
     #[test]
     fn the_shipped_manifest_names_this_version_and_takes_another_image() {
-        assert!(
-            yaml(NAMESPACE, Some("example.test/a:1")).contains("image: \"example.test/a:1\"\n")
-        );
-        assert!(!yaml(NAMESPACE, None).contains("DaemonSet"));
-        assert!(!yaml("other", Some("a")).contains("namespace: cri-janitor"));
+        let all = Extras {
+            image: Some("example.test/a:1".into()),
+            node_policy: true,
+        };
+        assert!(yaml(NAMESPACE, &all).contains("image: \"example.test/a:1\"\n"));
+        assert!(!yaml(NAMESPACE, &Extras::default()).contains("kind: DaemonSet"));
+        let moved = yaml("other", &all);
+        assert!(!moved.contains("namespace: cri-janitor"));
+        assert!(moved.contains("system:serviceaccount:other:rollout"));
     }
 }

@@ -1,11 +1,9 @@
-//! How far a node is, for `rollout status`.
+//! How far a node is, for `rollout status`, the metrics and the events.
 
-use k8s_openapi::api::core::v1::Node;
-use kube::ResourceExt;
 use serde::Serialize;
 
-use super::order::{Order, Report};
-use engine::apiserver::is_ready;
+use super::marks::Progress;
+use super::node::NodeView;
 
 #[derive(Serialize)]
 pub struct NodeStatus {
@@ -14,28 +12,69 @@ pub struct NodeStatus {
     pub installer: Option<String>,
     pub mode: Option<String>,
     pub trial: bool,
-    /// `pending`, `working`, `done`, `failed` or `stranded`, for a node that has an order.
+    /// One of `PROGRESS`, for a node that has a desired state.
     pub progress: Option<&'static str>,
     pub message: Option<String>,
 }
 
+/// Each value of `progress`. From `unreachable` on, the node needs attention.
+pub const PROGRESS: [&str; 7] = [
+    "pending",
+    "working",
+    "done",
+    "unreachable",
+    "drifted",
+    "failed",
+    "stranded",
+];
+
+pub fn progress(node: &NodeView) -> Option<&'static str> {
+    let marks = &node.marks;
+    let desired = marks.desired.as_ref()?;
+    let has_heard = marks
+        .answer()
+        .is_some_and(|report| report.desired == *desired);
+    Some(match marks.progress() {
+        Some(bad @ (Progress::Drifted | Progress::Failed | Progress::Stranded)) => bad.into(),
+        Some(Progress::Done) if has_heard && (node.ready || !marks.is_in_the_batch()) => "done",
+        _ if !node.ready => "unreachable",
+        Some(Progress::Waiting) => "pending",
+        _ if marks.change.held => "unreachable",
+        Some(Progress::Working) => "working",
+        _ => "pending",
+    })
+}
+
+pub fn needs_attention(progress: Option<&str>) -> bool {
+    progress.is_some_and(|progress| PROGRESS[3..].contains(&progress))
+}
+
 impl NodeStatus {
-    pub(super) fn of(node: &Node) -> Self {
-        let order = Order::of(node);
-        let report = Report::current(node);
-        let progress = report
-            .as_ref()
-            .map_or("pending", |report| report.progress.into());
+    pub(super) fn of(node: &NodeView) -> Self {
+        let desired = node.marks.desired.clone();
+        let progress = progress(node);
+        let message = match progress {
+            Some("unreachable") if node.ready => Some("its installer has not answered".into()),
+            Some("unreachable") => Some("it is not Ready".into()),
+            _ => node.marks.answer().map(|report| report.message.clone()),
+        };
         Self {
-            name: node.name_any(),
-            ready: is_ready(node),
-            installer: order.as_ref().map(|order| order.installer.clone()),
-            mode: order.as_ref().map(|order| order.mode.clone()),
-            trial: order.as_ref().is_some_and(|order| order.trial),
-            progress: order.map(|_| progress),
-            message: report
-                .map(|report| report.message)
-                .filter(|message| !message.is_empty()),
+            name: node.name.clone(),
+            ready: node.ready,
+            trial: node.marks.is_on_trial(),
+            installer: desired.as_ref().map(|desired| desired.installer.clone()),
+            mode: desired.map(|desired| desired.goal.into()),
+            progress,
+            message: message.filter(|message| !message.is_empty()),
         }
+    }
+
+    pub fn needs_attention(&self) -> bool {
+        needs_attention(self.progress)
+    }
+
+    pub fn line(&self) -> String {
+        let message = self.message.as_deref().or(self.progress);
+        format!("{}: {}", self.name, message.unwrap_or_default())
     }
 }

@@ -1,14 +1,16 @@
 //! What the operator asked a rollout to do: the pool, the image and the steps. No I/O.
 
 use std::str::FromStr;
+use std::time::Duration;
 
+use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::order::Order;
+use super::marks::{DesiredState, Goal, INSTALLER_PREFIX};
+use super::pool::Pool;
+use engine::config::Config;
 use planner::model::Mode;
-
-pub const INSTALLER_PREFIX: &str = "installer-";
 
 /// How much of the pool has the new version after a step.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -45,7 +47,7 @@ impl FromStr for Step {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Spec {
-    pub selector: String,
+    pub selector: Pool,
     pub image: String,
     pub steps: Vec<Step>,
     pub modes: Vec<Mode>,
@@ -60,6 +62,25 @@ pub struct Spec {
     /// Fields for the spec of the installers' pods and the test pods.
     #[serde(default, skip_serializing_if = "Map::is_empty")]
     pub pod_spec: Map<String, Value>,
+}
+
+/// How fast nodes are changed.
+#[derive(Clone, Copy, Debug)]
+pub struct Pace {
+    pub batch: usize,
+    pub node_timeout: Duration,
+}
+
+/// A duration that can be stored as whole seconds, and added to any time.
+pub fn seconds(text: &str) -> Result<Duration, String> {
+    let duration = humantime::parse_duration(text)
+        .map_err(|error| format!("{error}; write it like 90s or 10m"))?;
+    let allowed = Duration::from_secs(1)..=Duration::from_secs(365 * 24 * 3600);
+    if allowed.contains(&duration) {
+        Ok(duration)
+    } else {
+        Err("it must be between a second and a year".into())
+    }
 }
 
 impl Spec {
@@ -82,17 +103,65 @@ impl Spec {
         )
     }
 
+    pub fn validate(&self) -> anyhow::Result<()> {
+        ensure!(
+            !self.modes.is_empty() && self.modes.is_sorted_by(|one, next| one < next),
+            "--modes must rise: observe, repair, force"
+        );
+        let rises = |one: &Step, next: &Step| match (one, next) {
+            (Step::Nodes(one), Step::Nodes(next)) | (Step::Percent(one), Step::Percent(next)) => {
+                one < next
+            }
+            _ => true,
+        };
+        ensure!(
+            !self.steps.is_empty() && self.steps.is_sorted_by(rises),
+            "--steps must rise: each counts the nodes of the steps before it"
+        );
+        ensure!(self.batch > 0, "--batch must be at least 1");
+        if let Some(text) = &self.config {
+            let config = Config::parse(text.as_bytes()).context("the proxy's config file")?;
+            ensure!(
+                config != Config::default(),
+                "the proxy's config file holds no settings"
+            );
+        }
+        Ok(())
+    }
+
+    /// The mode in which the rollout ends. No node of its pool may be in a higher one.
+    pub fn last_mode(&self) -> Mode {
+        self.modes.last().copied().unwrap_or(Mode::Observe)
+    }
+
+    pub fn lower_to(&mut self, max: Mode) {
+        self.modes
+            .iter_mut()
+            .for_each(|mode| *mode = max.min(*mode));
+        self.modes.dedup();
+    }
+
     /// What a node has when the rollout is done.
-    pub fn last_order(&self) -> Order {
-        let mode = self
-            .modes
-            .last()
-            .map(ToString::to_string)
-            .unwrap_or_default();
-        Order {
+    pub fn end_state(&self) -> DesiredState {
+        DesiredState {
             installer: self.installer(),
-            mode,
+            goal: Goal::Install(self.last_mode()),
             trial: false,
+        }
+    }
+
+    /// Whether a pool that has passed this rollout would learn nothing from the steps of `other`.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.installer() == other.installer()
+            && self.selector == other.selector
+            && self.steps.last() == other.steps.last()
+            && self.last_mode() >= other.last_mode()
+    }
+
+    pub fn pace(&self) -> Pace {
+        Pace {
+            batch: self.batch,
+            node_timeout: Duration::from_secs(self.node_timeout_seconds),
         }
     }
 

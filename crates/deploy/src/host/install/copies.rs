@@ -75,6 +75,11 @@ impl Entry {
     }
 }
 
+/// Where the folder keeps a part of what it knows of the file, such as `saved`.
+pub fn part_of(folder: &Path, path: &str, part: &str) -> PathBuf {
+    Entry::new(folder, path.as_ref()).name.with_extension(part)
+}
+
 pub fn record(folder: &Path, plan: &Plan) -> Result<()> {
     let listen = &plan.settings.listen;
     let runtime_socket = &plan.settings.runtime_socket;

@@ -4,6 +4,7 @@ mod config;
 mod copies;
 mod endpoint;
 mod leaving;
+pub mod off_switch;
 mod plan;
 pub mod undo;
 mod uninstall;
@@ -39,10 +40,21 @@ pub struct Options {
     /// How long the node may be unhealthy before the host reverts.
     pub timeout: Duration,
     pub service_only: bool,
-    pub dry_run: bool,
+    pub effect: Effect,
     /// Leave the timer armed, until an installation that is no trial.
     pub trial: bool,
 }
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Effect {
+    Apply,
+    DryRun,
+}
+
+/// The node cannot take an installation as it is, and nothing was changed.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct Unfit(anyhow::Error);
 
 /// Tells the operator of each step. A closed terminal must not stop the work.
 fn say(step: impl std::fmt::Display) {
@@ -60,15 +72,16 @@ fn ensure_host() -> Result<()> {
 }
 
 pub async fn install(args: &Config, options: &Options) -> Result<()> {
-    ensure_host()?;
-    let lock = (!options.dry_run).then(Lock::take).transpose()?;
+    ensure_host().map_err(Unfit)?;
+    let lock = (options.effect == Effect::Apply).then(Lock::take);
+    let lock = lock.transpose().map_err(Unfit)?;
     if lock.is_some() && (undo::is_reverting() || undo::is_armed() && !Mark::Applied.is_set()) {
         say("Reverting an installation that was cut short");
         undo::revert("the installation was cut short").await?;
     }
     let args = plan::complete_args(args)?;
-    consult_doctor(&doctor::examine(&args).await)?;
-    let plan = plan::make(&args, options)?;
+    consult_doctor(&doctor::examine(&args).await).map_err(Unfit)?;
+    let plan = plan::make(&args, options).map_err(Unfit)?;
     let changes =
         !(plan.changes.is_empty() && plan.kubelet_edits.is_empty() && is_serving(&plan).await);
     let Some(lock) = lock else {
@@ -251,9 +264,8 @@ async fn await_relay(socket: &Path, limit: Duration) -> Result<()> {
         .map(drop)
 }
 
-async fn apply(plan: &Plan, options: &Options) -> Result<()> {
-    let listen = &plan.settings.listen;
-    let relays = systemctl::is_active(SERVICE)? && health::probe(listen).await.is_ok();
+fn write_own_files(plan: &Plan, options: &Options) -> Result<()> {
+    let _files = off_switch::FILES.lock();
     undo::forget_revert()?;
     undo::arm(plan, options.timeout)?;
     Mark::ServiceOnly.set(options.service_only)?;
@@ -261,13 +273,19 @@ async fn apply(plan: &Plan, options: &Options) -> Result<()> {
         "Armed the timer that reverts after {} of ill health",
         humantime::Duration::from(options.timeout)
     ));
-
     for change in &plan.changes {
         match &change.content {
             Some(content) => files::write(&change.path, content, change.mode)?,
             None => files::remove(&change.path)?,
         }
     }
+    Ok(())
+}
+
+async fn apply(plan: &Plan, options: &Options) -> Result<()> {
+    let listen = &plan.settings.listen;
+    let relays = systemctl::is_active(SERVICE)? && health::probe(listen).await.is_ok();
+    write_own_files(plan, options)?;
     // The file is whole, so the new process must not hold it against an earlier one.
     engine::config::forget_saved_copy(&Config::default())
         .context("cannot remove the copy of the old config file")?;
@@ -311,7 +329,7 @@ pub async fn await_healthy(limit: Duration) -> Result<()> {
         return Ok(());
     }
     health?;
-    // Taken without need, the lock would now and then fail a rollout's next order.
+    // Taken without need, the lock would now and then fail a rollout's next change.
     let may_confirm = || Mark::Applied.is_set() && !Mark::Trial.is_set();
     match may_confirm().then(Lock::take) {
         Some(Ok(lock)) if may_confirm() => undo::disarm(&lock),

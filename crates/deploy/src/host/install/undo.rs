@@ -15,7 +15,7 @@ use crate::host::systemctl::{self, SOCKET};
 use engine::kernel::{if_present, list_folder};
 use engine::store::files;
 
-const UNDO: &str = "/var/lib/cri-janitor/install/undo";
+pub(super) const UNDO: &str = "/var/lib/cri-janitor/install/undo";
 const REVERTING: &str = "/var/lib/cri-janitor/install/reverting";
 const DISCARDED: &str = "/var/lib/cri-janitor/install/discarded";
 const REVERTED: &str = "/var/lib/cri-janitor/install/reverted";

@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use super::endpoint;
 use super::undo::{self, Lock};
-use super::{ensure_host, leaving, say};
+use super::{Effect, ensure_host, leaving, say};
 use crate::host::systemctl::{self, KUBELET, SERVICE, SOCKET};
 use engine::config::{Config, DEFAULT_CONFIG, Settings, forget_saved_copy};
 use engine::parking::offline;
@@ -21,9 +21,9 @@ use engine::store::{dirs, files, gate, parked};
 /// The kubelet has no runtime meanwhile, and after 30 s its node would be NotReady.
 const RESTORE_LIMIT: Duration = Duration::from_secs(15);
 
-pub async fn uninstall(args: &Config, dry_run: bool) -> Result<()> {
+pub async fn uninstall(args: &Config, effect: Effect) -> Result<()> {
     ensure_host()?;
-    let lock = (!dry_run).then(Lock::take).transpose()?;
+    let lock = (effect == Effect::Apply).then(Lock::take).transpose()?;
     if lock.is_some() && undo::is_reverting() {
         undo::revert("").await?;
     }

@@ -1,0 +1,1 @@
+../charts/cri-janitor/files/node-policy.yaml
