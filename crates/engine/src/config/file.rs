@@ -41,6 +41,8 @@ pub struct ConfigFile {
     /// The text of the last good file.
     last_good: Option<String>,
     is_saved: bool,
+    /// In the agent's pod, the mode that the ConfigMap has now.
+    max_mode: Option<Mode>,
     /// There has been a file, so a missing one is lost, and does not ask for the defaults.
     is_expected: bool,
     problem: Option<Problem>,
@@ -89,9 +91,14 @@ impl ConfigFile {
 
     /// Reads the file again. If a change awaits its second read, this returns how soon that can be made.
     pub fn refresh(&mut self, now: Instant) -> Option<Duration> {
+        if self.is_switched_off() {
+            return None;
+        }
         // A ConfigMap changes on all nodes at once, so a change must wait for the rolling update that comes with it.
-        let awaits_a_new_pod = self.args.pod.is_some() && self.problem.is_none();
-        if self.is_switched_off() || awaits_a_new_pod {
+        // A lower mode does not wait, since dead nodes can hold that update up.
+        if self.args.pod.is_some() && self.problem.is_none() {
+            let config = self.parse(&self.read()).ok();
+            self.max_mode = config.and_then(|(config, _)| config.mode).or(self.max_mode);
             return None;
         }
         let content = self.read();
@@ -126,9 +133,12 @@ impl ConfigFile {
         let is_installed_proxy = self.args.pod.is_none() && installed::is_deployed();
         let parks_while_observing =
             self.args.mode.is_none() && (self.is_falling_back() || is_installed_proxy);
+        let policy = self.args.over(&self.in_force).policy();
+        let max_mode = self.max_mode.filter(|_| self.args.mode.is_none());
         Policy {
             parks_while_observing,
-            ..self.args.over(&self.in_force).policy()
+            mode: policy.mode.min(max_mode.unwrap_or(policy.mode)),
+            ..policy
         }
     }
 

@@ -263,6 +263,21 @@ fn the_agents_pod_takes_a_config_map_that_is_put_back_and_no_later_change() {
 }
 
 #[test]
+fn the_agents_pod_takes_a_lower_mode_at_once_and_never_one_above_its_own() {
+    let mut node = Node::with("");
+    let mut file = node.start_pod(Some("mode = 'repair'")).source;
+    for (text, mode) in [
+        ("mode = 'observe'", Mode::Observe),
+        ("", Mode::Observe),
+        ("mode = 'force'", Mode::Repair),
+    ] {
+        node.write(text);
+        file.refresh(Instant::now());
+        assert_eq!(file.policy().mode, mode, "{text}");
+    }
+}
+
+#[test]
 fn flags_override_the_file() {
     let file =
         Config::parse(b"mode = 'force'\npatience = '1m'\n[repairs]\nthaw = false\nshm = true")
