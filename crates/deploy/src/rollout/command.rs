@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use kube::Client;
-use tokio::time::Instant;
 
 use super::cluster::Cluster;
 use super::mirror::Outage;
@@ -174,7 +173,6 @@ impl<'a> Rollout<'a> {
 
     async fn drive(&self, intent: &Intent) -> Result<Reconciler<'a>> {
         let mut reconciler = Reconciler::new(self.cluster.clone(), self.id, self.listener);
-        let mut last_moved = Instant::now();
         loop {
             reconciler.wait(TICK).await;
             let trouble = match self.pass(&mut reconciler, intent).await {
@@ -183,12 +181,10 @@ impl<'a> Rollout<'a> {
                 Err(error) if is_final(&error) => return Err(error),
                 Err(error) => Some(brief(&error)),
             };
-            reconciler.narrator.trouble(trouble.as_deref());
+            let lasted = reconciler.narrator.trouble(trouble.as_deref());
             reconciler.publish_events().await;
-            match trouble {
-                None => last_moved = Instant::now(),
-                Some(why) if last_moved.elapsed() > GIVE_UP_AFTER => bail!("{why}"),
-                Some(_) => {}
+            if let Some(why) = trouble.filter(|_| lasted > Some(GIVE_UP_AFTER)) {
+                bail!("{why}");
             }
         }
         reconciler.publish_events().await;

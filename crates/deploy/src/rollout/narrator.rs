@@ -17,6 +17,9 @@ use super::state::{Phase, State};
 /// A zone that goes down makes one event, and not one for each node.
 const NAME_NODES_EVERY: Duration = Duration::from_secs(30);
 
+/// A watch that is made again, or one request that fails, is no stall.
+pub const STALLED_AFTER: Duration = Duration::from_secs(30);
+
 /// What the operator is told along the way.
 pub enum Update<'a> {
     Stage(StepStatus),
@@ -32,10 +35,16 @@ pub enum Update<'a> {
 
 pub type Listener<'a> = &'a dyn Fn(Update);
 
+struct Trouble {
+    text: String,
+    since: Instant,
+    is_announced: bool,
+}
+
 pub struct Narrator<'a> {
     listener: Listener<'a>,
     step: Option<(String, usize)>,
-    trouble: Option<String>,
+    trouble: Option<Trouble>,
     named: BTreeSet<String>,
     named_at: Option<Instant>,
     /// The events that are still to be written.
@@ -67,15 +76,28 @@ impl<'a> Narrator<'a> {
         self.notices.push(Notice { reason, message });
     }
 
-    /// Says it once, however often it recurs.
-    pub fn trouble(&mut self, trouble: Option<&str>) {
-        if let Some(new) = trouble.filter(|_| trouble != self.trouble.as_deref()) {
+    /// Logs each new trouble, and returns for how long there has been some.
+    pub fn trouble(&mut self, text: Option<&str>) -> Option<Duration> {
+        let Some(text) = text else {
+            self.trouble = None;
+            return None;
+        };
+        let trouble = self.trouble.get_or_insert_with(|| Trouble {
+            text: String::new(),
+            since: Instant::now(),
+            is_announced: false,
+        });
+        let lasted = trouble.since.elapsed();
+        let is_new = std::mem::replace(&mut trouble.text, text.into()) != text;
+        if lasted >= STALLED_AFTER && !std::mem::replace(&mut trouble.is_announced, true) {
             self.announce(
                 Reason::RolloutStalled,
-                format!("The rollout stands still: {new}"),
+                format!("The rollout stands still: {text}"),
             );
+        } else if is_new {
+            self.note(&format!("Trying again soon: {text}"));
         }
-        self.trouble = trouble.map(Into::into);
+        Some(lasted)
     }
 
     pub fn planned(&mut self, old: Option<&State>, plan: &Plan) {

@@ -94,8 +94,8 @@ impl State {
 
     /// The state once `wanted` is asked for. A lower mode counts at once, and is no reason to try a version again.
     pub fn aimed_at(mut self, wanted: &Spec) -> Self {
-        let stage_mode = (self.spec.stages().get(self.stage)).map(|(mode, _)| *mode);
         let old_stages = self.spec.stages();
+        let stage_mode = old_stages.get(self.stage).map(|(mode, _)| *mode);
         for spec in [&mut self.spec].into_iter().chain(&mut self.previous) {
             spec.lower_to(wanted.last_mode());
         }

@@ -16,6 +16,7 @@ use tokio::time::Instant;
 use super::Rollout;
 use super::cluster::in_time;
 use super::mirror::Mirror;
+use super::narrator::STALLED_AFTER;
 use super::plan::{Intent, Plan};
 use super::reconciler::Reconciler;
 use super::spec::{Pace, Spec};
@@ -93,11 +94,12 @@ impl Controller<'_> {
                 Ok(None) => state.as_ref().and_then(|state| state.stalled.clone()),
                 Err(error) => Some(brief(error)),
             };
+            let lasted = self.reconciler.narrator.trouble(trouble.as_deref());
+            let trouble = trouble.filter(|_| lasted >= Some(STALLED_AFTER));
             if self.reconciler.is_current().unwrap_or(true) {
                 status.show(state.as_ref(), self.reconciler.nodes());
                 status.end_pass(trouble.as_deref(), &outcome);
             }
-            self.reconciler.narrator.trouble(trouble.as_deref());
             self.reconciler.publish_events().await;
             if outcome.is_err() {
                 tokio::time::sleep(RETRY).await;

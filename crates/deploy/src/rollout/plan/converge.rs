@@ -94,7 +94,7 @@ fn restore(member: &mut Member) -> Option<Request> {
 fn retry(member: &Member, clock: Clock) -> Option<Request> {
     let report = member.marks.answer()?;
     let may_pass = report.progress == Progress::Drifted
-        || report.progress == Progress::Failed && report.blame == Blame::Unclear;
+        || report.progress == Progress::Failed && report.blame != Blame::Version;
     let retried_at = member.marks.change.retried_at;
     let is_due = retried_at.is_none_or(|at| clock.has_passed(RETRY_AFTER, at));
     (may_pass && is_due && member.marks.mode().is_some() && member.is_available())

@@ -291,9 +291,9 @@ impl Fleet {
                     .is_some_and(|it| it.canaries.is_empty()),
             ))
         };
-        let is_killed = self.kills
-            && (place(&plan.state) != place(&self.state)
-                || !plan.writes.is_empty() && self.rng.f64() < 0.01 && self.soak_is_not_running());
+        let is_unlucky =
+            !plan.writes.is_empty() && self.soak_is_not_running() && self.rng.f64() < 0.01;
+        let is_killed = self.kills && (place(&plan.state) != place(&self.state) || is_unlucky);
         self.writes += plan.writes.len() + usize::from(plan.state != self.state);
         self.is_busy = plan.busy || !plan.writes.is_empty();
         self.state = plan.state;
