@@ -16,7 +16,7 @@ use engine::cri::{self, Status};
 use engine::kubelet::{Kubelet, same_socket};
 use engine::service::Record;
 
-/// A proxy or kubelet that crashes in a loop looks well for a moment.
+/// A proxy or kubelet that crashes in a loop seems well for a moment.
 const STEADY: Duration = Duration::from_secs(3);
 /// After this a kubelet has reported any trouble, even one that sends no status while nothing changes.
 const REPORTED_BY: Duration = Duration::from_secs(45);
@@ -65,10 +65,17 @@ pub async fn probe(socket: &Path) -> Result<String> {
     ))
 }
 
+/// What must be well.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scope {
+    Service,
+    ServiceAndKubelet,
+}
+
 /// Waits until the same processes have been well for a while. `go_on` can end the wait early.
 pub async fn await_healthy(
     settings: &Settings,
-    with_kubelet: bool,
+    scope: Scope,
     limit: Duration,
     go_on: impl Fn() -> Result<()>,
 ) -> Result<()> {
@@ -77,7 +84,7 @@ pub async fn await_healthy(
     let mut trouble = anyhow!("the proxy or the kubelet keeps restarting");
     loop {
         go_on()?;
-        match (check(settings, with_kubelet).await, well_since) {
+        match (check(settings, scope).await, well_since) {
             (Ok(pids), Some((same, since))) if pids == same => {
                 if Instant::now() >= since + STEADY {
                     return Ok(());
@@ -97,7 +104,7 @@ pub async fn await_healthy(
 }
 
 /// Returns the PIDs of the proxy and the kubelet.
-async fn check(settings: &Settings, with_kubelet: bool) -> Result<(u32, Option<u32>)> {
+async fn check(settings: &Settings, scope: Scope) -> Result<(u32, Option<u32>)> {
     if let Err(error) = probe(&settings.listen).await {
         probe(&settings.runtime_socket)
             .await
@@ -108,7 +115,7 @@ async fn check(settings: &Settings, with_kubelet: bool) -> Result<(u32, Option<u
     if let Some(reason) = service.relay_only {
         bail!("the service relays only, because {reason}");
     }
-    if !with_kubelet {
+    if scope == Scope::Service {
         return Ok((service.pid, None));
     }
     let kubelet = async {

@@ -67,7 +67,7 @@ pub fn running_unit() -> Result<Option<String>> {
     })
 }
 
-/// Looks at the kubelet that a restart has brought. Returns false if none came.
+/// Checks the kubelet that a restart has brought. Returns false if none came.
 pub async fn confirm(listen: &Path) -> Result<bool> {
     let deadline = Instant::now() + APPEARS_WITHIN;
     while Instant::now() < deadline {

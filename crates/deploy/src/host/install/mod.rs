@@ -109,7 +109,7 @@ pub async fn install(args: &Config, options: &Options) -> Result<()> {
         say("Waiting for the node to be healthy");
         health::await_healthy(
             &plan.settings,
-            !options.service_only,
+            scope(options.service_only),
             options.timeout,
             undo::ensure_armed,
         )
@@ -130,6 +130,14 @@ pub async fn install(args: &Config, options: &Options) -> Result<()> {
     }
     say(format!("Installed, in {} mode", plan.settings.policy.mode));
     Ok(())
+}
+
+fn scope(service_only: bool) -> health::Scope {
+    if service_only {
+        health::Scope::Service
+    } else {
+        health::Scope::ServiceAndKubelet
+    }
 }
 
 fn consult_doctor(checks: &[Check]) -> Result<()> {
@@ -320,7 +328,7 @@ pub async fn await_healthy(limit: Duration) -> Result<()> {
     let settings = Settings::despite_errors(&Config::default());
     let health = health::await_healthy(
         &settings,
-        !Mark::ServiceOnly.is_set(),
+        scope(Mark::ServiceOnly.is_set()),
         limit,
         undo::ensure_armed,
     )

@@ -122,16 +122,16 @@ fn grant(member: &mut Member, clock: Clock) {
         return;
     };
     let marks = member.marks.to_mut();
-    let with_goal = |goal, trial| {
-        let installer = marks.desired.as_ref()?.installer.clone();
+    // A revert is part of the trial, and an uninstall ends it.
+    let with_goal = |goal| {
         Some(DesiredState {
-            installer,
+            installer: marks.desired.as_ref()?.installer.clone(),
+            trial: goal == Goal::Revert,
             goal,
-            trial,
         })
     };
     match request {
-        Request::Revert => marks.desire(with_goal(Goal::Revert, true)),
+        Request::Revert => marks.desire(with_goal(Goal::Revert)),
         Request::Restore => {
             marks.desire(marks.before.clone());
             if !marks.is_from_a_rollout() {
@@ -140,7 +140,7 @@ fn grant(member: &mut Member, clock: Clock) {
             }
         }
         Request::Uninstall => {
-            marks.desire(with_goal(Goal::Uninstall, false));
+            marks.desire(with_goal(Goal::Uninstall));
             marks.change.removing = true;
             marks.change.max_mode = Some(Mode::Observe);
         }
