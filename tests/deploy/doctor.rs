@@ -40,7 +40,10 @@ fn after(change: &str) -> String {
 }
 
 pub fn each_fault_is_named_with_its_fix(node: Host) {
-    assert_eq!(not_ok(node), ["warn proxy", "warn kubelet-endpoint"]);
+    assert_eq!(
+        not_ok(node),
+        ["warn proxy", "warn kubelet-endpoint", "warn guard"]
+    );
     let text = node.sh(&format!("{BINARY} doctor"));
     [
         "ok    runtime            containerd",

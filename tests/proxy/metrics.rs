@@ -172,6 +172,7 @@ fn alerts_dashboard_and_manual_name_only_metrics_that_exist_and_the_manual_names
     metrics.status_amended(Method::ContainerStatus, "hung");
     metrics.set_stuck_pods([("cause", Duration::ZERO)]);
     metrics.set_needs(&[]);
+    metrics.set_guard(&engine::report::Guard::On);
     metrics.repair_observed(Repair::Thaw);
     metrics.repair_tried(Repair::Thaw, &Outcome::Failed(String::new()));
     let samples: String = (metrics.render()
