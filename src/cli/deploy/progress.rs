@@ -9,11 +9,14 @@ use crate::cli::output::{BOLD, one_line, print, styled, table};
 use deploy::rollout::{Comparison, NodeStatus, Side, State, StepStatus, Update};
 
 #[derive(Default)]
-pub struct Progress(RefCell<Option<ProgressBar>>);
+pub struct Progress {
+    bar: RefCell<Option<ProgressBar>>,
+    last_line: RefCell<String>,
+}
 
 impl Progress {
     pub fn show(&self, update: Update) {
-        let mut bar = self.0.borrow_mut();
+        let mut bar = self.bar.borrow_mut();
         let text = match update {
             Update::Soaking {
                 elapsed,
@@ -41,7 +44,10 @@ impl Progress {
         if let Some(bar) = bar.take() {
             bar.finish_and_clear();
         }
-        print(&text);
+        // A command ends with the rollout's summary, which the reconciler may just have given.
+        if self.last_line.replace(text.clone()) != text {
+            print(&text);
+        }
     }
 }
 

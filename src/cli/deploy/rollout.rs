@@ -16,7 +16,7 @@ use crate::cli::output::{Output, exit_code, one_line, print};
 use crate::cli::{block_on, cluster_client};
 use deploy::rollout::controller::Wanted;
 use deploy::rollout::manifests::{self, Extras};
-use deploy::rollout::{Ending, Pace, Pool, Rollout, Spec, State, Step, seconds};
+use deploy::rollout::{Ending, Pace, Pool, Rollout, Spec, State, Step, Update, seconds};
 use engine::store::files;
 use planner::model::Mode;
 
@@ -183,7 +183,7 @@ pub fn run(
     }: Args,
 ) -> Result<ExitCode> {
     let progress = Progress::default();
-    let show = |update: deploy::rollout::Update| progress.show(update);
+    let show = |update: Update| progress.show(update);
     let connect = async {
         anyhow::Ok(Rollout::new(
             cluster_client(kubeconfig, context).await?,
@@ -195,7 +195,7 @@ pub fn run(
         Ok(match command {
             Command::Start(start) => {
                 let spec = start.spec()?;
-                conclude(&connect.await?.start(spec).await?)
+                conclude(&progress, &connect.await?.start(spec).await?)
             }
             Command::Control { start, serving } => {
                 let wanted = Wanted::Fixed(start.spec()?.into());
@@ -205,13 +205,13 @@ pub fn run(
                 replica_set,
                 serving,
             } => control(&connect.await?, Wanted::ByTheChart { replica_set }, serving).await?,
-            Command::Resume => conclude(&connect.await?.resume().await?),
+            Command::Resume => conclude(&progress, &connect.await?.resume().await?),
             Command::Pause => {
                 print(&one_line(&connect.await?.pause().await?.summary()));
                 false
             }
             Command::Abort => {
-                conclude(&connect.await?.abort().await?);
+                conclude(&progress, &connect.await?.abort().await?);
                 false
             }
             Command::Status { output } => status(&connect.await?, output).await?,
@@ -240,11 +240,11 @@ async fn control(rollout: &Rollout<'_>, wanted: Wanted, serving: Serving) -> Res
 }
 
 /// Prints the outcome, and returns whether it is a bad one.
-fn conclude(Ending { state, unfinished }: &Ending) -> bool {
+fn conclude(progress: &Progress, Ending { state, unfinished }: &Ending) -> bool {
     for node in unfinished {
         print(&one_line(&format!("Not as desired: {}", node.line())));
     }
-    print(&one_line(&state.summary()));
+    progress.show(Update::Note(&state.summary()));
     went_wrong(state) || !unfinished.is_empty()
 }
 
