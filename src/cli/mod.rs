@@ -87,8 +87,10 @@ pub fn run() -> ExitCode {
 fn work(role: Role) -> Result<ExitCode> {
     match role {
         Role::Inspect => worker::serve(observe::inspect::inspect)?,
+        Role::Trace => worker::serve(observe::trace::trace)?,
         Role::Probe => worker::serve(observe::inspect::probe)?,
         Role::Disk => worker::serve(observe::inspect::try_a_write)?,
+        Role::DiskUsers => worker::serve(observe::inspect::find_disk_users)?,
         Role::Act | Role::Rescue => worker::serve(act::work)?,
     }
     Ok(ExitCode::SUCCESS)

@@ -24,7 +24,7 @@ fn decode(name: &str, bytes: &[u8]) -> [Value; 2] {
         PodSandboxFilter ListPodSandboxResponse PodSandbox ContainerMetadata ImageSpec StopContainerRequest
         RemoveContainerRequest ContainerStatusRequest ContainerStatusResponse ContainerStatus Mount
         ListContainersRequest ContainerFilter ListContainersResponse Container PodSandboxStateValue
-        CreateContainerRequest ContainerStateValue
+        CreateContainerRequest ContainerStateValue ImageStatusRequest ImageStatusResponse Image
     }
 }
 

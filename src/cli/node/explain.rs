@@ -11,8 +11,9 @@ use super::{Common, as_served, bundle, log};
 use crate::cli::output::{BAD, BOLD, FAINT, GOOD, WARN, exit_code, styled};
 use engine::janitor::{Command, Plan};
 use engine::store::action_log::Logged;
+use planner::faults::chain::Chain;
 use planner::faults::diagnosis::{ForceDelete, Stage};
-use planner::model::{Cause, Inspected, Mount, NodePath, Pod, Snapshot, printable};
+use planner::model::{Cause, Inspected, Mount, NodePath, Pod, PodRef, Snapshot, printable};
 
 /// A table that has doubled holds thousands. The JSON has them all.
 const MOUNTS_SHOWN: usize = 60;
@@ -26,12 +27,47 @@ struct Report {
     #[serde(flatten)]
     pod: PodView,
     folder: NodePath,
+    /// None if nothing is seen to hold the pod.
+    chain: Option<ChainView>,
     /// Each mount comes before those that hang from it.
     mounts: Vec<MountView>,
     force_delete: ForceDelete,
     /// What was done for it, oldest first.
     history: Vec<Logged>,
     bundle: Option<NodePath>,
+}
+
+#[derive(Serialize)]
+struct ChainView {
+    step: String,
+    /// Each waits for the next.
+    processes: Vec<LinkView>,
+}
+
+#[derive(Serialize)]
+struct LinkView {
+    pid: i32,
+    command: String,
+    pod: Option<PodRef>,
+    wait: String,
+    #[serde(skip)]
+    name: String,
+}
+
+impl From<Chain<'_>> for ChainView {
+    fn from(chain: Chain) -> Self {
+        let links = chain.links().map(|(waiter, wait)| LinkView {
+            pid: waiter.process.pid,
+            command: waiter.process.command.clone(),
+            pod: waiter.pod.clone(),
+            wait,
+            name: waiter.to_string(),
+        });
+        Self {
+            processes: links.collect(),
+            step: chain.step,
+        }
+    }
 }
 
 #[derive(Serialize)]
@@ -59,6 +95,9 @@ pub async fn run(
         node: NodeView::new(&settings, &snapshot),
         pod: PodView::new(&snapshot, pod, &findings),
         folder: snapshot.layout.pod(&uid),
+        chain: Chain::of(&snapshot, pod)
+            .filter(|_| !findings.is_empty())
+            .map(Into::into),
         mounts: mounts(&snapshot, pod),
         force_delete: ForceDelete::of(&snapshot, pod, &findings),
         history: log::named(janitor.history.into_iter().filter(is_its).collect()),
@@ -154,6 +193,18 @@ fn text(report: &Report) -> String {
         });
     }
     lines.extend(pod.findings.iter().map(|finding| finding.text(false)));
+    // A chain without processes is no more than its finding.
+    if let Some(chain) = report.chain.as_ref().filter(|it| !it.processes.is_empty()) {
+        lines.extend([
+            String::new(),
+            styled(BOLD, "Chain"),
+            format!("  {}", chain.step),
+        ]);
+        let link = |(depth, link): (usize, &LinkView)| {
+            format!("{}└ {} {}", "  ".repeat(depth + 1), link.name, link.wait)
+        };
+        lines.extend(chain.processes.iter().enumerate().map(link));
+    }
     if !report.mounts.is_empty() {
         lines.extend([String::new(), styled(BOLD, "Mounts")]);
         lines.extend(report.mounts.iter().take(MOUNTS_SHOWN).map(mount_text));

@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use crate::kernel::process::kill_exactly;
 use crate::parking;
 use crate::store::{PodLock, moves};
-use planner::model::{Action, Layout, Outcome, PodRef};
+use planner::model::{Action, KillPlan, Layout, Outcome, PodRef};
 
 const LOCK_WAIT: Duration = Duration::from_secs(2);
 
@@ -104,8 +104,12 @@ fn perform(
         }
         Action::Prune(..) => prune::run(layout, uid),
         Action::Thaw(_, cgroups) => cgroup::thaw(cgroups),
-        Action::Kill(_, cgroups, shims) => cgroup::kill(cgroups, shims),
-        Action::EndHook(_, cgroups) => cgroup::kill(cgroups, &[]),
+        Action::Kill(_, plan) => cgroup::kill(plan),
+        Action::EndHook(_, cgroups) => cgroup::kill(&KillPlan {
+            cgroups: cgroups.clone(),
+            ..KillPlan::default()
+        }),
+        Action::KillUnstarted(_, processes) => cgroup::kill_unstarted(processes),
         Action::KillOrphanedShim(_, shim) => kill_exactly(shim),
     }
 }

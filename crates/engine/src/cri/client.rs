@@ -165,7 +165,7 @@ impl Client {
             .unwrap_or(0))
     }
 
-    /// Any unary call of the RuntimeService. Running out of time is always DeadlineExceeded.
+    /// Any unary call of CRI. Running out of time is always DeadlineExceeded.
     pub async fn call<R: Proto>(
         &self,
         method: Method,
@@ -209,7 +209,7 @@ impl Client {
     ) -> Result<R> {
         let package = if v1alpha2 { "v1alpha2" } else { "v1" };
         self.call_path(
-            &format!("/runtime.{package}.RuntimeService/{}", method.name()),
+            &format!("/runtime.{package}.{}/{}", method.service(), method.name()),
             message,
             timeout,
         )

@@ -21,6 +21,14 @@ impl Method {
         self.into()
     }
 
+    pub fn service(self) -> &'static str {
+        if self.name().contains("Image") {
+            "ImageService"
+        } else {
+            "RuntimeService"
+        }
+    }
+
     pub fn from_path(path: &str) -> Self {
         let rest = path
             .strip_prefix("/runtime.v1.")
@@ -28,14 +36,9 @@ impl Method {
         let (service, name) = rest
             .and_then(|rest| rest.split_once('/'))
             .unwrap_or_default();
-        let its_service = if name.contains("Image") {
-            "ImageService"
-        } else {
-            "RuntimeService"
-        };
         name.parse()
             .ok()
-            .filter(|_| service == its_service)
+            .filter(|method: &Self| method.service() == service)
             .unwrap_or(Self::Other)
     }
 }

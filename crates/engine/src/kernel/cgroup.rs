@@ -79,10 +79,34 @@ pub fn pod_uids(name: &str) -> impl Iterator<Item = String> {
 
 /// For the text of `/proc/PID/cgroup`.
 pub fn names_a_pod(cgroups: &str) -> bool {
-    cgroups
-        .split(['/', '\n'])
-        .flat_map(pod_uids)
-        .any(|uid| uid.len() >= 32)
+    pod_in(cgroups).is_some()
+}
+
+/// The UID of the pod that the text of `/proc/PID/cgroup` names.
+pub fn pod_in(cgroups: &str) -> Option<String> {
+    let mut uids = cgroups.split(['/', '\n']).flat_map(pod_uids);
+    uids.find(|uid| uid.len() >= 32)
+}
+
+/// Which of the cgroups in the text of `/proc/PID/cgroup` is frozen, by its own setting or by an ancestor's.
+pub fn frozen_in(cgroups: &str) -> Option<PathBuf> {
+    let folders = cgroups.lines().flat_map(|line| {
+        let (hierarchies, path): (&[&str], _) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "freezer", path] => (&["freezer"], path),
+            [_, "", path] => (&["", "unified"], path),
+            _ => (&[], ""),
+        };
+        let top = Path::new("/sys/fs/cgroup");
+        hierarchies
+            .iter()
+            .map(move |it| top.join(it).join(path.trim_start_matches('/')))
+    });
+    folders.into_iter().find_map(|own| {
+        let mut upwards = own
+            .ancestors()
+            .take_while(|it| it.starts_with("/sys/fs/cgroup"));
+        Some(upwards.find(|it| is_frozen(it).unwrap_or(false))?.into())
+    })
 }
 
 /// Moves this process to where PID 1 is, in each hierarchy that is mounted at its usual place.

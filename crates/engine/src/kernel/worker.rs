@@ -29,9 +29,14 @@ const MOST_WAITS: usize = 5;
 #[strum(serialize_all = "lowercase")]
 pub enum Role {
     Inspect,
+    /// Reads what the processes around a stuck pod wait for.
+    Trace,
     Probe,
     /// Tries a write on the node's own disk.
     Disk,
+    /// Searches for what holds a disk that no pod has.
+    #[value(name = "diskusers")]
+    DiskUsers,
     Act,
     /// Acts too, but only to free the workers that are blocked.
     Rescue,
@@ -41,7 +46,8 @@ impl Role {
     /// Separate limits, so that hung probes leave room for the repair that frees them.
     fn limit(self) -> usize {
         match self {
-            Self::Disk => 1,
+            Self::Disk | Self::DiskUsers => 1,
+            Self::Trace => 2,
             Self::Inspect | Self::Rescue => 4,
             Self::Act => 16,
             Self::Probe => 64,
@@ -89,6 +95,20 @@ impl Workers {
 }
 
 impl Slot {
+    /// For a job with one reply, which is an error too if the worker gave none.
+    pub async fn ask<R: DeserializeOwned>(
+        self,
+        job: &impl Serialize,
+        patience: Duration,
+    ) -> Result<R, String> {
+        let Replies {
+            mut finished,
+            error,
+        } = self.run(job, 1, patience).await;
+        let failure = || Err(error.map(|error| error.to_string()).unwrap_or_default());
+        finished.pop().unwrap_or_else(failure)
+    }
+
     /// Each of the job's `parts` gets `patience`.
     pub async fn run<R: DeserializeOwned>(
         self,

@@ -13,6 +13,8 @@ use crate::kernel::{IoContext, blocking};
 const FILE_TAIL: u64 = 1 << 20;
 const JOURNAL_LINES: &str = "--lines=4000";
 const RKE2_LOG: &str = "/var/lib/rancher/rke2/agent/logs/kubelet.log";
+/// Where a kubelet that systemd does not run usually logs.
+const USUAL_LOG: &str = "/var/log/kubelet.log";
 /// These say why a pod did not start, and may quote its spec or what a driver made of its secrets.
 const OF_A_START: [&str; 5] = [
     "StartContainer",
@@ -40,20 +42,43 @@ pub struct Error {
     pub text: String,
 }
 
-/// Oldest first.
-pub async fn errors(kubelet: &Kubelet) -> io::Result<Vec<Error>> {
-    let named = kubelet
-        .flag("--log-file")
-        .map(|file| kubelet.own_view(file.as_ref()));
-    let files: Vec<_> = named
-        .into_iter()
-        .chain([kubelet.view.join("fd/2"), RKE2_LOG.into()])
-        .collect();
-    let log = match blocking(move || tail(files)).await? {
-        Some(tail) => tail,
-        None => journal(kubelet.pid).await.doing("run", "journalctl")?,
-    };
-    blocking(move || Ok(parse(&String::from_utf8_lossy(&log)))).await
+/// One line of the log. A line that is not structured has the time and the PID of the last one that was.
+pub struct Entry<'a> {
+    pub line: &'a str,
+    pub is_structured: bool,
+    pub pid: &'a str,
+    /// In seconds, from a start that is only the same within one log.
+    time: u64,
+}
+
+/// The end of what the kubelet that runs has logged.
+pub async fn of_running(kubelet: &Kubelet) -> io::Result<String> {
+    match tail_of_any(files_of(Some(kubelet))).await? {
+        Some(tail) => Ok(tail),
+        None => journal(format!("_PID={}", kubelet.pid)).await,
+    }
+}
+
+/// The end of what every kubelet has logged since the boot.
+pub async fn of_all_runs(running: Option<&Kubelet>, unit: Option<&str>) -> io::Result<String> {
+    match (tail_of_any(files_of(running)).await?, unit) {
+        (Some(tail), _) => Ok(tail),
+        (None, Some(unit)) => journal(format!("--unit={unit}")).await,
+        (None, None) => Ok(tail_of_any(vec![USUAL_LOG.into()])
+            .await?
+            .unwrap_or_default()),
+    }
+}
+
+fn files_of(kubelet: Option<&Kubelet>) -> Vec<PathBuf> {
+    let named = kubelet.and_then(|it| Some(it.own_view(it.flag("--log-file")?.as_ref())));
+    let output = kubelet.map(|kubelet| kubelet.view.join("fd/2"));
+    (named.into_iter().chain(output).chain([RKE2_LOG.into()])).collect()
+}
+
+async fn tail_of_any(files: Vec<PathBuf>) -> io::Result<Option<String>> {
+    let tail = blocking(move || tail(files)).await?;
+    Ok(tail.map(|bytes| String::from_utf8_lossy(&bytes).into()))
 }
 
 fn tail(files: Vec<PathBuf>) -> io::Result<Option<Vec<u8>>> {
@@ -70,34 +95,58 @@ fn tail(files: Vec<PathBuf>) -> io::Result<Option<Vec<u8>>> {
         .map(|_| Some(tail))
 }
 
-async fn journal(pid: u32) -> io::Result<Vec<u8>> {
+async fn journal(filter: String) -> io::Result<String> {
     let mut journalctl = tokio::process::Command::new("journalctl");
-    journalctl.args([
-        "--quiet",
-        "--boot",
-        "--output=cat",
-        JOURNAL_LINES,
-        &format!("_PID={pid}"),
-    ]);
-    let done = journalctl
-        .stdin(Stdio::null())
-        .kill_on_drop(true)
-        .output()
-        .await?;
-    if done.stdout.is_empty() {
-        Err(io::Error::other("it has no line of the kubelet's"))
+    journalctl.args(["--quiet", "--boot", "--output=cat", JOURNAL_LINES, &filter]);
+    let done = journalctl.stdin(Stdio::null()).kill_on_drop(true).output();
+    let lines = done.await.doing("run", "journalctl")?.stdout;
+    if lines.is_empty() {
+        Err(io::Error::other("the journal has no line of the kubelet's"))
     } else {
-        Ok(done.stdout)
+        Ok(String::from_utf8_lossy(&lines).into())
     }
 }
 
-fn parse(log: &str) -> Vec<Error> {
-    let is_klog = |line: &str| {
-        matches!(
-            line.as_bytes(),
-            [b'I' | b'W' | b'E' | b'F', b'0' | b'1', _, _, _, b' ', ..]
-        )
+fn is_klog(line: &str) -> bool {
+    matches!(
+        line.as_bytes(),
+        [b'I' | b'W' | b'E' | b'F', b'0' | b'1', _, _, _, b' ', ..]
+    )
+}
+
+/// They count back from the log's last entry, since klog gives neither the year nor the time zone.
+pub fn last_seconds(log: &str, seconds: u64) -> Vec<Entry<'_>> {
+    let mut last = (0, "");
+    let entry = |line| {
+        let header = header(line);
+        last = header.unwrap_or(last);
+        Entry {
+            line,
+            is_structured: header.is_some(),
+            pid: last.1,
+            time: last.0,
+        }
     };
+    let mut entries: Vec<_> = log.lines().map(entry).collect();
+    entries.retain(|entry| entry.time.abs_diff(last.0) <= seconds);
+    entries
+}
+
+/// The time and the PID, which an entry in JSON lacks.
+fn header(line: &str) -> Option<(u64, &str)> {
+    if let Some(rest) = line.strip_prefix("{\"ts\":") {
+        let milliseconds: u64 = rest.split(['.', ',']).next()?.parse().ok()?;
+        return Some((milliseconds / 1000, ""));
+    }
+    let field = |at: usize| line.get(at..at + 2)?.parse::<u64>().ok();
+    let pid = line.split_whitespace().nth(2).filter(|_| is_klog(line))?;
+    let day = field(1)? * 31 + field(3)?;
+    let minute = (day * 24 + field(6)?) * 60 + field(9)?;
+    Some((minute * 60 + field(12)?, pid))
+}
+
+/// Oldest first.
+pub fn errors(log: &str) -> Vec<Error> {
     let mut entries = Vec::<String>::new();
     let mut goes_on = false;
     for line in log.lines() {
@@ -119,7 +168,7 @@ fn parse(log: &str) -> Vec<Error> {
         .collect()
 }
 
-fn error_in(entry: &str) -> Option<String> {
+pub fn error_in(entry: &str) -> Option<String> {
     if entry.starts_with('{') {
         let fields: serde_json::Value = serde_json::from_str(entry).ok()?;
         return Some(fields["err"].as_str().or(fields["msg"].as_str())?.into());
@@ -170,7 +219,7 @@ mod tests {
     use super::*;
 
     fn texts(log: &str) -> Vec<String> {
-        parse(log).into_iter().map(|error| error.text).collect()
+        errors(log).into_iter().map(|error| error.text).collect()
     }
 
     #[test]

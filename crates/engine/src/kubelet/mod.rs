@@ -1,12 +1,14 @@
 //! The kubelet that runs on this node, and what its flags and config files say. It only reads.
 
 pub mod dra;
+pub mod exits;
 pub mod follow;
 pub mod k3s;
 pub mod log;
 pub mod manifests;
 mod microk8s;
 pub mod plugins;
+pub mod refusals;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};

@@ -10,6 +10,8 @@ mod node;
 mod runtime;
 mod scope;
 mod state;
+mod tracer;
+mod volumes;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -26,14 +28,16 @@ pub use api::{Change, Cluster};
 use first_reads::FirstReads;
 use inspector::Inspector;
 use kubelet::reports::KubeletReports;
-pub use node::inspect;
 use node::prober::Prober;
 use node::reader::Reader;
+pub use node::{inspect, trace};
 use planner::model::{HANDED_BACK, Pod, Policy, Snapshot};
 pub use runtime::client::RuntimeClient;
 use runtime::orphans::NetnsSeen;
 pub use scope::{Depth, Scope, Selection};
 pub use state::PodStates;
+use tracer::Tracer;
+use volumes::Volumes;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
@@ -52,6 +56,8 @@ pub struct Observer {
     states: Arc<PodStates>,
     runtime: RuntimeClient,
     prober: Prober,
+    tracer: Tracer,
+    volumes: Volumes,
     workers: Workers,
     reader: Reader,
     netns_seen: Arc<NetnsSeen>,
@@ -72,6 +78,8 @@ impl Observer {
             states: Arc::new(PodStates::new(&settings, caller)),
             runtime: RuntimeClient::new(socket, client),
             prober: Prober::new(workers.clone()),
+            tracer: Tracer::new(workers.clone()),
+            volumes: Volumes::new(workers.clone(), is_command),
             workers,
             reader: Reader::new(),
             netns_seen: Arc::default(),
@@ -92,7 +100,10 @@ impl Observer {
     }
 
     pub async fn observe(&self, scope: &Scope, policy: Policy) -> Result<Snapshot> {
-        let mut snapshot = self.inventory(scope, policy).await?;
+        let mut snapshot = match self.inventory(scope, policy).await {
+            Ok(snapshot) => snapshot,
+            Err(error) => return Err(self.with_its_cause(error).await),
+        };
         if scope.pods == Selection::Node {
             self.runtime.prune();
             self.prober.prune();
@@ -129,8 +140,24 @@ impl Observer {
             }
             .inspect(&mut snapshot, scope)
             .await;
+            self.tracer.add(&mut snapshot, scope, states, runtime).await;
+            self.volumes.add(&mut snapshot, scope, states, reader).await;
         }
         Ok(snapshot)
+    }
+
+    async fn with_its_cause(&self, error: anyhow::Error) -> anyhow::Error {
+        if !self.runtime.is_slow() {
+            return error;
+        }
+        match self
+            .tracer
+            .why_the_runtime_hangs(&self.states, &self.runtime)
+            .await
+        {
+            Some(chain) => anyhow::anyhow!("{error:#}; {chain}"),
+            None => error,
+        }
     }
 
     /// The names in the pods' folder that the API server's last list lacked. That proves nothing about them.

@@ -7,6 +7,9 @@ use crate::model::{Holder, Known, Pod, PodRef, Snapshot, is_plain_word};
 /// A sentence, and the command that it leads up to.
 pub type Advice = (String, Option<String>);
 
+pub const FOR_A_BLOCKED_TASK: &str =
+    "No signal ends it. Bring back the disk or server that it waits for, or reboot the node";
+
 pub fn on_path(command: &str, path: &Path) -> Option<String> {
     path.to_str()
         .filter(|path| is_plain_word(path))
@@ -34,14 +37,14 @@ pub fn restart_kubelet(snapshot: &Snapshot, why: &str) -> Advice {
         true => (format!("{why}, which leaves running pods alone"), "restart"),
         false => ("The kubelet is not running. Start it".into(), "start"),
     };
-    (
-        advice,
-        snapshot
-            .kubelet_unit
-            .as_ref()
-            .filter(|unit| is_plain_word(unit))
-            .map(|unit| format!("systemctl {verb} {unit}")),
-    )
+    (advice, systemctl(snapshot, verb))
+}
+
+/// For the kubelet's unit.
+pub fn systemctl(snapshot: &Snapshot, verb: &str) -> Option<String> {
+    let unit = snapshot.kubelet_unit.as_ref();
+    unit.filter(|unit| is_plain_word(unit))
+        .map(|unit| format!("systemctl {verb} {unit}"))
 }
 
 /// Ends the holders. A loop device goes by itself once nothing has it open, so it is named only if nothing else is.

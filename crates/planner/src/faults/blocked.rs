@@ -8,7 +8,8 @@ use crate::model::{
 /// The pod's own, each as a clause.
 pub fn own(snapshot: &Snapshot, pod: &Pod) -> Vec<String> {
     let is_blocked = |process: &&Process| {
-        process.state == 'D' || (process.dying && matches!(process.state, 'S' | 'I'))
+        let is_killed_in_vain = process.dying && matches!(process.state, 'S' | 'I');
+        (process.state == 'D' || is_killed_in_vain) && !process.waits_for_its_namespace()
     };
     let inspected = |process: &Process| {
         Inspected::check(snapshot, pod)?
@@ -67,9 +68,7 @@ fn judge(
     GraceExpired::check(snapshot, pod).filter(|_| !clauses.is_empty())?;
     let Some(writer) = blocked.iter().find(|blocked| blocked.is_frozen_out) else {
         let fault = Fault::new(Some(pod), Cause::BlockedTask, None, first_few(clauses));
-        return Some(
-            fault.manual("No signal ends it. Bring back the disk or server that it waits for, or reboot the node"),
-        );
+        return Some(fault.manual(advice::FOR_A_BLOCKED_TASK));
     };
     let is_a_disk = |mount: &&Mount| {
         !mount.is_virtual() && !mount.is_remote() && !snapshot.is_host_filesystem(mount)

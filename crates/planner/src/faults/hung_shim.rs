@@ -1,17 +1,20 @@
 //! A shim that keeps its pod from stopping: it does not answer, or it can no longer end a dead container.
 
-use super::{Fault, first_few};
+use super::{Fault, chain, first_few, kill};
 use crate::model::{
-    Action, Cause, Dead, Finding, GraceExpired, HOUSEKEEPING, InitProcess, Known, Pod, Process,
-    Snapshot, StopErrorKind, Task,
+    Cause, Dead, Finding, GraceExpired, HOUSEKEEPING, InitProcess, Known, Pod, Process, Snapshot,
+    StopErrorKind, Task, Traced,
 };
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
-    let (Some((shims, detail)), Some(cgroups)) =
-        (hung(pod).or_else(|| wedged(pod)), pod.cgroups.get())
-    else {
-        return Vec::new();
-    };
+    Vec::from_iter(judge(snapshot, pod))
+}
+
+fn judge(snapshot: &Snapshot, pod: &Pod) -> Option<Finding> {
+    pod.cgroups.get()?;
+    let traced = Traced::check(snapshot, pod);
+    let silent = hung(pod).filter(|_| !traced.is_some_and(chain::leads_past_the_shim));
+    let (shims, detail) = silent.or_else(|| wedged(pod))?;
     let fault = Fault::new(Some(pod), Cause::HungShim, None, detail);
     // Only the runtime knows what runs in a VM, so empty cgroups would prove nothing.
     let in_a_vm = pod
@@ -19,19 +22,21 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
         .iter()
         .any(|task| task.shim.is_some() && task.init == Known::Is(InitProcess::Invisible));
     let is_unread = pod.tasks.iter().any(|task| task.init.get().is_none());
-    vec![match GraceExpired::check(snapshot, pod) {
+    Some(match GraceExpired::check(snapshot, pod) {
         _ if in_a_vm => fault.manual("The pod's processes are not visible on the host. End its VM, then the shim"),
-        _ if is_unread => fault.manual("It stays until all of the pod's processes can be accounted for"),
-        None => fault.manual("Do not kill only the shim: a second copy of each container could start. Delete the pod"),
-        Some(expired) => {
+        None if !is_unread => {
+            fault.manual("Do not kill only the shim: a second copy of each container could start. Delete the pod")
+        }
+        // Without the trace, the shim may only be waiting, or have a child outside the pod's cgroups.
+        Some(expired) if !is_unread && traced.is_some() => {
             // A shim whose container has only just died may yet end it.
             let refused = pod.tasks.iter().filter(|task| task.failed_on(StopErrorKind::Signal).is_some());
             let retries = refused.filter_map(|task| Some(task.dead_since? + HOUSEKEEPING));
             let not_before = retries.fold(expired.since() + snapshot.policy.patience, Ord::max);
-            let cgroups = cgroups.all.iter().map(|cgroup| cgroup.path.clone()).collect();
-            fault.act(Action::Kill(expired, cgroups, shims), not_before)
+            fault.act(kill::action(snapshot, pod, expired, shims)?, not_before)
         }
-    }]
+        _ => fault.manual("It stays until all of the pod's processes can be accounted for"),
+    })
 }
 
 fn hung(pod: &Pod) -> Option<(Vec<Process>, String)> {

@@ -2,12 +2,11 @@
 //!
 //! The kubelet would kill it, but only once the volumes are unmounted; and while it runs, no volume may be repaired.
 
-use super::{Fault, first_few};
+use super::{Fault, first_few, kill};
 use crate::model::{Action, Cause, Finding, GraceExpired, Pod, Process, Snapshot, TaskState};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
-    let (Some(expired), Some(cgroups)) = (GraceExpired::check(snapshot, pod), pod.cgroups.get())
-    else {
+    let Some(expired) = GraceExpired::check(snapshot, pod) else {
         return Vec::new();
     };
     let has_ended = pod
@@ -21,14 +20,16 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     }
     let detail = format!(
         "The runtime has ended every container, but the pod's cgroup still holds {}",
-        first_few(lost)
+        first_few(&lost)
     );
     let not_before = expired.since() + snapshot.policy.patience;
-    let cgroups = cgroups
-        .all
-        .iter()
-        .map(|cgroup| cgroup.path.clone())
-        .collect();
-    let action = Action::Kill(expired, cgroups, Vec::new());
-    vec![Fault::new(Some(pod), Cause::LostProcess, None, detail).act(action, not_before)]
+    let fault = Fault::new(Some(pod), Cause::LostProcess, None, detail);
+    let action = match lost.iter().all(|process| process.is_a_runc_init()) {
+        true => Some(Action::KillUnstarted(
+            expired,
+            lost.into_iter().cloned().collect(),
+        )),
+        false => kill::action(snapshot, pod, expired, Vec::new()),
+    };
+    Vec::from_iter(action.map(|action| fault.act(action, not_before)))
 }

@@ -4,6 +4,7 @@
 mod advice;
 mod block_device;
 mod blocked;
+pub mod chain;
 mod cni;
 mod csi;
 pub mod diagnosis;
@@ -16,8 +17,10 @@ mod growth;
 mod hook;
 mod hung_mount;
 mod hung_shim;
+mod kill;
 mod large_list;
 mod leaked;
+mod lost_container;
 mod lost_process;
 mod netns;
 mod orphaned_folder;
@@ -30,6 +33,7 @@ mod runtime_mounts;
 pub mod schedule;
 mod scratch;
 mod signal;
+mod stranded;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -72,8 +76,9 @@ const POD_FAULTS: [fn(&Snapshot, &Pod) -> Vec<Finding>; 22] = [
     unreadable::find,
 ];
 
-const NODE_FAULTS: [fn(&Snapshot) -> Vec<Finding>; 4] = [
+const NODE_FAULTS: [fn(&Snapshot) -> Vec<Finding>; 5] = [
     orphans::find,
+    stranded::find,
     growth::find,
     large_list::find_on_node,
     unreadable::find_on_node,
@@ -99,6 +104,7 @@ pub fn plan_pod(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
         .flat_map(|find| find(snapshot, pod))
         .collect();
     findings.extend(pending::find(snapshot, pod, &findings));
+    chain::refine(snapshot, pod, &mut findings);
     findings
         .into_iter()
         .map(|finding| judge(&snapshot.policy, snapshot.now, Some(pod), finding))
@@ -156,6 +162,7 @@ impl Fault {
     fn new(pod: Option<&Pod>, cause: Cause, path: Option<&NodePath>, detail: String) -> Self {
         Self(Finding {
             pod: pod.map(|pod| pod.id.clone()),
+            claim: None,
             cause,
             path: path.cloned(),
             detail,

@@ -246,6 +246,15 @@ fn unexplained(snapshot: &Snapshot, pod: &Pod) -> Finding {
 
 /// Further sentences: the step that the kubelet has reached, and its calls that the runtime has not answered.
 fn progress(snapshot: &Snapshot, pod: &Pod) -> String {
+    let calls = match unanswered(snapshot, pod) {
+        None if snapshot.knows_pending_calls => ". No call to the runtime is pending".into(),
+        calls => calls.unwrap_or_default(),
+    };
+    format!(". Stage: {}{calls}", Stage::of(snapshot, pod).description())
+}
+
+/// A further sentence, if any call is known to be pending.
+pub fn unanswered(snapshot: &Snapshot, pod: &Pod) -> Option<String> {
     let describe = |call: &PendingCall| {
         let task = pod
             .tasks
@@ -259,12 +268,9 @@ fn progress(snapshot: &Snapshot, pod: &Pod) -> String {
             clock(call.since)
         )
     };
-    let calls = match first_few(pod.calls.iter().map(describe)) {
-        _ if !snapshot.knows_pending_calls => String::new(),
-        none if none.is_empty() => ". No call to the runtime is pending".into(),
-        calls => format!(". The runtime has not answered {calls}"),
-    };
-    format!(". Stage: {}{calls}", Stage::of(snapshot, pod).description())
+    let calls = first_few(pod.calls.iter().map(describe));
+    (snapshot.knows_pending_calls && !calls.is_empty())
+        .then(|| format!(". The runtime has not answered {calls}"))
 }
 
 fn with_no_rule(snapshot: &Snapshot, pod: &Pod, has_an_error: bool) -> Advice {

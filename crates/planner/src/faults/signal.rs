@@ -1,7 +1,7 @@
 //! A container that the runtime cannot signal, as when a security profile forbids that to runc.
 
-use super::Fault;
-use crate::model::{Action, Cause, Finding, GraceExpired, Pod, Snapshot, StopErrorKind};
+use super::{Fault, kill};
+use crate::model::{Cause, Finding, GraceExpired, Pod, Snapshot, StopErrorKind};
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     let (Some(expired), Some(cgroups)) = (GraceExpired::check(snapshot, pod), pod.cgroups.get())
@@ -25,13 +25,7 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
     };
     let detail = format!("The runtime cannot signal {process} of {task}: {error}");
     let not_before = expired.since() + snapshot.policy.patience;
-    let cgroups = cgroups
-        .all
-        .iter()
-        .map(|cgroup| cgroup.path.clone())
-        .collect();
-    vec![
-        Fault::new(Some(pod), Cause::SignalRefused, None, detail)
-            .act(Action::Kill(expired, cgroups, Vec::new()), not_before),
-    ]
+    let fault = Fault::new(Some(pod), Cause::SignalRefused, None, detail);
+    let action = kill::action(snapshot, pod, expired, Vec::new());
+    Vec::from_iter(action.map(|action| fault.act(action, not_before)))
 }

@@ -52,7 +52,10 @@ pub fn is_worth_a_warning(
         // A reconcile during an abort sees a task on its way out, and one just after a stop sees the kubelet at work.
         _ if matches!(
             finding.cause,
-            Cause::BlockedTask | Cause::DeviceClaim | Cause::BusyBlockDevice
+            Cause::BlockedTask
+                | Cause::BlockingProcess
+                | Cause::DeviceClaim
+                | Cause::BusyBlockDevice
         ) || finding.cause.awaits_kubelet() =>
         {
             is_stuck && is_stalled

@@ -41,10 +41,11 @@ pub enum Action {
     /// Removes empty folders and known metadata files.
     Prune(Finished, Gone),
     Thaw(GraceExpired, Vec<NodePath>),
-    /// Kills every process in the cgroups and, once they are empty, the shims.
-    Kill(GraceExpired, Vec<NodePath>, Vec<Process>),
+    Kill(GraceExpired, KillPlan),
     /// Kills the processes in one container's cgroups, so that its lifecycle hook ends.
     EndHook(GraceExpired, Vec<NodePath>),
+    /// Kills each `runc init` that the runtime has forgotten. None has run any of the pod's code.
+    KillUnstarted(GraceExpired, Vec<Process>),
     Abort(GraceExpired, AbortPlan),
     /// Has the runtime remove them, as the kubelet's garbage collection would.
     Collect(Garbage),
@@ -135,6 +136,16 @@ pub struct AbortPlan {
     pub mounts: Vec<MountRef>,
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct KillPlan {
+    /// Every process in them is killed.
+    pub cgroups: Vec<NodePath>,
+    /// So are these, which may have been moved to another cgroup.
+    pub descendants: Vec<Process>,
+    /// They are killed once all the others have ended.
+    pub shims: Vec<Process>,
+}
+
 /// The way into another mount namespace.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NamespaceRef {
@@ -210,6 +221,7 @@ impl Action {
             Self::Thaw(expired, _)
             | Self::Kill(expired, ..)
             | Self::EndHook(expired, _)
+            | Self::KillUnstarted(expired, _)
             | Self::Abort(expired, _) => expired.uid(),
             Self::Collect(garbage) => garbage.uid(),
             Self::RemoveNetns(NetnsProof::Abandoned(_), _)
@@ -238,7 +250,7 @@ impl Action {
             Self::Collect(_) => Repair::Containers,
             Self::Abort(..) => Repair::Abort,
             Self::ReleaseLease(..) => Repair::Leases,
-            Self::KillOrphanedShim(..) => Repair::Shims,
+            Self::KillOrphanedShim(..) | Self::KillUnstarted(..) => Repair::Shims,
         }
     }
 
@@ -328,7 +340,7 @@ impl Action {
             Self::RestoreVolData(..) => "put the saved copy back".into(),
             Self::Prune(..) => "remove its empty folders and metadata files".into(),
             Self::Thaw(..) => "thaw it".into(),
-            Self::Kill(_, _, shims) if shims.is_empty() => "kill the pod's processes".into(),
+            Self::Kill(_, plan) if plan.shims.is_empty() => "kill the pod's processes".into(),
             Self::Kill(..) => "kill the pod's processes, then the shim".into(),
             Self::EndHook(..) => "end the hook by killing the container's processes".into(),
             Self::Collect(garbage) => {
@@ -336,6 +348,9 @@ impl Action {
                     "remove {} of the pod's dead containers and sandboxes",
                     garbage.containers().len() + garbage.sandboxes().len()
                 )
+            }
+            Self::KillUnstarted(..) => {
+                "kill the runc init, which never started its container".into()
             }
             Self::Abort(..) => "abort the connection".into(),
             Self::ReleaseLease(..) => "release the address".into(),

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Holder, NodePath, PodRef};
+use super::{Action, ClaimRef, Holder, NodePath, PodRef};
 
 /// In the order of teardown, so that a pod's first cause is the one that blocks it now. The names are part of the JSON
 /// output and of metric labels.
@@ -14,13 +14,19 @@ use super::{Action, Holder, NodePath, PodRef};
 #[derive(strum::Display, strum::EnumString, strum::IntoStaticStr, strum::VariantArray)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Cause {
+    KubeletDown,
     LargeListReply,
     FrozenCgroup,
     HungShim,
     HungMount,
     FrozenFilesystem,
     BlockedTask,
+    BlockingProcess,
+    StalledReader,
+    FullDisk,
+    ImagePull,
     SignalRefused,
+    LostContainer,
     BusyRootfs,
     BusyImageVolume,
     StackedNetns,
@@ -51,6 +57,7 @@ pub enum Cause {
     ImmutableFile,
     DeletingFolder,
     CsiUnpublishPending,
+    ApiRefusal,
     Finalizer,
     AwaitingRetry,
     KubeletPending,
@@ -60,6 +67,7 @@ pub enum Cause {
     LeftoverNetns,
     LeftoverLease,
     LeftoverShim,
+    StrandedVolume,
     MountTableGrowing,
 }
 
@@ -80,6 +88,9 @@ impl Cause {
 pub struct Finding {
     /// None for a finding about the node.
     pub pod: Option<PodRef>,
+    /// Hears of it too.
+    #[serde(default)]
+    pub claim: Option<ClaimRef>,
     pub cause: Cause,
     pub path: Option<NodePath>,
     /// What is wrong, in a sentence without its full stop.

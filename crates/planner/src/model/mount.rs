@@ -77,6 +77,11 @@ impl Mount {
         self.is_memory_volume() || KERNEL.split(' ').any(|kind| kind == self.fs_type)
     }
 
+    /// Whether it shows the same folder as `whole`, or one below that.
+    pub fn shows_part_of(&self, whole: &Mount) -> bool {
+        self.device == whole.device && self.root.starts_with(&whole.root)
+    }
+
     pub fn receives_from(&self, groups: &HashSet<u32>) -> bool {
         [self.shared, self.master]
             .iter()

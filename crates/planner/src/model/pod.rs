@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::evidence::GraceExpired;
 use super::timing::STUCK_AFTER;
 use super::{
-    BlockDevice, Cgroups, DeviceClaim, Folder, Hook, Known, MountId, MountTable, Parked,
-    PendingCall, Process, Repair, Task, TaskState, Volume, is_plain_word, printable,
+    BlockDevice, Cgroups, ContainerImage, DeviceClaim, Folder, Hook, Known, MountId, MountTable,
+    Parked, PendingCall, Process, Repair, Task, TaskState, Volume, is_plain_word, printable,
 };
 
 pub const OPT_OUT: &str = "cri-janitor/skip";
@@ -91,6 +91,8 @@ pub struct Pod {
     pub calls: Vec<PendingCall>,
     /// The kubelet's latest errors about its teardown, oldest first. Read once it is overdue.
     pub kubelet_errors: Known<Vec<String>>,
+    /// How the kubelet's latest write of it to the API server failed. Read at the same time.
+    pub api_refusal: Option<String>,
     /// Its last repair but parking, if that was lately.
     pub repaired: Option<(SystemTime, Repair)>,
 }
@@ -253,6 +255,8 @@ pub struct ApiPod {
     pub hooks: Vec<Hook>,
     /// The names that its spec gives to its resource claims.
     pub claims: Vec<String>,
+    /// In the order in which they start. Kept only once the pod is deleted.
+    pub not_running: Vec<ContainerImage>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

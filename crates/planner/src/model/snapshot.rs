@@ -7,8 +7,9 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Device, HOUSEKEEPING, Inspected, Inspection, Known, Layout, Mount, MountId, MountTable,
-    Namespace, NodePath, Pod, PodRef, Policy, Process, Runtime, Task,
+    Device, HOUSEKEEPING, Inspected, Inspection, Known, KubeletExits, Layout, Mount, MountId,
+    MountTable, Namespace, NodePath, Pod, PodRef, Policy, Process, Runtime, StrandedVolume, Task,
+    Trace,
 };
 
 #[derive(Clone, Debug)]
@@ -34,11 +35,15 @@ pub struct Snapshot {
     pub kubelet_running: bool,
     /// Looked for only while a pod is overdue. None if systemd does not run the kubelet.
     pub kubelet_unit: Option<String>,
+    /// Read at the same time.
+    pub kubelet_exits: KubeletExits,
     /// When the runtime's lists were last seen to be slow or to fail.
     pub runtime_unhealthy_at: Option<SystemTime>,
     /// The drivers that are registered with the kubelet, asked for only when it matters.
     pub csi_drivers: Option<BTreeSet<String>>,
     pub inspection: Known<Inspection>,
+    /// Read only for pods that are stuck with no known cause, or whose processes are to be killed.
+    pub trace: Known<Trace>,
     pub health: HashMap<HealthKey, Health>,
     /// The pods on their way out that share a network filesystem with an inspected one. Each has the time when its grace
     /// period expires, unless it has opted out. A reconcile of one pod has them too.
@@ -49,6 +54,8 @@ pub struct Snapshot {
     pub disk_error: Option<String>,
     /// Looked for now and then.
     pub orphans: Known<Vec<Orphan>>,
+    /// Looked for when the whole node is read.
+    pub stranded: Vec<StrandedVolume>,
     /// The larger of the runtime's two list replies, in bytes.
     pub largest_list: usize,
     /// The error that the kubelet gets for a list that is too large.
@@ -121,14 +128,17 @@ impl Snapshot {
             guarded_since: None,
             kubelet_running: true,
             kubelet_unit: None,
+            kubelet_exits: KubeletExits::default(),
             runtime_unhealthy_at: None,
             csi_drivers: None,
             inspection: Known::NotRead,
+            trace: Known::NotRead,
             health: HashMap::new(),
             terminating_users: HashMap::new(),
             skipped_pods: Vec::new(),
             disk_error: None,
             orphans: Known::NotRead,
+            stranded: Vec::new(),
             largest_list: 0,
             list_overflow: None,
         }

@@ -208,6 +208,29 @@ pub struct Process {
     pub dying: bool,
 }
 
+impl Process {
+    /// A further SIGKILL would not end it. A tracer can stop a process on its way out, when no signal is pending any more.
+    pub fn is_past_a_kill(&self) -> bool {
+        self.dying || matches!(self.state, 'Z' | 't')
+    }
+
+    /// runc's own code, which has yet to run a container's program.
+    pub fn is_a_runc_init(&self) -> bool {
+        ["runc:[0:PARENT]", "runc:[1:CHILD]", "runc:[2:INIT]"].contains(&self.command.as_str())
+    }
+
+    /// It has exited but for that: the first process of a PID namespace goes last.
+    pub fn waits_for_its_namespace(&self) -> bool {
+        self.wait_channel == "zap_pid_ns_processes"
+    }
+}
+
+/// Whether a program of this name does nothing but unmount.
+pub fn is_an_unmount(command: &str) -> bool {
+    let program = command.split_once('.').map_or(command, |(name, _)| name);
+    matches!(program, "umount" | "fusermount" | "fusermount3")
+}
+
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Cgroups {
     pub all: Vec<Cgroup>,

@@ -31,6 +31,14 @@ pub enum HookHandler {
     Sleep,
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct ContainerImage {
+    pub container: String,
+    pub image: String,
+    /// The kubelet pulls it even if the node has it.
+    pub is_always_pulled: bool,
+}
+
 /// A ResourceClaim that the kubelet holds prepared for a pod, with one of its DRA drivers.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct DeviceClaim {

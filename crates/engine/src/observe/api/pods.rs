@@ -255,6 +255,7 @@ impl Pods {
             finalizers: metadata.finalizers,
             hooks,
             claims,
+            not_running: deadline.map_or(Vec::new(), |_| spec.not_running(&status)),
         };
         let listed = Listed {
             id: PodRef {

@@ -4,7 +4,7 @@
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use planner::model::{Hook, HookEvent, HookHandler};
+use planner::model::{ContainerImage, Hook, HookEvent, HookHandler};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -22,9 +22,11 @@ struct Claim {
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct Container {
     name: String,
+    image: String,
+    image_pull_policy: String,
     lifecycle: Lifecycle,
 }
 
@@ -78,9 +80,23 @@ impl Spec {
             .collect()
     }
 
+    pub fn not_running(&self, statuses: &Status) -> Vec<ContainerImage> {
+        let all = self.init_containers.iter().chain(&self.containers);
+        all.filter(|container| statuses.running(&container.name).is_none())
+            .map(|container| ContainerImage {
+                container: container.name.clone(),
+                image: container.image.clone(),
+                is_always_pulled: container.image_pull_policy == "Always",
+            })
+            .collect()
+    }
+
     pub fn hooks(&self, statuses: &Status) -> Vec<Hook> {
         let mut hooks = Vec::new();
-        for Container { name, lifecycle } in self.containers.iter().chain(&self.init_containers) {
+        for Container {
+            name, lifecycle, ..
+        } in self.containers.iter().chain(&self.init_containers)
+        {
             for (event, handler) in [
                 (HookEvent::PostStart, &lifecycle.post_start),
                 (HookEvent::PreStop, &lifecycle.pre_stop),

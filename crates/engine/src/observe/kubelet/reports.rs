@@ -12,19 +12,21 @@ use tokio::time::timeout;
 use super::events::KubeletEvents;
 use crate::config::Settings;
 use crate::cri::{Code, Failure};
-use crate::kubelet::{self, Kubelet, dra, log, plugins};
+use crate::kubelet::{self, Kubelet, dra, exits, log, plugins, refusals};
 use crate::observe::api::Cluster;
 use crate::observe::node::reader::Reader;
 use crate::observe::state::stop_error_kind;
 use crate::observe::{Caller, Scope};
 use planner::model::{
-    DeviceClaim, GraceExpired, HOUSEKEEPING, Known, MountTable, Pod, PodRef, RuntimeError,
-    Snapshot, Task, UNMOUNT_TRIES, printable,
+    DeviceClaim, GraceExpired, HOUSEKEEPING, Known, KubeletExits, MountTable, Pod, PodRef,
+    RuntimeError, Snapshot, Task, UNMOUNT_TRIES, printable,
 };
 
 const WAIT: Duration = Duration::from_secs(3);
 /// For the same pods, the kubelet is asked again only after this.
 const LASTS: Duration = Duration::from_secs(10);
+/// A kubelet that has run for longer is not failing at its start.
+const JUST_STARTED: Duration = Duration::from_secs(15);
 const ERRORS_KEPT: usize = 3;
 const LONGEST_ERROR: usize = 500;
 
@@ -37,8 +39,22 @@ pub struct KubeletReports {
 #[derive(Default)]
 struct Report {
     unit: Option<String>,
+    exits: KubeletExits,
     /// By the pod's UID.
-    pods: HashMap<String, (Known<Vec<String>>, Vec<DeviceClaim>)>,
+    pods: HashMap<String, PodReport>,
+}
+
+#[derive(Clone)]
+struct PodReport {
+    errors: Known<Vec<String>>,
+    claims: Vec<DeviceClaim>,
+    refusal: Option<String>,
+}
+
+#[derive(Default)]
+struct Logged {
+    errors: Known<Vec<log::Error>>,
+    refusals: Vec<refusals::Refusal>,
 }
 
 impl KubeletReports {
@@ -70,10 +86,17 @@ impl KubeletReports {
             self.events.refresh(&stopping, settings, cluster)
         );
         snapshot.kubelet_unit.clone_from(&report.unit);
+        snapshot.kubelet_exits = report.exits.clone();
         for pod in &mut snapshot.pods {
-            let Some((logged, claims)) = report.pods.get(&pod.id.uid).cloned() else {
+            let Some(PodReport {
+                errors: logged,
+                claims,
+                refusal,
+            }) = report.pods.get(&pod.id.uid).cloned()
+            else {
                 continue;
             };
+            pod.api_refusal = refusal;
             let events = self.events.of(&pod.id.uid);
             let errors = if events.is_empty() {
                 logged
@@ -130,15 +153,17 @@ async fn ask(settings: &Settings, reader: &Reader, pods: &[&Pod]) -> Report {
             running,
         ))
     });
-    let (unit, mut claims, logged) = match read.await {
-        Ok((unit, claims, Some(running))) => {
-            let errors = timeout(WAIT, log::errors(&running))
-                .await
-                .unwrap_or_else(|late| Err(late.into()));
-            (unit, claims, errors.into())
+    let (unit, mut claims, (logged, exits)) = match read.await {
+        Ok((unit, claims, running)) => {
+            let running = running.as_ref();
+            let logs = tokio::join!(read_log(reader, running), read_exits(reader, running, unit));
+            (unit, claims, logs)
         }
-        Ok((unit, claims, None)) => (unit, claims, Known::NotRead),
-        Err(error) => (None, Vec::new(), Known::Failed(format!("{error:#}"))),
+        Err(error) => (
+            None,
+            Vec::new(),
+            (Logged::failed(&error), Default::default()),
+        ),
     };
     claims.retain(|(uid, _)| pods.iter().any(|pod| pod.id.uid == *uid));
     let find_drivers = async {
@@ -153,14 +178,68 @@ async fn ask(settings: &Settings, reader: &Reader, pods: &[&Pod]) -> Report {
             .iter()
             .filter(|(uid, _)| *uid == pod.id.uid)
             .map(|(_, claim)| claim.clone());
-        (
-            pod.id.uid.clone(),
-            (errors_about(pod, &logged), own.collect()),
-        )
+        let refusal = (logged.refusals.iter()).rfind(|it| it.pod == pod.id.to_string());
+        let report = PodReport {
+            errors: errors_about(pod, &logged.errors),
+            claims: own.collect(),
+            refusal: refusal.map(|refusal| shortened(&refusal.error)),
+        };
+        (pod.id.uid.clone(), report)
     };
     Report {
         unit: unit.map(Into::into),
+        exits,
         pods: pods.iter().map(of_pod).collect(),
+    }
+}
+
+impl Logged {
+    fn failed(error: &anyhow::Error) -> Self {
+        Self {
+            errors: Known::Failed(format!("{error:#}")),
+            ..Self::default()
+        }
+    }
+}
+
+async fn read_log(reader: &Reader, running: Option<&Kubelet>) -> Logged {
+    let Some(running) = running else {
+        return Logged::default();
+    };
+    let read = async {
+        let text = timeout(WAIT, log::of_running(running)).await??;
+        let parse = move || {
+            Ok(Logged {
+                errors: Known::Is(log::errors(&text)),
+                refusals: refusals::recent(&text),
+            })
+        };
+        reader.run(parse).await
+    };
+    read.await.unwrap_or_else(|error| Logged::failed(&error))
+}
+
+/// That the kubelet is down is known without its log, so one that cannot be read only leaves the reason out.
+async fn read_exits(
+    reader: &Reader,
+    running: Option<&Kubelet>,
+    unit: Option<&str>,
+) -> KubeletExits {
+    if running
+        .and_then(Kubelet::age)
+        .is_some_and(|age| age > JUST_STARTED)
+    {
+        return KubeletExits::default();
+    }
+    let is_running = running.is_some();
+    let read = async {
+        let text = timeout(WAIT, log::of_all_runs(running, unit)).await??;
+        reader.run(move || Ok(exits::of(&text, is_running))).await
+    };
+    let exits = read.await.unwrap_or_default();
+    KubeletExits {
+        last_error: exits.last_error.as_deref().map(shortened),
+        ..exits
     }
 }
 

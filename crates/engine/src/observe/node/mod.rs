@@ -6,3 +6,4 @@ pub(super) mod folder;
 pub mod inspect;
 pub(super) mod prober;
 pub(super) mod reader;
+pub mod trace;

@@ -13,7 +13,7 @@ use tokio::sync::watch;
 
 use super::shared_read::SharedRead;
 use crate::cri::Verbosity;
-use crate::cri::api::{Container, PodSandbox};
+use crate::cri::api::{Container, ImageSpec, ImageStatusRequest, ImageStatusResponse, PodSandbox};
 use crate::cri::{self, Code, Failure, Status};
 use crate::kernel::process;
 use planner::model::{HUNG_LASTS, Pod, Runtime, printable};
@@ -160,6 +160,10 @@ impl RuntimeClient {
         Ok(*self.kind.get_or_init(|| kind))
     }
 
+    pub(in crate::observe) fn is_slow(&self) -> bool {
+        *self.is_slow.borrow()
+    }
+
     /// Ends as soon as its lists are known to be slow.
     pub async fn until_slow(&self) {
         let _ = self.is_slow.subscribe().wait_for(|is_slow| *is_slow).await;
@@ -208,6 +212,18 @@ impl RuntimeClient {
                 .as_str()?
                 .into(),
         )
+    }
+
+    /// False if that cannot be told.
+    pub(in crate::observe) async fn lacks_image(&self, image: &str) -> bool {
+        let image = Some(ImageSpec {
+            image: image.into(),
+        });
+        let request = ImageStatusRequest { image };
+        let reply = (self.client)
+            .call(cri::Method::ImageStatus, request, PROMPT)
+            .await;
+        reply.is_ok_and(|reply: ImageStatusResponse| reply.image.is_none())
     }
 
     pub(in crate::observe) fn prune(&self) {

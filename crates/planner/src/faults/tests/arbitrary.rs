@@ -23,6 +23,7 @@ pub fn node(seed: u64) -> (Node, Node) {
         add_namespace(rng, &mut node);
     }
     add_flags_and_orphans(rng, &mut node);
+    add_processes(rng, &mut node);
     let leaving = node.0.pods.iter().filter(|pod| pod.is_terminating());
     node.0.terminating_users = leaving
         .map(|pod| {
@@ -42,6 +43,43 @@ pub fn node(seed: u64) -> (Node, Node) {
         }
     }
     (node, seen)
+}
+
+/// Some have left the pod's cgroup, and some are helpers that its shim waits for.
+fn add_processes(rng: &mut Rng, node: &mut Node) {
+    let process = |pid, command: &str| Process {
+        pid,
+        command: command.into(),
+        ..Process::default()
+    };
+    let helper = Waiter {
+        process: process(20, "runc"),
+        ..Waiter::default()
+    };
+    node.trace().processes.insert(20, helper);
+    for index in 0..node.0.pods.len() {
+        let pod = &mut node.0.pods[index];
+        let mut own = PodTrace::default();
+        if pod.tasks[0].pid().is_some() {
+            own.descendants.push(Descendant {
+                process: process(7, "app"),
+                task: Some(pod.tasks[0].id.clone()),
+            });
+            own.stateless
+                .extend(rng.bool().then(|| pod.tasks[0].id.clone()));
+        }
+        let mut processes = Vec::from_iter(own.descendants.iter().map(|it| it.process.clone()));
+        if cgroup(pod).populated {
+            processes.push(process(8, pick(rng, &["app", "runc:[2:INIT]"])));
+        }
+        pod.cgroups.get_mut().unwrap().processes = processes;
+        own.helpers.extend(rarely(rng).then_some(Helper {
+            pid: 20,
+            is_for_a_volume: false,
+        }));
+        let uid = pod.id.uid.clone();
+        node.trace().pods.insert(uid, own);
+    }
 }
 
 fn fail_reads(rng: &mut Rng, node: &mut Node) {
@@ -98,6 +136,7 @@ fn fail_reads(rng: &mut Rng, node: &mut Node) {
     }
     fail(rng, &mut node.0.inspection);
     fail(rng, &mut node.0.orphans);
+    fail(rng, &mut node.0.trace);
     if rarely(rng) {
         node.0.health.clear();
     }

@@ -53,7 +53,8 @@ fn hung_shim() -> Node {
 
 #[test]
 fn a_hung_shim_is_killed_only_after_the_grace_period() {
-    let own: [(_, Change); 2] = [
+    let own: [(_, Change); 3] = [
+        ("the trace failed", |node| node.0.trace = failed()),
         ("the shim answers", |node| {
             node.pod().tasks[0].shim.as_mut().unwrap().hung = false
         }),
@@ -125,6 +126,33 @@ fn a_lost_process_is_killed_only_when_the_runtime_has_ended_everything() {
         Repair::Kill,
         &[&NOT_EXPIRED[..], &NOT_FORCED, &own].concat(),
     );
+}
+
+#[test]
+fn a_forgotten_runc_init_needs_no_force_unless_the_pods_own_code_runs_beside_it() {
+    let lost = || {
+        let mut node = Node::new();
+        node.0.policy.mode = Mode::Repair;
+        cgroup(node.pod()).populated = true;
+        let init = Process {
+            command: "runc:[2:INIT]".into(),
+            ..Process::default()
+        };
+        node.pod().cgroups.get_mut().unwrap().processes.push(init);
+        node
+    };
+    let own: [(_, Change); 4] = [
+        ("a sandbox runs", |node| {
+            node.pod().tasks[0].state = TaskState::Running
+        }),
+        ("a sandbox is being made", |node| node.pod().starting = true),
+        NOT_FORCED[1],
+        ("another process is there", |node| {
+            let cgroups = node.pod().cgroups.get_mut().unwrap();
+            cgroups.processes.push(Process::default())
+        }),
+    ];
+    assert_guards(lost, Repair::Shims, &[&NOT_EXPIRED[..], &own].concat());
 }
 
 #[test]

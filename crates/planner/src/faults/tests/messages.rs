@@ -103,7 +103,7 @@ fn a_repaired_pod_counts_as_such_only_until_the_kubelet_has_tried_again() {
     assert_eq!(node.causes(), [Cause::AwaitingRetry]);
     assert_eq!(Need::of(&node.0.pods[0], &node.plan()), Need::Repair);
     node.0.kubelet_running = false;
-    assert_eq!(node.causes(), [Cause::KubeletPending]);
+    assert_eq!(node.causes(), [Cause::KubeletPending, Cause::KubeletDown]);
     node.0.kubelet_running = true;
     node.pod().repaired = Some((ago(200), Repair::Unmount));
     assert_eq!(node.causes(), [Cause::KubeletPending]);

@@ -2,6 +2,7 @@
 
 mod agent;
 mod arbitrary;
+mod chains;
 mod data;
 mod drivers;
 mod evidence;
@@ -11,6 +12,7 @@ mod messages;
 mod nfs;
 mod oracle;
 mod static_pods;
+mod stranded;
 mod unmounting;
 mod unmounts_oracle;
 mod waits;
@@ -164,6 +166,7 @@ impl Node {
         };
         snapshot.mounts = vec![root].into();
         snapshot.inspection = Known::Is(Inspection::default());
+        snapshot.trace = Known::Is(Trace::default());
         let mut node = Self(snapshot);
         node.add(finished_pod("a"));
         node
@@ -171,7 +174,13 @@ impl Node {
 
     fn add(&mut self, pod: Pod) {
         self.inspection().pods.insert(pod.id.uid.clone());
+        let traces = &mut self.trace().pods;
+        traces.insert(pod.id.uid.clone(), PodTrace::default());
         self.0.pods.push(pod);
+    }
+
+    fn trace(&mut self) -> &mut Trace {
+        self.0.trace.get_mut().unwrap()
     }
 
     fn inspection(&mut self) -> &mut Inspection {

@@ -42,7 +42,7 @@ fn no_plan_breaks_a_safety_rule() {
     }
     // A planner that did nothing would break no rule.
     let expected = "Park PutBack UnmountVolume AskDriver UnmountRootfs UnmountShm UnmountLeaked CollapseNetns \
-                    RemoveNetns MoveCniCache Quarantine ClearFlags HandBack Release RestoreVolData Prune Thaw Kill \
+                    RemoveNetns MoveCniCache Quarantine ClearFlags HandBack Release RestoreVolData Prune Thaw Kill KillUnstarted \
                     Abort Collect ReleaseLease KillOrphanedShim Plain Lazy WholeTree cut";
     for kind in expected.split(' ') {
         assert!(
@@ -271,7 +271,35 @@ impl<'a> Judge<'a> {
                 garbage.sandboxes().is_empty() || (self.is_finished() && self.is_dropped()),
                 "a pod's last sandbox is removed too soon",
             ),
-            Action::Thaw(..) | Action::Kill(..) | Action::EndHook(..) => rule(
+            Action::Kill(_, plan) => {
+                let own = &node.trace.get().unwrap().pods[&pod.id.uid];
+                let its = Vec::from_iter(own.descendants.iter().map(|it| it.process.clone()));
+                rule(
+                    self.is_expired_by(now()),
+                    "its grace period has not expired",
+                )?;
+                rule(
+                    plan.descendants.iter().all(|it| its.contains(it)),
+                    "a stranger is killed",
+                )?;
+                let reaches_all = plan.descendants == its;
+                let is_the_cause = own.helpers.is_empty() || self.is_finished();
+                rule(
+                    plan.shims.is_empty() || (reaches_all && is_the_cause),
+                    "a shim is killed that has children left, or that only waits",
+                )
+            }
+            Action::KillUnstarted(_, processes) => rule(
+                self.is_expired_by(now()),
+                "its grace period has not expired",
+            )
+            .and(rule(
+                sandbox.state != TaskState::Running
+                    && !pod.starting
+                    && processes.iter().all(|it| it.command.starts_with("runc:[")),
+                "the pod's own code is killed unforced, or a start is cut off",
+            )),
+            Action::Thaw(..) | Action::EndHook(..) => rule(
                 self.is_expired_by(now()),
                 "its grace period has not expired",
             ),

@@ -80,8 +80,8 @@ fn a_refused_signal_is_sent_only_to_an_expired_pod_that_still_needs_it() {
             ("the signal has arrived", |node| {
                 process(node.pod()).dying = true
             }),
-            ("the stop failed otherwise", |node| {
-                node.pod().tasks[1].stop.error.as_mut().unwrap().kind = StopErrorKind::Other
+            ("the stop failed in a plugin", |node| {
+                node.pod().tasks[1].stop.error.as_mut().unwrap().kind = StopErrorKind::Cni
             }),
         ],
     );

@@ -5,21 +5,11 @@
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 
-use nix::libc;
-
 use super::Request;
 use super::namespaces::{Member, Processes};
+use crate::kernel::syscall::Syscall;
 use crate::kernel::{mountinfo, process};
 use planner::model::{Blocked, Device, NodePath, Process, printable};
-
-/// The system calls whose first argument is a descriptor.
-#[rustfmt::skip]
-const ON_A_DESCRIPTOR: [libc::c_long; 19] = [
-    libc::SYS_read, libc::SYS_readv, libc::SYS_pread64, libc::SYS_write, libc::SYS_writev, libc::SYS_pwrite64,
-    libc::SYS_pwritev, libc::SYS_fsync, libc::SYS_fdatasync, libc::SYS_syncfs, libc::SYS_ftruncate, libc::SYS_fallocate,
-    libc::SYS_fstat, libc::SYS_getdents64, libc::SYS_ioctl, libc::SYS_openat, libc::SYS_unlinkat, libc::SYS_mkdirat,
-    libc::SYS_statx,
-];
 
 pub fn find(request: &Request, processes: &Processes) -> Vec<Blocked> {
     let expired: Vec<_> = request
@@ -79,18 +69,12 @@ fn describe(process: &Process, thread: i32) -> Blocked {
         uid: String::new(),
         process,
         is_frozen_out,
-        file: file_of(thread, &read("syscall")),
+        file: file_of(thread),
     }
 }
 
-fn file_of(thread: i32, syscall: &str) -> Option<(NodePath, Device)> {
-    let mut words = syscall.split(' ');
-    words
-        .next()?
-        .parse()
-        .ok()
-        .filter(|number| ON_A_DESCRIPTOR.contains(number))?;
-    let fd = u32::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok()?;
+fn file_of(thread: i32) -> Option<(NodePath, Device)> {
+    let fd = Syscall::of(thread)?.descriptor()?;
     let path = fs::read_link(format!("/proc/{thread}/fd/{fd}"))
         .ok()
         .filter(|path| path.as_os_str().as_bytes().starts_with(b"/"))?;

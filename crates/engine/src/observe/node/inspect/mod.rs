@@ -2,6 +2,7 @@
 //! remote filesystems.
 
 mod blocked;
+mod disk_users;
 mod holders;
 mod namespaces;
 
@@ -15,6 +16,7 @@ use nix::sys::stat::Mode;
 use serde::{Deserialize, Serialize};
 
 use crate::kernel::{MountNamespace, flags, mountinfo, pod_files};
+pub use disk_users::{DiskSearch, find_disk_users};
 use planner::model::{Health, Inspection, Mount, MountId, NamespaceRef, NodePath};
 
 /// For the search for flags, shared among the pods. The kubelet's own delete leaves little else behind in the end.
