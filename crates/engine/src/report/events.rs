@@ -8,7 +8,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use tokio::sync::{Mutex, Semaphore};
 
 use super::Link;
-use planner::model::{Cause, PodRef};
+use planner::model::{Cause, ClaimRef, PodRef};
 
 pub const COMPONENT: &str = "cri-janitor";
 pub const CAUSE_ANNOTATION: &str = "cri-janitor/cause";
@@ -37,6 +37,8 @@ pub enum Reason {
 pub struct Event {
     /// None for the node.
     pub pod: Option<PodRef>,
+    /// In place of the node.
+    pub claim: Option<ClaimRef>,
     pub reason: Reason,
     pub cause: Option<Cause>,
     pub message: String,
@@ -103,14 +105,20 @@ async fn write((link, node_name): &mut (Link, String), mut event: Event) {
 fn build(node_name: &str, event: &Event) -> core::Event {
     let now = jiff::Timestamp::now();
     // `kubectl describe node` looks for the name in place of the UID, which is how the kubelet writes it.
-    let (kind, namespace, name, uid) = match &event.pod {
-        Some(pod) => (
+    let (kind, namespace, name, uid) = match (&event.pod, &event.claim) {
+        (None, Some(claim)) => (
+            "PersistentVolumeClaim",
+            Some(claim.namespace.clone()),
+            claim.name.as_str(),
+            claim.uid.as_str(),
+        ),
+        (Some(pod), _) => (
             "Pod",
             Some(pod.namespace.clone()),
             pod.name.as_str(),
             pod.uid.as_str(),
         ),
-        None => ("Node", None, node_name, node_name),
+        (None, None) => ("Node", None, node_name, node_name),
     };
     let prefix: String = name.chars().take(200).collect();
     core::Event {

@@ -224,23 +224,31 @@ impl Reporter {
         let cause = finding.map(|finding| finding.cause);
         let on_pod = target.pod.clone().map(|pod| Event {
             pod: Some(pod),
+            claim: None,
             reason,
             cause,
             message: text.into(),
         });
         let on_node = target.node.then(|| Event {
             pod: None,
+            claim: None,
             reason,
             cause,
             message: naming(about, text),
         });
+        let on_claim = finding.and_then(|it| it.claim.clone()).map(|claim| Event {
+            pod: None,
+            claim: Some(claim),
+            reason,
+            cause,
+            message: text.into(),
+        });
         let mut throttle = self.throttle.lock();
-        for event in on_pod.into_iter().chain(on_node) {
+        for event in on_pod.into_iter().chain(on_node).chain(on_claim) {
+            let uid = (event.pod.as_ref().map(|pod| &pod.uid))
+                .or(event.claim.as_ref().map(|claim| &claim.uid));
             // By reason, so that many repairs cannot crowd out a warning.
-            if throttle.admits(
-                &(event.pod.as_ref().map(|pod| &pod.uid), reason),
-                Instant::now(),
-            ) {
+            if throttle.admits(&(uid, reason), Instant::now()) {
                 self.events.push(event);
             }
         }
@@ -260,6 +268,7 @@ pub async fn janitor_missing(kubeconfig: &Path, node_name: &str, time_left: Dura
             node_name,
             Event {
                 pod: None,
+                claim: None,
                 reason: Reason::JanitorMissing,
                 cause: None,
                 message,
