@@ -66,6 +66,10 @@ pub fn suite() -> Suite {
             leftovers::absent_csi_driver,
             leftovers::mount_leaked_into_an_agent,
         ])
+        .then(run_agent)
+        .together(nfs::for_the_agent_too(
+            "nfs_unmount_hangs_first_with_the_agent",
+        ))
 }
 
 /// The gate rests on details of fanotify that differ between kernels.

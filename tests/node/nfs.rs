@@ -3,7 +3,10 @@
 use std::fs;
 use std::process::Stdio;
 
+use serde_json::json;
+
 use crate::drills::{Fate, in_force_mode, in_repair_mode};
+use crate::support::api;
 use crate::support::csi::Backing;
 use crate::support::nfs::Server;
 use crate::support::node::{self, DISKS};
@@ -95,7 +98,12 @@ pub fn in_force_mode_scenarios() -> Vec<Scenario> {
         staged,
         in_force_mode,
     ));
+    scenarios.extend(for_the_agent_too("nfs_unmount_hangs_first"));
     scenarios
+}
+
+pub fn for_the_agent_too(name: &'static str) -> Vec<Scenario> {
+    vec![Scenario::new(name, unmount_hangs_first)]
 }
 
 fn paired(faults: &[(&str, Fault)], judge: Judge) -> Vec<Scenario> {
@@ -296,6 +304,30 @@ fn gone(volume: &Volume, name: &str, judge: Judge) {
     let pod = volume.pod(name);
     volume.server.go_away();
     judge(Fate::Forced, pod);
+}
+
+/// The kubelet's own `umount` of the subPath hangs before any repair, since the pod opts out until then.
+fn unmount_hangs_first(name: &str) {
+    let server = Server::start();
+    // From the cache, the kubelet's stat succeeds.
+    let spec = Spec::nfs(
+        name,
+        &server.address,
+        "/volume",
+        "vers=4.1,hard,actimeo=600",
+    );
+    let skip = json!({"annotations": {"cri-janitor/skip": "true"}});
+    let pod = spec.sub_path("sub").set("/metadata", skip).start();
+    server.go_away();
+    pod.delete();
+    until("the kubelet's umount hangs", || {
+        pod.succeeds(
+            "ps -eo etimes,args | awk -v uid=$POD '$1 > 3 && $2 ~ /umount/ && $0 ~ uid' | grep .",
+        )
+    });
+    api::patch(&pod.path(), &json!({"metadata": {"annotations": null}}));
+    pod.await_gone();
+    pod.await_event(&["Repaired"], &["abort the connection"]);
 }
 
 /// Its process cannot exit until the pages are written.

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use super::{Fault, advice, first_few};
 use crate::model::{
     AbortPlan, Action, Cause, Finding, Finished, GraceExpired, Health, Holder, Inspected, Mount,
-    Namespace, NamespaceRef, Pod, PodRef, Process, Snapshot,
+    Namespace, NamespaceRef, Pod, PodRef, Process, Snapshot, is_an_unmount,
 };
 
 pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
@@ -106,10 +106,16 @@ fn aborting(
             .is_some_and(|parent| pod.relative(&parent.point).is_some());
         own.device == mount.device && !lies_in_a_volume
     };
+    // One that the kubelet has started keeps the mount busy for as long as its requests hang.
+    let unmounts = (Inspected::check(snapshot, pod).into_iter())
+        .flat_map(Inspected::blocked)
+        .map(|blocked| &blocked.process)
+        .filter(|process| is_an_unmount(&process.command));
+    let own = pod.processes().iter().filter(may_wait);
     AbortPlan {
         namespace: namespace.map(NamespaceRef::from),
         target: mount.into(),
-        waiting: pod.processes().iter().filter(may_wait).cloned().collect(),
+        waiting: own.chain(unmounts).cloned().collect(),
         mounts: volumes.filter(is_its).map(Into::into).collect(),
     }
 }

@@ -6,7 +6,9 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Device, Mount, MountId, MountTable, NodePath, Pod, PodRef, Process, Snapshot};
+use super::{
+    Device, Mount, MountId, MountTable, NodePath, Pod, PodRef, Process, Snapshot, is_an_unmount,
+};
 
 /// The costly part of a reconcile, made only for pods in trouble.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -63,6 +65,13 @@ pub struct Holder {
     /// What it has open, mapped, or as its working folder. For a loop device, which has PID 0, the device.
     pub path: NodePath,
     pub mount: MountId,
+}
+
+impl Holder {
+    /// On a network filesystem it only waits for the server, as the pod does, and has no write to lose.
+    fn is_tearing_down(&self) -> bool {
+        is_an_unmount(&self.command) || (self.command == "kubelet" && self.pod.is_none())
+    }
 }
 
 impl fmt::Display for Holder {
@@ -180,7 +189,7 @@ impl<'a> Inspected<'a> {
         self.inspection
             .holders
             .iter()
-            .filter(move |holder| is_on_it(holder.mount))
+            .filter(move |holder| is_on_it(holder.mount) && !holder.is_tearing_down())
     }
 
     /// Who keeps this mount busy, or one of the copies that would be unmounted with it.
@@ -201,6 +210,7 @@ impl<'a> Inspected<'a> {
             .holders
             .iter()
             .filter(|holder| holder.mount == mount.id || is_copy(holder.mount))
+            .filter(|holder| !(mount.is_network() && holder.is_tearing_down()))
             .collect()
     }
 }

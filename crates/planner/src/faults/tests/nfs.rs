@@ -139,3 +139,38 @@ fn a_skipped_pod_that_holds_back_an_abort_is_named() {
         "{detail}"
     );
 }
+
+#[test]
+fn the_kubelets_own_umount_is_no_holder_and_the_abort_outlasts_it() {
+    let build = || {
+        let mut node = also_at(hung(), "volume-subpaths/pv/c/0");
+        let subpath = node.0.mounts.all()[2].clone();
+        node.set_health(&subpath, Health::Hung);
+        node.hold(&subpath);
+        node.inspection().holders[0].command = "umount.nfs4".into();
+        let process = Process {
+            pid: 42,
+            command: "umount.nfs4".into(),
+            ..Process::default()
+        };
+        node.inspection().blocked.push(Blocked {
+            uid: "a".into(),
+            process,
+            ..Blocked::default()
+        });
+        node
+    };
+    let [Action::Abort(_, plan)] = &build().due()[..] else {
+        panic!("{:#?}", build().plan())
+    };
+    assert_eq!(Vec::from_iter(plan.waiting.iter().map(|it| it.pid)), [42]);
+    let guards: [(_, Change); 2] = [
+        ("a real holder is there too", |node| node.hold(&it(node))),
+        ("it only has the kubelet's name", |node| {
+            let holder = &mut node.inspection().holders[0];
+            holder.command = "kubelet".into();
+            holder.pod = Some(PodRef::unnamed("b"));
+        }),
+    ];
+    assert_guards(build, Repair::Abort, &guards);
+}
