@@ -33,6 +33,7 @@ pub fn take(
     if scope.orphans {
         let search = orphans::Search {
             listed_at: snapshot.now,
+            runtime: snapshot.runtime,
             runtime_socket: &settings.runtime_socket,
             pods: &snapshot.pods,
             notes: &reads.notes,

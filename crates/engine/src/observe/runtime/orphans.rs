@@ -13,7 +13,7 @@ use super::shims;
 use crate::kernel::{IoContext, if_present, list_folder, network, process, read_file};
 use crate::observe::kubelet::origin::is_uuid;
 use crate::store::Note;
-use planner::model::{MountTable, NodePath, Orphan, OrphanKind, Pod};
+use planner::model::{MountTable, NodePath, Orphan, OrphanKind, Pod, Runtime};
 
 const NETNS: &str = "/run/netns";
 const LEASES: &str = "/var/lib/cni/networks";
@@ -24,6 +24,7 @@ pub type NetnsSeen = parking_lot::Mutex<HashMap<NodePath, SystemTime>>;
 pub struct Search<'a> {
     /// Anything newer than this may belong to a sandbox that the runtime's list came too early for.
     pub listed_at: SystemTime,
+    pub runtime: Runtime,
     pub runtime_socket: &'a Path,
     pub pods: &'a [Pod],
     pub notes: &'a HashMap<String, Note>,
@@ -59,7 +60,10 @@ impl Search<'_> {
             .collect::<io::Result<Vec<_>>>()?
             .concat();
         orphans.extend(leases(&listed, &attachments, &addresses, self.mounts)?);
-        orphans.extend(self.shims(&listed)?);
+        orphans.extend(match self.runtime.uses_conmon() {
+            true => conmons(&listed)?,
+            false => self.shims(&listed)?,
+        });
         orphans.retain(|orphan| orphan.since < self.listed_at);
         Ok(orphans)
     }
@@ -184,6 +188,34 @@ impl Search<'_> {
         }
         Ok(orphans)
     }
+}
+
+/// CRI-O stops and removes a container without its conmon, so one that hangs stays behind with an unreaped child.
+fn conmons(listed: &HashSet<&str>) -> io::Result<Vec<Orphan>> {
+    let unlisted = shims::conmons(|id| is_id(id) && !listed.contains(id))?;
+    if unlisted.is_empty() {
+        return Ok(Vec::new());
+    }
+    let all = process::each(process::stat)?;
+    let mut orphans = Vec::new();
+    for (conmon, id) in unlisted {
+        let mut in_use = None;
+        for (pid, child) in all.iter().filter(|(_, it)| it.parent == conmon.pid) {
+            if process::live_thread(&child.process)?.state != 'Z' {
+                in_use = Some(format!("its child PID {pid} still runs"));
+            }
+        }
+        orphans.push(Orphan {
+            since: process::start_time(&conmon)?,
+            made_by_runtime: true,
+            in_use,
+            kind: OrphanKind::Shim {
+                process: conmon,
+                sandbox: id,
+            },
+        });
+    }
+    Ok(orphans)
 }
 
 /// Other programs keep leases here too, so only the pods' own networks are searched.

@@ -21,22 +21,43 @@ pub fn conmon_of(init: i32) -> io::Result<Option<Process>> {
     Ok(parent.filter(|parent| parent.command == "conmon"))
 }
 
-/// containerd's shims whose IDs are `wanted`.
-pub fn find(wanted: impl Fn(&str) -> bool) -> io::Result<Vec<ShimProcess>> {
+/// The conmons that CRI-O has started for containers whose IDs are `wanted`, each with that ID.
+pub fn conmons(wanted: impl Fn(&str) -> bool) -> io::Result<Vec<(Process, String)>> {
+    let mut found = Vec::new();
+    for (pid, arguments) in on_the_host("conmon")? {
+        let flag = |name| flag(&arguments, name);
+        // Podman runs conmon too, and CRI-O runs one more for each exec.
+        let is_crios = flag("-n").is_some_and(|name| name.starts_with("k8s_"))
+            && flag("--exit-dir").is_some_and(|folder| folder.contains("crio"));
+        if let Some(id) = flag("-c").filter(|id| is_crios && wanted(id)) {
+            found.extend(process::describe(pid)?.map(|process| (process, id)));
+        }
+    }
+    Ok(found)
+}
+
+/// Each with its arguments. Any pod can take the name, or run a runtime of its own.
+fn on_the_host(name: &str) -> io::Result<Vec<(i32, Vec<String>)>> {
     let own = process::own_namespace("mnt")?;
     let mut found = Vec::new();
-    for pid in process::named("containerd-shim")? {
-        // Any pod can take the name, or run a containerd of its own.
-        if process::namespace(pid, "mnt")? != Some(own) {
-            continue;
+    for pid in process::named(name)? {
+        if process::namespace(pid, "mnt")? == Some(own) {
+            found.extend(process::arguments(pid)?.map(|arguments| (pid, arguments)));
         }
-        let arguments = process::arguments(pid)?.unwrap_or_default();
-        let flag = |name: &str| {
-            arguments
-                .windows(2)
-                .find(|pair| pair[0] == name)
-                .map(|pair| pair[1].clone())
-        };
+    }
+    Ok(found)
+}
+
+fn flag(arguments: &[String], name: &str) -> Option<String> {
+    let pair = arguments.windows(2).find(|pair| pair[0] == name)?;
+    Some(pair[1].clone())
+}
+
+/// containerd's shims whose IDs are `wanted`.
+pub fn find(wanted: impl Fn(&str) -> bool) -> io::Result<Vec<ShimProcess>> {
+    let mut found = Vec::new();
+    for (pid, arguments) in on_the_host("containerd-shim")? {
+        let flag = |name| flag(&arguments, name);
         // The same program runs for a moment to start or to clean up after a shim.
         if !arguments
             .iter()
@@ -63,6 +84,36 @@ mod tests {
     use std::process::{Command, Stdio};
 
     use super::*;
+
+    #[test]
+    fn only_a_conmon_that_crio_has_started_is_found() {
+        let id = format!("{:064x}", fastrand::u128(..));
+        for (name, exits, is_found) in [
+            ("k8s_c", "/var/run/crio/exits", true),
+            ("k8s_c", "/run/libpod/exits", false),
+            ("web", "/var/run/crio/exits", false),
+        ] {
+            let script = "printf conmon >/proc/$$/comm; echo; read line || true";
+            let mut command = Command::new("sh");
+            command.args([
+                "-ec",
+                script,
+                "conmon",
+                "-c",
+                &id,
+                "-n",
+                name,
+                "--exit-dir",
+                exits,
+            ]);
+            let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped());
+            let mut conmon = piped.spawn().unwrap();
+            BufReader::new(conmon.stdout.take().unwrap()).lines().next();
+            let found = conmons(|wanted| wanted == id).unwrap();
+            conmon.wait().unwrap();
+            assert_eq!(found.len(), usize::from(is_found), "{name} {exits}");
+        }
+    }
 
     #[test]
     fn only_a_parent_named_conmon_is_a_shim() {
