@@ -88,7 +88,6 @@ fn is_damaged(bytes: &[u8]) -> bool {
 pub struct Attachment {
     pub sandbox: String,
     pub network: String,
-    /// Older versions of libcni do not record it.
     pub netns: Option<NodePath>,
     pub of_a_pod: bool,
 }
@@ -107,9 +106,8 @@ fn attachment(file: &Path) -> io::Result<Option<Attachment>> {
     let cache: Value = read_file(file)?
         .and_then(|bytes| serde_json::from_slice(&bytes).ok())
         .unwrap_or_default();
-    let netns = cache["netns"]
-        .as_str()
-        .map_or(Ok(None), |path| super::bundles::netns_file(path.as_ref()))?;
+    let netns =
+        netns_in(&cache).map_or(Ok(None), |path| super::bundles::netns_file(path.as_ref()))?;
     let of_a_pod = cache["cniArgs"]
         .as_array()
         .into_iter()
@@ -126,6 +124,19 @@ fn attachment(file: &Path) -> io::Result<Option<Attachment>> {
     }))
 }
 
+/// Before containerd 2, libcni records it only as part of the plugins' result.
+fn netns_in(cache: &Value) -> Option<&str> {
+    let interfaces = cache["result"]["interfaces"]
+        .as_array()
+        .into_iter()
+        .flatten();
+    let mut paths = [&cache["netns"]]
+        .into_iter()
+        .chain(interfaces.map(|it| &it["sandbox"]));
+    // For a VM, a plugin gives an ID in its place.
+    paths.find_map(|path| path.as_str().filter(|path| path.starts_with('/')))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -134,6 +145,14 @@ mod tests {
     fn a_plugins_file_that_is_no_json_at_all_is_not_damaged() {
         assert!([&b""[..], b"\0\0", b"[{\"a"].into_iter().all(is_damaged));
         assert!(![&b"{}"[..], b"[]", b"10.0.0.7"].into_iter().any(is_damaged));
+    }
+
+    #[test]
+    fn an_old_cache_names_the_netns_in_its_result() {
+        let interfaces =
+            serde_json::json!([{"name": "cni0"}, {"sandbox": "vm"}, {"sandbox": "/run/netns/a"}]);
+        let cache = serde_json::json!({"result": {"interfaces": interfaces}});
+        assert_eq!(netns_in(&cache), Some("/run/netns/a"));
     }
 
     #[test]
