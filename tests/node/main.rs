@@ -3,6 +3,7 @@
 mod advice;
 mod agent;
 mod causes;
+mod chains;
 mod commands;
 mod control;
 mod credentials;
@@ -237,6 +238,12 @@ fn main() -> ExitCode {
                 causes::lease_was_never_filled_in,
                 causes::list_is_over_its_limit
             ]),
+        chains::one_of_each_kind(force("chains")),
+        chains::one_of_each_kind(Suite::new("agent_chains", run_agent)).slow(),
+        chains::the_others(force("more_chains")),
+        chains::the_others(Suite::new("agent_more_chains", run_agent)),
+        chains::on_a_full_disk(force("full_disk_chains")),
+        chains::on_a_full_disk(Suite::new("agent_full_disk_chains", run_agent)),
         repair("static_pods").with_cgroup_v1().in_turn(scenarios![
             causes::frozen_static_pod_is_replaced_with_no_api_server,
             causes::frozen_static_pod_is_listed_as_stuck_with_no_proxy,

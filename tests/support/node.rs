@@ -140,11 +140,13 @@ esac
 }
 
 /// Wraps runc, so that it may not signal a task while /run/no-signal-ID exists. A security profile has that effect.
+/// It also sources each /run/before-runc.NAME.
 pub fn wrap_runc() {
     const WRAPPER: &str = r#"#!/bin/sh
 case "$*" in *" kill "*) for word; do
   [ ! -e "/run/no-signal-$word" ] || { echo 'unable to signal init: permission denied' >&2; exit 1; }
 done ;; esac
+for script in /run/before-runc.*; do [ ! -e "$script" ] || . "$script"; done
 exec /var/lib/runc "$@"
 "#;
     static ONCE: Once = Once::new();
