@@ -10,27 +10,42 @@ const BARE: [&str; 3] = ["panic: ", "fatal error: ", "Error: "];
 
 pub fn of(log: &str, is_running: bool) -> KubeletExits {
     let entries = log::last_seconds(log, RECENT_SECONDS);
-    let mut runs: Vec<_> = entries.chunk_by(|one, next| one.pid == next.pid).collect();
-    // In a container each run has the same PID, and the one that goes on has not failed yet.
-    let has_failed = |run: &&[Entry]| run.iter().rev().take(1).any(is_fatal);
-    let current = runs.pop_if(|run| is_running && !has_failed(&&**run));
-    let failures = |run: &[Entry]| match run.iter().filter(|entry| is_fatal(entry)).count() {
-        0 => usize::from(last_words(run).is_some()),
-        count => count,
+    let runs: Vec<_> = entries.chunk_by(|one, next| one.pid == next.pid).collect();
+    let (current, ended) = match runs.split_last() {
+        Some((current, ended)) if is_running => (*current, ended),
+        _ => (&[][..], &runs[..]),
     };
-    let earlier_in_current = current.map_or(0, |run| run.iter().filter(|it| is_fatal(it)).count());
+    let failures = |run: &&[Entry]| fatal(run).count().max(last_words(run).iter().count());
+    // In a container every run has the same PID.
+    let within_current = fatal(current).count();
+    let last = (within_current > 0)
+        .then_some(current)
+        .or(ended.last().copied());
     KubeletExits {
-        recent: runs.iter().map(|run| failures(run)).sum::<usize>() + earlier_in_current,
-        last_error: runs.last().copied().or(current).and_then(last_words),
+        recent: ended.iter().map(failures).sum::<usize>() + within_current,
+        last_error: last.and_then(last_words),
     }
 }
 
-fn is_fatal(entry: &Entry) -> bool {
-    let line = entry.line;
-    (entry.is_structured && line.starts_with('F'))
-        || line.contains("\"command failed\"")
-        || line.contains(" level=fatal ")
-        || BARE.iter().any(|start| line.starts_with(start))
+/// A bare line with more entries after it only continues an ordinary error, and may quote any pod's driver.
+fn fatal<'a>(run: &'a [Entry<'a>]) -> impl DoubleEndedIterator<Item = &'a Entry<'a>> {
+    let last_structured = run.iter().rposition(|entry| entry.is_structured);
+    let is_fatal = move |(
+        index,
+        Entry {
+            line,
+            is_structured,
+            ..
+        },
+    ): &(usize, &Entry)| match is_structured {
+        true => line.starts_with('F') || line.contains("\"command failed\""),
+        false if line.starts_with("time=") => line.contains(" level=fatal "),
+        false => Some(*index) > last_structured && BARE.iter().any(|it| line.starts_with(it)),
+    };
+    run.iter()
+        .enumerate()
+        .filter(is_fatal)
+        .map(|(_, entry)| entry)
 }
 
 /// Some parts of the kubelet log an ordinary error and exit. One that names a pod is a coincidence.
@@ -41,7 +56,7 @@ fn last_words(run: &[Entry]) -> Option<String> {
             && !entry.line.contains(" pod")
     };
     let last = run.iter().rfind(|entry| entry.is_structured);
-    let entry = (run.iter().rfind(|it| is_fatal(it))).or(last.filter(is_a_failure))?;
+    let entry = fatal(run).next_back().or(last.filter(is_a_failure))?;
     let message = match entry.line.split_once("] ") {
         Some((_, message)) if entry.is_structured => message,
         _ => entry.line,
@@ -80,5 +95,7 @@ E0102 03:00:12.1 8 kubelet.go:1] "Failed to start ContainerManager" err="no cgro
         let killed =
             format!("{started}E0102 03:00:01.1 7 a.go:1] \"Failed to sync\" pod=\"other/pod\"");
         assert_eq!(of(&killed, false), KubeletExits::default());
+        let quoted = format!("{started}Error: what a driver has printed\n{started}");
+        assert_eq!(of(&quoted, false), KubeletExits::default());
     }
 }
