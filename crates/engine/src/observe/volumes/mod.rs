@@ -70,7 +70,7 @@ impl Volumes {
         states: &PodStates,
         reader: &Reader,
     ) {
-        // Only then does the snapshot have every pod.
+        // Only then does the snapshot have every pod, which it takes to judge a raw device.
         let is_whole = scope.pods == Selection::Node;
         self.note(snapshot, is_whole, states);
         if !is_whole {
@@ -121,7 +121,7 @@ impl Volumes {
             if seen.is_used {
                 disk.unused_since = None;
                 disk.forget_search();
-            } else if is_whole {
+            } else if is_whole || !seen.is_raw {
                 disk.unused_since.get_or_insert(snapshot.now);
             }
             if let (None, Some(name)) = (&disk.claim, seen.name)
