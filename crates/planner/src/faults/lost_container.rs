@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::{Fault, chain, kill};
 use crate::model::{
-    Cause, Descendant, Finding, GraceExpired, Pod, Process, Snapshot, StopErrorKind, Task,
+    Cause, Dead, Descendant, Finding, GraceExpired, Pod, Process, Snapshot, StopErrorKind, Task,
     TaskState, Traced,
 };
 
@@ -42,7 +42,8 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Option<Finding> {
 
 /// Such a process keeps the container's output open, and runc looks for it only in the container's cgroup.
 fn outlived(traced: Traced) -> Option<String> {
-    let task = chain::unrecorded(traced.pod)?;
+    let task =
+        chain::unrecorded(traced.pod).filter(|task| Dead::check(traced.pod, task).is_some())?;
     let is_left = |it: &&Descendant| it.task.is_none() && !it.process.is_past_a_kill();
     let left = traced.own.descendants.iter().find(is_left)?;
     Some(format!(

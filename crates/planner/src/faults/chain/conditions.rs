@@ -4,8 +4,8 @@ use super::Chain;
 use crate::faults::advice::{self, Advice};
 use crate::faults::diagnosis::Stage;
 use crate::model::{
-    ApiPresence, Cause, ContainerImage, Dead, Pod, Snapshot, Task, TaskState, Traced, Unwritable,
-    UnwritableDisk, printable,
+    ApiPresence, Cause, ContainerImage, Dead, InitProcess, Pod, Snapshot, Task, TaskState, Traced,
+    Unwritable, UnwritableDisk, printable,
 };
 
 /// One failure may be followed by a good start.
@@ -38,10 +38,13 @@ pub fn kubelet_down(snapshot: &Snapshot) -> Option<Chain<'static>> {
     Some(chain(step, Cause::KubeletDown, advice))
 }
 
-/// A task that is dead, and that the runtime still lists as running.
+/// A task that has ended, and that the runtime still lists as running. It is no proof that allows a repair.
 pub fn unrecorded(pod: &Pod) -> Option<&Task> {
     let mut running = pod.tasks.iter().filter(|it| it.state == TaskState::Running);
-    running.rfind(|task| Dead::check(pod, task).is_some())
+    // The runtime deletes a task's bundle, and with it the PID file, before it records the exit.
+    let has_no_bundle =
+        |task: &Task| task.rootfs.is_none() && task.init.get() == Some(&InitProcess::Invisible);
+    running.rfind(|task| Dead::check(pod, task).is_some() || has_no_bundle(task))
 }
 
 /// A disk can be full for days beside a pod that is stuck for another reason, so it takes a sign that a write failed.

@@ -143,6 +143,9 @@ fn a_full_disk_is_blamed_only_with_a_sign_that_a_write_failed() {
     };
     assert_eq!(cause(running()), Cause::StillRunning);
     assert_eq!(cause(with_a_dead_container()), Cause::FullDisk);
+    let mut seen_too_late = running();
+    seen_too_late.pod().tasks[1].init = Known::Is(InitProcess::Invisible);
+    assert_eq!(cause(seen_too_late), Cause::FullDisk);
     let mut stopping = Node::new();
     stopping.pod().tasks[0].stop.asked = Some(ago(20));
     assert_eq!(cause(stopping), Cause::FullDisk);
@@ -291,7 +294,10 @@ fn and_what_has_outlived_a_container_that_the_runtime_still_lists() {
         node.own().descendants.push(Descendant::default());
         node
     };
-    let guards: [(_, Change); 2] = [
+    let guards: [(_, Change); 3] = [
+        ("its end is only inferred", |node| {
+            node.pod().tasks[1].init = Known::Is(InitProcess::Invisible)
+        }),
         ("it is the sandbox's", |node| {
             node.own().descendants[0].task = Some("sandbox-a".into())
         }),
