@@ -6,8 +6,9 @@ metadata:
 spec:
   version: v@VERSION@
   homepage: "@HOMEPAGE@"
-  shortDescription: Explain why a pod is stuck in Terminating
+  shortDescription: Explain what is stuck in Terminating
   description: |
-    Asks cri-janitor's agent on a pod's node what blocks the pod, who holds it,
-    and whether a force delete is safe. The cluster needs cri-janitor's Helm chart.
+    Follows a stuck pod, claim, volume or namespace to its root cause, and says
+    what is safe to do. It needs only the right to read. With cri-janitor on the
+    nodes it also names the process that holds a disk, and can free a pod.
   platforms:

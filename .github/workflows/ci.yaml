@@ -117,6 +117,9 @@ jobs:
         with:
           persist-credentials: false
       - run: rustup target add ${{ matrix.target }}
+      # Its TLS library has parts in C.
+      - if: runner.os == 'Linux'
+        run: sudo apt-get update && sudo apt-get install -y musl-tools
       - run: cargo build --locked --release --package kubectl-janitor --target ${{ matrix.target }}
       - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         with:

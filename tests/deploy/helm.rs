@@ -203,7 +203,10 @@ impl Release<'_> {
         eventually("the runtime's error is shown", || {
             explain().stdout.contains("failed to find plugin")
         });
-        explain().assert_fails(3, "n2, the agent is in repair mode");
+        let in_the_agent = format!("{} explain held --exec", *PLUGIN);
+        self.control
+            .attempt(&in_the_agent)
+            .assert_fails(3, "n2, the agent is in repair mode");
         self.control.wait_for(
             "kubectl get events --field-selector source=cri-janitor | grep 'failed to find plugin'",
         );
@@ -211,7 +214,7 @@ impl Release<'_> {
             self.control
                 .attempt(&format!("{} status", *PLUGIN))
                 .stdout
-                .contains("n2: 1 pod is stuck: default/held")
+                .contains("default/held")
         });
         second.sh("mv /opt/cni/host-local /opt/cni/bin/");
         self.control
@@ -237,7 +240,7 @@ impl Release<'_> {
         }
         self.await_agents();
         assert_has(
-            &self.control.sh(&format!("{} status n3", *PLUGIN)),
+            &self.control.sh(&format!("{} status n3 --exec", *PLUGIN)),
             "the proxy is in repair mode",
         );
     }

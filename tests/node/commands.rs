@@ -95,8 +95,7 @@ pub fn status_lists_a_stuck_pod_on_its_node_and_for_the_cluster(name: &str) {
     });
     // A workstation has no runtime and no kubelet.
     let from_afar = "status --all-nodes --runtime-endpoint /missing --kubelet-root /missing";
-    let has_the_janitors_diagnosis =
-        |entry: &Value| entry["detail"].to_string().contains("Mend its controller");
+    let has_the_janitors_diagnosis = |entry: &Value| entry["stage"] == "removing-from-api";
     assert_eq!(
         await_entry(from_afar, "pods", |entry| is_named(entry)
             && has_the_janitors_diagnosis(entry))["node"],

@@ -16,6 +16,7 @@ mod gate;
 mod guards;
 mod helpers;
 mod injection;
+mod laptop;
 mod layouts;
 mod leftovers;
 mod matrix;
@@ -84,6 +85,9 @@ fn triggered(suite: Suite) -> Suite {
 
 /// The longest suites come first, so that the last node does not run alone.
 fn main() -> ExitCode {
+    if laptop::is_the_plugin() {
+        return kubectl_janitor::main();
+    }
     let repair = |name| Suite::new(name, || serve_kubelet("repair"));
     let force = |name| Suite::new(name, || serve_kubelet("force"));
     let old_kubelet = |name, node| {
@@ -178,6 +182,9 @@ fn main() -> ExitCode {
                 leftovers::mount_table_doubles,
                 leftovers::list_reply_nears_its_limit,
             ]),
+        laptop::with_the_agent(),
+        laptop::with_the_proxy(),
+        laptop::with_neither(),
         repair("layouts").in_turn(scenarios![
             layouts::a_pods_volumes_on_a_mount_of_their_own,
             layouts::pods_on_a_tmpfs,

@@ -97,13 +97,7 @@ pub async fn run(mut command: Command) -> Result<ExitCode> {
             all_nodes: true,
             context,
             common,
-        } => {
-            all_nodes::run(
-                super::cluster_client(common.node.kubeconfig, context).await?,
-                common.output,
-            )
-            .await
-        }
+        } => all_nodes::run(common.node.kubeconfig, context, common.output).await,
         Command::Status { common, .. } => status::run(&common).await,
         Command::Explain {
             pod,

@@ -9,13 +9,14 @@ use super::views::{FindingView, NodeView, PodView, abridged};
 use super::{Common, as_served};
 use crate::cli::output::{BAD, BOLD, GOOD, WARN, count, exit_code, styled, table};
 use engine::janitor::{Command, Plan};
+use planner::faults::diagnosis::stuck_since;
 use planner::model::{Finding, STUCK_AFTER};
 
 #[derive(Serialize)]
 struct Report {
     #[serde(flatten)]
     node: NodeView,
-    /// The deleted pods that are past their grace period.
+    /// The deleted pods that are past their grace period, and the force-deleted ones that still run or have a disk.
     pods: Vec<PodView>,
     /// Everything else that was found.
     leftovers: Vec<FindingView>,
@@ -27,7 +28,7 @@ pub async fn run(common: &Common) -> Result<ExitCode> {
     let overdue: Vec<_> = snapshot
         .pods
         .iter()
-        .filter(|pod| pod.overdue(snapshot.now).is_some())
+        .filter(|pod| pod.overdue(snapshot.now).is_some() || stuck_since(&snapshot, pod).is_some())
         .collect();
     let is_of =
         |finding: &Finding, pod: &planner::model::Pod| finding.pod.as_ref() == Some(&pod.id);
@@ -66,7 +67,7 @@ fn text(report: &Report) -> String {
             .map_or_else(|| "-".into(), |cause| cause.to_string());
         vec![
             pod.id.to_string(),
-            pod.overdue().unwrap_or_default(),
+            pod.overdue().unwrap_or_else(|| "-".into()),
             cause,
             pod.stage.description().into(),
         ]

@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::cli::output::{BAD, BOLD, FAINT, WARN, age, count, styled};
 use engine::config::Settings;
 use engine::store::{AgentStatus, ProxyStatus};
-use planner::faults::diagnosis::{Stage, first_cause};
+use planner::faults::diagnosis::{Stage, first_cause, stuck_since};
 use planner::model::{
     Cause, Finding, Holder, Mode, NodePath, Pod, PodRef, Repair, Snapshot, Verdict,
 };
@@ -203,7 +203,7 @@ impl PodView {
         Self {
             id: pod.id.clone(),
             stage: Stage::of(snapshot, pod),
-            stuck: pod.is_stuck(snapshot.now),
+            stuck: stuck_since(snapshot, pod).is_some(),
             overdue_seconds: pod.overdue(snapshot.now).map(|overdue| overdue.as_secs()),
             cause: first_cause(findings.iter().copied()),
             findings: findings.into_iter().map(Into::into).collect(),

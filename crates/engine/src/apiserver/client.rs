@@ -1,6 +1,6 @@
-//! Clients of the API server: the node's, which no credential plugin can block, and an operator's.
+//! The node's client of the API server, which no credential plugin can block.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -140,28 +140,4 @@ impl Renewing {
         *current = Some((credential.clone(), client.clone()));
         Ok(client)
     }
-}
-
-/// An operator's own access to the cluster, found as kubectl finds it. Its plugin may ask for a password, so it runs
-/// on the terminal and takes its time.
-pub async fn operator_client(
-    kubeconfig: Option<PathBuf>,
-    context: Option<String>,
-) -> Result<Client> {
-    let options = KubeConfigOptions {
-        context,
-        ..KubeConfigOptions::default()
-    };
-    let usual = async { route::load(Kubeconfig::read()?, &options).await };
-    let mut config = match kubeconfig {
-        Some(file) => route::load(Kubeconfig::read_from(file)?, &options).await?,
-        None if options.context.is_some() => usual.await?,
-        None => (usual
-            .await
-            .or_else(|error| Config::incluster().map_err(|_| error)))
-        .context("no cluster is known; pass --kubeconfig")?,
-    };
-    // No command makes a watch, and none may hang on a connection that died.
-    config.read_timeout = Some(Duration::from_secs(60));
-    route::client(config)
 }

@@ -3,15 +3,14 @@
 //! It reads kubeconfig files and runs their credential plugins. It needs nothing of a node.
 
 pub mod client;
-mod errors;
-pub mod lenient;
 pub mod plugin;
-pub mod route;
 
 use k8s_openapi::api::core::v1::{Node, NodeCondition};
 
-pub use client::{kube_client, operator_client};
-pub use errors::{brief, is_conflict, is_refusal, unless_gone};
+pub use client::kube_client;
+pub use cluster::client::{
+    brief, is_conflict, is_refusal, lenient, operator_client, route, unless_gone,
+};
 
 pub fn condition<'a>(node: &'a Node, kind: &str) -> Option<&'a NodeCondition> {
     node.status

@@ -6,6 +6,7 @@ mod command;
 mod controller;
 mod engine;
 mod executor;
+mod free;
 mod handoff;
 mod heartbeat;
 mod kubelet_starts;
@@ -30,12 +31,13 @@ use crate::kernel::Workers;
 use crate::observe::{Caller, Observer};
 use crate::parking::Parking;
 use crate::queue::WorkQueue;
-use crate::report::{Metrics, Recorder, Reporter, condition};
+use crate::report::{Metrics, Recorder, Reporter, condition, publisher};
 pub use command::{Command, Progress};
 use controller::Controller;
 use engine::Engine;
 pub use engine::Plan;
 use executor::Executor;
+use free::Freeing;
 use heartbeat::Heartbeat;
 use kubelet_starts::Bypass;
 pub use kubelet_starts::{KubeletStarts, next_settings};
@@ -211,10 +213,27 @@ impl Parts {
             self.metrics.clone(),
         );
         let status = Arc::new(status);
+        let report = watch::Sender::default();
+        let diagnoses = publisher::keep(
+            self.observer.cluster().link(),
+            status.diagnosed.subscribe(),
+            &report,
+        );
+        let freeing = Freeing {
+            settings: self.settings.clone(),
+            observer: self.observer.clone(),
+            policy: self.policy.clone(),
+            recorder: self.recorder.clone(),
+            reporter: self.reporter.clone(),
+            queue: self.queue.clone(),
+            report: report.clone(),
+        };
+        let freeing = Arc::new(freeing).run(status.diagnosed.subscribe());
         let condition = condition::keep(
             self.settings.node_name.clone(),
             self.observer.cluster().link(),
             status.condition.subscribe(),
+            report.subscribe(),
         );
         let bypass = Bypass {
             settings: self.settings.clone(),
@@ -250,6 +269,8 @@ impl Parts {
             self.gate_owner().run(),
             bypass.report_for_ever(),
             condition,
+            diagnoses,
+            freeing,
             heartbeat.run(),
             triggers::run(&self.queue, &self.observer, &self.policy),
             Arc::new(controller).run(),

@@ -9,6 +9,7 @@ use tokio::time::Instant;
 
 use crate::observe::Observer;
 use crate::report::condition::State;
+use crate::report::publisher::Diagnosed;
 use crate::report::{Metrics, Reporter};
 
 /// A runtime that restarts is no reason to change the node's condition.
@@ -22,6 +23,8 @@ pub struct NodeStatus {
     /// None until the janitor has something true to say.
     #[new(default)]
     pub condition: watch::Sender<Option<State>>,
+    #[new(default)]
+    pub diagnosed: watch::Sender<Vec<Arc<Diagnosed>>>,
     #[new(default)]
     coverage: Mutex<Coverage>,
 }
@@ -71,7 +74,7 @@ impl NodeStatus {
     pub fn publish(&self) {
         let stuck = self.observer.states().stuck_pods();
         let ages = stuck.iter().map(|pod| {
-            let age = pod.deadline.and_then(|deadline| deadline.elapsed().ok());
+            let age = pod.deadline.elapsed();
             (pod.cause.into(), age.unwrap_or_default())
         });
         self.metrics.set_stuck_pods(ages);
@@ -80,6 +83,10 @@ impl NodeStatus {
         let has_api = self.observer.cluster().error().is_none();
         self.metrics.api_server_reachable.set(i64::from(has_api));
         if has_api && matches!(*self.coverage.lock(), Coverage::Whole) {
+            let diagnosed = Vec::from_iter(stuck.iter().map(|pod| pod.diagnosed.clone()));
+            if *self.diagnosed.borrow() != diagnosed {
+                self.diagnosed.send_replace(diagnosed);
+            }
             let pods = stuck.into_iter().map(|pod| (pod.id, pod.cause));
             self.set_condition(State::Stuck(pods.collect()));
         }

@@ -38,6 +38,8 @@ impl Inspector<'_> {
                 pod.is_terminating() || pod.tasks.iter().any(|task| task.dead_since.is_some());
             needs_inspection_from(snapshot, pod).is_some_and(|from| from <= snapshot.now)
                 || matches!(scope.pods, Selection::Pod(_))
+                // Its diagnosis must say whether a force delete is safe, even if only a finalizer is left.
+                || pod.is_stuck(snapshot.now)
                 || (scope.depth == Depth::Thorough && is_ending)
         };
         let troubled: Vec<_> = (0..snapshot.pods.len())

@@ -1,16 +1,18 @@
-//! The node condition `TeardownStuck`. It is derived from each reconcile, so it is true again after any restart.
+//! The node condition `TeardownStuck`, and the annotation with the node's report. Both are derived from each reconcile,
+//! so they are true again after any restart.
 
 use std::time::Duration;
 
+use cluster::published::{NODE_ANNOTATION, NODE_CONDITION, NodeReport};
 use k8s_openapi::api::core::v1::{Node, NodeCondition};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::Patch;
+use serde_json::json;
 use tokio::sync::watch;
 
 use super::Link;
 use planner::model::{Cause, PodRef};
 
-pub const CONDITION: &str = "TeardownStuck";
 const HEARTBEAT: Duration = Duration::from_secs(5 * 60);
 /// Between two writes.
 const PAUSE: Duration = Duration::from_secs(2);
@@ -24,15 +26,25 @@ pub enum State {
 }
 
 /// Writes each new state. Until the first reconcile there is none, and the condition stays as it was.
-pub async fn keep(node_name: String, mut link: Link, mut state: watch::Receiver<Option<State>>) {
+pub async fn keep(
+    node_name: String,
+    mut link: Link,
+    mut state: watch::Receiver<Option<State>>,
+    mut report: watch::Receiver<NodeReport>,
+) {
     loop {
         let Some(client) = super::client(&mut link).await else {
             return;
         };
         let current = state.borrow_and_update().clone();
+        let current_report = report.borrow_and_update().clone();
         let written = match &current {
             Some(current) => {
-                tokio::time::timeout(super::API_TIME, write(client, &node_name, current)).await
+                tokio::time::timeout(
+                    super::API_TIME,
+                    write(client, &node_name, current, &current_report),
+                )
+                .await
             }
             None => Ok(Ok(())),
         };
@@ -44,31 +56,54 @@ pub async fn keep(node_name: String, mut link: Link, mut state: watch::Receiver<
         if current.is_some() {
             tokio::time::sleep(PAUSE).await;
         }
-        if let Ok(Err(_)) = tokio::time::timeout(wait, state.changed()).await {
+        let changed = async {
+            tokio::select! {
+                changed = state.changed() => changed,
+                changed = report.changed() => changed,
+            }
+        };
+        if let Ok(Err(_)) = tokio::time::timeout(wait, changed).await {
             return;
         }
     }
 }
 
-async fn write(client: kube::Client, node_name: &str, state: &State) -> kube::Result<()> {
+async fn write(
+    client: kube::Client,
+    node_name: &str,
+    state: &State,
+    report: &NodeReport,
+) -> kube::Result<()> {
     let nodes = kube::Api::<Node>::all(client);
     let condition = build(
         state,
-        crate::apiserver::condition(&nodes.get(node_name).await?, CONDITION),
+        crate::apiserver::condition(&nodes.get(node_name).await?, NODE_CONDITION),
     );
-    // A strategic merge touches only this entry of the list.
-    let patch = Patch::Strategic(serde_json::json!({"status": {"conditions": [condition]}}));
-    nodes
-        .patch_status(node_name, &Default::default(), &patch)
-        .await
-        .map(drop)
+    let patch = async |annotation: Option<String>| {
+        // A strategic merge touches only this entry of the list.
+        let patch = json!({"metadata": {"annotations": {NODE_ANNOTATION: annotation}}, "status": {"conditions": [condition]}});
+        nodes
+            .patch_status(node_name, &Default::default(), &Patch::Strategic(patch))
+            .await
+            .map(drop)
+    };
+    let annotation = (*report != NodeReport::default()).then(|| json!(report).to_string());
+    match patch(annotation.clone()).await {
+        // A policy on annotations must not cost the node its condition.
+        Err(error) if annotation.is_some() && crate::apiserver::is_refusal(&error) => {
+            patch(None).await
+        }
+        written => written,
+    }
 }
 
 /// For a node that nothing looks after any more.
 pub async fn remove(kubeconfig: &std::path::Path, node_name: &str) -> anyhow::Result<()> {
     let nodes = kube::Api::<Node>::all(crate::apiserver::kube_client(kubeconfig).await?);
-    let patch =
-        serde_json::json!({"status": {"conditions": [{"type": CONDITION, "$patch": "delete"}]}});
+    let patch = json!({
+        "metadata": {"annotations": {NODE_ANNOTATION: null}},
+        "status": {"conditions": [{"type": NODE_CONDITION, "$patch": "delete"}]},
+    });
     nodes
         .patch_status(node_name, &Default::default(), &Patch::Strategic(patch))
         .await?;
@@ -104,7 +139,7 @@ fn build(state: &State, before: Option<&NodeCondition>) -> NodeCondition {
         .filter(|before| before.status == status)
         .and_then(|before| before.last_transition_time.clone());
     NodeCondition {
-        type_: CONDITION.into(),
+        type_: NODE_CONDITION.into(),
         status: status.into(),
         reason: Some(reason.into()),
         message: Some(message),

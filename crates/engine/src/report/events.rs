@@ -7,11 +7,11 @@ use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use tokio::sync::{Mutex, Semaphore};
 
-use super::Link;
+use super::{Link, shortened};
 use planner::model::{Cause, PodRef};
 
-pub const COMPONENT: &str = "cri-janitor";
-pub const CAUSE_ANNOTATION: &str = "cri-janitor/cause";
+const COMPONENT: &str = "cri-janitor";
+const CAUSE_ANNOTATION: &str = "cri-janitor/cause";
 const QUEUE: usize = 256;
 const LONGEST_MESSAGE: usize = 1024;
 const TRIES: u32 = 3;
@@ -31,6 +31,7 @@ pub enum Reason {
     ProxyBypassed,
     SweepsFailing,
     JanitorMissing,
+    FreeRequested,
 }
 
 #[derive(Clone)]
@@ -135,7 +136,7 @@ fn build(node_name: &str, event: &Event) -> core::Event {
             ..Default::default()
         },
         type_: Some(
-            if event.reason == Reason::Repaired {
+            if matches!(event.reason, Reason::Repaired | Reason::FreeRequested) {
                 "Normal"
             } else {
                 "Warning"
@@ -143,7 +144,7 @@ fn build(node_name: &str, event: &Event) -> core::Event {
             .into(),
         ),
         reason: Some(format!("{:?}", event.reason)),
-        message: Some(shortened(&event.message)),
+        message: Some(shortened(&event.message, LONGEST_MESSAGE)),
         source: Some(core::EventSource {
             component: Some(COMPONENT.into()),
             host: Some(node_name.into()),
@@ -154,39 +155,5 @@ fn build(node_name: &str, event: &Event) -> core::Event {
         last_timestamp: Some(Time(now)),
         count: Some(1),
         ..Default::default()
-    }
-}
-
-/// The middle goes, since the end names the holder and says what to do.
-fn shortened(message: &str) -> String {
-    if message.len() <= LONGEST_MESSAGE {
-        return message.into();
-    }
-    let keep = (LONGEST_MESSAGE - " … ".len()) / 2;
-    let head = (0..=keep)
-        .rev()
-        .find_map(|end| message.get(..end))
-        .unwrap_or_default();
-    let tail = (message.len() - keep..)
-        .find_map(|start| message.get(start..))
-        .unwrap_or_default();
-    format!("{head} … {tail}")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_long_message_keeps_its_start_and_its_advice() {
-        let message = shortened(&format!(
-            "The mount at /{} is busy. Stop PID 7.",
-            "é".repeat(3000)
-        ));
-        assert!(
-            message.len() <= LONGEST_MESSAGE
-                && message.starts_with("The mount")
-                && message.ends_with("Stop PID 7.")
-        );
     }
 }

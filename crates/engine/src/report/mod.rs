@@ -2,10 +2,13 @@
 //! to the API server and the action log, and touches no pod.
 
 pub mod condition;
+pub mod diagnosis;
 mod events;
 mod health;
 pub mod metrics;
+pub mod publisher;
 mod recorder;
+mod text;
 mod throttle;
 
 use std::path::Path;
@@ -16,12 +19,12 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use crate::observe::Caller;
-pub use events::{CAUSE_ANNOTATION, COMPONENT};
 use events::{Event, Reason};
 pub use health::{Guard, Health};
 pub use metrics::Metrics;
-use planner::model::{Finding, Outcome, Pod, PodRef, Verdict, printable};
+use planner::model::{Finding, Mode, Outcome, Pod, PodRef, Verdict, printable};
 pub use recorder::{Attempt, PodRepairs, Recorder, any_done};
+pub use text::shortened;
 use throttle::Throttle;
 
 /// A slow API server is no reason to drop a report.
@@ -183,6 +186,20 @@ impl Reporter {
         self.send(Reason::RepairsPaused, &EventTarget::of(None), None, &text);
     }
 
+    /// On the node, since the pod is about to go and its tenant need not learn who is on call.
+    pub fn free_requested(&self, pod: &PodRef, user: &str, mode: Mode) {
+        let text = format!(
+            "`kubectl janitor free` asks for its repairs in {mode} mode, in the name of {user}."
+        );
+        tracing::info!(reason = "FreeRequested", pod = %pod, uid = printable(&pod.uid), user, "{}", naming(Some(pod), &text));
+        self.events.push(Event {
+            pod: None,
+            reason: Reason::FreeRequested,
+            cause: None,
+            message: naming(Some(pod), &text),
+        });
+    }
+
     pub fn relay_only(&self, why: &str) {
         tracing::error!(reason = "RelayOnly", "{why}");
         self.send(Reason::RelayOnly, &EventTarget::of(None), None, why);
@@ -222,13 +239,24 @@ impl Reporter {
     fn send(&self, reason: Reason, target: &EventTarget, finding: Option<&Finding>, text: &str) {
         let about = finding.and_then(|finding| finding.pod.as_ref());
         let cause = finding.map(|finding| finding.cause);
+        let mut holders = finding.iter().flat_map(|finding| &finding.holders);
+        let names_another_tenant = holders.any(|holder| {
+            let both = holder.pod.as_ref().zip(about);
+            both.is_some_and(|(its, own)| its.namespace != own.namespace)
+        });
         let on_pod = target.pod.clone().map(|pod| Event {
             pod: Some(pod),
             reason,
             cause,
-            message: text.into(),
+            message: match names_another_tenant {
+                true => format!(
+                    "{}. The node's event has the rest.",
+                    diagnosis::OF_ANOTHER_TENANT
+                ),
+                false => text.into(),
+            },
         });
-        let on_node = target.node.then(|| Event {
+        let on_node = (target.node || names_another_tenant).then(|| Event {
             pod: None,
             reason,
             cause,

@@ -1,16 +1,19 @@
 //! Sums one pod up for `status` and `explain`: the stage of its teardown, its first cause, and whether a force delete
 //! would do harm.
 
+use std::time::SystemTime;
+
 use serde::Serialize;
 
-use super::first_few;
+use super::{first_few, force_deleted};
 use crate::model::{
     Action, ApiPresence, Cause, Finding, Finished, GraceExpired, Inspected, Known, Mode, Mount,
     Origin, Pod, Snapshot, TaskState, Verdict, exposures,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Stage {
     NotTerminating,
     StillStarting,
@@ -118,6 +121,13 @@ impl ForceDelete {
     }
 }
 
+/// One of the pod's that another node could mount too.
+pub(super) fn is_a_disk(snapshot: &Snapshot, pod: &Pod, mount: &Mount) -> bool {
+    pod.relative(&mount.point).is_some()
+        && !mount.is_virtual()
+        && !snapshot.is_host_filesystem(mount)
+}
+
 pub(super) fn harm(snapshot: &Snapshot, pod: &Pod) -> Option<String> {
     let exposed = exposures(&snapshot.mounts, &snapshot.layout, Some(&pod.id.uid));
     let on_host = snapshot
@@ -130,11 +140,7 @@ pub(super) fn harm(snapshot: &Snapshot, pod: &Pod) -> Option<String> {
             .flat_map(Inspected::copies)
             .map(|(_, copy)| copy),
     ))
-    .find(|mount| {
-        pod.relative(&mount.point).is_some()
-            && !mount.is_virtual()
-            && !snapshot.is_host_filesystem(mount)
-    });
+    .find(|mount| is_a_disk(snapshot, pod, mount));
     let is_over = Finished::check(snapshot, pod).is_some();
     Some(if !pod.processes().is_empty() {
         format!(
@@ -222,11 +228,8 @@ pub fn first_cause<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> Optio
     findings.into_iter().map(|finding| finding.cause).min()
 }
 
-/// What blocks the pod first, if it is deleted and still there well past its grace period.
-pub fn stuck_cause(snapshot: &Snapshot, pod: &Pod, findings: &[Finding]) -> Option<Cause> {
-    let own = findings
-        .iter()
-        .filter(|finding| finding.pod.as_ref() == Some(&pod.id));
-    pod.is_stuck(snapshot.now)
-        .then(|| first_cause(own).unwrap_or(Cause::KubeletPending))
+/// The end of its grace period, if it is still there well past that: in the API, or after a force delete on the node.
+pub fn stuck_since(snapshot: &Snapshot, pod: &Pod) -> Option<SystemTime> {
+    let listed = pod.deadline().filter(|_| pod.is_stuck(snapshot.now));
+    listed.or_else(|| force_deleted::stuck_since(snapshot, pod))
 }

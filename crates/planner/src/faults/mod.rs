@@ -11,6 +11,7 @@ mod dra;
 mod driver;
 pub mod exposed;
 mod flags;
+pub mod force_deleted;
 mod frozen;
 mod growth;
 mod hook;
@@ -217,7 +218,7 @@ impl Fault {
 }
 
 /// The first three, since an event holds only a kilobyte.
-fn first_few<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+pub fn first_few<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     let mut items = items.into_iter();
     let first = items
         .by_ref()

@@ -157,14 +157,20 @@ impl Finding {
 
     /// What happens next, or what the operator should do. No full stop follows a command, since it would be copied too.
     pub fn next_step(&self) -> String {
-        let step = match &self.remedy {
+        let advice = self.advice();
+        match (self.command(), self.action()) {
+            (None, _) => format!("{advice}."),
+            (Some(command), None) => format!("{advice}: {command}"),
+            (Some(sweep), Some(_)) => format!("{advice}, run on the node: {sweep}"),
+        }
+    }
+
+    /// The next step, up to its command.
+    pub fn advice(&self) -> String {
+        match &self.remedy {
             Remedy::Manual { advice, .. } => advice.clone(),
             Remedy::Act { action, .. } => self.step_towards(action),
-        };
-        self.command().map_or_else(
-            || format!("{step}."),
-            |command| format!("{step}: {command}"),
-        )
+        }
     }
 
     fn step_towards(&self, action: &Action) -> String {
@@ -192,9 +198,9 @@ impl Finding {
             (Verdict::Waiting, true) => format!("If that lasts, cri-janitor will {what}"),
             (_, true) => format!("cri-janitor will {what}"),
             (Verdict::Waiting, false) => {
-                format!("That may still end by itself. If not, to {what}, run on the node")
+                format!("That may still end by itself. If not, to {what}")
             }
-            (_, false) => format!("To {what}, run on the node"),
+            (_, false) => format!("To {what}"),
         }
     }
 }

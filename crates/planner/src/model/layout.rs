@@ -1,7 +1,6 @@
 //! The kubelet's folders, and the janitor's own beside them.
 
 use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -116,7 +115,9 @@ impl PathKind {
                 _ if is_scratch_plugin(plugin) => Self::InScratch,
                 [mount] if plugin == CSI && *mount == "mount" => Self::DriverVolume,
                 [] if plugin == CSI => Self::Other,
-                [] if plugin.as_bytes().starts_with(b"kubernetes.io~") => Self::KubeletVolume,
+                [] if plugin.as_encoded_bytes().starts_with(b"kubernetes.io~") => {
+                    Self::KubeletVolume
+                }
                 [] => Self::DriverVolume,
                 _ => Self::InPersistent,
             },
@@ -205,7 +206,7 @@ impl Parked {
                 .filter(|uid| is_plain_name(uid))?,
             time: time.parse().ok()?,
             kind: kind.parse().ok()?,
-            origin: OsStr::from_bytes(&unescape(&origin.join("/"))).into(),
+            origin: NodePath::from_printable(&origin.join("/")),
         };
         let stays_inside = parked
             .origin

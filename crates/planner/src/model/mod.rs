@@ -35,6 +35,6 @@ pub use policy::{Actor, Labels, Mode, PodRules, PodSelector, Policy, Repair};
 pub use runtime::Runtime;
 pub use snapshot::*;
 pub use task::*;
-pub use text::{NodePath, fingerprint, is_plain_word, printable};
+pub use text::{NodePath, fingerprint, is_plain_word, printable, steers_a_terminal};
 pub use timing::*;
 pub use waits::*;

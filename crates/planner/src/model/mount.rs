@@ -1,7 +1,6 @@
 //! A mount namespace's table, as a tree.
 
 use std::collections::{HashMap, HashSet};
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -183,7 +182,7 @@ impl MountTable {
     }
 
     pub fn at(&self, point: &Path) -> impl Iterator<Item = &Mount> + use<'_> {
-        let point = point.as_os_str().as_bytes().to_vec();
+        let point = point.as_os_str().as_encoded_bytes().to_vec();
         self.starting_at(&point)
             .take_while(move |mount| mount.point.bytes() == point)
     }
@@ -198,7 +197,7 @@ impl MountTable {
 
     /// The mounts at or below `dir`, sorted by path.
     pub fn within(&self, dir: &Path) -> impl Iterator<Item = &Mount> + use<'_> {
-        let prefix = [dir.as_os_str().as_bytes(), b"/"].concat();
+        let prefix = [dir.as_os_str().as_encoded_bytes(), b"/"].concat();
         self.at(dir).chain(
             self.starting_at(&prefix)
                 .take_while(move |mount| mount.point.bytes().starts_with(&prefix)),
@@ -233,7 +232,7 @@ impl MountTable {
         point: &Path,
     ) -> impl Iterator<Item = &Mount> + use<'_> {
         let id = parent.id;
-        let point = point.as_os_str().as_bytes().to_vec();
+        let point = point.as_os_str().as_encoded_bytes().to_vec();
         let start = self.by_parent.partition_point(|index| {
             let mount = &self.mounts[*index];
             (mount.parent, mount.point.bytes()) < (id, &point)

@@ -1,9 +1,7 @@
 //! Names and paths come from pods, so they are escaped before they reach a log, an event or a terminal.
 
-use std::ffi::OsString;
 use std::fmt::{self, Write};
 use std::hash::Hasher;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -18,9 +16,7 @@ pub fn printable(bytes: impl AsRef<[u8]>) -> String {
     };
     for chunk in bytes.as_ref().utf8_chunks() {
         for c in chunk.valid().chars() {
-            if c.is_control()
-                || matches!(c, '\\' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-            {
+            if c == '\\' || steers_a_terminal(c) {
                 escape(&mut text, c.encode_utf8(&mut [0; 4]).as_bytes());
             } else {
                 text.push(c);
@@ -29,6 +25,11 @@ pub fn printable(bytes: impl AsRef<[u8]>) -> String {
         escape(&mut text, chunk.invalid());
     }
     text
+}
+
+/// A control character, a line separator or a direction override.
+pub fn steers_a_terminal(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// Operators paste the commands that they are shown, so those never hold a character that a shell would read.
@@ -61,6 +62,18 @@ pub fn unescape(text: &str) -> Vec<u8> {
 pub struct NodePath(PathBuf);
 
 impl NodePath {
+    #[cfg(unix)]
+    pub fn from_printable(text: &str) -> Self {
+        use std::os::unix::ffi::OsStringExt;
+        std::ffi::OsString::from_vec(unescape(text)).into()
+    }
+
+    /// The kubectl plugin also builds for Windows, whose paths are not bytes.
+    #[cfg(not(unix))]
+    pub fn from_printable(text: &str) -> Self {
+        String::from_utf8_lossy(&unescape(text)).into_owned().into()
+    }
+
     pub fn join(&self, tail: impl AsRef<Path>) -> Self {
         let tail = tail.as_ref();
         if tail.as_os_str().is_empty() {
@@ -71,7 +84,7 @@ impl NodePath {
     }
 
     pub fn bytes(&self) -> &[u8] {
-        self.0.as_os_str().as_bytes()
+        self.0.as_os_str().as_encoded_bytes()
     }
 
     pub fn has_component(&self, name: &str) -> bool {
@@ -105,7 +118,7 @@ impl Serialize for NodePath {
 
 impl<'de> Deserialize<'de> for NodePath {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        Ok(OsString::from_vec(unescape(&String::deserialize(from)?)).into())
+        Ok(Self::from_printable(&String::deserialize(from)?))
     }
 }
 

@@ -1,12 +1,14 @@
 //! What each pod's last reconcile found.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use rustix::process::{Pid, test_kill_process};
 
 use super::PodStates;
-use planner::faults::diagnosis::{Need, Stage, stuck_cause};
+use crate::report::publisher::Diagnosed;
+use planner::faults::diagnosis::{Need, Stage, first_cause, stuck_since};
 use planner::model::{Cause, Finding, FindingKey, Pod, PodRef, Snapshot, Task, Verdict};
 
 #[derive(Clone)]
@@ -15,7 +17,8 @@ pub struct StuckPod {
     pub cause: Cause,
     pub need: Need,
     /// The end of its grace period.
-    pub deadline: Option<SystemTime>,
+    pub deadline: SystemTime,
+    pub diagnosed: Arc<Diagnosed>,
 }
 
 pub(super) struct LastReconcile {
@@ -46,11 +49,12 @@ impl PodStates {
         let unchanged_since = last
             .filter(|last| last.stage == stage && last.findings == found)
             .map_or(now, |last| last.unchanged_since);
-        let stuck = stuck_cause(snapshot, pod, findings).map(|cause| StuckPod {
+        let stuck = stuck_since(snapshot, pod).map(|deadline| StuckPod {
             id: pod.id.clone(),
-            cause,
+            cause: first_cause(findings).unwrap_or(Cause::KubeletPending),
             need: Need::of(pod, findings),
-            deadline: pod.deadline(),
+            deadline,
+            diagnosed: Diagnosed::new(snapshot, pod, findings, deadline).into(),
         });
         // A slow resync can end after a later reconcile of this pod. A time in the future shows a clock that was set back.
         if !last.is_some_and(|last| now < last.at && last.at <= SystemTime::now()) {
