@@ -31,6 +31,21 @@ data:
   config.toml: |
     mode = "repair"
 ---
+# Source: cri-janitor/templates/plugin-rbac.yaml
+# A request to free a pod is an entry in one of these two. Nodes look for them in kube-system, which no tenant can create.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: cri-janitor-free
+  namespace: kube-system
+---
+# Source: cri-janitor/templates/plugin-rbac.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: cri-janitor-free-force
+  namespace: kube-system
+---
 # Source: cri-janitor/templates/agent.yaml
 # For all else the agent uses its kubelet's credentials, which reach only its own node.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -43,6 +58,38 @@ rules:
     resources: [events]
     verbs: [list]
 ---
+# Source: cri-janitor/templates/plugin-rbac.yaml
+# The roles for `kubectl janitor`, which the chart binds to no user. Without Helm, `kubectl apply` takes this file as it is.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: cri-janitor-reader
+rules:
+  - apiGroups: [""]
+    resources: [pods, nodes, namespaces, persistentvolumeclaims, persistentvolumes]
+    verbs: [get, list, watch]
+  - apiGroups: [storage.k8s.io]
+    resources: [volumeattachments]
+    verbs: [list]
+  # One that does not answer holds every namespace.
+  - apiGroups: [apiregistration.k8s.io]
+    resources: [apiservices]
+    verbs: [list]
+  # What can refuse a kubelet's delete, and whether a webhook is up.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources:
+      - validatingwebhookconfigurations
+      - mutatingwebhookconfigurations
+      - validatingadmissionpolicies
+      - validatingadmissionpolicybindings
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [get]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list]
+---
 # Source: cri-janitor/templates/agent.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -51,6 +98,55 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: cri-janitor-agent}
 subjects:
   - {kind: ServiceAccount, name: agent, namespace: cri-janitor}
+---
+# Source: cri-janitor/templates/plugin-rbac.yaml
+# `kubectl janitor free`, for any pod of the cluster. It also needs cri-janitor-reader.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: cri-janitor-free
+  namespace: kube-system
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [cri-janitor-free]
+    verbs: [get, patch]
+---
+# Source: cri-janitor/templates/plugin-rbac.yaml
+# The same, and `free --force`.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: cri-janitor-free-force
+  namespace: kube-system
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [cri-janitor-free, cri-janitor-free-force]
+    verbs: [get, patch]
+---
+# Source: cri-janitor/templates/plugin-rbac.yaml
+# The agent and the proxy read the requests with their kubelet's credentials.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: cri-janitor-free-requests
+  namespace: kube-system
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [cri-janitor-free, cri-janitor-free-force]
+    verbs: [list, watch]
+---
+# Source: cri-janitor/templates/plugin-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: cri-janitor-free-requests
+  namespace: kube-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: cri-janitor-free-requests}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}
 ---
 # Source: cri-janitor/templates/agent.yaml
 apiVersion: apps/v1
