@@ -47,7 +47,9 @@ pub async fn run(session: &Session, arguments: &arguments::Free) -> Result<ExitC
     );
     let before = chain::explain(api, kubectl, &target).await?;
     // Beside its replacement, a force-deleted pod of that name is meant.
-    let is_meant = |pod: &&Explanation| pod.kind == "pod" && pod.name == target.name && pod.stuck;
+    let is_meant = |pod: &&Explanation| {
+        pod.kind == "pod" && [&pod.name, &pod.uid].contains(&&target.name) && pod.stuck
+    };
     let pod = before.object.all().into_iter().find(is_meant).cloned();
     let pod = pod.with_context(|| {
         format!(

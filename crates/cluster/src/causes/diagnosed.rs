@@ -120,6 +120,13 @@ pub fn unlisted_pods(node: &Node, kubectl: &Kubectl, now: Timestamp) -> Vec<Expl
             age_of(diagnosis, Some(node), now),
             kubectl,
         );
+        if pod.findings.is_empty() {
+            let finding = Finding::new(
+                "kubelet-pending",
+                "The kubelet has not finished with the pod",
+            );
+            pod.add([finding.advise("Wait for that. If it lasts, the node finds the cause")]);
+        }
         pod
     };
     let reported = node.report.iter().flat_map(|report| &report.pods);

@@ -1,6 +1,6 @@
 //! Draws the chain as a tree.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use super::Report;
@@ -12,7 +12,7 @@ const SHOWN: usize = 10;
 
 impl Report {
     pub fn text(&self) -> String {
-        let mut parts = vec![lines(&self.object).join("\n")];
+        let mut parts = vec![lines(&self.object, &mut HashSet::new()).join("\n")];
         parts.extend(unknown_text(&self.unknown));
         parts.push(self.summary());
         parts.join("\n\n")
@@ -49,19 +49,25 @@ impl Report {
     }
 }
 
-fn lines(object: &Explanation) -> Vec<String> {
+/// `told` has the findings that were shown already, such as a dead node's above its pods.
+fn lines<'a>(object: &'a Explanation, told: &mut HashSet<[&'a str; 2]>) -> Vec<String> {
     let namespace = object.namespace.iter().map(|it| format!(" in {it}"));
     let node = object.node.iter().map(|it| format!(" on node {it}"));
     let title = styled(BOLD, format!("{}/{}", object.kind, object.name));
     let mut body = pod_lines(object);
     for finding in &object.findings {
-        body.push(styled(BAD, &finding.cause));
+        let cause = styled(BAD, &finding.cause);
+        if !told.insert([&finding.detail, &finding.next_step]) {
+            body.push(format!("{cause}, as above"));
+            continue;
+        }
+        body.push(cause);
         body.extend(finding.lines().iter().map(|line| format!("  {line}")));
     }
     let mut below = Vec::from_iter(&object.blocked_by);
     below.sort_by_key(|it| it.all().iter().all(|it| it.findings.is_empty()));
     for child in below.iter().take(SHOWN) {
-        let mut lines = lines(child).into_iter();
+        let mut lines = lines(child, told).into_iter();
         body.extend(lines.next().map(|first| format!("└ {first}")));
         body.extend(lines.map(|line| format!("  {line}")));
     }
