@@ -153,7 +153,11 @@ impl Session {
             match explain().await {
                 Ok(next) => report = next,
                 Err(error) if error.is::<chain::NotFound>() => {
-                    eprintln!("{}/{} is gone.", target.kind.word(), target.name);
+                    eprintln!(
+                        "{}/{} is gone from the API.",
+                        target.kind.word(),
+                        target.name
+                    );
                     return Ok(ExitCode::SUCCESS);
                 }
                 Err(error) => report.unknown = vec![format!("this may be out of date: {error:#}")],

@@ -99,8 +99,20 @@ pub fn never_scheduled(name: &str) {
         3,
         &["never scheduled", "safe: it was never scheduled"],
     );
+    let mut watch = Command::new("kubectl-janitor");
+    watch.args([
+        "explain",
+        name,
+        "--watch",
+        "--kubeconfig",
+        &READER.kubeconfig(),
+    ]);
+    let mut watch = watch.stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(watch.stdout.take().unwrap()).lines();
+    assert!(lines.any(|line| line.unwrap().contains("Root cause: finalizer")));
     follow(&cause);
     await_gone(&pod.path());
+    assert!(watch.wait().unwrap().success());
 }
 
 /// Three in turn: one on an object that is left, one in the namespace's spec, and one in its metadata.
@@ -208,27 +220,53 @@ pub fn multi_attach(name: &str) {
     }
 }
 
-pub fn webhook_that_is_down(name: &str) {
-    let pod = Spec::secret(name)
-        .set("/metadata", json!({"labels": {"hook": name}}))
-        .start();
-    let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["pods/status"]});
-    let configuration = json!({"metadata": {"name": name}, "webhooks": [{
+/// Puts a webhook that is down over one pod. `probe` is a kubectl verb with flags that it would have to approve.
+fn add_dead_webhook(pod: &Pod, rule: Value, probe: &str) {
+    let name = &pod.name;
+    api::patch(
+        &pod.path(),
+        &json!({"metadata": {"labels": {"hook": name}}}),
+    );
+    let mut configuration = json!({"metadata": {"name": name}, "webhooks": [{
         "name": "check.example.com", "admissionReviewVersions": ["v1"], "sideEffects": "None", "rules": [rule],
         "objectSelector": {"matchLabels": {"hook": name}},
         "clientConfig": {"service": {"namespace": "default", "name": "missing"}},
     }]});
+    configuration["webhooks"][0]["rules"][0]["apiGroups"] = json!([""]);
+    configuration["webhooks"][0]["rules"][0]["apiVersions"] = json!(["v1"]);
     api::create(
         "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations",
         &configuration,
     );
-    let try_it = format!(
-        r#"kubectl patch pod {name} --subresource status -p '{{"status":{{"message":"x"}}}}' 2>&1 || :"#
-    );
+    let probe = format!("kubectl {probe} pod {name} --dry-run=server 2>&1 || :");
     until("the webhook is called", || {
-        sh(&try_it).contains("failed calling webhook")
+        sh(&probe).contains("failed calling webhook")
     });
+}
+
+pub fn webhook_refuses_the_last_status(name: &str) {
+    let pod = Spec::secret(name).start();
+    let rule = json!({"operations": ["UPDATE"], "resources": ["pods/status"]});
+    add_dead_webhook(
+        &pod,
+        rule,
+        r#"patch --subresource status -p '{"status":{"message":"x"}}'"#,
+    );
     pod.delete();
+    follow(&READER.await_root_cause(name, "api-refusal", "default/missing has no ready endpoint"));
+    pod.await_gone();
+}
+
+pub fn webhook_refuses_the_last_delete(name: &str) {
+    let mut pod = busy_secret(name);
+    pod.delete();
+    add_dead_webhook(
+        &pod,
+        json!({"operations": ["DELETE"], "resources": ["pods"]}),
+        "delete",
+    );
+    pod.lift_fault();
+    until("the kubelet is done", || !pod.volume.exists());
     follow(&READER.await_root_cause(name, "api-refusal", "default/missing has no ready endpoint"));
     pod.await_gone();
 }

@@ -76,7 +76,8 @@ pub fn with_neither() -> Suite {
             api_only::deleted_node,
             api_only::never_scheduled,
             api_only::multi_attach,
-            api_only::webhook_that_is_down,
+            api_only::webhook_refuses_the_last_status,
+            api_only::webhook_refuses_the_last_delete,
             api_only::no_diagnosis_leads_to_the_node,
         ])
         .in_turn(scenarios![api_only::dead_api_service])
