@@ -263,7 +263,7 @@ pub fn webhook_refuses_the_last_delete(name: &str) {
     add_dead_webhook(
         &pod,
         json!({"operations": ["DELETE"], "resources": ["pods"]}),
-        "delete",
+        "delete --force --grace-period 0",
     );
     pod.lift_fault();
     until("the kubelet is done", || !pod.volume.exists());

@@ -39,7 +39,10 @@ impl Chain<'_> {
             "NamespaceDeletionContentFailure",
             "NamespaceDeletionGroupVersionParsingFailure",
         ] {
-            namespace.add(object.true_condition(kind).map(|failure| {
+            let failure = object
+                .true_condition(kind)
+                .filter(|it| !is_only_about_pods(it.text("/message")));
+            namespace.add(failure.map(|failure| {
                 Finding::new("content-not-deleted", failure.text("/message"))
                     .advise("Mend what that names, and kube-controller-manager tries again")
             }));
@@ -168,6 +171,12 @@ impl Chain<'_> {
                 self.kubectl.explain("namespace", namespace),
             )
     }
+}
+
+/// The controller calls it a failure when a pod outstays its grace period. That pod has the cause.
+fn is_only_about_pods(failure: &str) -> bool {
+    failure.contains(" 1 remaining: unexpected items still remain")
+        && failure.ends_with("Resource=pods")
 }
 
 /// From "Some resources are remaining: pods. has 1 resource instances, widgets.example.com has 2 resource instances".
