@@ -5,6 +5,7 @@ mod arbitrary;
 mod data;
 mod drivers;
 mod evidence;
+mod force_deleted;
 mod forcing;
 mod leftovers;
 mod messages;
