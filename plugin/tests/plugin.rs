@@ -56,6 +56,10 @@ fn run(arguments: &str, answers: Vec<(&'static str, Answer)>) -> (i32, String) {
     });
     std::fs::write(&kubeconfig, config.to_string()).unwrap();
     let mut plugin = Command::new(env!("CARGO_BIN_EXE_kubectl-janitor"));
+    // Its kubectl only prints what it is asked.
+    let programs = tempfile::tempdir().unwrap();
+    std::os::unix::fs::symlink("/bin/echo", programs.path().join("kubectl")).unwrap();
+    plugin.env("PATH", programs.path());
     let done = plugin
         .args(arguments.split(' '))
         .env("KUBECONFIG", kubeconfig.path())
@@ -210,6 +214,58 @@ fn odd_pods_hide_no_stuck_pod() {
         code == 3 && said.contains("1 pod is stuck") && said.contains("never-scheduled"),
         "{said}"
     );
+}
+
+#[test]
+fn a_namespace_that_fails_only_on_its_pod_has_that_pods_cause() {
+    let on_pods = "unexpected items still remain in namespace: default for gvr: /v1, Resource=pods";
+    for (failure, is_a_cause) in [
+        (format!("1 remaining: {on_pods}"), false),
+        (format!("2 remaining: denied, {on_pods}"), true),
+    ] {
+        let message = format!("Failed to delete all resource types, {failure}");
+        let namespace = json!({
+            "metadata": {"name": "default", "deletionTimestamp": minutes_ago(30)},
+            "spec": {"finalizers": ["kubernetes"]},
+            "status": {"conditions": [{"type": "NamespaceDeletionContentFailure", "status": "True", "message": message}]},
+        });
+        let answers = vec![
+            ("/api/v1/namespaces/default", Answer::Object(namespace)),
+            (
+                "/api/v1/namespaces/default/pods",
+                list(json!([diagnosed_pod(minutes_ago(1), "kill 7")])),
+            ),
+            (NODE, Answer::Object(node("True", "True", minutes_ago(1)))),
+        ];
+        let (_, said) = run("explain ns/default", answers);
+        assert!(
+            said.contains("Root cause: of-a-later-release, at pod/p"),
+            "{said}"
+        );
+        assert_eq!(said.contains("content-not-deleted"), is_a_cause, "{said}");
+    }
+}
+
+#[test]
+fn what_only_the_node_has_is_asked_in_its_agents_pod() {
+    for (arguments, command) in [
+        ("status n --exec -o json", "status --output=json"),
+        ("explain p --bundle", "explain u --bundle=- --output=text"),
+        ("explain gone --node n", "explain gone --output=text"),
+        ("explain gone --node n -n a", "explain a/gone --output=text"),
+        ("log n --pod p", "log --tail=50 --pod=p --output=text"),
+    ] {
+        let answers = vec![
+            (
+                "/api/v1/namespaces/cri-janitor/pods",
+                list(json!([{"metadata": {"name": "agent"}}])),
+            ),
+            (POD, Answer::Object(diagnosed_pod(minutes_ago(1), "kill 7"))),
+        ];
+        let expected =
+            format!("exec --namespace cri-janitor agent -- /usr/bin/cri-janitor {command}\n");
+        assert_eq!(run(arguments, answers), (0, expected));
+    }
 }
 
 #[test]
