@@ -91,7 +91,11 @@ pub fn held_disk_from_its_namespace_down(name: &str) {
 
     follow(&cause);
     await_gone(&format!("/api/v1/namespaces/{name}"));
-    await_gone(&format!("/api/v1/persistentvolumes/{name}"));
+    // The controller that binds and releases volumes does not run here.
+    let volume = format!("/api/v1/persistentvolumes/{name}");
+    let released = json!({"status": {"phase": "Released"}});
+    api::patch(&format!("{volume}/status"), &released);
+    await_gone(&volume);
 }
 
 pub fn force_deleted_pod_stays_until_its_disk_is_let_go(name: &str) {
