@@ -38,7 +38,7 @@ pub use runtime::Runtime;
 pub use snapshot::*;
 pub use stranded::*;
 pub use task::*;
-pub use text::{NodePath, fingerprint, is_plain_word, printable};
+pub use text::{NodePath, fingerprint, is_plain_word, printable, steers_a_terminal};
 pub use timing::*;
 pub use trace::*;
 pub use waits::*;

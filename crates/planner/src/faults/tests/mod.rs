@@ -6,6 +6,7 @@ mod chains;
 mod data;
 mod drivers;
 mod evidence;
+mod force_deleted;
 mod forcing;
 mod leftovers;
 mod messages;
