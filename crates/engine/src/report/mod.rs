@@ -194,6 +194,7 @@ impl Reporter {
         tracing::info!(reason = "FreeRequested", pod = %pod, uid = printable(&pod.uid), user, "{}", naming(Some(pod), &text));
         self.events.push(Event {
             pod: None,
+            claim: None,
             reason: Reason::FreeRequested,
             cause: None,
             message: naming(Some(pod), &text),
