@@ -87,10 +87,10 @@ pub fn kubelet_and_runtime_share_a_mount_namespace(name: &str) {
     const INSIDE: &str = "nsenter --mount=/run/kubens/mnt";
     node::stop("kubelet");
     node::stop("containerd");
-    sh(&format!(
+    sh(
         "mount --mkdir -t tmpfs --make-private tmpfs /run/kubens; touch /run/kubens/mnt
-         taskset -c 0 unshare --mount=/run/kubens/mnt --propagation slave mount --make-rshared /"
-    ));
+        taskset -c 0 unshare --mount=/run/kubens/mnt --propagation slave mount --make-rshared /",
+    );
     for program in ["kubelet", "containerd"] {
         wrap(program, &format!(r#"exec {INSIDE} $REAL "$@""#));
     }

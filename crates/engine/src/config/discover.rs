@@ -4,7 +4,7 @@
 use std::path::{Path, PathBuf};
 
 use super::{Settings, installed};
-use crate::kubelet::{Kubelet, Source, host_name, k3s, same_socket};
+use crate::kubelet::{EndpointSource, Kubelet, host_name, k3s, same_socket};
 
 /// Each runtime's socket, with its program. Docker comes first, since it brings a containerd of its own.
 const RUNTIMES: [(&str, &str); 6] = [
@@ -68,7 +68,7 @@ impl Discovery {
             .0
             .endpoint()
             .ok()
-            .filter(|(socket, source)| *source != Source::Default && !is_proxy(socket));
+            .filter(|(socket, source)| *source != EndpointSource::Default && !is_proxy(socket));
         named
             .map(|(socket, _)| socket)
             .or(recorded.runtime_endpoint)

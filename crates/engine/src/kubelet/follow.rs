@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-use super::{Kubelet, Source, same_socket};
+use super::{EndpointSource, Kubelet, same_socket};
 use crate::kernel::{blocking, process};
 use planner::model::Process;
 
@@ -33,8 +33,8 @@ impl Start {
     fn find() -> Option<Self> {
         let kubelet = Kubelet::find().ok()??;
         let process = process::stat(kubelet.pid.cast_signed()).ok()??.process;
-        let is_current = |source: &Source| {
-            let is_a_real_flag = *source == Source::Flag && kubelet.k3s_files.is_empty();
+        let is_current = |source: &EndpointSource| {
+            let is_a_real_flag = *source == EndpointSource::Flag && kubelet.k3s_files.is_empty();
             is_a_real_flag
                 || kubelet
                     .is_older_than_its_files()

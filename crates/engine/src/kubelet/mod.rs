@@ -44,7 +44,7 @@ pub struct Kubelet {
 
 /// What decides the kubelet's endpoint. A flag beats a drop-in, which beats the config file.
 #[derive(Debug, PartialEq, derive_more::Display)]
-pub enum Source {
+pub enum EndpointSource {
     #[display("its command line")]
     Flag,
     #[display("{}", _0.display())]
@@ -160,19 +160,19 @@ impl Kubelet {
     }
 
     /// The socket that its flags and files name, and which of them does.
-    pub fn endpoint(&self) -> Result<(PathBuf, Source)> {
+    pub fn endpoint(&self) -> Result<(PathBuf, EndpointSource)> {
         if let Some(endpoint) = self.flag(ENDPOINT_FLAG) {
-            return Ok((socket_of(endpoint), Source::Flag));
+            return Ok((socket_of(endpoint), EndpointSource::Flag));
         }
         for file in self.config_files()?.into_iter().rev() {
             let text = files::read_text(self.own_view(&file))?.unwrap_or_default();
             if let Some(endpoint) =
                 endpoint_in(&text).with_context(|| format!("cannot parse {}", file.display()))?
             {
-                return Ok((socket_of(&endpoint), Source::File(file)));
+                return Ok((socket_of(&endpoint), EndpointSource::File(file)));
             }
         }
-        Ok((socket_of(DEFAULT_ENDPOINT), Source::Default))
+        Ok((socket_of(DEFAULT_ENDPOINT), EndpointSource::Default))
     }
 
     /// In the order in which they are merged.
@@ -336,21 +336,24 @@ mod tests {
         fs::write(folder.path().join("z.conf"), "maxPods: 5").unwrap();
 
         let mut command = "kubelet".to_owned();
-        assert_eq!(kubelet(&command).endpoint().unwrap().1, Source::Default);
+        assert_eq!(
+            kubelet(&command).endpoint().unwrap().1,
+            EndpointSource::Default
+        );
         command += &format!(" --config {}", config.display());
         assert_eq!(
             kubelet(&command).endpoint().unwrap(),
-            ("/config".into(), Source::File(config))
+            ("/config".into(), EndpointSource::File(config))
         );
         command += &format!(" --config-dir={}", folder.path().display());
         assert_eq!(
             kubelet(&command).endpoint().unwrap(),
-            ("/drop-in".into(), Source::File(drop_in))
+            ("/drop-in".into(), EndpointSource::File(drop_in))
         );
         command += " --container-runtime-endpoint=/first --container_runtime_endpoint unix:///last";
         assert_eq!(
             kubelet(&command).endpoint().unwrap(),
-            ("/last".into(), Source::Flag)
+            ("/last".into(), EndpointSource::Flag)
         );
     }
 

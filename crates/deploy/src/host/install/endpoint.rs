@@ -7,7 +7,8 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::unit;
 use engine::kubelet::{
-    ENDPOINT_FLAG, ENDPOINT_KEY, Kubelet, Source, endpoint_in, endpoint_of, same_socket, socket_of,
+    ENDPOINT_FLAG, ENDPOINT_KEY, EndpointSource, Kubelet, endpoint_in, endpoint_of, same_socket,
+    socket_of,
 };
 use engine::store::files;
 use engine::store::install::Edit;
@@ -61,7 +62,7 @@ pub fn to_proxy(kubelet: Option<&Kubelet>, unit: Option<&str>, listen: &Path) ->
             .then(|| INSTANCE_CONFIG.into()),
     );
     let edits = match source {
-        Source::Default => add_endpoint(kubelet, &paths, &endpoint)?,
+        EndpointSource::Default => add_endpoint(kubelet, &paths, &endpoint)?,
         _ => edit_files(&paths, |_, text| replace_all(text, |_| true, &endpoint))?,
     };
     ensure!(

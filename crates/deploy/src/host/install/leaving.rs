@@ -12,7 +12,7 @@ use super::unit;
 use crate::host::systemctl;
 use engine::kernel::list_folder;
 use engine::kubelet::{
-    ENDPOINT_FLAG, Kubelet, Source, drop_ins, endpoint_of, same_socket, socket_of,
+    ENDPOINT_FLAG, EndpointSource, Kubelet, drop_ins, endpoint_of, same_socket, socket_of,
 };
 use engine::store::files;
 use engine::store::install::Edit;
@@ -36,7 +36,7 @@ pub fn check(edits: &[Edit], made: &[Edit], listen: &Path) -> Result<bool> {
         let (socket, source) = kubelet.endpoint().context(unknown)?;
         let uses_it = same_socket(&socket, listen);
         // It read its files when it started, and they may have said something else then.
-        let is_a_real_flag = source == Source::Flag && kubelet.k3s_files.is_empty();
+        let is_a_real_flag = source == EndpointSource::Flag && kubelet.k3s_files.is_empty();
         may_use_it =
             uses_it || !is_a_real_flag && kubelet.is_older_than_its_files().context(unknown)?;
         if uses_it && is_a_real_flag && !is_own_flag(kubelet, edits, made) {
