@@ -124,8 +124,14 @@ impl<'a> OtherTenants<'a> {
             .iter()
             .flat_map(|it| &it.namespaces)
             .map(|it| (&it.pod, it.process.pid));
+        let waiters = snapshot
+            .trace
+            .get()
+            .into_iter()
+            .flat_map(|trace| trace.processes.values())
+            .map(|it| (&it.pod, it.process.pid));
         let mut words = Vec::new();
-        for (owner, pid) in holders.chain(namespaces) {
+        for (owner, pid) in holders.chain(namespaces).chain(waiters) {
             if let Some(other) = owner.as_ref().filter(is_other) {
                 words.extend([format!("PID {pid} ("), other.to_string()]);
             }
