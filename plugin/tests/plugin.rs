@@ -165,7 +165,7 @@ fn status_exits_with_0_only_if_all_is_known() {
     };
     assert_eq!(run("status", vec![nodes("False", 4)]).0, 0);
     let mut garbled = node("True", "False", minutes_ago(0));
-    garbled["metadata"]["annotations"] = json!({"cri-janitor/report": "{"});
+    garbled["metadata"]["annotations"] = json!({"cri-janitor/diagnoses": "{"});
     for (answer, words) in [
         (nodes("False", 20), "has not reported for 20m"),
         (nodes("Unknown", 0), "cannot tell what is stuck: x [2J"),

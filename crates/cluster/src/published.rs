@@ -18,7 +18,7 @@ pub const NODE_CONDITION: &str = "TeardownStuck";
 /// Its message is a [`Diagnosis`].
 pub const POD_CONDITION: &str = "cri-janitor/TeardownStuck";
 /// Its value is a [`NodeReport`].
-pub const NODE_ANNOTATION: &str = "cri-janitor/report";
+pub const NODE_ANNOTATION: &str = "cri-janitor/diagnoses";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

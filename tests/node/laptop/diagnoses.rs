@@ -127,7 +127,7 @@ pub fn force_deleted_pod_stays_until_its_disk_is_let_go(name: &str) {
 pub fn force_deleted_pod_that_runs_counts_across_a_restart(name: &str) {
     let is_clear = || {
         let node = api::get(api::NODE).unwrap();
-        node["metadata"]["annotations"]["cri-janitor/report"].is_null()
+        node["metadata"]["annotations"]["cri-janitor/diagnoses"].is_null()
             && api::condition(&node, "TeardownStuck")["status"] == "False"
     };
     until("the node reports nothing", is_clear);

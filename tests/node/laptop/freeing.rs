@@ -130,7 +130,7 @@ pub fn a_request_that_nobody_takes_is_withdrawn(name: &str) {
     });
     api::patch(REQUESTS, &json!({"data": data}));
     let report = || {
-        api::get(api::NODE).unwrap()["metadata"]["annotations"]["cri-janitor/report"].to_string()
+        api::get(api::NODE).unwrap()["metadata"]["annotations"]["cri-janitor/diagnoses"].to_string()
     };
     until("the old one is refused", || {
         report().contains("the request is from 2020")
