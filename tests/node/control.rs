@@ -48,6 +48,7 @@ pub fn a_lost_config_raises_nothing(name: &str) {
     pod.await_event(&["WouldRepair"], &pod.blamed);
     let config = janitor::CONFIG;
     let assert_held = |cause: &str| {
+        until("metrics are served", || http_get("/metrics").0 == 200);
         let observes = || metric(r#"mode{mode="observe"}"#) == 1.0;
         let says_so =
             |event: &api::Event| event.reason == "ConfigUnusable" && event.message.contains(cause);
