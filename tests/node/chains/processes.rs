@@ -54,13 +54,7 @@ fn with_a_plugin_that_runs(name: &str, script: &str) -> Pod {
 pub fn plugin_waits_for_a_lock(name: &str) {
     let lock = format!("/run/{name}.lock");
     let mut pod = with_a_plugin_that_runs(name, &format!("flock {lock} true"));
-    let holder = bystander(
-        &mut pod,
-        &format!("exec flock --no-fork {lock} sleep infinity"),
-    );
-    until("it has the lock", || {
-        !pod.succeeds(&format!("flock -n {lock} true"))
-    });
+    let holder = lock_holder(&mut pod, &lock);
     goes_as_advised(
         pod,
         "blocking-process",
@@ -169,4 +163,13 @@ pub fn stalled_reader(name: &str) {
     pod.holders.clear();
     pod.sh("touch /run/$NAME.end");
     pod.await_gone();
+}
+
+/// A bystander that has taken the `flock` on this file.
+pub fn lock_holder(pod: &mut Pod, lock: &str) -> Process {
+    let holder = bystander(pod, &format!("exec flock --no-fork {lock} sleep infinity"));
+    until("it has the lock", || {
+        !pod.succeeds(&format!("flock -n {lock} true"))
+    });
+    holder
 }

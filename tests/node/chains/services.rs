@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use super::processes::bystander;
+use super::processes::{bystander, lock_holder};
 use super::{goes_as_advised, stays};
 use crate::support::csi::{self, Backing};
 use crate::support::shell::{Process, sh};
@@ -68,13 +68,7 @@ pub fn runtime_is_stopped(name: &str) {
 pub fn ipam_lock_held(name: &str) {
     let mut pod = Spec::secret(name).start();
     let lock = "/var/lib/cni/networks/pods/lock";
-    let holder = bystander(
-        &mut pod,
-        &format!("exec flock --no-fork {lock} sleep infinity"),
-    );
-    until("it has the lock", || {
-        !pod.succeeds(&format!("flock -n {lock} true"))
-    });
+    let holder = lock_holder(&mut pod, lock);
     goes_as_advised(
         pod,
         "blocking-process",
