@@ -81,17 +81,13 @@ pub async fn one_by_one(client: &Client) -> Result<(Vec<PodSandbox>, Vec<Contain
             let Some(it) = reply.and_then(|reply| reply.status) else {
                 continue;
             };
-            let metadata = it.metadata;
-            let state = it.state;
-            let created_at = it.created_at;
-            let labels = it.labels;
             let container = Container {
                 id: it.id,
                 pod_sandbox_id: sandbox,
-                metadata,
-                state,
-                created_at,
-                labels,
+                metadata: it.metadata,
+                state: it.state,
+                created_at: it.created_at,
+                labels: it.labels,
                 ..<_>::default()
             };
             containers.insert(id, container);
@@ -105,22 +101,16 @@ pub async fn one_by_one(client: &Client) -> Result<(Vec<PodSandbox>, Vec<Contain
             let Some(it) = reply.and_then(|reply| reply.status) else {
                 continue;
             };
-            let metadata = it.metadata;
-            let state = it.state;
-            let created_at = it.created_at;
-            let labels = it.labels;
-            let annotations = it.annotations;
-            let runtime_handler = it.runtime_handler;
             sandboxes.insert(
                 id,
                 PodSandbox {
                     id: it.id,
-                    metadata,
-                    state,
-                    created_at,
-                    labels,
-                    annotations,
-                    runtime_handler,
+                    metadata: it.metadata,
+                    state: it.state,
+                    created_at: it.created_at,
+                    labels: it.labels,
+                    annotations: it.annotations,
+                    runtime_handler: it.runtime_handler,
                 },
             );
         }

@@ -121,21 +121,22 @@ impl Controller {
 
     async fn reconcile(self: Arc<Self>, scope: Scope) -> Result<()> {
         let (Plan { snapshot, findings }, started) = self.engine.reconcile(scope.clone()).await?;
-        let mut by_pod = HashMap::<_, Vec<_>>::new();
-        for finding in &findings {
-            let uid = finding.pod.as_ref().map(|pod| pod.uid.as_str());
-            by_pod.entry(uid).or_default().push(finding.clone());
+        let mut by_key = HashMap::<_, Vec<_>>::new();
+        for finding in findings {
+            let key = Key::pod_or_node(finding.pod.as_ref().map(|pod| pod.uid.as_str()));
+            by_key.entry(key).or_default().push(finding);
         }
         for pod in snapshot.pods.iter().filter(|pod| scope.covers(pod)) {
-            let findings = by_pod.remove(&Some(&pod.id.uid)).unwrap_or_default();
+            let key = Key::pod(&pod.id.uid);
+            let findings = by_key.remove(&key).unwrap_or_default();
             let unchanged_for = self.observer.states().record(&snapshot, pod, &findings);
             self.warn(&snapshot, Some(pod), &findings, &started);
             if let Some(at) = schedule::next_reconcile(&snapshot, pod, &findings, unchanged_for) {
-                self.requeue(Key::pod(&pod.id.uid), &snapshot, at);
+                self.requeue(key, &snapshot, at);
             }
         }
         if scope.pods == Selection::Node {
-            let findings = by_pod.remove(&None).unwrap_or_default();
+            let findings = by_key.remove(&Key::Node).unwrap_or_default();
             self.warn(&snapshot, None, &findings, &started);
             let at = schedule::next_resync(&snapshot, &findings);
             self.requeue(Key::Node, &snapshot, at);

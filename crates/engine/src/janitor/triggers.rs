@@ -1,6 +1,6 @@
 //! The events outside the janitor that put a pod in the work queue. The proxy's hooks and each repair add their own.
 //!
-//! They are only hints. If one is missed, the next resync finds the same.
+//! They are only hints. If one is missed, the pod's next reconcile or the next resync finds the same.
 
 use std::time::Duration;
 

@@ -85,7 +85,8 @@ const NODE_FAULTS: [fn(&Snapshot) -> Vec<Finding>; 5] = [
     unreadable::find_on_node,
 ];
 
-pub fn plan(snapshot: &Snapshot) -> Vec<Finding> {
+#[cfg(test)]
+fn plan(snapshot: &Snapshot) -> Vec<Finding> {
     let of_pods = snapshot.pods.iter().flat_map(|pod| plan_pod(snapshot, pod));
     of_pods.chain(plan_node(snapshot)).collect()
 }
