@@ -40,6 +40,16 @@ pub fn mount_on_a_secret(name: &str) {
     goes_with_its_files_kept(&pod);
 }
 
+/// The bind is the only way to keep a tmpfs's files past its pod.
+pub fn memory_volume_that_the_host_keeps(name: &str) {
+    let pod = Spec::memory(name).start();
+    pod.sh("mount --mkdir --bind $VOLUME $DISK; echo kept >$DISK/file");
+    pod.delete();
+    pod.await_event(&["TeardownBlocked"], &["to keep its files"]);
+    assert_eq!(pod.sh("cat $DISK/file; umount $DISK"), "kept");
+    pod.await_gone();
+}
+
 /// The kubelet tears both down at once, and the first to be parked takes the other along.
 pub fn mounts_on_two_empty_dirs(name: &str) {
     let mut pod = Spec::empty_dir(name)

@@ -6,6 +6,7 @@ use nix::errno::Errno;
 use nix::libc;
 use nix::sys::signal::Signal;
 
+use crate::drills::corrupt::memory_volume_doubles;
 use crate::drills::empty_dirs::bind_in_emptydir;
 use crate::guards::keeps_its_files;
 use crate::relaying::pod_starts_and_goes;
@@ -74,6 +75,22 @@ pub fn it_guards_between_two_agents(name: &str) {
         "only the new agent's gate is left",
         || matches!(gates()[..], [only] if !old.contains(&only)),
     );
+}
+
+/// The pod starts and ends unseen by any agent.
+pub fn it_tells_the_next_agent_whose_tmpfs_the_host_has(name: &str) {
+    janitor::end_agent(Signal::SIGKILL);
+    let pod = memory_volume_doubles(name);
+    pod.delete();
+    until("the kubelet is done", || {
+        pod.object().is_none() && !pod.dir.exists()
+    });
+    assert!(node::is_mounted(&pod.disk.join("sub")));
+    janitor::run_agent();
+    pod.await_gone();
+    until("its record is gone", || {
+        fs::read_dir("/run/cri-janitor/host-binds").unwrap().count() == 0
+    });
 }
 
 pub fn it_warns_when_no_agent_follows(_: &str) {

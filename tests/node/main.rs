@@ -66,6 +66,7 @@ fn guarded(suite: Suite) -> Suite {
         deletes::hosts_tmpfs_under_another,
         deletes::pod_that_never_had_a_sandbox,
         deletes::evicted_pod,
+        deletes::memory_volume_that_the_host_keeps,
         helpers::recorded_path_is_there_or_missing,
     ]);
     as_on_a_stock_node(suite).in_turn(scenarios![
@@ -262,7 +263,10 @@ fn main() -> ExitCode {
         Suite::new("agent_drills", run_agent)
             .slow()
             .together(agent::judged(drills::all().collect()))
-            .in_turn(scenarios![gate::it_warns_when_no_agent_follows]),
+            .in_turn(scenarios![
+                gate::it_tells_the_next_agent_whose_tmpfs_the_host_has,
+                gate::it_warns_when_no_agent_follows
+            ]),
         Suite::new("agent", run_agent)
             .together(agent::judged(named(&agent::ONE_OF_EACH_KIND)))
             .in_turn(scenarios![

@@ -55,7 +55,9 @@ pub fn cause_of(drill: &str) -> &'static str {
         }
         "busy_image_volume" | "mount_in_image_volume" => "busy-image-volume",
         "empty_plugin_file" => "corrupt-cni-cache",
-        "empty_dir_doubles" | "memory_volume_doubles" => "propagated-mount",
+        "empty_dir_doubles" | "memory_volume_doubles" | "secret_is_bound_once" => {
+            "propagated-mount"
+        }
         _ => panic!("add the cause of {drill} here"),
     }
 }
@@ -80,7 +82,7 @@ fn observe(drill: Drill, name: &str) {
         until("the pod goes", || {
             pod.object().is_none() && !pod.dir.exists()
         });
-    } else if drill.name == "memory_volume_doubles" {
+    } else if ["memory_volume_doubles", "secret_is_bound_once"].contains(&drill.name) {
         // The kubelet gets rid of this pod, but not of the copies.
         pod.await_event(&["WouldRepair"], &pod.blamed);
         assert!(node::is_mounted(&pod.disk.join("sub")), "the copies went");

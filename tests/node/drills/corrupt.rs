@@ -12,7 +12,8 @@ use crate::support::{failing, node};
 
 pub const ALL: &[Drill] = drills! {
     Repaired: volume_answers_eio, volume_answers_eacces, volume_answers_ehostdown, busy_image_volume,
-        mount_in_image_volume, empty_plugin_file, empty_dir_doubles, memory_volume_doubles;
+        mount_in_image_volume, empty_plugin_file, empty_dir_doubles, memory_volume_doubles,
+        secret_is_bound_once;
 };
 
 fn failing_volume(name: &str, errno: Errno) -> Pod {
@@ -63,25 +64,26 @@ fn empty_plugin_file(name: &str) -> Pod {
 }
 
 /// The volume is mounted inside a Bidirectional hostPath, so each container's start doubles its copies on the host.
-fn doubling(name: &str, spec: Spec) -> Pod {
+fn in_a_host_path(name: &str, spec: Spec, containers: &[&str]) -> Pod {
     crate::support::spec::make_disk(name);
     let mount =
         |name, path| json!({"name": name, "mountPath": path, "mountPropagation": "Bidirectional"});
-    let container = |name| {
+    let container = |name: &&str| {
         let mounts = [mount("host", "/host"), mount("v", "/host/sub")];
         json!({"name": name, "image": IMAGE, "volumeMounts": mounts, "securityContext": {"privileged": true}})
     };
     let host = json!({"name": "host", "hostPath": {"path": format!("{}/{name}", node::DISKS)}});
     let volumes = json!([spec.manifest["spec"]["volumes"][0], host]);
+    let containers = Vec::from_iter(containers.iter().map(container));
     let mut pod = spec
         .set(
             "/spec",
-            json!({"volumes": volumes, "containers": [container("a"), container("b")]}),
+            json!({"volumes": volumes, "containers": containers}),
         )
         .start();
     assert!(
-        node::mounts_with(&format!("{name}/sub ")).len() > 1,
-        "nothing doubles"
+        node::mounts_with(&format!("{name}/sub ")).len() >= containers.len(),
+        "nothing propagates"
     );
     pod.may_leave("copies on the host", |pod| {
         !pod.disk.join("sub/precious").exists()
@@ -91,9 +93,13 @@ fn doubling(name: &str, spec: Spec) -> Pod {
 }
 
 fn empty_dir_doubles(name: &str) -> Pod {
-    doubling(name, Spec::empty_dir(name))
+    in_a_host_path(name, Spec::empty_dir(name), &["a", "b"])
 }
 
-fn memory_volume_doubles(name: &str) -> Pod {
-    doubling(name, Spec::memory(name))
+pub fn memory_volume_doubles(name: &str) -> Pod {
+    in_a_host_path(name, Spec::memory(name), &["a", "b"])
+}
+
+fn secret_is_bound_once(name: &str) -> Pod {
+    in_a_host_path(name, Spec::secret(name), &["a"])
 }

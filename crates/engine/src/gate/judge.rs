@@ -10,18 +10,23 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::binds::BindRecorder;
 use super::{GateConfig, Message, aside};
 use crate::kernel::fanotify::{Answer, Event, Listener, Mark};
 use crate::kernel::{Dir, mountinfo, process};
 use crate::parking;
 use crate::store::{ActionLog, dirs, markers};
-use planner::model::{Exposure, Layout, NodePath, Outcome, exposures, is_scratch_plugin};
+use planner::model::{
+    EMPTY_DIR, Exposure, Layout, NodePath, Outcome, exposures, is_scratch_plugin,
+};
 
 /// What an event is about. It is told from the end of the path, since the kubelet may have its root under another name.
 #[derive(Debug, PartialEq)]
 enum Opened<'a> {
     Plugin(Plugin<'a>),
     Volume(Plugin<'a>, &'a OsStr),
+    /// The folder of a pod's markers, which the kubelet opens to remove one.
+    Markers,
     /// It was parked while its open was on the way.
     Parked,
     Other,
@@ -51,6 +56,9 @@ impl<'a> Opened<'a> {
         let [.., first, second, third, fourth] = parts[..] else {
             return Self::Other;
         };
+        if third == "plugins" && fourth == EMPTY_DIR {
+            return Self::Markers;
+        }
         let as_volume = || plugin(first, second, third).map(|plugin| Self::Volume(plugin, fourth));
         plugin(second, third, fourth)
             .map(Self::Plugin)
@@ -63,6 +71,7 @@ pub struct Judge {
     pub config: Arc<GateConfig>,
     pub listener: Arc<Listener>,
     pub log: ActionLog,
+    pub binds: BindRecorder,
     pub report: Box<dyn Fn(Message) + Send + Sync>,
 }
 
@@ -102,6 +111,11 @@ impl Judge {
         let is_safe = match Opened::at(&path) {
             Opened::Plugin(plugin) => self.at_plugin(&folder(plugin)?)?,
             Opened::Volume(plugin, volume) => self.at_volume(&folder(plugin)?, volume, event)?,
+            Opened::Markers => {
+                // Without its record a bind stays, as on a stock node. That is no reason to hold the pod.
+                let _ = self.binds.record(&self.config);
+                true
+            }
             Opened::Parked => false,
             Opened::Other => true,
         };
@@ -225,7 +239,6 @@ fn open_files(descriptors: &Path) -> io::Result<Vec<PathBuf>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use planner::model::EMPTY_DIR;
 
     #[test]
     fn a_path_is_told_by_its_end() {
@@ -245,6 +258,10 @@ mod tests {
         assert_eq!(
             opened("/k/cri-janitor/parked/v1/u,1,displaced,kubernetes.io~empty-dir/v"),
             Opened::Parked
+        );
+        assert_eq!(
+            opened("/k/pods/u/plugins/kubernetes.io~empty-dir"),
+            Opened::Markers
         );
         for other in [
             "/k/pods/u/volumes",

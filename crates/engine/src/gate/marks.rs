@@ -1,4 +1,4 @@
-//! Keeps a mark on every pod's `volumes` folder and on the scratch plugins' folders in it. No container sees those.
+//! Keeps a mark on every pod's `volumes` and `plugins`, and on the scratch plugins' folders. No container sees those.
 //!
 //! Every pod is marked, and not only those with a mount in a volume, since such a mount can be made at any moment.
 
@@ -98,16 +98,18 @@ impl Marks {
     }
 }
 
-/// False if the pod has no `volumes` yet.
+/// False if the pod's folder is not complete yet.
 fn mark_pod(listener: &Listener, pod: &std::path::Path) -> io::Result<bool> {
-    let volumes = pod.join("volumes");
+    let (volumes, plugins) = (pod.join("volumes"), pod.join("plugins"));
     if !pod.is_dir() || if_present(volumes.symlink_metadata())?.is_none() {
         return Ok(false);
     }
+    let is_complete = if_present(plugins.symlink_metadata())?.is_some();
+    listener.mark(&plugins, Mark::OpensWithin)?;
     listener.mark(&volumes, Mark::OpensWithin)?;
     // That mark covers the plugins' folders, except one that is a mount of its own.
     SCRATCH_PLUGINS
         .iter()
         .try_for_each(|plugin| listener.mark(&volumes.join(plugin), Mark::Opens))?;
-    Ok(true)
+    Ok(is_complete)
 }

@@ -8,11 +8,13 @@
 //! |---|---|
 //! | `owner` | In the agent or the proxy: keeps a gate running, and reports what it says |
 //! | `process` | The gate's life, and the loop that answers the kernel |
-//! | `marks` | Keeps a mark on each pod's `volumes` |
+//! | `marks` | Keeps a mark on each pod's `volumes` and `plugins` |
 //! | `judge` | Tells a delete from any other open, and decides it |
 //! | `aside` | Takes a volume's path away while the kubelet deletes it |
+//! | `binds` | Records whose tmpfs the host has bound, before the kubelet unmounts it |
 
 mod aside;
+mod binds;
 mod judge;
 mod marks;
 mod owner;

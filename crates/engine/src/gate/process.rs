@@ -61,6 +61,7 @@ async fn guard() -> Result<()> {
         config: config.clone(),
         listener,
         log: ActionLog::new(&config.state_dir, &config.listen).by(config.owner.into()),
+        binds: Default::default(),
         report: Box::new(move |message| _ = messages.try_send(message)),
     });
     tokio::select! {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -14,6 +15,7 @@ use super::scope::{Scope, Selection};
 use super::state::PodStates;
 use crate::cri::api::{Container, PodSandbox, PodSandboxState};
 use crate::kernel::{Dir, if_present};
+use crate::store::host_binds::{self, HostBind};
 use crate::store::{self, notes::Note};
 use planner::model::{ApiPresence, Layout, Parked, STORE, is_plain_name};
 
@@ -23,6 +25,7 @@ pub struct FirstReads {
     pub notes: HashMap<String, Note>,
     pub starting: BTreeSet<String>,
     pub parked: Vec<Parked>,
+    pub host_binds: Vec<HostBind>,
     pub lists: Arc<Lists>,
     /// The pods in scope.
     pub uids: BTreeSet<String>,
@@ -32,6 +35,7 @@ impl FirstReads {
     pub async fn read(
         scope: &Scope,
         layout: &Layout,
+        run_dir: PathBuf,
         states: &PodStates,
         runtime: &RuntimeClient,
         reader: &Reader,
@@ -48,9 +52,10 @@ impl FirstReads {
                     Vec::new()
                 },
                 store::parked::list(&layout)?,
+                host_binds::list(&run_dir).unwrap_or_default(),
             ))
         });
-        let (folders, parked) = on_disk.await?;
+        let (folders, parked, host_binds) = on_disk.await?;
         let lists = runtime.lists().await?;
         let Lists {
             sandboxes,
@@ -75,6 +80,7 @@ impl FirstReads {
             }
             Selection::Node => {
                 uids.extend(folders);
+                uids.extend(host_binds.iter().map(|bind| bind.uid.clone()));
                 let listed = sandboxes
                     .iter()
                     .map(PodSandbox::uid)
@@ -94,6 +100,7 @@ impl FirstReads {
             notes,
             starting,
             parked,
+            host_binds,
             lists,
             uids,
         })

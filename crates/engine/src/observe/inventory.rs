@@ -4,16 +4,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::path::Path;
 
+use super::Caller;
 use super::first_reads::FirstReads;
 use super::kubelet::origin::Manifests;
-use super::node::{binds, cgroups, folder};
+use super::node::{block_devices, cgroups, folder, host_binds};
 use super::runtime::{orphans, tasks};
 use super::scope::{Depth, Selection};
 use super::state::PodStates;
 use crate::config::Settings;
 use crate::kernel::mountinfo;
 use crate::store::gate;
+use crate::store::host_binds::HostBind;
 use planner::model::{
     InitProcess, Known, Layout, Mount, MountTable, NodePath, Pod, Snapshot, Task, TaskState,
 };
@@ -74,10 +77,25 @@ fn add_pods(states: &PodStates, settings: &Settings, snapshot: &mut Snapshot, re
         pod.presence = presence;
         pod.opted_out = known.opted_out;
         pod.may_force = known.may_force;
+        pod.by_products = known.nested_on_host;
         pod.starting = reads.starting.contains(*uid);
         pod.finished_since = known.finished_since;
     }
-    binds::add(&snapshot.layout, &snapshot.mounts, &mut pods);
+    block_devices::add(&snapshot.layout, &snapshot.mounts, &mut pods);
+    let seen = host_binds::add(
+        &snapshot.layout,
+        &snapshot.mounts,
+        &reads.host_binds,
+        &mut pods,
+    );
+    if states.caller != Caller::Command {
+        record(
+            &settings.run_dir(),
+            &reads.host_binds,
+            &snapshot.mounts,
+            &seen,
+        );
+    }
     let mut pods: Vec<_> = pods.into_values().collect();
 
     let mut notable: Vec<_> = pods
@@ -96,6 +114,16 @@ fn add_pods(states: &PodStates, settings: &Settings, snapshot: &mut Snapshot, re
         states.add_drivers_answers(pod);
     }
     snapshot.pods = pods;
+}
+
+/// The gate records them too, but knows no pod's spec. What fails here is tried again at the next reconcile.
+fn record(run_dir: &Path, recorded: &[HostBind], mounts: &MountTable, seen: &[HostBind]) {
+    for bind in recorded.iter().filter(|bind| !bind.is_in(mounts)) {
+        let _ = bind.forget(run_dir);
+    }
+    for bind in seen.iter().filter(|bind| !recorded.contains(bind)) {
+        let _ = bind.save(run_dir);
+    }
 }
 
 /// Anything but a pod that simply runs.

@@ -30,7 +30,7 @@ use inspector::Inspector;
 use kubelet::reports::KubeletReports;
 use node::prober::Prober;
 use node::reader::Reader;
-pub use node::{inspect, trace};
+pub use node::{host_binds, inspect, trace};
 use planner::model::{HANDED_BACK, Pod, Policy, Snapshot};
 pub use runtime::client::RuntimeClient;
 use runtime::orphans::NetnsSeen;
@@ -177,8 +177,15 @@ impl Observer {
         let root = self.settings.kubelet_root.clone();
         self.states.set_rules(&policy.rules);
         let layout = self.reader.run(move || dirs::layout(&root)).await?;
-        let mut reads =
-            FirstReads::read(scope, &layout, &self.states, &self.runtime, &self.reader).await?;
+        let mut reads = FirstReads::read(
+            scope,
+            &layout,
+            self.settings.run_dir(),
+            &self.states,
+            &self.runtime,
+            &self.reader,
+        )
+        .await?;
         if !scope.api_wait.is_zero() {
             let pods = reads
                 .uids

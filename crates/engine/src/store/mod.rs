@@ -6,6 +6,7 @@ pub mod agent;
 pub mod dirs;
 pub mod files;
 pub mod gate;
+pub mod host_binds;
 pub mod install;
 pub mod lock;
 pub mod markers;

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Fault;
+use super::{Fault, advice};
 use crate::model::{
     Action, Cause, Finding, Finished, Mount, NodePath, Pod, Snapshot, UnmountMode, UnmountPlan,
     UnmountStep,
@@ -22,9 +22,12 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
         by_point.entry(&mount.point).or_default().push(mount);
     }
     let judge = |(point, copies): (&NodePath, Vec<&Mount>)| {
+        let times = match copies.len() {
+            1 => "once".into(),
+            count => format!("{count} times"),
+        };
         let detail = format!(
-            "A scratch volume of the pod is still mounted {} times at {point}, outside its folder",
-            copies.len()
+            "A scratch volume of the pod is still mounted {times} at {point}, outside its folder"
         );
         let fault = Fault::at(pod, Cause::PropagatedMount, point, detail);
         let lowest = copies
@@ -38,6 +41,12 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
             return fault.manual(format!(
                 "They stay, since the {other} lies on them. Unmount that when you can"
             ));
+        }
+        if matches!(copies[..], [only] if only.is_memory_volume())
+            && !pod.by_products.contains(point)
+        {
+            let why = "It stays, since someone may have bound it there to keep its files. If not, unmount it";
+            return fault.by_hand((why, advice::on_path("umount", point)));
         }
         // A plain unmount fails if anyone uses the mount or a copy of it, in any namespace.
         let step = |mount: &&Mount| UnmountStep {
@@ -54,7 +63,5 @@ pub fn find(snapshot: &Snapshot, pod: &Pod) -> Vec<Finding> {
             finished.since(),
         )
     };
-    // Someone may have bound a tmpfs once in order to keep its files.
-    by_point.retain(|_, copies| copies.len() > 1 || !copies[0].is_memory_volume());
     by_point.into_iter().map(judge).collect()
 }

@@ -9,7 +9,8 @@ use super::evidence::GraceExpired;
 use super::timing::STUCK_AFTER;
 use super::{
     BlockDevice, Cgroups, ContainerImage, DeviceClaim, Folder, Hook, Known, MountId, MountTable,
-    Parked, PendingCall, Process, Repair, Task, TaskState, Volume, is_plain_word, printable,
+    NodePath, Parked, PendingCall, Process, Repair, Task, TaskState, Volume, is_plain_word,
+    printable,
 };
 
 pub const OPT_OUT: &str = "cri-janitor/skip";
@@ -85,6 +86,8 @@ pub struct Pod {
     pub block_devices: Vec<BlockDevice>,
     /// The binds of its scratch volumes onto the host's own folders.
     pub propagated: Vec<MountId>,
+    /// The places at which such a bind is known to be the runtime's doing.
+    pub by_products: Vec<NodePath>,
     /// Read once it is finished.
     pub claims: Vec<DeviceClaim>,
     /// Those that have lasted, if a proxy sees them.

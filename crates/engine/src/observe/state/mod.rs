@@ -29,6 +29,7 @@ use planner::model::{
 use verdicts::LastReconcile;
 
 pub struct PodStates {
+    pub(super) caller: Caller,
     pub(super) cluster: Cluster,
     pub(super) notes: Notes,
     pub calls: Calls,
@@ -61,8 +62,7 @@ pub(super) struct KnownPod {
     pub unseen_start: UnseenStart,
     pub finished_since: Option<SystemTime>,
     pub network_mounts: Vec<Mount>,
-    /// The binds of its tmpfs volumes on the host's own folders.
-    pub propagated: Vec<Mount>,
+    pub nested_on_host: Vec<NodePath>,
     /// By the mount point, relative to the pod's folder.
     pub drivers_answers: HashMap<NodePath, (DriverAnswer, SystemTime)>,
 }
@@ -81,6 +81,7 @@ pub(super) struct KnownTask {
 impl PodStates {
     pub(super) fn new(settings: &Settings, caller: Caller) -> Self {
         Self {
+            caller,
             cluster: Cluster::new(settings),
             notes: match caller {
                 Caller::Command => Notes::load_read_only(&settings.run_dir()),
@@ -183,6 +184,7 @@ impl PodStates {
             known.id = listed.id;
             known.labels = Some(listed.labels);
             known.opted_out = listed.opted_out;
+            known.nested_on_host = listed.nested_on_host;
             known.source = match (listed.is_mirror, known.source) {
                 (false, _) => ConfigSource::Api,
                 (true, ConfigSource::File) => ConfigSource::File,

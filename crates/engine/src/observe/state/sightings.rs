@@ -3,7 +3,6 @@
 use std::time::SystemTime;
 
 use super::PodStates;
-use crate::observe::node::binds;
 use planner::model::{Dead, Finished, Known, Pod, Snapshot, VolumeKind};
 
 impl PodStates {
@@ -21,7 +20,6 @@ impl PodStates {
             let mounts = snapshot.mounts.within(&snapshot.layout.pod(&pod.id.uid));
             known.network_mounts = mounts.filter(|mount| mount.is_network()).cloned().collect();
             known.finished_since = pod.finished_since;
-            binds::recall(&mut known.propagated, &snapshot.mounts, pod);
         }
         let dead: Vec<_> = pod
             .tasks

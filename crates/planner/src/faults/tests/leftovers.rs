@@ -131,3 +131,21 @@ fn binds_of_scratch_on_the_host_go_plainly_once_the_pod_is_finished() {
         ],
     );
 }
+
+#[test]
+fn a_single_bind_of_a_tmpfs_goes_only_where_the_pods_spec_has_put_it() {
+    let build = || {
+        let mut node = Node::new();
+        let only = node.mount("/data/inner", "tmpfs");
+        node.pod().propagated = vec![only.id];
+        node.pod().by_products = vec![only.point];
+        node
+    };
+    assert_guards(
+        build,
+        Repair::LeakedMounts,
+        &[("the spec names another place", |node| {
+            node.pod().by_products = vec!["/data/other".into()]
+        })],
+    );
+}

@@ -10,7 +10,8 @@ use super::spec::{Spec, Status};
 use crate::apiserver::lenient::LenientJson;
 use crate::observe::kubelet::origin::is_uuid;
 use planner::model::{
-    ApiPod, ApiPresence, LONGEST_WAIT, Labels, OPT_OUT, PodRef, grace_period, stated_deadline,
+    ApiPod, ApiPresence, LONGEST_WAIT, Labels, NodePath, OPT_OUT, PodRef, grace_period,
+    stated_deadline,
 };
 
 pub const URL: &str = "/api/v1/pods";
@@ -132,6 +133,7 @@ pub struct Listed {
     pub labels: Arc<Labels>,
     pub opted_out: bool,
     pub is_mirror: bool,
+    pub nested_on_host: Vec<NodePath>,
     grace: Duration,
     /// The IDs of the containers that its status shows as running.
     running: Vec<String>,
@@ -269,6 +271,7 @@ impl Pods {
                 .get(OPT_OUT)
                 .is_some_and(|value| planner::model::opts_out(value)),
             is_mirror,
+            nested_on_host: spec.nested_on_host(),
             grace: spec
                 .termination_grace_period_seconds
                 .map_or(DEFAULT_GRACE, grace_period),

@@ -1,85 +1,66 @@
-//! Finds the mounts of a pod that lie outside its folder: the binds of its block devices, and those of its scratch
-//! volumes on the host's own folders.
+//! Finds the binds of pods' scratch volumes on the host's own folders.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use crate::kernel::Dir;
-use crate::store::vol_data;
-use planner::model::{
-    BlockDevice, Device, HANDED_BACK, Layout, Mount, MountTable, NodePath, PathKind, Pod,
-};
+use crate::store::host_binds::HostBind;
+use planner::model::{Device, HANDED_BACK, Layout, Mount, MountTable, NodePath, PathKind, Pod};
 
-pub fn add(layout: &Layout, mounts: &MountTable, pods: &mut BTreeMap<&str, Pod>) {
-    for mount in mounts
-        .within(&layout.staging())
-        .filter(|mount| mount.point.has_component("volumeDevices"))
-    {
-        let Some(pod) = mount
-            .point
-            .file_name()
-            .and_then(|uid| pods.get_mut(uid.to_str()?))
-        else {
-            continue;
-        };
-        if !pod
-            .block_devices
-            .iter()
-            .any(|device| device.path == mount.point)
-        {
-            let csi_driver = pod
-                .is_terminating()
-                .then(|| csi_driver(layout, &mount.point))
-                .flatten();
-            pod.block_devices.push(BlockDevice {
-                path: mount.point.clone(),
-                csi_driver,
-            });
+/// Gives each pod its binds, and returns what is to be recorded of them.
+pub fn add(
+    layout: &Layout,
+    mounts: &MountTable,
+    recorded: &[HostBind],
+    pods: &mut BTreeMap<&str, Pod>,
+) -> Vec<HostBind> {
+    let binds = find(layout, mounts, recorded);
+    for (uid, mount) in &binds {
+        if let Some(pod) = pods.get_mut(*uid) {
+            pod.propagated.push(mount.id);
         }
     }
-    let sources = ScratchRoots::new(layout, mounts);
-    for mount in mounts.all() {
-        let pod = sources
-            .owner(mount)
-            .filter(|_| is_the_hosts(layout, mount))
-            .and_then(|uid| pods.get_mut(uid));
-        pod.into_iter()
-            .for_each(|pod| pod.propagated.push(mount.id));
-    }
-}
-
-/// Once the kubelet has unmounted a tmpfs volume, only an earlier reconcile can tell whose its copies are.
-pub fn recall(earlier: &mut Vec<Mount>, mounts: &MountTable, pod: &mut Pod) {
-    let is_still_there = |old: &&Mount| {
-        mounts
-            .get(old.id)
-            .is_some_and(|new| new.device == old.device && new.point == old.point)
-    };
-    pod.propagated
-        .extend(earlier.iter().filter(is_still_there).map(|mount| mount.id));
-    pod.propagated.sort_unstable();
-    pod.propagated.dedup();
-    let binds = pod.propagated.iter().filter_map(|id| mounts.get(*id));
-    *earlier = binds
-        .filter(|mount| mount.is_memory_volume())
-        .cloned()
-        .collect();
-}
-
-/// The path is `…/volumeDevices/VOLUME/dev/UID` or `…/volumeDevices/publish/VOLUME/UID`.
-/// The name only goes into a message.
-fn csi_driver(layout: &Layout, path: &Path) -> Option<String> {
-    let all = layout.staging().join("kubernetes.io/csi/volumeDevices");
-    let volume = path
-        .strip_prefix(&all)
-        .ok()?
+    for bind in recorded
         .iter()
-        .find(|name| *name != "publish")?;
-    Some(
-        vol_data::read(&Dir::trusted(all).ok()?, &Path::new(volume).join("data"))
-            .ok()??
-            .driver_name,
-    )
+        .filter(|bind| bind.is_by_product && bind.is_in(mounts))
+    {
+        if let Some(pod) = pods.get_mut(bind.uid.as_str()) {
+            pod.by_products.push(bind.mount.point.clone());
+        }
+    }
+    let with_the_spec = |mut bind: HostBind| {
+        let pod = pods.get(bind.uid.as_str());
+        bind.is_by_product |= pod.is_some_and(|pod| pod.by_products.contains(&bind.mount.point));
+        bind
+    };
+    lowest(mounts, &binds).map(with_the_spec).collect()
+}
+
+/// Each bind, with the UID of its pod. `recorded` must have been read before `mounts`.
+pub fn find<'a>(
+    layout: &Layout,
+    mounts: &'a MountTable,
+    recorded: &'a [HostBind],
+) -> Vec<(&'a str, &'a Mount)> {
+    let sources = ScratchRoots::new(layout, mounts, recorded);
+    let owned = mounts.all().iter();
+    owned
+        .filter_map(|mount| Some((sources.owner(mount)?, mount)))
+        .filter(|(_, mount)| is_the_hosts(layout, mount))
+        .collect()
+}
+
+/// The records of these binds, as far as the table tells.
+pub fn lowest(mounts: &MountTable, binds: &[(&str, &Mount)]) -> impl Iterator<Item = HostBind> {
+    let lies_on_a_copy = move |mount: &Mount| {
+        let parent = mounts.parent(mount);
+        parent.is_some_and(|parent| (parent.device, &parent.point) == (mount.device, &mount.point))
+    };
+    let lowest = binds.iter().filter(move |(_, it)| !lies_on_a_copy(it));
+    lowest.map(move |&(uid, mount)| HostBind {
+        uid: uid.into(),
+        mount: mount.clone(),
+        is_by_product: mounts.children(mount.id).any(lies_on_a_copy),
+    })
 }
 
 /// Not the kubelet's, a pod's or a container's, under whatever name their folders have.
@@ -105,7 +86,7 @@ struct ScratchRoots<'a> {
 }
 
 impl<'a> ScratchRoots<'a> {
-    fn new(layout: &Layout, mounts: &'a MountTable) -> Self {
+    fn new(layout: &Layout, mounts: &'a MountTable, recorded: &'a [HostBind]) -> Self {
         let on_disk = |folder: &NodePath| {
             mounts
                 .resolve(folder)
@@ -119,9 +100,14 @@ impl<'a> ScratchRoots<'a> {
                     .iter()
                     .find_map(|folder| mount.point.strip_prefix(folder).ok())
             };
+            let as_recorded = || {
+                let is_its =
+                    |bind: &&HostBind| bind.mount.device == mount.device && bind.is_in(mounts);
+                recorded.iter().find(is_its).map(|bind| bind.uid.as_str())
+            };
             in_memory
                 .entry(mount.device)
-                .or_insert_with(|| below().and_then(scratch_owner));
+                .or_insert_with(|| below().and_then(scratch_owner).or_else(as_recorded));
         }
         Self {
             folders: folders.iter().filter_map(on_disk).collect(),
@@ -165,7 +151,7 @@ mod tests {
         propagated_after(&mut Vec::new(), mounts)
     }
 
-    fn propagated_after(earlier: &mut Vec<Mount>, mounts: &[(u32, &str, &str)]) -> Vec<u32> {
+    fn propagated_after(recorded: &mut Vec<HostBind>, mounts: &[(u32, &str, &str)]) -> Vec<u32> {
         let mount = |((device, root, point), id): (&(u32, &str, &str), u32)| Mount {
             id,
             parent: id.min(2) - 1,
@@ -176,11 +162,11 @@ mod tests {
             ..Mount::default()
         };
         let table = Vec::from_iter([(1, "/", "/")].iter().chain(mounts).zip(1..).map(mount)).into();
-        let mut pods = BTreeMap::from([("u", Pod::default())]);
-        add(&Layout::at("/k"), &table, &mut pods);
-        let mut pod = pods.remove("u").unwrap();
-        recall(earlier, &table, &mut pod);
-        pod.propagated
+        let earlier = recorded.clone();
+        let binds = find(&Layout::at("/k"), &table, &earlier);
+        recorded.extend(lowest(&table, &binds));
+        let own = binds.iter().filter(|(uid, _)| *uid == "u");
+        own.map(|(_, mount)| mount.id).collect()
     }
 
     const VOLUME: &str = "/k/pods/u/volumes/kubernetes.io~empty-dir/v";
@@ -210,6 +196,17 @@ mod tests {
         assert_eq!(propagated_after(earlier, &[other, (2, "/", "/data")]), [3]);
         assert_eq!(
             propagated_after(earlier, &[other, (4, "/", "/data")]),
+            [0; 0]
+        );
+    }
+
+    #[test]
+    fn a_later_pods_tmpfs_is_its_own_though_it_has_the_same_numbers() {
+        let earlier = &mut Vec::new();
+        propagated_after(earlier, &[(2, "/", VOLUME), (2, "/", "/data")]);
+        let successors = VOLUME.replace("/u/", "/later/");
+        assert_eq!(
+            propagated_after(earlier, &[(2, "/", &successors), (2, "/", "/data")]),
             [0; 0]
         );
     }
