@@ -157,8 +157,6 @@ fn remove_sandbox(pod: &Pod) {
 pub fn netns_and_lease_of_no_sandbox(name: &str) {
     let lost = Spec::secret(name).start();
     let live = Spec::secret(&format!("{name}-live")).start();
-    // Before containerd 2 the cache file names no netns, so nothing proves whose it is, and it must stay.
-    let is_proven = !sh("containerd --version").contains(" 1.");
     lost.sh("cd /var/lib/cni; grep -rl $SANDBOX . | tar -cf /run/cni.tar -T -");
     lost.delete();
     lost.await_gone();
@@ -196,7 +194,7 @@ pub fn netns_and_lease_of_no_sandbox(name: &str) {
     lock.unlock().unwrap();
     until("that sweep ends", || !blocked.is_alive());
     sweep_until("all that is proven is gone", || {
-        run.netns.exists() != is_proven && !run.has_lease()
+        !run.netns.exists() && !run.has_lease()
     });
     assert!(
         foreign.iter().all(|file| Path::new(file).exists()),

@@ -157,3 +157,65 @@ impl<'a> OtherTenants<'a> {
             || self.words.iter().any(|word| text.contains(word))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::SystemTime;
+
+    use planner::model::{Known, Layout, Policy, Process, Remedy, Trace, Verdict, Waiter};
+
+    use super::*;
+
+    /// What the tenant of namespace `own` reads of a chain that ends in a process of that namespace.
+    fn published_for(namespace: &str) -> String {
+        let id = |namespace: &str, name: &str| PodRef {
+            uid: name.into(),
+            namespace: namespace.into(),
+            name: name.into(),
+        };
+        let pod = Pod {
+            id: id("own", "stuck"),
+            ..Pod::default()
+        };
+        let end = Waiter {
+            process: Process {
+                pid: 7,
+                ..Process::default()
+            },
+            pod: Some(id(namespace, "lock-holder")),
+            ..Waiter::default()
+        };
+        let findings = [Finding {
+            pod: Some(pod.id.clone()),
+            claim: None,
+            cause: Cause::BlockingProcess,
+            path: None,
+            detail: format!("The CNI plugin waits for a lock that {end} holds"),
+            holders: Vec::new(),
+            remedy: Remedy::Manual {
+                advice: "End it".into(),
+                command: None,
+            },
+            verdict: Verdict::Manual,
+            is_automatic: false,
+        }];
+        let mut snapshot =
+            Snapshot::new(SystemTime::UNIX_EPOCH, Policy::default(), Layout::at("/k"));
+        snapshot.trace = Known::Is(Trace {
+            processes: [(7, end)].into(),
+            ..Trace::default()
+        });
+        let whole = diagnose(&snapshot, &pod, &findings);
+        serde_json::to_string(&for_its_tenant(&snapshot, &pod, &findings, &whole)).unwrap()
+    }
+
+    #[test]
+    fn a_chain_names_no_pod_of_another_tenant() {
+        assert!(published_for("own").contains("lock-holder"));
+        let text = published_for("other");
+        assert!(
+            text.contains(OF_ANOTHER_TENANT) && !text.contains("lock-holder"),
+            "{text}"
+        );
+    }
+}
