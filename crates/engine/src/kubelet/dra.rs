@@ -29,7 +29,21 @@ struct Entry {
     pods: Option<BTreeMap<String, IgnoredAny>>,
     /// Up to Kubernetes 1.30.
     driver_name: Option<String>,
-    driver_state: Option<BTreeMap<String, IgnoredAny>>,
+    driver_state: Option<BTreeMap<String, DriverState>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct DriverState {
+    /// Since Kubernetes 1.37, a driver that needs no call need not run on the node.
+    skip_node_operations: Vec<String>,
+}
+
+impl DriverState {
+    fn is_awaited(&self) -> bool {
+        let mut skipped = self.skip_node_operations.iter();
+        !skipped.any(|call| call == "*" || call == "NodeUnprepareResources")
+    }
 }
 
 /// Each with the UID of a pod that uses it.
@@ -44,12 +58,9 @@ fn parse(bytes: &[u8]) -> io::Result<Vec<(String, DeviceClaim)>> {
     }
     let mut claims = Vec::new();
     for entry in checkpoint.entries.unwrap_or_default() {
-        for driver in entry
-            .driver_state
-            .unwrap_or_default()
-            .into_keys()
-            .chain(entry.driver_name)
-        {
+        let mut drivers = entry.driver_state.unwrap_or_default();
+        drivers.retain(|_, state| state.is_awaited());
+        for driver in drivers.into_keys().chain(entry.driver_name) {
             let claim = DeviceClaim {
                 name: entry.claim_name.clone(),
                 driver,
@@ -70,6 +81,12 @@ fn parse(bytes: &[u8]) -> io::Result<Vec<(String, DeviceClaim)>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_driver_that_the_kubelet_does_not_call_is_left_out() {
+        let list = r#"{"entries": [{"PodUIDs": {"u": {}}, "DriverState": {"d": {"skipNodeOperations": ["*"]}}}]}"#;
+        assert_eq!(parse(list.as_bytes()).unwrap(), []);
+    }
 
     #[test]
     fn both_forms_name_the_pod_the_claim_and_the_driver() {
