@@ -1,5 +1,4 @@
-# The agent, with the chart's defaults. Apply namespace.yaml first. This file is the output of:
-#   helm template cri-janitor charts/cri-janitor --namespace cri-janitor
+# The agent, with the chart's defaults. Apply namespace.yaml first. scripts/render-chart writes this file.
 ---
 # Source: cri-janitor/templates/agent.yaml
 # GKE admits this priority outside kube-system only where a quota names it.
@@ -57,6 +56,11 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [list]
+  # For `helm test`.
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [cri-janitor-agent]
+    verbs: [get]
 ---
 # Source: cri-janitor/templates/plugin-rbac.yaml
 # The roles for `kubectl janitor`, which the chart binds to no user. Without Helm, `kubectl apply` takes this file as it is.
@@ -163,29 +167,29 @@ spec:
       app.kubernetes.io/name: cri-janitor
       app.kubernetes.io/component: agent
   minReadySeconds: 5
-  updateStrategy:
-    type: RollingUpdate
-    rollingUpdate: {maxUnavailable: "10%"}
+  updateStrategy: {"rollingUpdate":{"maxUnavailable":"10%"},"type":"RollingUpdate"}
   template:
     metadata:
-      labels:
-        app.kubernetes.io/name: cri-janitor
-        app.kubernetes.io/component: agent
-      annotations:
-        cri-janitor/config: 6a947dcd1e900f013c380ca3e19ead4c0d7ecc5a1b82facbfd951d8b21f830e9
+      labels: {"app.kubernetes.io/component":"agent","app.kubernetes.io/name":"cri-janitor"}
+      annotations: {"cri-janitor/config":"6a947dcd1e900f013c380ca3e19ead4c0d7ecc5a1b82facbfd951d8b21f830e9"}
     spec:
       enableServiceLinks: false
       priorityClassName: "system-node-critical"
       serviceAccountName: agent
+      automountServiceAccountToken: true
       nodeSelector: {"kubernetes.io/os":"linux"}
+      affinity: {"nodeAffinity":{"requiredDuringSchedulingIgnoredDuringExecution":{"nodeSelectorTerms":[{"matchExpressions":[{"key":"eks.amazonaws.com/compute-type","operator":"NotIn","values":["fargate"]},{"key":"type","operator":"NotIn","values":["virtual-kubelet"]}]}]}}}
       tolerations: [{"operator":"Exists"}]
       # It enters the host through PID 1. A hostPath volume would pin the mounts of other pods.
       hostPID: true
       hostNetwork: true
       containers:
         - name: agent
-          image: "localhost/cri-janitor:0.1.0"
-          args: [agent, "--metrics-address=[$(HOST_IP)]:9465"]
+          image: "localhost/cri-janitor:0.2.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - agent
+            - --metrics-address=[$(HOST_IP)]:9465
           env:
             - name: CRI_JANITOR_POD_ON_NODE
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}

@@ -34,7 +34,7 @@ spec:
       hostNetwork: true
       containers:
         - name: installer
-          image: localhost/cri-janitor:0.1.0
+          image: localhost/cri-janitor:0.2.0
           args: [installer, run, --binary=/usr/bin/cri-janitor, --node-name=$(NODE), --name=$(INSTALLER)]
           env:
             - name: NODE

@@ -47,7 +47,7 @@ fn with_a_fleet(size: usize, test: fn(&Fleet)) {
     // No controller manager runs, so these are made here.
     control.sh("kubectl create namespace cri-janitor
         for namespace in default cri-janitor; do kubectl -n $namespace create serviceaccount default; done
-        kubectl -n cri-janitor create deployment by-hand --image a --dry-run=client -o json |
+        kubectl -n cri-janitor create deployment cri-janitor-controller-1 --image a --dry-run=client -o json |
           jq '.kind = \"ReplicaSet\" | del(.spec.strategy, .status)' | kubectl create -f -");
     let fleet = Fleet {
         control,
@@ -69,7 +69,7 @@ impl Fleet<'_> {
              export KUBECONFIG=$KUBECONFIG.rollout
              kubectl config set-credentials rollout --token $token; kubectl config set-context --current --user rollout");
         self.control.start(&format!(
-            "timeout 900 {BINARY} rollout --kubeconfig $KUBECONFIG.rollout follow --replica-set by-hand --metrics-address :9466"
+            "timeout 900 {BINARY} rollout --kubeconfig $KUBECONFIG.rollout follow --replica-set cri-janitor-controller-1 --metrics-address :9466"
         ))
     }
 

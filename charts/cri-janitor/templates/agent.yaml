@@ -1,43 +1,57 @@
+{{- $name := include "cri-janitor.fullname" . }}
+{{- $account := .Values.serviceAccount -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: cri-janitor
+  name: {{ $name }}
   namespace: {{ .Release.Namespace }}
 data:
   config.toml: |
     {{- include "cri-janitor.config" . | trim | nindent 4 }}
+{{- if $account.create }}
 ---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: agent
+  name: {{ $account.name }}
   namespace: {{ .Release.Namespace }}
+  {{- with $account.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
+{{- end }}
+{{- if .Values.rbac.create }}
 ---
 # For all else the agent uses its kubelet's credentials, which reach only its own node.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: cri-janitor-agent
+  name: {{ $name }}-agent
 rules:
   # The kubelet's FailedKillPod, which has the runtime's error.
   - apiGroups: [""]
     resources: [events]
     verbs: [list]
+  # For `helm test`.
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [{{ $name }}-agent]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: cri-janitor-agent
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: cri-janitor-agent}
+  name: {{ $name }}-agent
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}-agent}
 subjects:
-  - {kind: ServiceAccount, name: agent, namespace: {{ .Release.Namespace }}}
+  - {kind: ServiceAccount, name: {{ $account.name }}, namespace: {{ .Release.Namespace }}}
+{{- end }}
 {{- if hasPrefix "system-" .Values.priorityClassName }}
 ---
 # GKE admits this priority outside kube-system only where a quota names it.
 apiVersion: v1
 kind: ResourceQuota
 metadata:
-  name: cri-janitor
+  name: {{ $name }}
   namespace: {{ .Release.Namespace }}
 spec:
   hard: {pods: 1G}
@@ -49,7 +63,7 @@ spec:
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  name: cri-janitor-agent
+  name: {{ $name }}-agent
   namespace: {{ .Release.Namespace }}
   labels:
     {{- include "cri-janitor.labels" "agent" | nindent 4 }}
@@ -58,33 +72,37 @@ spec:
     matchLabels:
       {{- include "cri-janitor.labels" "agent" | nindent 6 }}
   minReadySeconds: 5
-  updateStrategy:
-    type: RollingUpdate
-    rollingUpdate: {maxUnavailable: {{ toJson .Values.agent.maxUnavailable }}}
+  {{- $rolling := dict "type" "RollingUpdate" "rollingUpdate" (dict "maxUnavailable" .Values.agent.maxUnavailable) }}
+  updateStrategy: {{ .Values.updateStrategy | default $rolling | toJson }}
   template:
     metadata:
-      labels:
-        {{- include "cri-janitor.labels" "agent" | nindent 8 }}
-      annotations:
-        cri-janitor/config: {{ include "cri-janitor.config" . | sha256sum }}
+      labels: {{ merge (include "cri-janitor.labels" "agent" | fromYaml) .Values.podLabels | toJson }}
+      annotations: {{ merge (dict "cri-janitor/config" (include "cri-janitor.config" . | sha256sum)) .Values.podAnnotations | toJson }}
     spec:
       {{- include "cri-janitor.podSpecFields" . | nindent 6 }}
-      serviceAccountName: agent
+      serviceAccountName: {{ $account.name }}
+      automountServiceAccountToken: true
       nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") .Values.agent.nodeSelector | toJson }}
+      affinity: {{ .Values.affinity | default dict | toJson }}
       tolerations: {{ toJson .Values.agent.tolerations }}
       # It enters the host through PID 1. A hostPath volume would pin the mounts of other pods.
       hostPID: true
       hostNetwork: true
       containers:
         - name: agent
-          image: {{ quote .Values.image }}
-          args: [agent, "--metrics-address=[$(HOST_IP)]:{{ .Values.agent.metricsPort }}"]
+          {{- include "cri-janitor.imageFields" . | nindent 10 }}
+          args:
+            - agent
+            - --metrics-address=[$(HOST_IP)]:{{ .Values.agent.metricsPort }}
+            {{- range .Values.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
           env:
             - name: CRI_JANITOR_POD_ON_NODE
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: HOST_IP
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}
-            {{- range .Values.agent.env }}
+            {{- range concat .Values.extraEnv .Values.agent.env }}
             - {{ toJson . }}
             {{- end }}
           ports:
@@ -105,4 +123,4 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/cri-janitor}
       volumes:
-        - {name: config, configMap: {name: cri-janitor}}
+        - {name: config, configMap: {name: {{ $name }}}}

@@ -9,9 +9,9 @@ ClusterRole:
   {{- end }}
 Role:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [cri-janitor-proxy], verbs: [list, watch]}
-  - {apiGroups: [apps], resources: [deployments], resourceNames: [cri-janitor-controller], verbs: [get]}
+  - {apiGroups: [apps], resources: [deployments], resourceNames: [{{ include "cri-janitor.fullname" . }}-controller], verbs: [get]}
   - {apiGroups: [apps], resources: [replicasets], verbs: [patch]}
-  - {apiGroups: [""], resources: [serviceaccounts], resourceNames: [rollout], verbs: [patch]}
+  - {apiGroups: [""], resources: [serviceaccounts], resourceNames: [{{ .Values.proxy.controller.serviceAccount.name }}], verbs: [patch]}
   - {apiGroups: [rbac.authorization.k8s.io], resources: [roles, rolebindings], resourceNames: [rollout], verbs: [patch]}
 {{- end }}
 
@@ -24,16 +24,22 @@ kustomize.toolkit.fluxcd.io/prune: disabled
 
 {{- if .Values.proxy.enabled }}
 {{- $rules := include "cri-janitor.controllerRules" . | fromYaml }}
+{{- $account := .Values.proxy.controller.serviceAccount }}
 {{- $text := .Files.Get "files/rbac.yaml" | replace "namespace: cri-janitor" (printf "namespace: %q" .Release.Namespace) }}
 {{- range splitList "\n---\n" $text }}
 {{- $object := fromYaml . }}
+{{- $isAccount := eq $object.kind "ServiceAccount" }}
 {{- $_ := set $object.metadata "annotations" (include "cri-janitor.keep" $ | fromYaml) }}
+{{- if $isAccount }}{{ $_ := mergeOverwrite $object.metadata (pick $account "name" "annotations") }}{{ end }}
+{{- range $object.subjects }}{{ $_ := set . "name" $account.name }}{{ end }}
 {{- with get $rules $object.kind }}{{ $_ := set $object "rules" (concat $object.rules .) }}{{ end }}
+{{- if ternary $account.create $.Values.rbac.create $isAccount }}
 ---
 {{ toYaml $object }}
 {{- end }}
+{{- end }}
 {{- if semverCompare ">=1.30-0" .Capabilities.KubeVersion.Version }}
 ---
-{{ .Files.Get "files/node-policy.yaml" | replace ":cri-janitor:" (printf ":%s:" .Release.Namespace) }}
+{{ .Files.Get "files/node-policy.yaml" | replace ":cri-janitor:rollout" (printf ":%s:%s" .Release.Namespace $account.name) }}
 {{- end }}
 {{- end }}

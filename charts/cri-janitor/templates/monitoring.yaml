@@ -1,8 +1,9 @@
 {{- if .Values.monitoring.enabled }}
+{{- $name := include "cri-janitor.fullname" . }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  name: cri-janitor
+  name: {{ $name }}
   namespace: {{ .Release.Namespace }}
   labels: {{ toJson .Values.monitoring.labels }}
 spec:
@@ -20,7 +21,7 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  name: cri-janitor-controller
+  name: {{ $name }}-controller
   namespace: {{ .Release.Namespace }}
   labels: {{ toJson .Values.monitoring.labels }}
 spec:
@@ -34,16 +35,22 @@ spec:
         - {targetLabel: job, replacement: cri-janitor-rollout}
 {{- end }}
 ---
-{{- $rules := .Files.Get "files/alerts.yaml" | fromYaml }}
+{{- $text := .Files.Get "files/alerts.yaml" }}
+{{- range list "agent" "controller" }}
+{{- $text = replace (printf `"cri-janitor-%s"` .) (printf `"%s-%s"` $name .) $text }}
+{{- end }}
+{{- $rules := fromYaml $text }}
+{{- $runbook := .Values.monitoring.runbookURL | default (index .Chart.Annotations "cri-janitor/runbook-url") }}
+{{- if not (regexMatch "^(https?://|$)" $runbook) }}{{ fail "monitoring.runbookURL must begin with https:// or http://" }}{{ end }}
 {{- range $rules.groups }}
 {{- range .rules }}
-{{- $_ := set .annotations "runbook_url" (replace "docs/operations.md" $.Values.monitoring.runbookURL .annotations.runbook) }}
+{{- if $runbook }}{{ $_ := set .annotations "runbook_url" (replace "docs/operations.md" $runbook .annotations.runbook) }}{{ end }}
 {{- end }}
 {{- end }}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
-  name: cri-janitor
+  name: {{ $name }}
   namespace: {{ .Release.Namespace }}
   labels: {{ toJson .Values.monitoring.labels }}
 spec:
@@ -52,7 +59,7 @@ spec:
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: cri-janitor-dashboard
+  name: {{ $name }}-dashboard
   namespace: {{ .Release.Namespace }}
   labels: {{ toJson .Values.monitoring.dashboardLabels }}
 data:

@@ -12,8 +12,8 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::block_on;
 use super::output::Output;
+use super::{block_on, cluster_client};
 use deploy::host::install::{self, Effect, Options};
 use deploy::host::installer::{self, Installer};
 use deploy::rollout::seconds;
@@ -73,6 +73,9 @@ pub enum Command {
     /// The revert timer's last call to this binary
     #[command(hide = true)]
     RestoreParked,
+    /// What `helm test` runs
+    #[command(hide = true)]
+    AwaitAgents { daemon_set: String },
     /// What a rollout's pods run
     #[command(hide = true, subcommand)]
     Installer(InstallerCommand),
@@ -160,6 +163,12 @@ pub fn run(command: Command) -> Result<ExitCode> {
             println!("Process {} has taken over", handover::request(&binary)?)
         }
         Command::AwaitHealthy { timeout } => block_on(install::await_healthy(timeout))?,
+        Command::AwaitAgents { daemon_set } => {
+            let nodes = block_on(async {
+                deploy::agents::await_ready(cluster_client(None, None).await?, &daemon_set).await
+            })?;
+            println!("Nodes with a ready agent: all {nodes}");
+        }
         Command::RestoreParked => block_on(install::restore_parked())?,
         Command::Installer(InstallerCommand::Run { .. }) if !pod::is_supervised() => {
             return block_on(pod::supervise());

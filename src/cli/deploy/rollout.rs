@@ -54,6 +54,9 @@ enum Command {
     Follow {
         #[arg(long)]
         replica_set: String,
+        /// The account that the chart has made for it
+        #[arg(long)]
+        own_account: Option<String>,
         #[command(flatten)]
         serving: Serving,
     },
@@ -203,8 +206,15 @@ pub fn run(
             }
             Command::Follow {
                 replica_set,
+                own_account,
                 serving,
-            } => control(&connect.await?, Wanted::ByTheChart { replica_set }, serving).await?,
+            } => {
+                let wanted = Wanted::ByTheChart {
+                    replica_set,
+                    own_account,
+                };
+                control(&connect.await?, wanted, serving).await?
+            }
             Command::Resume => conclude(&progress, &connect.await?.resume().await?),
             Command::Pause => {
                 print(&one_line(&connect.await?.pause().await?.summary()));

@@ -9,7 +9,7 @@ use crate::support::shell::{Process, sh};
 const CONTROLLERS: &str = "namespace,serviceaccount,root-ca-cert-publisher,pvc-protection,pv-protection,nodelifecycle,podgc";
 const ROLES: &str = concat!(
     env!("CARGO_MANIFEST_DIR"),
-    "/charts/cri-janitor/templates/plugin-rbac.yaml"
+    "/deploy/plugin-rbac.yaml"
 );
 
 pub fn start() {

@@ -23,6 +23,7 @@ mod spec;
 mod state;
 mod store;
 
+pub(crate) use cluster::in_time;
 pub use command::{Ending, Rollout};
 pub use compare::{Comparison, Side};
 pub use narrator::Update;

@@ -9,7 +9,13 @@ use serde::{Deserialize, Serialize};
 
 use super::node::NodeView;
 
-/// The Linux nodes that match a selector, as kubectl writes it.
+/// Fargate and virtual nodes have no host to install on.
+const HOSTLESS: [(&str, &str); 2] = [
+    ("eks.amazonaws.com/compute-type", "fargate"),
+    ("type", "virtual-kubelet"),
+];
+
+/// The Linux hosts that match a selector, as kubectl writes it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Pool {
@@ -19,8 +25,10 @@ pub struct Pool {
 
 impl Pool {
     pub fn contains(&self, node: &NodeView) -> bool {
-        let os = node.labels.get("kubernetes.io/os");
-        os.is_some_and(|os| os == "linux") && self.selector.matches(&node.labels)
+        let has = |(key, value): (&str, &str)| node.labels.get(key).is_some_and(|it| it == value);
+        has(("kubernetes.io/os", "linux"))
+            && !HOSTLESS.into_iter().any(has)
+            && self.selector.matches(&node.labels)
     }
 
     pub fn as_str(&self) -> &str {
@@ -136,5 +144,10 @@ mod tests {
             assert!(text.parse::<Pool>().is_err(), "{text}");
         }
         assert!(!Pool::default().contains(&NodeView::default()));
+        let mut fargate = node.clone();
+        fargate
+            .labels
+            .insert("eks.amazonaws.com/compute-type".into(), "fargate".into());
+        assert!(!Pool::default().contains(&fargate));
     }
 }

@@ -22,7 +22,6 @@ use super::declaration;
 use crate::rollout::cluster::Cluster;
 use engine::apiserver::unless_gone;
 
-const DEPLOYMENT: &str = "cri-janitor-controller";
 const CLUSTER_WIDE: &str = "cri-janitor-rollout";
 const NAMESPACED: &str = "rollout";
 /// Objects that are replaced are back within this time, and a namespace that is deleted has taken this pod along.
@@ -31,6 +30,7 @@ const MISSING_FOR: Duration = Duration::from_secs(10);
 pub struct Lifetime {
     cluster: Cluster,
     replica_set: String,
+    own_account: Option<String>,
     stage: Stage,
     is_secured: bool,
 }
@@ -44,10 +44,11 @@ enum Stage {
 }
 
 impl Lifetime {
-    pub fn new(cluster: &Cluster, replica_set: String) -> Self {
+    pub fn new(cluster: &Cluster, replica_set: String, own_account: Option<String>) -> Self {
         Self {
             cluster: cluster.clone(),
             replica_set,
+            own_account,
             stage: Stage::Declared,
             is_secured: false,
         }
@@ -87,7 +88,9 @@ impl Lifetime {
         adopt(bindings, CLUSTER_WIDE, &owner).await?;
         adopt(self.api::<Role>(), NAMESPACED, &owner).await?;
         adopt(self.api::<RoleBinding>(), NAMESPACED, &owner).await?;
-        adopt(self.api::<ServiceAccount>(), NAMESPACED, &owner).await?;
+        if let Some(account) = &self.own_account {
+            adopt(self.api::<ServiceAccount>(), account, &owner).await?;
+        }
         self.cluster.store().remove().await?;
         // The chart may have been installed again meanwhile.
         self.ensure_undeployed().await?;
@@ -101,7 +104,9 @@ impl Lifetime {
     }
 
     async fn ensure_undeployed(&self) -> Result<()> {
-        let deployment = self.api::<Deployment>().get_opt(DEPLOYMENT).await;
+        let name = self.replica_set.rsplit_once('-');
+        let (name, _hash) = name.context("the ReplicaSet is not named after a Deployment")?;
+        let deployment = self.api::<Deployment>().get_opt(name).await;
         let deployment = deployment.context("cannot read the controller's Deployment")?;
         ensure!(
             deployment.is_none_or(|it| it.metadata.deletion_timestamp.is_some()),

@@ -40,9 +40,12 @@ const PACE_WITHOUT_STATE: Pace = Pace {
 /// Where the controller learns what is wanted.
 pub enum Wanted {
     Fixed(Box<Spec>),
-    /// From the chart's ConfigMap. The controller's pod belongs to the ReplicaSet of this name.
+    /// From the chart's ConfigMap.
     ByTheChart {
+        /// The controller's pod belongs to it.
         replica_set: String,
+        /// None if its account is the operator's, which stays when the controller goes.
+        own_account: Option<String>,
     },
 }
 
@@ -66,9 +69,13 @@ impl Rollout<'_> {
         };
         match wanted {
             Wanted::Fixed(spec) => controller.fixed = Some((*spec).into()),
-            Wanted::ByTheChart { replica_set } => {
+            Wanted::ByTheChart {
+                replica_set,
+                own_account,
+            } => {
                 let mirror = Mirror::named(self.cluster.store().0, declaration::NAME);
-                controller.chart = Some((mirror, Lifetime::new(&self.cluster, replica_set)));
+                let lifetime = Lifetime::new(&self.cluster, replica_set, own_account);
+                controller.chart = Some((mirror, lifetime));
             }
         }
         let status = Status::default();

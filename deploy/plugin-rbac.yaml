@@ -1,0 +1,1 @@
+../charts/cri-janitor/files/plugin-rbac.yaml
