@@ -1,4 +1,5 @@
-# Tests every change, and each night the kernel matrix. A tag such as v0.1.0 is also packaged and released.
+# Tests every change, and each night the kernel matrix. A tag such as v0.2.0 is also released, to the registry whose host
+# is in the repository's variable REGISTRY.
 name: CI
 
 on:
@@ -22,7 +23,16 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        script: [.ci/run, scripts/slow]
+        include:
+          - {script: .ci/run}
+          - {script: scripts/slow}
+          # The versions that upstream supports, from its own releases.
+          - {script: scripts/test, kubernetes: 1.35.8, containerd: 2.3.4}
+          - {script: scripts/test, kubernetes: 1.36.3, containerd: 2.3.4}
+          - {script: scripts/test, kubernetes: 1.37.3, containerd: 2.4.0}
+    env:
+      CRI_JANITOR_TEST_KUBERNETES: ${{ matrix.kubernetes }}
+      CRI_JANITOR_TEST_CONTAINERD: ${{ matrix.containerd }}
     runs-on: ubuntu-24.04
     # The tests take programs from Debian's archive. A node's containerd cannot keep its state on an overlay.
     container:
@@ -79,7 +89,6 @@ jobs:
           path: target/tmp/matrix-logs
 
   package:
-    if: github.ref_type == 'tag'
     runs-on: ubuntu-24.04
     container:
       image: rust:1-bookworm
@@ -93,14 +102,28 @@ jobs:
           fetch-depth: 0
       - run: apt-get -qq update && git config --global --add safe.directory "$PWD"
       - run: scripts/package
-      - name: Check that the tag is the version
-        run: ls "target/dist/cri-janitor-${GITHUB_REF_NAME#v}-linux-"*
       - name: Install the .deb and roll the image out
+        if: github.ref_type == 'tag'
         run: CRI_JANITOR_TEST_PACKAGES="$PWD/target/dist" scripts/test --test deploy -- --include-ignored
       - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         with:
           name: packages
           path: target/dist
+
+  # The runner's image has Docker, kind, kubectl and helm.
+  kind:
+    needs: package
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+        with:
+          name: packages
+          path: packages
+      - run: scripts/kind packages/*.oci.tar
 
   plugin:
     strategy:
@@ -127,21 +150,30 @@ jobs:
           path: target/${{ matrix.target }}/release/kubectl-janitor
 
   release:
-    needs: [test, advisories, package, plugin]
+    if: github.ref_type == 'tag'
+    needs: [test, advisories, package, kind, plugin]
     runs-on: ubuntu-24.04
-    timeout-minutes: 10
+    container: rust:1-bookworm
+    timeout-minutes: 20
     permissions:
       contents: write
+      packages: write
+      id-token: write # cosign signs as this workflow
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
       - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
-      - run: |
-          home=$GITHUB_SERVER_URL/$GITHUB_REPOSITORY builds=()
-          for platform in {linux,darwin}-{amd64,arm64}; do builds+=("$platform=$platform/kubectl-janitor"); done
-          plugin/package "$home" "$home/releases/download/$GITHUB_REF_NAME" "${builds[@]}"
-      - run: gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes packages/* kubectl-janitor-* janitor.yaml
+        with:
+          name: packages
+          path: packages
+      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+        with:
+          pattern: "*-a??64"
+          path: plugins
+      - run: scripts/release packages plugins
         env:
+          REGISTRY: ${{ vars.REGISTRY }}
+          REGISTRY_USER: ${{ vars.REGISTRY_USER || github.actor }}
+          REGISTRY_PASSWORD: ${{ secrets.REGISTRY_PASSWORD || github.token }}
           GH_TOKEN: ${{ github.token }}
-          GH_REPO: ${{ github.repository }}

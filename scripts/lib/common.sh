@@ -38,6 +38,9 @@ need_cargo() {
   type -P cargo >/dev/null || die "cargo is not on the PATH. Install Rust; under sudo, run: sudo -E env \"PATH=\$PATH\" $0"
 }
 
+# `repo` is the checkout.
+project_version() { sed -n 's/^version = "\(.*\)"$/\1/p' "${repo:?}/Cargo.toml"; }
+
 # render FILE [NAME=VALUE]...: prints the file with each @NAME@ replaced.
 render() {
   local text pair

@@ -1,7 +1,7 @@
 //! What the Helm chart renders, with no cluster.
 
 use k8s_openapi::api::core::v1::ConfigMap;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::harness::{BINARY, REPO, VERSION, assert_has, here};
 use deploy::rollout::controller::Declaration;
@@ -16,7 +16,7 @@ pub fn helm_4() -> String {
 
 pub fn template(options: &str) -> String {
     format!(
-        "{} template cri-janitor {REPO}/charts/cri-janitor --namespace cri-janitor {options}",
+        "{} template cri-janitor {REPO}/charts/cri-janitor --namespace cri-janitor --skip-tests {options}",
         helm()
     )
 }
@@ -37,7 +37,7 @@ pub fn the_plain_manifests_agree_with_it() {
     assert_eq!(
         objects(&shipped),
         objects(&here(&template(""))),
-        "render deploy/agent.yaml again"
+        "run scripts/render-chart"
     );
     assert_has(
         &shipped,
@@ -64,12 +64,113 @@ pub fn the_plain_manifests_agree_with_it() {
     }
 }
 
+pub fn its_readme_is_made_from_its_values() {
+    let made = here(&format!(
+        "cd {REPO}; $(scripts/fetch helm-docs)/helm-docs --chart-search-root charts --sort-values-order file --dry-run"
+    ));
+    let shipped = here(&format!("cat {REPO}/charts/cri-janitor/README.md"));
+    assert_eq!(shipped, made, "run scripts/render-chart");
+    assert!(!shipped.contains("|  |"), "a value has no description");
+}
+
+pub fn the_image_is_a_map_or_a_string() {
+    let digest = format!("sha256:{:064}", 1);
+    for (values, image) in [
+        ("image=a.test/b:1".into(), "a.test/b:1".into()),
+        (
+            "image.repository=a.test/b".into(),
+            format!("a.test/b:{VERSION}"),
+        ),
+        ("image.tag=7".into(), "localhost/cri-janitor:7".into()),
+        (
+            format!("image.tag=7,image.digest={digest}"),
+            format!("localhost/cri-janitor:7@{digest}"),
+        ),
+    ] {
+        let (values, image): (String, String) = (values, image);
+        let text = here(&template(&format!("--set proxy.enabled=true,{values}")));
+        // The agent, the controller and the rollout.
+        assert_eq!(text.matches(&format!("\"{image}\"")).count(), 3, "{text}");
+    }
+}
+
+pub fn the_usual_values_reach_the_agent_and_the_controller() {
+    let own = |who: &str| {
+        json!({
+            "affinity": {"podAffinity": {}}, "updateStrategy": {"type": who}, "extraArgs": [format!("--{who}")],
+            "serviceAccount": {"create": false, "name": who},
+        })
+    };
+    let mut values = own("agents");
+    values.as_object_mut().unwrap().extend(
+        [
+            (
+                "proxy",
+                json!({"enabled": true, "controller": own("controllers")}),
+            ),
+            ("image", json!({"pullPolicy": "Never"})),
+            (
+                "podLabels",
+                json!({"team": "a", "app.kubernetes.io/name": "other"}),
+            ),
+            ("podAnnotations", json!({"note": "b"})),
+            ("extraEnv", json!([{"name": "C", "value": "c"}])),
+            ("nameOverride", json!("ignored")),
+            ("fullnameOverride", json!("mine")),
+            ("rbac", json!({"create": false})),
+            ("monitoring", json!({"enabled": true})),
+        ]
+        .map(|(key, value)| (key.into(), value)),
+    );
+    let text = here(&template(&format!("--values - <<<'{values}'")));
+    let all = objects(&text);
+    for (name, who, strategy) in [
+        ("mine-agent", "agents", "updateStrategy"),
+        ("mine-controller", "controllers", "strategy"),
+    ] {
+        let is_its = |it: &&Value| it["metadata"]["name"] == name && it["apiVersion"] == "apps/v1";
+        let spec = &all.iter().find(is_its).unwrap()["spec"];
+        let (metadata, pod) = (&spec["template"]["metadata"], &spec["template"]["spec"]);
+        let container = &pod["containers"][0];
+        let last = |list: &str| container[list].as_array().unwrap().last().unwrap();
+        assert_eq!(spec[strategy], json!({"type": who}));
+        assert_eq!(metadata["labels"]["team"], "a");
+        assert_eq!(metadata["labels"]["app.kubernetes.io/name"], "cri-janitor");
+        assert_eq!(metadata["annotations"]["note"], "b");
+        assert_eq!(pod["serviceAccountName"], who);
+        assert_eq!(pod["affinity"]["podAffinity"], json!({}));
+        assert_eq!(container["imagePullPolicy"], "Never");
+        assert_eq!(*last("args"), format!("--{who}"));
+        assert_eq!(last("env")["name"], "C");
+        assert_has(&text, &format!("=\"{name}\""));
+    }
+    assert_has(&text, "system:serviceaccount:cri-janitor:controllers");
+    for absent in [
+        "rbac.authorization",
+        "kind: ServiceAccount",
+        "--own-account",
+        "runbook_url",
+    ] {
+        assert!(!text.contains(absent), "{absent}");
+    }
+}
+
 pub fn a_wrong_value_is_refused_by_name() {
     for (value, name) in [
         ("mode=Repair", "mode"),
         ("image=cri-janitor:0.1.0", "image"),
         ("image=someone/cri-janitor:0.1.0", "image"),
         ("image=registry.example/cri-janitor:latest", "image"),
+        ("image.repository=cri-janitor", "repository"),
+        ("image.tag=latest", "tag"),
+        ("image.digest=abc", "digest"),
+        ("image.pullPolicy=always", "pullPolicy"),
+        ("fullnameOverride=Janitor", "fullnameOverride"),
+        ("rbac=null", "--reset-then-reuse-values"),
+        (
+            "monitoring.enabled=true,monitoring.runbookURL=docs/operations.md",
+            "runbookURL",
+        ),
         ("config.patience=30", "patience"),
         ("config.patiense=30s", "patiense"),
         ("config.repairs.thow=false", "thow"),

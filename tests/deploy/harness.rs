@@ -12,6 +12,8 @@ use serde_json::{Value, json};
 pub const REPO: &str = env!("CARGO_MANIFEST_DIR");
 pub const BINARY: &str = env!("CARGO_BIN_EXE_cri-janitor");
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// The oldest version that nodes are upgraded from.
+pub const OLDEST: &str = "04dfa7b";
 /// The nodes that rollouts go to.
 pub const POOL: [&str; 3] = ["n1", "n2", "n3"];
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/deploy/cluster");
@@ -53,9 +55,8 @@ pub fn package(ending: &str) -> String {
     ))
 }
 
-/// The oldest version that nodes are upgraded from.
-pub fn old_binary() -> String {
-    here(&format!("{REPO}/scripts/fetch janitor=04dfa7b")) + "/cri-janitor"
+pub fn old_binary(commit: &str) -> String {
+    here(&format!("{REPO}/scripts/fetch janitor={commit}")) + "/cri-janitor"
 }
 
 fn cluster_script() -> Command {

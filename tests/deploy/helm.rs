@@ -25,6 +25,8 @@ static PLUGIN: LazyLock<String> = LazyLock::new(|| {
 });
 
 const BROKEN: &str = "localhost/broken:1";
+const MONITORING: &str =
+    "--set monitoring.enabled=true,monitoring.runbookURL=https://wiki.test/janitor";
 const PROXY: &str = "--set proxy.enabled=true,proxy.pool.pool=a,proxy.soak=1s,proxy.revertAfter=60s,config.patience=7s";
 
 pub struct Release<'a> {
@@ -181,6 +183,7 @@ impl Release<'_> {
         self.control
             .sh("kubectl wait --for=delete pod/stuck --timeout=150s");
         self.await_agents();
+        self.helm("test cri-janitor");
         assert_eq!(pids(), before);
         let log = self.control.sh(&format!("{} log n1 --pod stuck", *PLUGIN));
         assert_has(&log, "busy-mount  default/stuck  by the agent");
@@ -289,12 +292,12 @@ impl Release<'_> {
 
     /// No operator runs here, so the PodMonitor and the PrometheusRule are turned into Prometheus's own config.
     fn prometheus_scrapes_every_node_and_fires_nothing(&self, agents_metrics: u8) {
-        let spec = |kind| rendered("--set monitoring.enabled=true", kind)[0]["spec"].clone();
+        let spec = |kind| rendered(MONITORING, kind)[0]["spec"].clone();
         let monitor = spec("PodMonitor");
         let rules = spec("PrometheusRule");
         assert_eq!(
             rules["groups"][0]["rules"][0]["annotations"]["runbook_url"],
-            "docs/operations.md#crijanitordown"
+            "https://wiki.test/janitor#crijanitordown"
         );
         let endpoint = &monitor["podMetricsEndpoints"][0];
         let labels = monitor["selector"]["matchLabels"]

@@ -9,7 +9,7 @@ nodeRegistration:
 ---
 apiVersion: kubeadm.k8s.io/v1beta4
 kind: ClusterConfiguration
-kubernetesVersion: v1.34.3
+kubernetesVersion: "@VERSION@"
 controlPlaneEndpoint: "@API@:6443"
 certificatesDir: "@PKI@"
 encryptionAlgorithm: ECDSA-P256
@@ -19,6 +19,7 @@ apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 authentication: {x509: {clientCAFile: /etc/kubernetes/pki/ca.crt}}
 failSwapOn: false
+failCgroupV1: false
 oomScoreAdj: 0
 resolvConf: ""
 makeIPTablesUtilChains: false

@@ -15,6 +15,7 @@ mod install;
 mod not_taken;
 mod packages;
 mod platforms;
+mod release;
 mod revert;
 mod service;
 mod simulated;
@@ -32,12 +33,14 @@ use libtest_mimic::{Arguments, Trial};
 /// The tests mostly wait, so there are more at once than a small machine has cores.
 const AT_ONCE: usize = 4;
 /// These run only with `--ignored`, or if a filter names them.
-const SLOW: [&str; 6] = [
+const SLOW: [&str; 8] = [
     "advice::",
     "canary::",
     "fleet::",
     "helm::",
     "platforms::",
+    "release::",
+    "upgrade::a_cluster",
     "way_back::",
 ];
 
@@ -89,6 +92,9 @@ fn main() -> ExitCode {
         on_its_own_cluster(way_back::helm_3_switches_off_beside_a_hung_shim_and_rolls_back),
         on_its_own_cluster(way_back::helm_4_rolls_back_and_uninstalls_past_a_dead_node),
         on_its_own_cluster(way_back::a_prune_takes_the_proxy_off),
+        on_its_own_cluster(upgrade::a_cluster_with_the_proxy_and_a_parked_volume),
+        on_its_own_cluster(release::a_tag_is_published_signed_and_installed_with_no_value),
+        on_its_own_cluster(way_back::renamed_with_the_operators_own_accounts),
         on_its_own_cluster(fleet::a_thousand_nodes),
         on_its_own_cluster(fleet::a_bad_version_on_a_thousand_nodes),
         on_its_own_cluster(fleet::a_hundred_nodes),
@@ -117,6 +123,9 @@ fn main() -> ExitCode {
         on_this_machine(packages::no_setting_of_the_service_makes_a_mount_namespace),
         on_this_machine(packages::the_deb_and_the_rpm_hold_the_same_program_and_units),
         on_this_machine(chart::the_plain_manifests_agree_with_it),
+        on_this_machine(chart::its_readme_is_made_from_its_values),
+        on_this_machine(chart::the_usual_values_reach_the_agent_and_the_controller),
+        on_this_machine(chart::the_image_is_a_map_or_a_string),
         on_this_machine(chart::a_wrong_value_is_refused_by_name),
         on_this_machine(chart::the_binary_reads_every_setting_that_the_values_can_hold),
     ];

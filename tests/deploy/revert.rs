@@ -1,6 +1,6 @@
 //! The host's revert, on a node that others have changed since the installation began.
 
-use crate::harness::{BINARY, Host, assert_has, old_binary};
+use crate::harness::{BINARY, Host, OLDEST, assert_has, old_binary};
 use crate::install::PROXY_FLAG;
 
 const CONFIG: &str = "/etc/cri-janitor/config.toml";
@@ -75,7 +75,7 @@ pub fn it_undoes_only_its_own_change_and_leaves_no_kubelet_without_a_runtime(nod
     assert_reverted();
 
     // The oldest version recorded only its copies.
-    install_unconfirmed(node, &format!("{} install", old_binary()));
+    install_unconfirmed(node, &format!("{} install", old_binary(OLDEST)));
     change_files();
     install_unconfirmed(node, &format!("{BINARY} install --mode force"));
     ruin_binary();

@@ -1,9 +1,14 @@
-//! A node that the oldest supported version has worked on gets the current binary.
+//! What earlier versions have set up and stored goes on under the current one.
 
 use serde_json::Value;
 
-use crate::harness::{BINARY, Host, assert_has, old_binary};
-use crate::volumes;
+use crate::harness::{BINARY, Host, OLDEST, REPO, assert_has, here, old_binary, package};
+use crate::helm::{Release, with_three_nodes};
+use crate::{chart, volumes};
+
+/// The first release with a chart.
+const FIRST_CHART: &str = "0e5bbf3";
+const PROXY: &str = "--set proxy.enabled=true,proxy.soak=1s,proxy.steps={100%}";
 
 /// The folder of a pod that is gone, with a file that missed its volume.
 const LITTERED: &str =
@@ -22,7 +27,7 @@ fn await_metric(node: Host, sample: &str) {
 }
 
 pub fn the_install_record_a_parked_volume_and_the_quarantine_outlive_it(node: Host) {
-    let old = old_binary();
+    let old = old_binary(OLDEST);
     let files = node.kubelet_files();
     node.sh(&format!(
         "mkdir -p {LITTERED}; echo only-copy >{LITTERED}/file; {old} install --mode repair --patience 1s"
@@ -33,7 +38,7 @@ pub fn the_install_record_a_parked_volume_and_the_quarantine_outlive_it(node: Ho
     let [parked, quarantined] = &before[..] else {
         panic!("{before:?}")
     };
-    assert_has(&node.sh("cat /run/cri-janitor/service.json"), "04dfa7b");
+    assert_has(&node.sh("cat /run/cri-janitor/service.json"), OLDEST);
 
     // Only the binary is replaced. The old version kept no copy of the config file, which is lost as well.
     node.sh(&format!(
@@ -88,4 +93,83 @@ pub fn the_install_record_a_parked_volume_and_the_quarantine_outlive_it(node: Ho
         &node.sh(&format!("{BINARY} doctor || true")),
         "ok    config             mode repair",
     );
+}
+
+pub fn a_cluster_with_the_proxy_and_a_parked_volume() {
+    old_binary(FIRST_CHART);
+    with_three_nodes(chart::helm(), from_the_first_chart);
+}
+
+fn from_the_first_chart(release: &Release) {
+    let folder = tempfile::tempdir().unwrap();
+    let old = folder.path().display();
+    here(&format!(
+        "git -C {REPO} archive {FIRST_CHART} charts | tar -x -C {old}
+         {REPO}/scripts/package --binary {} --out {old}",
+        old_binary(FIRST_CHART)
+    ));
+    for node in release.nodes {
+        node.import_image(&format!("{old}/*.oci.tar"));
+    }
+    release.helm(&format!(
+        "install --create-namespace cri-janitor {old}/charts/cri-janitor {PROXY} \
+         --set image=localhost/cri-janitor:0.1.0-g{FIRST_CHART}"
+    ));
+    release.await_controller("is done");
+    release
+        .nodes
+        .iter()
+        .for_each(Host::assert_kubelet_uses_proxy);
+
+    // A volume stays parked for as long as a process uses the disk in it.
+    let node = release.nodes[0];
+    let data = volumes::start_with_a_nested_mount(node, "parked");
+    node.sh(&format!(
+        "umount {data}; mknod /dev/fuse c 10 229; systemd-run bindfs -f /var/lib/parked {data}"
+    ));
+    node.wait_for(&format!("test -e {data}/file"));
+    node.sh(&format!(
+        "systemd-run --unit holder --working-directory {data} sleep infinity"
+    ));
+    release.control.sh("kubectl delete pod parked --wait=false");
+    node.wait_for("cri-janitor quarantine list -o json | grep '\"parked\"'");
+    let before = set_aside(node);
+    let kubelets = || release.nodes.map(|node| node.main_pid("kubelet"));
+    let kubelets_before = kubelets();
+
+    let reusing = format!(
+        "{} -n cri-janitor upgrade cri-janitor {REPO}/charts/cri-janitor --reuse-values",
+        chart::helm()
+    );
+    release
+        .control
+        .attempt(&reusing)
+        .assert_fails(1, "--reset-then-reuse-values");
+    release.upgrade(PROXY);
+    for node in release.nodes {
+        node.wait_for(&format!(
+            "cmp /proc/$(systemctl show -P MainPID cri-janitor)/exe {}",
+            package("linux-*")
+        ));
+        node.assert_kubelet_uses_proxy();
+    }
+    release.await_agents();
+    release.helm("test cri-janitor");
+    release
+        .control
+        .wait_for(&format!("{BINARY} rollout status | grep 'is done'"));
+    assert_eq!(kubelets(), kubelets_before);
+    let [parked] = &set_aside(node)[..] else {
+        panic!("it was {before:?}")
+    };
+    assert_eq!(parked["path"], before[0]["path"]);
+    assert_eq!(
+        node.sh(&format!("cat {}/data/file", parked["path"])),
+        "precious"
+    );
+
+    node.sh("systemctl stop holder");
+    node.wait_for("! cri-janitor quarantine list -o json | grep '\"parked\"'");
+    release.control.wait_for("! kubectl get pod parked");
+    assert_eq!(node.sh("cat /var/lib/parked/file"), "precious");
 }

@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::harness::{BINARY, Host, assert_has};
 
 /// Starts a pod, and binds /var/lib/NAME, which holds `file`, into its emptyDir. Returns the mount point.
-fn start_with_a_nested_mount(node: Host, name: &str) -> String {
+pub fn start_with_a_nested_mount(node: Host, name: &str) -> String {
     let spec = json!({"volumes": [{"name": "v", "emptyDir": {}}]});
     let uid = node.cluster.start_pod(
         name,

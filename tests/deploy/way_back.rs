@@ -73,6 +73,45 @@ pub fn a_prune_takes_the_proxy_off() {
     });
 }
 
+/// The workloads are renamed under a live proxy. Its controller must go on, end, and leave the operator's account.
+pub fn renamed_with_the_operators_own_accounts() {
+    with_three_nodes(chart::helm_4(), |release| {
+        let before = release.imprints();
+        release.control.sh(&format!(
+            "kubectl create -f {REPO}/deploy/namespace.yaml
+             kubectl -n cri-janitor create serviceaccount mine
+             kubectl label node n3 eks.amazonaws.com/compute-type=fargate"
+        ));
+        let values = format!(
+            "{PROXY} --set proxy.controller.serviceAccount.create=false,proxy.controller.serviceAccount.name=mine"
+        );
+        release.upgrade(&values);
+        assert_has(&release.await_controller("is done"), "2 of 2 nodes");
+
+        release.upgrade(&format!("{values} --set fullnameOverride=renamed --wait"));
+        release.helm("test cri-janitor");
+        let pods = "kubectl -n cri-janitor get pods -o wide";
+        release.control.wait_for(&format!(
+            "! {pods} | grep -E '^cri-janitor-(agent|controller)| n3 '"
+        ));
+        release.control.sh("kubectl -n cri-janitor patch daemonset renamed-agent -p '{\"spec\":{\"template\":{\"spec\":{\"nodeSelector\":{\"a\":\"b\"}}}}}'");
+        let test = format!("{} test cri-janitor -n cri-janitor --logs", chart::helm_4());
+        release
+            .control
+            .attempt(&test)
+            .assert_fails(1, "no node matches");
+
+        release.helm("uninstall cri-janitor");
+        release.await_removal(&before);
+        release
+            .control
+            .wait_for(&format!("! {pods} | grep controller"));
+        release
+            .control
+            .sh("kubectl -n cri-janitor get serviceaccount mine");
+    });
+}
+
 impl Release<'_> {
     fn imprints(&self) -> [(String, String); 3] {
         self.nodes.map(|node| (node.kubelet_files(), node.traces()))

@@ -4,6 +4,7 @@ authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
 authorization: {mode: AlwaysAllow}
 cgroupDriver: "@DRIVER@"
 failSwapOn: false
+failCgroupV1: false
 oomScoreAdj: 0
 maxOpenFiles: @FILES@
 resolvConf: ""

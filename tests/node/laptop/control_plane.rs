@@ -7,10 +7,7 @@ use super::account::{FORCER, FREER, READER};
 use crate::support::shell::{Process, sh};
 
 const CONTROLLERS: &str = "namespace,serviceaccount,root-ca-cert-publisher,pvc-protection,pv-protection,nodelifecycle,podgc";
-const ROLES: &str = concat!(
-    env!("CARGO_MANIFEST_DIR"),
-    "/deploy/plugin-rbac.yaml"
-);
+const ROLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/plugin-rbac.yaml");
 
 pub fn start() {
     static ONCE: Once = Once::new();
