@@ -47,13 +47,25 @@ impl Drill {
     /// CRI-O detaches a busy rootfs itself, and gives up on a CNI DEL that fails.
     fn is_mended_by_crio(&self) -> bool {
         node::has_crio()
-            && ["busy_rootfs", "busy_sandbox_rootfs", "cni_del_fails"].contains(&self.name)
+            && [
+                "busy_rootfs",
+                "busy_sandbox_rootfs",
+                "cni_del_fails",
+                "empty_plugin_file",
+            ]
+            .contains(&self.name)
     }
 
     /// Whether CRI-O lets the pod go with no repair, where containerd would not.
     pub fn goes_on_crio(&self) -> bool {
         self.is_mended_by_crio()
             || node::has_crio() && ["hung_shim", "stacked_netns"].contains(&self.name)
+    }
+
+    /// CRI-O mounts an image volume in no folder of the sandbox's. This is asked outside the node too.
+    fn can_be_planted(&self) -> bool {
+        let node = std::env::var("CRI_JANITOR_TEST_NODE").unwrap_or_default();
+        !(node.contains("--crio") && self.name.ends_with("image_volume"))
     }
 
     fn run(&self, name: &str, judge: fn(Fate, Pod)) {
@@ -113,7 +125,11 @@ pub fn named(names: &[&str]) -> Vec<Drill> {
 
 pub fn judged(drills: impl IntoIterator<Item = Drill>, judge: fn(Fate, Pod)) -> Vec<Scenario> {
     let scenario = |drill: Drill| Scenario::new(drill.name, move |name| drill.run(name, judge));
-    drills.into_iter().map(scenario).collect()
+    drills
+        .into_iter()
+        .filter(Drill::can_be_planted)
+        .map(scenario)
+        .collect()
 }
 
 pub fn in_repair_mode(fate: Fate, mut pod: Pod) {

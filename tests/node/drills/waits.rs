@@ -105,10 +105,10 @@ fn signals_refused(name: &str) -> Pod {
         "touch /run/no-signal-$SANDBOX /run/no-signal-{}",
         pod.running().container
     ));
-    pod.blamed.extend([
-        pod.running().process.to_string(),
-        "permission denied".into(),
-    ]);
+    pod.blamed.push(pod.running().process.to_string());
+    // CRI-O keeps trying, and tells its caller nothing.
+    pod.blamed
+        .extend((!node::has_crio()).then(|| "permission denied".into()));
     pod.requires("UNSAFE: killed unforced", |pod| {
         pod.running().process.is_alive()
     });

@@ -78,12 +78,12 @@ fn judge(
         .in_trees(snapshot.volume_trees(pod))
         .into_iter();
     let mut suspects: Vec<_> = match &writer.file {
-        Some((_, device)) => volumes
+        Some((_, Some(device))) => volumes
             .chain(snapshot.mounts.all())
             .filter(|mount| mount.device == *device)
             .take(1)
             .collect(),
-        None => volumes.filter(is_a_disk).collect(),
+        _ => volumes.filter(is_a_disk).collect(),
     };
     suspects.sort_by_key(|mount| (mount.device.0, mount.device.1));
     suspects.dedup_by_key(|mount| mount.device);

@@ -34,8 +34,8 @@ pub struct Blocked {
     pub process: Process,
     /// It waits to write to a filesystem that `fsfreeze` has frozen.
     pub is_frozen_out: bool,
-    /// What its system call is about, if it names that by a descriptor.
-    pub file: Option<(NodePath, Device)>,
+    /// What its system call is about. Only a descriptor tells the device, since a path may lead through a symlink.
+    pub file: Option<(NodePath, Option<Device>)>,
 }
 
 /// Another mount namespace.

@@ -65,20 +65,24 @@ fn describe(process: &Process, thread: i32) -> Blocked {
         wait_channel,
         ..process.clone()
     };
+    let call = Syscall::of(thread);
+    // Depending on the kernel, a writer stops as early as its open.
+    let by_name = |call: &Syscall| is_frozen_out.then(|| Some((call.file()?.into(), None)))?;
     Blocked {
         uid: String::new(),
         process,
         is_frozen_out,
-        file: file_of(thread),
+        file: call.and_then(|call| by_descriptor(thread, &call).or_else(|| by_name(&call))),
     }
 }
 
-fn file_of(thread: i32) -> Option<(NodePath, Device)> {
-    let fd = Syscall::of(thread)?.descriptor()?;
+fn by_descriptor(thread: i32, call: &Syscall) -> Option<(NodePath, Option<Device>)> {
+    let fd = call.descriptor()?;
     let path = fs::read_link(format!("/proc/{thread}/fd/{fd}"))
         .ok()
         .filter(|path| path.as_os_str().as_bytes().starts_with(b"/"))?;
     let mount =
         process::mount_id_in(&fs::read_to_string(format!("/proc/{thread}/fdinfo/{fd}")).ok()?)?;
-    Some((path.into(), mountinfo::of(thread).ok()??.get(mount)?.device))
+    let device = mountinfo::of(thread).ok()??.get(mount)?.device;
+    Some((path.into(), Some(device)))
 }
