@@ -4,6 +4,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use serde_json::{Value, json};
 
 use crate::harness::{BINARY, REPO, VERSION, assert_has, here};
+use deploy::rollout::HOSTLESS;
 use deploy::rollout::controller::Declaration;
 
 pub fn helm() -> String {
@@ -62,6 +63,18 @@ pub fn the_plain_manifests_agree_with_it() {
         let rules = |object: &Value| object["rules"].as_array().cloned().unwrap_or_default();
         assert!(rules(own).starts_with(&rules(object)), "{own}");
     }
+}
+
+pub fn the_agent_keeps_off_the_nodes_that_a_rollout_does() {
+    let agent = &rendered("", "DaemonSet")[0]["spec"]["template"]["spec"];
+    let required =
+        &agent["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
+    let hostless =
+        HOSTLESS.map(|(key, value)| json!({"key": key, "operator": "NotIn", "values": [value]}));
+    assert_eq!(
+        required["nodeSelectorTerms"],
+        json!([{"matchExpressions": hostless}])
+    );
 }
 
 pub fn its_readme_is_made_from_its_values() {

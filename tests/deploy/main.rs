@@ -123,6 +123,7 @@ fn main() -> ExitCode {
         on_this_machine(packages::no_setting_of_the_service_makes_a_mount_namespace),
         on_this_machine(packages::the_deb_and_the_rpm_hold_the_same_program_and_units),
         on_this_machine(chart::the_plain_manifests_agree_with_it),
+        on_this_machine(chart::the_agent_keeps_off_the_nodes_that_a_rollout_does),
         on_this_machine(chart::its_readme_is_made_from_its_values),
         on_this_machine(chart::the_usual_values_reach_the_agent_and_the_controller),
         on_this_machine(chart::the_image_is_a_map_or_a_string),

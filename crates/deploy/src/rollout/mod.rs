@@ -29,6 +29,6 @@ pub use compare::{Comparison, Side};
 pub use narrator::Update;
 pub use node_status::NodeStatus;
 pub use plan::StepStatus;
-pub use pool::Pool;
+pub use pool::{HOSTLESS, Pool};
 pub use spec::{Pace, Spec, Step, seconds};
 pub use state::{Phase, State};

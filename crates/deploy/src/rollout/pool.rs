@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::node::NodeView;
 
 /// Fargate and virtual nodes have no host to install on.
-const HOSTLESS: [(&str, &str); 2] = [
+pub const HOSTLESS: [(&str, &str); 2] = [
     ("eks.amazonaws.com/compute-type", "fargate"),
     ("type", "virtual-kubelet"),
 ];
