@@ -12,6 +12,8 @@ use crate::guards::keeps_its_files;
 use crate::relaying::pod_starts_and_goes;
 use crate::support::inject::with_failing_call;
 use crate::support::janitor::{self, agent, gates};
+use crate::support::shell::sh;
+use crate::support::spec::Spec;
 use crate::support::wait::until;
 use crate::support::{api, cli, node};
 
@@ -91,6 +93,24 @@ pub fn it_tells_the_next_agent_whose_tmpfs_the_host_has(name: &str) {
     until("its record is gone", || {
         fs::read_dir("/run/cri-janitor/host-binds").unwrap().count() == 0
     });
+}
+
+pub fn records_that_cannot_be_kept_are_logged_and_hold_no_pod(name: &str) {
+    let records = "/run/cri-janitor/host-binds";
+    sh(&format!("rm -rf {records}; touch {records}"));
+    let pod = Spec::memory(name).start();
+    pod.delete();
+    pod.await_gone();
+    until("the agent and its gate have both said so", || {
+        let log = node::log("janitor");
+        let said: Vec<_> = log
+            .lines()
+            .filter(|line| line.contains("cannot record the host's binds"))
+            .collect();
+        said.iter().any(|line| line.contains("in the gate"))
+            && said.iter().any(|line| !line.contains("in the gate"))
+    });
+    fs::remove_file(records).unwrap();
 }
 
 pub fn it_warns_when_no_agent_follows(_: &str) {

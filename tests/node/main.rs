@@ -273,6 +273,7 @@ fn main() -> ExitCode {
                 agent::it_stands_by_while_the_kubelet_uses_a_proxy,
                 agent::a_proxy_that_no_kubelet_uses_switches_nothing_off,
                 agent::it_is_not_ready_while_its_sweeps_fail,
+                gate::records_that_cannot_be_kept_are_logged_and_hold_no_pod,
                 agent::a_proxy_repairs_nothing_until_the_agent_has_let_go,
                 agent::it_takes_its_condition_along_when_it_stops,
             ]),

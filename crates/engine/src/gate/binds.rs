@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::GateConfig;
 use crate::kernel::mountinfo;
 use crate::observe::host_binds;
-use crate::store::dirs;
+use crate::store::{self, dirs};
 
 /// A teardown waits no longer than this for another's read of the table.
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
@@ -30,8 +30,10 @@ impl BindRecorder {
         }
         *last_read = Some(Instant::now());
         let layout = dirs::layout(&config.kubelet_root)?;
+        let recorded = store::host_binds::list(&config.run_dir)?;
         let mounts = mountinfo::own()?;
-        let binds = host_binds::find(&layout, &mounts, &[]);
-        host_binds::lowest(&mounts, &binds).try_for_each(|bind| bind.save(&config.run_dir))
+        let binds = host_binds::find(&layout, &mounts, &recorded);
+        let seen = host_binds::lowest(&mounts, &binds);
+        store::host_binds::update(&config.run_dir, &recorded, &mounts, seen)
     }
 }

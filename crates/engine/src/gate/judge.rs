@@ -13,11 +13,11 @@ use std::sync::Arc;
 use super::binds::BindRecorder;
 use super::{GateConfig, Message, aside};
 use crate::kernel::fanotify::{Answer, Event, Listener, Mark};
-use crate::kernel::{Dir, mountinfo, process};
+use crate::kernel::{Dir, if_present, mountinfo, process};
 use crate::parking;
 use crate::store::{ActionLog, dirs, markers};
 use planner::model::{
-    EMPTY_DIR, Exposure, Layout, NodePath, Outcome, exposures, is_scratch_plugin,
+    EMPTY_DIR, Exposure, Layout, NodePath, Outcome, SCRATCH_PLUGINS, exposures, is_scratch_plugin,
 };
 
 /// What an event is about. It is told from the end of the path, since the kubelet may have its root under another name.
@@ -25,8 +25,8 @@ use planner::model::{
 enum Opened<'a> {
     Plugin(Plugin<'a>),
     Volume(Plugin<'a>, &'a OsStr),
-    /// The folder of a pod's markers, which the kubelet opens to remove one.
-    Markers,
+    /// The folder of this pod's markers, which the kubelet opens to remove one.
+    Markers(&'a str),
     /// It was parked while its open was on the way.
     Parked,
     Other,
@@ -57,7 +57,7 @@ impl<'a> Opened<'a> {
             return Self::Other;
         };
         if third == "plugins" && fourth == EMPTY_DIR {
-            return Self::Markers;
+            return second.to_str().map_or(Self::Other, Self::Markers);
         }
         let as_volume = || plugin(first, second, third).map(|plugin| Self::Volume(plugin, fourth));
         plugin(second, third, fourth)
@@ -111,9 +111,8 @@ impl Judge {
         let is_safe = match Opened::at(&path) {
             Opened::Plugin(plugin) => self.at_plugin(&folder(plugin)?)?,
             Opened::Volume(plugin, volume) => self.at_volume(&folder(plugin)?, volume, event)?,
-            Opened::Markers => {
-                // Without its record a bind stays, as on a stock node. That is no reason to hold the pod.
-                let _ = self.binds.record(&self.config);
+            Opened::Markers(uid) => {
+                self.at_markers(uid);
                 true
             }
             Opened::Parked => false,
@@ -133,6 +132,33 @@ impl Judge {
             &Folder::open(&self.config.kubelet_root, plugin)?.dir,
             volume,
         )
+    }
+
+    /// Without its record a bind stays, as on a stock node. That is no reason to deny the open.
+    fn at_markers(&self, uid: &str) {
+        if self.has_a_mounted_volume(uid).unwrap_or(true)
+            && let Err(error) = self.binds.record(&self.config)
+        {
+            (self.report)(Message::Unrecorded(error.to_string()));
+        }
+    }
+
+    /// This spares a pod with no tmpfs left the read of the whole mount table.
+    fn has_a_mounted_volume(&self, uid: &str) -> io::Result<bool> {
+        let volumes = dirs::layout(&self.config.kubelet_root)?
+            .pod(uid)
+            .join("volumes");
+        for plugin in SCRATCH_PLUGINS {
+            let Some(dir) = if_present(Dir::trusted(volumes.join(plugin)))? else {
+                continue;
+            };
+            for volume in dir.folders()? {
+                if is_covered(&dir, &volume)? {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
     }
 
     fn at_plugin(&self, folder: &Folder) -> io::Result<bool> {
@@ -203,7 +229,7 @@ impl Judge {
 fn is_covered(plugin: &Dir, volume: &OsStr) -> io::Result<bool> {
     match plugin.open(volume) {
         Err(error) if error.kind() == io::ErrorKind::CrossesDevices => Ok(true),
-        opened => crate::kernel::if_present(opened).map(|_| false),
+        opened => if_present(opened).map(|_| false),
     }
 }
 
@@ -261,7 +287,7 @@ mod tests {
         );
         assert_eq!(
             opened("/k/pods/u/plugins/kubernetes.io~empty-dir"),
-            Opened::Markers
+            Opened::Markers("u")
         );
         for other in [
             "/k/pods/u/volumes",

@@ -47,4 +47,6 @@ enum Message {
     /// Why some pod is not guarded.
     Off(String),
     Parked(Box<Attempt>),
+    /// Why the host's binds are not on record.
+    Unrecorded(String),
 }

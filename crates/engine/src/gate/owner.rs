@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{GateConfig, Message};
 use crate::config::Settings;
 use crate::kernel::fanotify;
-use crate::observe::{Caller, PodStates};
+use crate::observe::{Caller, PodStates, host_binds};
 use crate::report::{Attempt, EventTarget, Guard, Metrics, Recorder, Reporter};
 use crate::store::gate::Ownership;
 use planner::model::Policy;
@@ -129,6 +129,7 @@ impl Owner {
                 }
                 Ok(Message::Off(why)) => _ = guard.send_replace(Guard::Failed(why)),
                 Ok(Message::Parked(attempt)) => self.announce(*attempt),
+                Ok(Message::Unrecorded(why)) => host_binds::warn(format!("in the gate: {why}")),
                 Err(error) => tracing::warn!(%error, "the gate has said something unreadable"),
             }
         }

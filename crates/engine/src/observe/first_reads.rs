@@ -8,14 +8,14 @@ use std::sync::Arc;
 use anyhow::Result;
 use futures_util::future::join_all;
 
-use super::node::reader::Reader;
+use super::node::{host_binds, reader::Reader};
 use super::runtime::bundles::netns_file;
 use super::runtime::client::{Lists, RuntimeClient};
 use super::scope::{Scope, Selection};
 use super::state::PodStates;
 use crate::cri::api::{Container, PodSandbox, PodSandboxState};
 use crate::kernel::{Dir, if_present};
-use crate::store::host_binds::{self, HostBind};
+use crate::store::host_binds::HostBind;
 use crate::store::{self, notes::Note};
 use planner::model::{ApiPresence, Layout, Parked, STORE, is_plain_name};
 
@@ -52,7 +52,9 @@ impl FirstReads {
                     Vec::new()
                 },
                 store::parked::list(&layout)?,
-                host_binds::list(&run_dir).unwrap_or_default(),
+                store::host_binds::list(&run_dir)
+                    .map_err(host_binds::warn)
+                    .unwrap_or_default(),
             ))
         });
         let (folders, parked, host_binds) = on_disk.await?;

@@ -4,7 +4,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::path::Path;
 
 use super::Caller;
 use super::first_reads::FirstReads;
@@ -15,8 +14,8 @@ use super::scope::{Depth, Selection};
 use super::state::PodStates;
 use crate::config::Settings;
 use crate::kernel::mountinfo;
+use crate::store;
 use crate::store::gate;
-use crate::store::host_binds::HostBind;
 use planner::model::{
     InitProcess, Known, Layout, Mount, MountTable, NodePath, Pod, Snapshot, Task, TaskState,
 };
@@ -89,12 +88,10 @@ fn add_pods(states: &PodStates, settings: &Settings, snapshot: &mut Snapshot, re
         &mut pods,
     );
     if states.caller != Caller::Command {
-        record(
-            &settings.run_dir(),
-            &reads.host_binds,
-            &snapshot.mounts,
-            &seen,
-        );
+        // The gate records them too, but knows no pod's spec. What fails is tried again at the next reconcile.
+        let run_dir = settings.run_dir();
+        store::host_binds::update(&run_dir, &reads.host_binds, &snapshot.mounts, seen)
+            .unwrap_or_else(host_binds::warn);
     }
     let mut pods: Vec<_> = pods.into_values().collect();
 
@@ -114,16 +111,6 @@ fn add_pods(states: &PodStates, settings: &Settings, snapshot: &mut Snapshot, re
         states.add_drivers_answers(pod);
     }
     snapshot.pods = pods;
-}
-
-/// The gate records them too, but knows no pod's spec. What fails here is tried again at the next reconcile.
-fn record(run_dir: &Path, recorded: &[HostBind], mounts: &MountTable, seen: &[HostBind]) {
-    for bind in recorded.iter().filter(|bind| !bind.is_in(mounts)) {
-        let _ = bind.forget(run_dir);
-    }
-    for bind in seen.iter().filter(|bind| !recorded.contains(bind)) {
-        let _ = bind.save(run_dir);
-    }
 }
 
 /// Anything but a pod that simply runs.

@@ -25,7 +25,7 @@ pub use metrics::Metrics;
 use planner::model::{Finding, Mode, Outcome, Pod, PodRef, Verdict, printable};
 pub use recorder::{Attempt, PodRepairs, Recorder, any_done};
 pub use text::shortened;
-use throttle::Throttle;
+pub(crate) use throttle::Throttle;
 
 /// A slow API server is no reason to drop a report.
 const API_TIME: Duration = Duration::from_secs(60);

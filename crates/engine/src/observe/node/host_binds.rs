@@ -2,7 +2,12 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
+use std::sync::LazyLock;
 
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::report::Throttle;
 use crate::store::host_binds::HostBind;
 use planner::model::{Device, HANDED_BACK, Layout, Mount, MountTable, NodePath, PathKind, Pod};
 
@@ -33,6 +38,18 @@ pub fn add(
         bind
     };
     lowest(mounts, &binds).map(with_the_spec).collect()
+}
+
+/// For records that cannot be read or written. It may be called for as long as that lasts.
+pub fn warn(error: impl ToString) {
+    static SAID: LazyLock<Mutex<Throttle>> = LazyLock::new(Mutex::default);
+    let error = error.to_string();
+    if SAID.lock().is_news(&error, &error, Instant::now()) {
+        tracing::warn!(
+            error,
+            "cannot record the host's binds of tmpfs volumes, so one may stay mounted after its pod"
+        );
+    }
 }
 
 /// Each bind, with the UID of its pod. `recorded` must have been read before `mounts`.
