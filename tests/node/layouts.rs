@@ -245,8 +245,12 @@ pub fn pods_disk_goes_read_only(name: &str) {
     );
     pod.assert_unharmed();
     node::stop("kubelet");
+    // The proxy reads the stuck pod's folder now and then, and the disk is busy for that moment.
+    until("nothing holds the disk", || {
+        pod.succeeds(&format!("umount -R {PODS}"))
+    });
     sh(&format!(
-        "cd {DISKS}; umount -R {PODS}; e2fsck -y {name}.img || test $? = 1; mount -o loop {name}.img {PODS}"
+        "cd {DISKS}; e2fsck -y {name}.img || test $? = 1; mount -o loop {name}.img {PODS}"
     ));
     node::start_kubelet(SOCKET);
     pod.await_gone();
