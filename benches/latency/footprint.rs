@@ -138,7 +138,7 @@ async fn stops(pods: &mut Pods, janitor: &Janitor, volumes: &[PathBuf]) -> Resul
     let trace = fs::read_to_string(TRACE)?;
     let held = volumes.iter().map(|volume| time_in_opens(&trace, volume));
     println!(
-        "{}: a healthy pod's end among {among} mounts: the kubelet's opens of its two volumes take {}, and {} is \
+        "{}: a healthy pod's end among {among} mounts: the kubelet's opens in its folder take {}, and {} is \
          added to its stop",
         janitor.role,
         median(held.collect::<Result<_>>()?),
@@ -147,11 +147,11 @@ async fn stops(pods: &mut Pods, janitor: &Janitor, volumes: &[PathBuf]) -> Resul
     Ok(())
 }
 
-/// The seconds that the traced opens took, of all volumes of the pod that has this one.
+/// The seconds that the traced opens took, in the folder of the pod that has this volume. The gate holds its markers too.
 fn time_in_opens(trace: &str, volume: &Path) -> Result<f64> {
-    let volumes = volume
+    let pod = volume
         .ancestors()
-        .nth(2)
+        .nth(3)
         .and_then(Path::to_str)
         .context("no volume")?;
     let seconds = |line: &str| {
@@ -161,9 +161,9 @@ fn time_in_opens(trace: &str, volume: &Path) -> Result<f64> {
             .parse::<f64>()
             .ok()
     };
-    let opens = trace.lines().filter(|line| line.contains(volumes));
+    let opens = trace.lines().filter(|line| line.contains(pod));
     let total: f64 = opens.filter_map(seconds).sum();
-    ensure!(total > 0.0, "no open of {volumes} was traced");
+    ensure!(total > 0.0, "no open in {pod} was traced");
     Ok(total)
 }
 
