@@ -59,9 +59,9 @@ pub fn a_prune_takes_the_proxy_off() {
         let before = release.imprints();
         let apply = |values| {
             let manifests = chart::template(values);
-            release.control.sh(&format!(
-                "{manifests} | kubectl apply -n cri-janitor --prune --all -f -"
-            ))
+            release
+                .control
+                .sh(&format!("{manifests} | kubectl apply --prune --all -f -"))
         };
         release
             .control
